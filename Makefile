@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: run install test lint test-slow test-soak test-clients test-compose test-browser test-mpi
+
+run: install
+	@$(BIN)/hasched up
+	@$(BIN)/hasched run -- echo "Hello from hasched"
+	@printf '\nNext:\n  . .venv/bin/activate\n  hasched submit -- sleep 30\n  hasched jobs\n  hasched status\n  hasched down\n'
+
+install: .venv/.installed
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hasched needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -e .
+	@touch $@
+
+.venv/.extra-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -e '.[$*]'
+	@touch $@ .venv/.installed
+
+# Most tests wait on other processes, so there are more runners than a small machine has cores.
+test: .venv/.extra-dev
+	$(PYTEST) -q -n 3 --dist loadfile
+
+test-slow test-soak test-compose: test-%: .venv/.extra-dev
+	$(PYTEST) -q -m $*
+
+test-clients test-browser test-mpi: test-%: .venv/.extra-dev .venv/.extra-%
+	$(PYTEST) -q -m $*
+
+lint: .venv/.extra-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

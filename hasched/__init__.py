@@ -1,0 +1,1 @@
+"""hasched, a highly available batch scheduler."""

@@ -1,0 +1,1 @@
+"""A durable replicated log on pysyncobj."""

@@ -1,0 +1,1 @@
+"""Fault injection, checkers and benchmarks that drive hasched from outside."""

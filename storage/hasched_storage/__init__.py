@@ -1,0 +1,1 @@
+"""SQLite stores for the raft log and the snapshots."""
