@@ -1,0 +1,125 @@
+"""Replicated facts other than jobs and config: workers, reservations, credentials and members."""
+
+from typing import Literal
+
+from hasched.model.jobs import Record
+
+Role = Literal["admin", "user", "viewer", "join"]
+Value = float | str | bool
+
+
+class Gpu(Record, frozen=True):
+    index: int
+    model: str = ""
+    mem_mb: int = 0
+    numa: int = 0
+    uuid: str = ""
+    links: tuple[int, ...] = ()
+    """The quality of the link to each card of the host, in index order; higher is better."""
+
+
+class Facts(Record, frozen=True):
+    """What a worker offers, as detected or declared in its settings."""
+
+    cpus: int
+    mem_mb: int
+    gpus: tuple[Gpu, ...] = ()
+    numa: tuple[tuple[int, ...], ...] = ()
+    """The cores of each NUMA node, numbered from 0 to `cpus` - 1. Empty means one node."""
+    tags: tuple[str, ...] = ()
+    attributes: dict[str, Value] = {}
+    """Static values, for `select`, `same`, `order` and resource plugins."""
+    resources: dict[str, float] = {}
+    """Capacities of counted resources, which override the config's."""
+    address: str = ""
+    """Where tasks on other hosts reach this one."""
+    isolation: str = ""
+    version: str = ""
+    only_user: str = ""
+    """Set where the worker can run no other user's jobs."""
+    refuses_root: bool = False
+
+
+class Worker(Record, frozen=True):
+    name: str
+    facts: Facts
+    journal: str = ""
+    boot: str = ""
+    state: Literal["up", "lost"] = "up"
+    """Silence short of `lost_after` is soft state, and not recorded here."""
+    drain: str = ""
+    """Why it takes no new work; empty when it does."""
+    drained_by: str = ""
+    derived: dict[str, float] = {}
+    """Capacities that resource plugins worked out."""
+    since: float = 0.0
+
+
+class Reservation(Record, frozen=True):
+    name: str
+    start: float
+    end: float
+    hosts: tuple[str, ...]
+    users: tuple[str, ...] = ()
+    """Who may run jobs in it. Nobody, where it is for maintenance."""
+    created_by: str = ""
+
+
+class FairUsage(Record, frozen=True):
+    """The weighted, decaying usage of ended attempts, as it stood at `time`."""
+
+    project: str
+    user: str
+    value: float
+    time: float
+
+
+class Token(Record, frozen=True):
+    id: str
+    hash: str
+    user: str
+    role: Role
+    created: float = 0.0
+    expires: float | None = None
+    note: str = ""
+    vouch: bool = False
+    """Hosts that join with this token may vouch for their users."""
+
+
+class Enrollment(Record, frozen=True):
+    """A host's standing. A host with a valid certificate and no enrollment is a plain worker."""
+
+    name: str
+    key: str = ""
+    """The SHA-256 of the only public key accepted under this name; empty accepts any that the CA signed."""
+    vouch: bool = False
+    revoked: bool = False
+
+
+class Member(Record, frozen=True):
+    """A controller, as the leader last saw it."""
+
+    name: str
+    url: str = ""
+    raft: str = ""
+    link: str = ""
+    version: str = ""
+    level: int = 1
+    """The highest command level that it can apply."""
+
+
+class AuditEntry(Record, frozen=True):
+    id: int
+    time: float
+    user: str
+    action: str
+    detail: str = ""
+
+
+class Notice(Record, frozen=True):
+    """Something that the configured receivers are told, at least once."""
+
+    id: int
+    time: float
+    kind: Literal["job_ended", "job_failed", "host_drained"]
+    data: dict[str, Value | int | None] = {}

@@ -1,0 +1,247 @@
+"""What the raft log holds: entries of calls, each with one command, and the results that applying them gives."""
+
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from hasched.model.cluster import Enrollment, Facts, Member, Reservation, Token
+from hasched.model.config import Config
+from hasched.model.decisions import Binding
+from hasched.model.jobs import Exit, JobSpec, JobState, Ranges, Record
+
+LOG_FORMAT = 1
+LEVEL = 1
+"""The highest command level that this release applies. A command of a later level waits until every member has it."""
+
+
+class _Command(Record, frozen=True, tag_field="type"):
+    pass
+
+
+class Submission(Record, frozen=True):
+    spec: JobSpec
+    """Without its environment and script, which these hashes name."""
+    env: str = ""
+    script: str = ""
+
+
+class Submit(_Command, frozen=True, tag="submit"):
+    jobs: tuple[Submission, ...]
+    blobs: dict[str, str] = {}
+    archived: dict[int, JobState] = {}
+    """The outcomes of dependencies that have moved to the history, which `apply` cannot read."""
+    archived_done: dict[int, Ranges] = {}
+    """For a dependency element by element: the ids of that array's elements that ended `done`."""
+
+
+class Selector(Record, frozen=True, forbid_unknown_fields=True):
+    """The jobs that meet every condition given. An array's id stands for all its elements."""
+
+    ids: tuple[int, ...] = ()
+    user: str = ""
+    name: str = ""
+    queue: str = ""
+    states: tuple[JobState, ...] = ()
+
+
+Action = Literal["cancel", "hold", "release", "requeue", "suspend", "resume", "signal"]
+
+
+class Control(_Command, frozen=True, tag="control"):
+    action: Action
+    jobs: Selector
+    signal: str = ""
+    to: Literal["all", "main", "steps"] = "all"
+
+
+class Update(_Command, frozen=True, tag="update"):
+    job: int
+    changes: dict[str, object]
+    """Fields of the job's spec, with their new values."""
+
+
+class ApplyConfig(_Command, frozen=True, tag="apply_config"):
+    config: Config
+    text: str = ""
+    note: str = ""
+    expected: int | None = None
+    """The version that must still be current."""
+
+
+class Claim(_Command, frozen=True, tag="claim"):
+    owner: str
+
+
+class Decide(_Command, frozen=True, tag="decide"):
+    """Applied in order. The first refusal drops the rest and moves the owner to a new claim, voiding later batches."""
+
+    claim: int
+    sequence: int
+    """From 0 under each claim."""
+    config_version: int
+    decisions: tuple[Binding, ...]
+
+
+class Register(_Command, frozen=True, tag="register"):
+    """The worker is up, and runs nothing that it should not. Attempts of another journal or boot are lost."""
+
+    name: str
+    facts: Facts
+    journal: str
+    boot: str
+    exits: tuple[Exit, ...] = ()
+    """Applied first."""
+
+
+class Report(_Command, frozen=True, tag="report"):
+    journal: str
+    exits: tuple[Exit, ...]
+
+
+class Lose(_Command, frozen=True, tag="lose"):
+    """The worker has been silent for `lost_after`. Its attempts are lost, but for those under a lease."""
+
+    name: str
+
+
+class Expire(_Command, frozen=True, tag="expire"):
+    """The leases of these attempts, as (job, attempt), have certainly run out on this host."""
+
+    host: str
+    attempts: tuple[tuple[int, int], ...]
+
+
+class Drain(_Command, frozen=True, tag="drain"):
+    names: tuple[str, ...]
+    reason: str
+    """Empty resumes the workers."""
+
+
+class RemoveWorker(_Command, frozen=True, tag="remove_worker"):
+    name: str
+
+
+class Enroll(_Command, frozen=True, tag="enroll"):
+    enrollment: Enrollment
+    joining: bool = False
+    """Refused where the name is taken by another key that has not been revoked."""
+
+
+class CreateToken(_Command, frozen=True, tag="create_token"):
+    token: Token
+
+
+class RevokeToken(_Command, frozen=True, tag="revoke_token"):
+    id: str
+
+
+class CreateReservation(_Command, frozen=True, tag="create_reservation"):
+    reservation: Reservation
+
+
+class DeleteReservation(_Command, frozen=True, tag="delete_reservation"):
+    name: str
+
+
+class SeeMember(_Command, frozen=True, tag="see_member"):
+    member: Member
+
+
+class Audit(_Command, frozen=True, tag="audit"):
+    """Records an admin action that changes no replicated state, such as a backup."""
+
+    action: str
+    detail: str = ""
+
+
+class Delivered(_Command, frozen=True, tag="delivered"):
+    receiver: str
+    notice: int
+    """The receiver has had every notice up to this one."""
+
+
+class Purge(_Command, frozen=True, tag="purge"):
+    """Retention: drops a bounded number of the history's oldest jobs."""
+
+    before: float
+
+
+class Continue(_Command, frozen=True, tag="continue"):
+    """Does a bounded slice of unfinished bulk work. It is also a new leader's barrier."""
+
+
+Command = (
+    Submit
+    | Control
+    | Update
+    | ApplyConfig
+    | Claim
+    | Decide
+    | Register
+    | Report
+    | Lose
+    | Expire
+    | Drain
+    | RemoveWorker
+    | Enroll
+    | CreateToken
+    | RevokeToken
+    | CreateReservation
+    | DeleteReservation
+    | SeeMember
+    | Audit
+    | Delivered
+    | Purge
+    | Continue
+)
+
+
+class RequestKey(Record, frozen=True):
+    key: str
+    digest: str
+    """Of the request, to tell a retry from another request under the same key."""
+    lasting: bool = False
+    """A day rather than ten minutes."""
+
+
+class Call(Record, frozen=True):
+    command: Command
+    user: str = ""
+    """Empty for the cluster's own commands."""
+    admin: bool = False
+    key: RequestKey | None = None
+
+
+class Entry(Struct, frozen=True):
+    """One log entry. Calls stay encoded until applied, so that one which cannot be read fails alone."""
+
+    format: int
+    time: float
+    """The leader's wall clock."""
+    elapsed: float
+    """Monotonic seconds since the same leader's last entry. Their sum ages request keys."""
+    calls: list[Raw]
+
+
+class _Result(Record, frozen=True, tag_field="type"):
+    pass
+
+
+class Done(_Result, frozen=True, tag="done"):
+    ids: tuple[int, ...] = ()
+    """The jobs submitted or acted on, up to a bound."""
+    count: int = 0
+    skipped: dict[int, str] = {}
+    """Jobs named by id that the action did not apply to, and why."""
+    version: int = 0
+    """Of the config or the claim."""
+    name: str = ""
+    """Of the token or reservation that was made."""
+
+
+class Refusal(_Result, frozen=True, tag="refusal"):
+    code: Literal["invalid", "forbidden", "not_found", "conflict", "too_many", "stale", "internal"]
+    message: str
+
+
+Result = Done | Refusal

@@ -1,0 +1,295 @@
+"""Jobs: what was asked for, what was allocated, and what became of it.
+
+Memory is in MiB, durations in seconds, and points in time in seconds since the epoch. A job has at most one live
+attempt, the last. That attempt stays live, and its whole allocation charged, until every one of its hosts has reported
+its processes gone or has been declared lost.
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+JobState = Literal["pending", "held", "running", "suspended", "done", "failed", "timeout", "cancelled", "lost"]
+OnLost = Literal["fail", "requeue", "fence"]
+Launch = Literal["once", "each", "mpi"]
+
+TRANSITIONS: dict[JobState, frozenset[JobState]] = {
+    "pending": frozenset({"held", "running", "cancelled", "failed"}),
+    "held": frozenset({"pending", "cancelled", "failed"}),
+    "running": frozenset({"suspended", "pending", "held", "done", "failed", "timeout", "cancelled", "lost"}),
+    "suspended": frozenset({"running", "pending", "held", "done", "failed", "timeout", "cancelled", "lost"}),
+    # An ended job moves again only when a person requeues it.
+    "done": frozenset({"pending"}),
+    "failed": frozenset({"pending"}),
+    "timeout": frozenset({"pending"}),
+    "cancelled": frozenset({"pending"}),
+    "lost": frozenset({"pending"}),
+}
+WAITING: frozenset[JobState] = frozenset({"pending", "held"})
+LIVE: frozenset[JobState] = frozenset({"running", "suspended"})
+ENDED: frozenset[JobState] = frozenset({"done", "failed", "timeout", "cancelled", "lost"})
+
+MAX_ARRAY_ELEMENTS = 1_000_000
+MAX_RETRIES = 100
+
+Name = Annotated[str, Meta(max_length=256)]
+Path = Annotated[str, Meta(max_length=4096)]
+Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+Amount = Annotated[int, Meta(ge=0, le=2**40)]
+Duration = Annotated[float, Meta(gt=0, le=10 * 365 * 86400)]
+Moment = Annotated[float, Meta(ge=0, le=2**35)]
+Names = Annotated[tuple[Name, ...], Meta(max_length=10_000)]
+Ranges = tuple[tuple[int, int], ...]
+"""Sorted, disjoint, inclusive ranges of job ids."""
+
+
+class Record(Struct, frozen=True, gc=False, omit_defaults=True):
+    """The base of stored records. A default is left out when stored, so a released default never changes."""
+
+
+class Needs(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Everything that bears on where a job fits. Hashable, so alike jobs can share one verdict."""
+
+    tasks: Count | None = None
+    """The least number of tasks. Without it: one, or what `hosts`, `tasks_per_host` or a compound request imply."""
+    max_tasks: Count | None = None
+    cpus: Count | None = None
+    """For each task. Without it: one, or the queue's CPUs per GPU."""
+    mem_mb: Amount | None = None
+    """For each task."""
+    gpus: Amount = 0
+    """Cards for each task."""
+    hosts: Count | None = None
+    tasks_per_host: Count | None = None
+    mem_per_host_mb: Amount | None = None
+    """Zero asks for all of each host's memory."""
+    gpus_per_host: Amount = 0
+    gpu_percent: Annotated[int, Meta(ge=1, le=100)] | None = None
+    """With this or `gpu_mem_mb` the job takes a share of each card, not the whole."""
+    gpu_mem_mb: Amount | None = None
+    gpu_models: Names = ()
+    """Any of these, matched without case anywhere in the card's model name."""
+    exclusive: bool = False
+    """Whole hosts."""
+    only_hosts: Names = ()
+    include_hosts: Names = ()
+    """Hosts that must be part of the allocation."""
+    exclude_hosts: Names = ()
+    requests: Annotated[tuple[Path, ...], Meta(max_length=16)] = ()
+    """Strings in the `-R` language; all must hold."""
+    host_policy: Name = ""
+    gpu_policy: Name = ""
+    exclusion_group: Name = ""
+    exclusion_scope: Literal["gpu", "host"] = "host"
+    reservation: Name = ""
+
+
+class Dependency(Record, frozen=True, forbid_unknown_fields=True):
+    job: Annotated[int, Meta(ge=1, le=2**53)]
+    on: Literal["done", "failed", "ended", "started"] = "done"
+    """`failed` is any end but `done`."""
+    each: bool = False
+    """Between arrays: each element waits only for the element with its own index."""
+
+
+class TimeWarning(Record, frozen=True, forbid_unknown_fields=True):
+    signal: Name
+    """A name without `SIG`."""
+    before: Duration = 60
+    to: Literal["all", "main", "steps"] = "all"
+
+
+class JobSpec(Needs, frozen=True, kw_only=True):
+    """A job as a client submits it."""
+
+    command: Annotated[tuple[str, ...], Meta(min_length=1, max_length=100_000)]
+    """With `script`, the first word is only the script's name, and the rest are its arguments."""
+    script: str | None = None
+    env: dict[str, str] | None = None
+    """Without it the job gets a minimal login environment. In a stored job, this and `script` are None: see `Job`."""
+    cwd: Path = ""
+    """The folder of the submission; a host that lacks it uses a scratch folder."""
+    chdir: Path = ""
+    """A folder that must exist."""
+    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    name: Name = ""
+    comment: Path = ""
+    queue: Name = ""
+    """A comma-separated list means the first that admits the job. A stored job names one."""
+    project: Name = ""
+    qos: Name = ""
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
+    time_limit: Duration | None = None
+    warning: TimeWarning | None = None
+    begin: Moment | None = None
+    hold: bool = False
+    array: Annotated[str, Meta(max_length=65_536)] = ""
+    """Indexes, as in `1-100:2,200%10`."""
+    after: Annotated[tuple[Dependency, ...], Meta(max_length=1000)] = ()
+    singleton: bool = False
+    """Waits for the user's earlier jobs of the same name."""
+    retries: Annotated[int, Meta(ge=0, le=MAX_RETRIES)] = 0
+    """Further attempts after one that failed."""
+    on_lost: OnLost = "fail"
+    launch: Launch = "once"
+    stdin: Path = ""
+    stdout: Path = ""
+    """A file pattern. Without one the worker keeps the output."""
+    stderr: Path = ""
+    """Without one it follows `stdout` into its file, or is kept apart by the worker."""
+    append: bool = False
+    interactive: Literal["", "pipe", "pty"] = ""
+    """The command takes its input from a client, as the step `main`."""
+    flavor: Literal["", "slurm", "lsf"] = ""
+    """Also sets that scheduler's variables in the job's environment."""
+    submit_host: Name = ""
+    mail_user: Name = ""
+    mail_type: Name = ""
+
+
+def needs_of(spec: Needs) -> Needs:
+    return msgspec.convert(spec, Needs, from_attributes=True) if type(spec) is not Needs else spec
+
+
+class GpuUse(Record, frozen=True):
+    index: int
+    percent: int
+    mem_mb: int
+    exclusive: bool = False
+    """No other job may use the card: a whole card, or a share under `mutex`."""
+
+
+class Share(Record, frozen=True):
+    """One host's part of an allocation. Amounts are totals for that host."""
+
+    host: str
+    tasks: int
+    cpus: int
+    mem_mb: int = 0
+    gpus: tuple[GpuUse, ...] = ()
+    """In task order, where cards were asked for by task."""
+    cores: tuple[int, ...] = ()
+    """Bound cores in task order; empty where the job asked for no affinity."""
+    amounts: dict[str, float] = {}
+    """Counted resources, gauge reservations and plugin costs."""
+
+
+class Allocation(Record, frozen=True):
+    shares: tuple[Share, ...]
+    """The first is the host that runs the command."""
+    shared: dict[str, float] = {}
+    """Cluster-wide resources."""
+
+
+Outcome = Literal["exited", "timeout", "memory", "launch_failed", "host_failed", "stopped", "fenced", "lost"]
+"""How a host's part of an attempt ended.
+
+`launch_failed` is the job's fault (no such command); `host_failed` is the host's, before the command ever started
+(a prolog, no descriptors), and requeues the job; `stopped` follows a stop order; `fenced` follows the end of a lease.
+"""
+
+
+class Exit(Record, frozen=True):
+    """A worker's word that its part of an attempt is over and its processes are gone."""
+
+    job: int
+    attempt: int
+    host: str
+    outcome: Outcome
+    exit_code: int | None = None
+    """As a shell reports it: 128 + N after signal N. None where no process's status is known."""
+    signal: int | None = None
+    reason: str = ""
+    ran_for: float | None = None
+    """By the worker's monotonic clock, so that a late report or a wrong clock does not stretch the job."""
+    peak_mem_mb: int = 0
+    cpu_seconds: float = 0.0
+
+
+class Stop(Record, frozen=True):
+    """An order to end a live attempt, and what becomes of the job when its hosts have obeyed."""
+
+    then: Literal["cancel", "requeue", "preempt", "finish", "lost"]
+    """`finish` stops the other hosts once the outcome is settled by one of them."""
+    reason: str = ""
+    grace: float = 10.0
+    """From the first signal to KILL."""
+    signal: str = "TERM"
+
+
+class Signal(Record, frozen=True):
+    number: int
+    """Counts up within the attempt, so that a worker delivers each once."""
+    name: str
+    to: Literal["all", "main", "steps"] = "all"
+
+
+Suspension = Literal["", "user", "preempted", "resuming"]
+"""`preempted` and `resuming` jobs run again when the scheduler finds their CPUs free."""
+
+
+class Attempt(Record, frozen=True):
+    number: int
+    started: float
+    allocation: Allocation
+    journals: tuple[str, ...] = ()
+    """For each share, the worker journal that alone may start it."""
+    lease: float | None = None
+    exits: tuple[Exit, ...] = ()
+    stop: Stop | None = None
+    suspension: Suspension = ""
+    suspended_at: float | None = None
+    suspended_for: float = 0.0
+    signals: tuple[Signal, ...] = ()
+    """The last few."""
+    ended: float | None = None
+
+
+class Note(Record, frozen=True):
+    """A line of a job's story that its attempts do not tell."""
+
+    time: float
+    text: str
+
+
+class Array(Record, frozen=True):
+    """The elements of an array take the ids that follow its own, in index order.
+
+    An element gets a `Job` of its own when it starts or is changed alone. Until then it is in one of these ranges.
+    """
+
+    size: int
+    throttle: int = 0
+    ready: Ranges = ()
+    blocked: Ranges = ()
+    """Waiting for their own element of another array."""
+    cancelled: Ranges = ()
+    counts: dict[JobState, int] = {}
+
+
+class Job(Record, frozen=True):
+    id: int
+    user: str
+    spec: JobSpec
+    state: JobState
+    submitted: float
+    env: str = ""
+    """The content hash under which the environment is stored."""
+    script: str = ""
+    """The content hash under which the script is stored."""
+    attempts: tuple[Attempt, ...] = ()
+    waits_for: tuple[Dependency, ...] = ()
+    """The dependencies not yet met."""
+    array: Array | None = None
+    parent: int = 0
+    index: int | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    reason: str = ""
+    ended: float | None = None
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def live_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1].ended is None else None
