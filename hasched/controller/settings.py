@@ -1,0 +1,80 @@
+"""What one controller is told at its start. All that the cluster must agree on is in the replicated config instead."""
+
+import ipaddress
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+from hasched.logs import LogFormat, LogLevel
+from hasched.model.errors import Invalid
+from hasched.settings import Address, split_address
+
+MAX_MEMBERS = 9
+
+
+class Addresses(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where others reach a controller."""
+
+    url: str
+    raft: str
+    link: str
+
+
+class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: Annotated[str, Meta(description="this controller's name, as in its certificate")]
+    cluster_id: Annotated[str, Meta(description="written when the cluster is founded")]
+    members: Annotated[dict[str, Addresses], Meta(description="every controller's url, raft and link address")]
+    bind: Annotated[str, Meta(description="the host to listen on, instead of the advertised one")] = ""
+    bind_api: Annotated[str, Meta(description="HOST:PORT to listen on for clients")] = ""
+    bind_raft: Annotated[str, Meta(description="HOST:PORT to listen on for the other controllers")] = ""
+    bind_link: Annotated[str, Meta(description="HOST:PORT to listen on for workers and forwarded requests")] = ""
+    api_cert: Annotated[str, Meta(description="a certificate for the API other than the node's own")] = ""
+    api_key: Annotated[str, Meta(description="the key of api_cert")] = ""
+    pin_addresses: Annotated[bool, Meta(description="reach members only as listed here, not as they advertise")] = False
+    election_timeout: Annotated[float, Meta(ge=0.1, le=60, description="seconds of silence before an election")] = 0.75
+    snapshot_interval: Annotated[float, Meta(gt=0, description="seconds between updates of the snapshot")] = 2.0
+    log_tail: Annotated[int, Meta(ge=0, description="log entries kept from before the snapshot")] = 5000
+    recording_mb: Annotated[int, Meta(ge=0, description="disk for the scheduler's recording; 0 turns it off")] = 512
+    log_format: Annotated[LogFormat, Meta(description="plain or json")] = "plain"
+    log_level: Annotated[LogLevel, Meta(description="debug, info, warning or error")] = "info"
+
+    def __post_init__(self) -> None:
+        if self.name not in self.members:
+            raise Invalid(f"the members ({', '.join(self.members)}) do not include this controller, {self.name}")
+        if len(self.members) > MAX_MEMBERS:
+            raise Invalid(f"a cluster has at most {MAX_MEMBERS} controllers")
+        for member in self.members.values():
+            for check, address in ((url_address, member.url), (split_address, member.raft), (split_address, member.link)):
+                check(address)
+        if not self.api_uses_tls and not is_loopback(self.listen_on("api")[0]):
+            raise Invalid("plain HTTP is for loopback only; give this controller an https:// url")
+
+    @property
+    def advertised(self) -> Addresses:
+        return self.members[self.name]
+
+    @property
+    def api_uses_tls(self) -> bool:
+        return self.advertised.url.startswith("https://")
+
+    def listen_on(self, listener: Literal["api", "raft", "link"]) -> Address:
+        if explicit := getattr(self, f"bind_{listener}"):
+            return split_address(explicit)
+        own = self.advertised
+        host, port = url_address(own.url) if listener == "api" else split_address(getattr(own, listener))
+        return self.bind.strip("[]") or host, port
+
+
+def url_address(url: str) -> Address:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or parts.path.strip("/"):
+        raise Invalid(f"{url!r} is not a controller's url; write https://HOST:PORT")
+    return split_address(parts.netloc)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

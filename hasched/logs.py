@@ -1,0 +1,39 @@
+"""A daemon's log lines on standard error, plain or as JSON."""
+
+import logging
+from datetime import UTC, datetime
+from typing import Literal
+
+import orjson
+
+from hasched.model.text import printable
+
+LogFormat = Literal["plain", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, node: str, style: LogFormat) -> None:
+        super().__init__()
+        self._node = node
+        self._json = style == "json"
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        level, message = record.levelname.lower(), printable(record.getMessage())
+        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        if not self._json:
+            return f"{time} {level:<7} {self._node} {message}" + (trace and "\n" + trace)
+        line = {"time": time, "level": level, "node": self._node, "logger": record.name, "message": message}
+        return orjson.dumps(line | ({"trace": printable(trace)} if trace else {})).decode()
+
+
+def set_up_logging(node: str, style: LogFormat = "plain", level: LogLevel = "info") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(node, style))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    # Libraries stay at warnings: their debug lines can hold headers and parameters.
+    for name in ("hasched", "hasched_raft", "hasched_storage"):
+        logging.getLogger(name).setLevel(level.upper())
+    # A full disk must not turn each log line into a second failure.
+    logging.raiseExceptions = False

@@ -1,0 +1,94 @@
+"""Who a peer is: TLS contexts, the identity in a certificate, and bearer tokens.
+
+A certificate from the cluster's CA binds a role (its organisational unit) and a name (its common name). Nodes check
+those, not host names, so a node may move. Certificates are made in `hasched.authority`.
+"""
+
+import hashlib
+import secrets
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from hasched.model.cluster import Role, Token
+from hasched.model.errors import Invalid
+
+CA_FILE, CA_KEY_FILE, CERT_FILE, KEY_FILE = "ca.pem", "ca-key.pem", "cert.pem", "key.pem"
+NodeRole = Literal["controller", "worker"]
+
+
+class Identity(NamedTuple):
+    role: NodeRole
+    name: str
+
+
+def identity_of(peercert: Mapping[str, Any] | None) -> Identity | None:
+    """From a verified certificate, as `getpeercert()` gives it."""
+    subject = {key: value for part in (peercert or {}).get("subject", ()) for key, value in part}
+    role, name = subject.get("organizationalUnitName"), subject.get("commonName")
+    return Identity(role, name) if role in ("controller", "worker") and name else None
+
+
+def controller_name(peercert: Mapping[str, Any] | None) -> str | None:
+    identity = identity_of(peercert)
+    return identity.name if identity and identity.role == "controller" else None
+
+
+def key_id(certificate_der: bytes) -> str:
+    """The SHA-256 of a certificate's public key, which an enrollment pins. It outlives renewals."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    key = x509.load_der_x509_certificate(certificate_der).public_key()
+    return hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
+
+
+def certificate_expiry(path: Path) -> float:
+    from cryptography import x509
+
+    return x509.load_pem_x509_certificate(path.read_bytes()).not_valid_after_utc.timestamp()
+
+
+def server_context(folder: Path, *, mutual: bool = True) -> ssl.SSLContext:
+    context = _context(ssl.PROTOCOL_TLS_SERVER, folder)
+    context.verify_mode = ssl.CERT_REQUIRED if mutual else ssl.CERT_NONE
+    return context
+
+
+def client_context(folder: Path) -> ssl.SSLContext:
+    """Only controllers' certificates are valid for servers, so whoever passes this handshake is a controller."""
+    context = _context(ssl.PROTOCOL_TLS_CLIENT, folder)
+    context.check_hostname = False
+    return context
+
+
+def load_certificate(context: ssl.SSLContext, folder: Path) -> None:
+    """Also takes up a renewed certificate, for the connections that follow."""
+    try:
+        context.load_verify_locations(folder / CA_FILE)
+        context.load_cert_chain(folder / CERT_FILE, folder / KEY_FILE)
+    except OSError as error:
+        raise Invalid(
+            f"cannot load {CA_FILE}, {CERT_FILE} and {KEY_FILE} from {folder}: {error.strerror or error}; "
+            "`hasched init` and `hasched join` write them"
+        ) from None
+
+
+def _context(protocol: ssl._SSLMethod, folder: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    load_certificate(context, folder)
+    return context
+
+
+def token_hash(secret: str) -> str:
+    """A secret holds 256 random bits, so a plain hash is enough."""
+    return hashlib.sha256(secret.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def new_token(user: str, role: Role, **fields: Any) -> tuple[Token, str]:
+    """The record to replicate, and the secret to show once."""
+    secret = "hs_" + secrets.token_urlsafe(32)
+    digest = token_hash(secret)
+    return Token(id=digest[:12], hash=digest, user=user, role=role, **fields), secret
