@@ -1,0 +1,74 @@
+"""One row of the route table, and what its handler is given.
+
+By the time a handler runs, this member leads, the caller holds the route's role, a read has passed a barrier, and the
+body and query are decoded. A handler returns its answer, or a response of its own for bytes and streams. To refuse it
+raises `Invalid` (400), `Refused`, or the replica's `Unavailable` (503).
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from aiohttp import web
+from msgspec import Struct
+
+from hasched.controller import service
+from hasched.controller.service import Caller
+from hasched.model.commands import Command, Done, RequestKey
+from hasched.model.jobs import Job
+
+if TYPE_CHECKING:
+    from hasched.controller.parts import Parts
+
+Access = Literal["public", "join", "viewer", "user", "admin"]
+"""The least role. A `join` route takes join tokens and admins; a join token is good for nothing else."""
+
+REAUTHORIZE_EVERY = 3.0
+
+
+@dataclass(slots=True)
+class Context:
+    request: web.Request
+    parts: "Parts"
+    caller: Caller
+    body: Any
+    """Of the route's `body` type."""
+    query: Any
+    """Of the route's `query` type."""
+    key: RequestKey | None
+    reauthorize: Callable[[], Awaitable[None]]
+    """Takes a barrier and checks the caller again. Streams and long polls call it every `REAUTHORIZE_EVERY` seconds."""
+
+    def param(self, name: str) -> str:
+        return self.request.match_info[name]
+
+    async def commit(self, command: Command) -> Done:
+        """As the caller, under the request's key."""
+        return await service.commit(self.parts.replica, self.caller, command, self.key)
+
+    async def job(self, *, own: bool = False) -> Job:
+        """The job that `{id}` names, from memory or the history. With `own`, only for its owner or an admin."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"]
+    path: str
+    """With parameters in braces. A job's is `{id}`."""
+    access: Access
+    handler: Callable[[Context], Awaitable[Struct | web.StreamResponse]]
+    summary: str
+    body: type[Struct] | None = None
+    """Without one the body is left unread, for the handler to take from `request`."""
+    query: type[Struct] | None = None
+    answer: type[Struct] | str = "application/octet-stream"
+    """A type, or the media type of a response that the handler makes."""
+    reads: bool = False
+    """Set on a route other than GET that must take a barrier first."""
+    slow: bool = False
+    """A long poll or a stream: it counts against their own bound, not that of requests in flight."""
+    local: bool = False
+    """Answered by the member that was asked, with no barrier."""
+    steps: bool = False
+    """Any worker with a live share of job `{id}` may relay this for the job's owner."""
