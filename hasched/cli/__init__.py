@@ -1,0 +1,1 @@
+"""The `hasched` command: one table in `main`, and a module for each group of commands."""

@@ -1,0 +1,86 @@
+"""Argument parsers that look and fail alike: an example in every help, and errors raised as `Invalid`."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from typing import NoReturn, TypeVar
+
+from hasched.model.errors import Invalid, nearest
+from hasched.model.text import to_wire
+from hasched.model.units import parse_duration, parse_moment, parse_size
+
+T = TypeVar("T")
+
+
+class Parser(argparse.ArgumentParser):
+    """The parser of `hasched COMMAND`. With `json` it takes `--json`, as every command that reports does."""
+
+    def __init__(self, command: str, description: str, example: str, *, json: bool = False) -> None:
+        super().__init__(
+            prog=f"hasched {command}",
+            description=description,
+            epilog=_examples(example),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # An abbreviation would stop working when a later release adds an option.
+        )
+        if json:
+            self.add_argument("--json", action="store_true", help="print JSON")
+
+    def error(self, message: str) -> NoReturn:
+        unknown = message.removeprefix("unrecognized arguments: ")
+        if unknown != message and unknown.startswith("--"):
+            option = unknown.split()[0].partition("=")[0]
+            message = f"unknown option {option}; {nearest(option, self._option_string_actions)}"
+        raise Invalid(f"{message} (see '{self.prog} --help')")
+
+
+def _examples(example: str) -> str:
+    return "example:\n" + "\n".join(f"  {line}" for line in example.replace("%", "%%").splitlines())
+
+
+def run_action(
+    command: str, actions: Mapping[str, Callable[[list[str]], int]], argv: list[str], example: str, default: str = ""
+) -> int:
+    """Runs `hasched COMMAND ACTION ...`. The help lists the first line of each action's docstring."""
+    if argv[:1] in (["-h"], ["--help"]):
+        print(f"usage: hasched {command} {{{','.join(actions)}}} ...\n\nactions:")
+        for name, action in actions.items():
+            summary = (action.__doc__ or "").partition("\n")[0]
+            print(f"  {name:<10} {summary}{' (the default)' if name == default else ''}")
+        print(f"\n{_examples(example)}\n\n'hasched {command} ACTION --help' tells more.")
+        return 0
+    if argv and argv[0] in actions:
+        return actions[argv[0]](argv[1:])
+    if default and (not argv or argv[0].startswith("-")):
+        return actions[default](argv)
+    if not argv or argv[0].startswith("-"):
+        raise Invalid(f"'hasched {command}' needs an action: {', '.join(actions)}")
+    raise Invalid(f"'hasched {command}' has no action {argv[0]!r}; {nearest(argv[0], actions)}")
+
+
+def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """An argument type from a function that raises `Invalid`, whose message argparse would otherwise drop."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except Invalid as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 16 and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def names(text: str) -> list[str]:
+    """A comma-separated list."""
+    return [to_wire(word.strip()) for word in text.split(",") if word.strip()]
+
+
+duration = typed(parse_duration)
+size = typed(parse_size)
+future_moment = typed(parse_moment)
+past_moment = typed(lambda text: parse_moment(text, past=True))

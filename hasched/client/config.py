@@ -1,0 +1,147 @@
+"""Where the cluster is, and who we are to it.
+
+The first of these files counts: the one that `HASCHED_CONFIG` names, the user's, the site's, the default local
+cluster's. `HASCHED_TOKEN` overrides its token. Without a file or without a token, the host's own socket is used where
+there is one: the worker behind it knows the caller by uid.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+
+from hasched.client.errors import ConfigError
+from hasched.model.errors import Invalid, nearest
+from hasched.model.text import decode_file
+
+SITE_FILE = "/etc/hasched/client.toml"
+DEFAULT_SOCKET = "/run/hasched/socket"
+_KEYS = ("endpoints", "token", "ca")
+_MAX_FILE_BYTES = 1 << 16
+
+_URL = r"(?i)(https?)://(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::([0-9]{1,5}))?/?"
+_PLAIN = r'"[ !#-\[\]-~]*"'
+_PLAIN_LINE = rf"(?:#[ -~]*|([a-z]+) = ({_PLAIN}|\[[ \n]*(?:{_PLAIN},[ \n]*)*(?:{_PLAIN}[ \n]*)?\]))?\n"
+
+
+class Endpoint:
+    """One way into the cluster: `http://HOST:PORT`, `https://HOST:PORT` or `unix:PATH`."""
+
+    def __init__(self, url: str) -> None:
+        url = url.strip()
+        self.path = self.host = ""
+        self.port = 0
+        self.tls = False
+        if url.startswith("unix:/"):
+            self.path = "/" + url.removeprefix("unix:").lstrip("/")
+            self.authority = "localhost"
+            self.url = f"unix:{self.path}"
+            return
+        found = re.fullmatch(_URL, url, re.ASCII)
+        if not found or not 0 < int(found[4] or 1) < 65536:
+            raise ConfigError(f"{url!r} is not an endpoint; write it like https://ctl1.example.org:7700")
+        self.tls = found[1].lower() == "https"
+        self.host = (found[2] or found[3]).lower()
+        self.port = int(found[4] or (443 if self.tls else 80))
+        self.authority = f"[{self.host}]:{self.port}" if found[2] else f"{self.host}:{self.port}"
+        self.url = f"{found[1].lower()}://{self.authority}"
+
+
+def is_loopback(host: str) -> bool:
+    parts = host.split(".")
+    return host in ("localhost", "::1") or (len(parts) == 4 and parts[0] == "127" and "".join(parts).isdigit())
+
+
+class ClientConfig:
+    """`ca` is the file of the certificate that signed the controllers'; without it the system's are trusted."""
+
+    def __init__(self, endpoints: Sequence[str], token: str = "", ca: str = "", source: str = "") -> None:
+        if isinstance(endpoints, str) or not endpoints:
+            raise ConfigError('endpoints must list the controllers, like endpoints = ["https://ctl1.example.org:7700"]')
+        self.endpoints = list({endpoint.url: endpoint for endpoint in map(Endpoint, endpoints)}.values())
+        self.token = token.strip()
+        self.ca = ca
+        self.source = source
+        if not (self.token.isascii() and self.token.isprintable()) or " " in self.token:
+            raise ConfigError("the token holds characters that no token has; copy it again")
+        for endpoint in self.endpoints:
+            if not (endpoint.tls or endpoint.path or is_loopback(endpoint.host)):
+                raise ConfigError(f"{endpoint.url} would carry the token unencrypted; use https off loopback")
+
+
+def default_dir() -> str:
+    """The folder of the local cluster that `hasched up` starts when it is given none."""
+    return os.path.join(_xdg("XDG_STATE_HOME", "~/.local/state"), "hasched", "local")
+
+
+def user_file() -> str:
+    return os.path.join(_xdg("XDG_CONFIG_HOME", "~/.config"), "hasched", "client.toml")
+
+
+def _xdg(variable: str, fallback: str) -> str:
+    folder = os.environ.get(variable, "")
+    return folder if os.path.isabs(folder) else os.path.expanduser(fallback)
+
+
+def load_config(path: str | os.PathLike[str] | None = None) -> ClientConfig:
+    """Reads `path`, or else finds the config."""
+    named = os.fspath(path) if path else os.environ.get("HASCHED_CONFIG", "")
+    usual = (user_file(), SITE_FILE, os.path.join(default_dir(), "client.toml"))
+    file = os.path.expanduser(named) or next(filter(os.path.exists, usual), "")
+    config = _read(file) if file else None
+    if config and config.token:
+        return config
+    socket = os.environ.get("HASCHED_SOCKET") or DEFAULT_SOCKET
+    if os.path.exists(socket) or (not config and socket != DEFAULT_SOCKET):
+        return ClientConfig([f"unix:{os.path.abspath(socket)}"], source=socket)
+    if config:
+        return config
+    raise ConfigError(
+        f"found no cluster: start one with 'hasched up', set HASCHED_CONFIG to a client.toml, or put one at {usual[0]}"
+    )
+
+
+def _read(file: str) -> ClientConfig:
+    if os.path.isdir(file):
+        file = os.path.join(file, "client.toml")
+    try:
+        with open(file, "rb") as stream:
+            data = stream.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise ConfigError("it is too large to be a client config")
+        return _checked(parse_toml(decode_file(data, "it")), file)
+    except OSError as error:
+        raise ConfigError(f"cannot read the client config {file}: {error.strerror}") from None
+    except (Invalid, ConfigError) as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def _checked(table: dict[str, object], file: str) -> ClientConfig:
+    for key in table:
+        if key not in _KEYS:
+            raise ConfigError(f"unknown key {key!r}; {nearest(key.lower(), _KEYS)}")
+    endpoints, token, ca = table.get("endpoints", []), table.get("token", ""), table.get("ca", "")
+    if not isinstance(endpoints, list) or not all(isinstance(url, str) for url in endpoints):
+        raise ConfigError('endpoints must be a list of quoted URLs, like ["https://ctl1.example.org:7700"]')
+    if not isinstance(token, str) or not isinstance(ca, str):
+        raise ConfigError("token and ca must be quoted text")
+    ca = ca and os.path.join(os.path.dirname(os.path.abspath(file)), os.path.expanduser(ca))
+    return ClientConfig(endpoints, os.environ.get("HASCHED_TOKEN") or token, ca, file)
+
+
+def parse_toml(text: str) -> dict[str, object]:
+    """Importing tomllib takes a fifth of a whole `submit`, so a file as plain as those that we write does without."""
+    table: dict[str, object] = {}
+    line, position = re.compile(_PLAIN_LINE), 0
+    while (found := line.match(text, position)) and found[1] not in table:
+        if found[1]:
+            strings = found[2].split('"')[1::2]
+            table[found[1]] = strings if found[2].startswith("[") else strings[0]
+        position = found.end()
+    if position == len(text):
+        return table
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise Invalid(f"not valid TOML: {error}") from None

@@ -1,0 +1,398 @@
+"""Requests that find the leader and ride out a failover.
+
+A request goes to the controller that was last known to lead. If that fails, the others are tried at once, and then
+all of them again, with pauses, until the request's patience ends. Every try of a write carries the same request key,
+so it takes effect once.
+
+A dead controller refuses the connection, but a frozen one is just silent, like a busy one. So while an answer is
+overdue, the transport asks the other controllers who leads, and moves on as soon as they name another.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from hasched.client.config import ClientConfig, Endpoint, load_config
+from hasched.client.errors import ClientError, ConfigError, NotFound, Refused, Unavailable
+from hasched.client.http import Connection, Response, quote, tls_context
+from hasched.model.errors import Invalid
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import ssl
+    from typing import Any, BinaryIO
+
+Query = Mapping[str, object]
+
+PATIENCE = 8.0
+"""Seconds for which a request is retried: several elections, but soon enough to tell a person that quorum is lost."""
+LONG_PATIENCE = 3600.0
+"""For those who wait for a job or follow its output."""
+_WRITE_PATIENCE = 300.0
+"""Half the life of a request key that the client made up."""
+_TIMEOUT = 60.0
+_OVERDUE = 0.2
+_LONG_POLL_OVERDUE = 1.0
+_PROBE_TIMEOUT = 0.25
+_SILENCE = 2.0
+_MAX_IDLE = 32
+_LEADER_HEADER = "x-hasched-leader"
+
+
+class _Retry(Exception):
+    """This try failed, and another may not."""
+
+
+class _Request:
+    """One request, over all its tries."""
+
+    def __init__(self, method: str, target: str, headers: dict[str, str], body: bytes, timeout: float | None) -> None:
+        self.method, self.target, self.headers, self.body = method, target, headers, body
+        self.timeout = timeout or _TIMEOUT
+        self.overdue = _LONG_POLL_OVERDUE if timeout else _OVERDUE
+        self.streamed = False
+        self.deadline = float("inf")
+        self.rounds = 0
+        self.maybe_applied = False
+        self.verdict = ""
+        """What a controller last said about why it cannot serve."""
+        self.failures: dict[str, str] = {}
+
+    def allowance(self, least: float) -> float:
+        """A short timeout grows with each round, so that a slow network or a busy host gets through in the end."""
+        return min(least * (1 + self.rounds), _SILENCE)
+
+
+class Transport:
+    """Thread-safe, and safe across a fork. Connections are kept for the next request."""
+
+    def __init__(self, config: ClientConfig | None = None, *, patience: float = PATIENCE) -> None:
+        self._idle: dict[Endpoint, list[Connection]] = {}
+        self.config = config or load_config()
+        self.patience = patience
+        self.on_outage: Callable[[str], None] | None = None
+        """Told once, with the reason, when a request goes on trying beyond the usual patience."""
+        self._first = self.config.endpoints[0]
+        self._pid = os.getpid()
+        self._tls: ssl.SSLContext | None = None
+
+    def __enter__(self) -> Transport:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, {}
+        for connections in list(idle.values()):
+            for connection in connections:
+                connection.close()
+
+    def json(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: Query | None = None,
+        key: str | None = None,
+        timeout: float | None = None,
+        patience: float | None = None,
+    ) -> Any:
+        """The decoded answer. Raises `Refused` or `Unavailable`.
+
+        A long poll gives `timeout`, the most that one answer may take. `patience` bounds the retries. Anything but a
+        GET gets a request key: `key`, else one made up here; the empty key marks a POST that changes nothing.
+        """
+        return decode(self.raw(method, path, body, query, key, timeout, patience))
+
+    def raw(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: Query | None = None,
+        key: str | None = None,
+        timeout: float | None = None,
+        patience: float | None = None,
+    ) -> Response:
+        """Like `json`, with the answer as it came. A `body` of bytes is sent as it is."""
+        connection, response = self._perform(self._request(method, path, body, query, key, timeout), patience)
+        self._release(connection)
+        return response
+
+    def stream(
+        self, path: str, query: Query | None = None, timeout: float | None = None, patience: float | None = None
+    ) -> tuple[Response, Iterator[bytes]]:
+        """A GET whose body comes in pieces, `timeout` apart at most. If it breaks off, they end in `Unavailable`."""
+        request = self._request("GET", path, None, query, None, timeout or _TIMEOUT)
+        request.streamed = True
+        connection, response = self._perform(request, patience)
+
+        def pieces() -> Iterator[bytes]:
+            try:
+                for piece in connection.body(response):
+                    yield piece
+                    connection.watch(request.overdue, self._watcher(request, connection.endpoint))
+            except (OSError, _Retry) as error:
+                raise Unavailable(f"the answer of {connection.endpoint.url} broke off: {_cause(error)}") from None
+            finally:
+                self._release(connection)
+
+        return response, pieces()
+
+    def download(self, path: str, file: BinaryIO, query: Query | None = None, timeout: float = 600.0) -> Response:
+        """Writes the answer to a GET into `file`, which must be seekable: one that breaks off is fetched afresh."""
+        start, tries_left = file.tell(), 3
+        while True:
+            response, pieces = self.stream(path, query, timeout)
+            try:
+                file.writelines(pieces)
+                return response
+            except Unavailable:
+                if not (tries_left := tries_left - 1):
+                    raise
+                file.seek(start)
+                file.truncate()
+
+    def ask(self, endpoint: Endpoint, path: str = "/healthz", timeout: float = _SILENCE) -> Response:
+        """One GET to one controller, with no token and no retry, whatever the status. Raises `Unavailable`."""
+        request = _Request("GET", path, {}, b"", None)
+        request.overdue = timeout
+        try:
+            connection, response = self._exchange(request, endpoint, timeout, None)
+        except OSError as error:
+            raise Unavailable(_cause(error)) from None
+        self._release(connection)
+        return response
+
+    def _request(
+        self, method: str, path: str, body: object, query: Query | None, key: str | None, timeout: float | None
+    ) -> _Request:
+        headers = {"Authorization": f"Bearer {self.config.token}"} if self.config.token else {}
+        if method != "GET" and key != "":
+            if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+                raise Invalid(f"the request key {key!r} must be printable ASCII, with no space at either end")
+            headers["Idempotency-Key"] = key or f"auto-{os.urandom(16).hex()}"
+        if isinstance(body, bytes):
+            headers["Content-Type"] = "application/octet-stream"
+        elif body is not None:
+            headers["Content-Type"] = "application/json"
+            body = json.dumps(body, separators=(",", ":")).encode()
+        return _Request(method, path + _encode_query(query or {}), headers, body or b"", timeout)
+
+    def _perform(self, request: _Request, patience: float | None) -> tuple[Connection, Response]:
+        patience = self.patience if patience is None else patience
+        if "Idempotency-Key" in request.headers:
+            patience = min(patience, _WRITE_PATIENCE)
+        try:
+            return self._round(request, patience)
+        except _Retry:
+            pass
+        import tenacity  # Only failures pay for the import.
+
+        told = False
+
+        def pause(state: tenacity.RetryCallState) -> float:
+            nonlocal told
+            outage = state.seconds_since_start or 0.0
+            if outage > PATIENCE and self.on_outage and not told:
+                told = True
+                self.on_outage(self._reason(request))
+            # Brisk for as long as an election may take, then ever slower.
+            longest = 0.04 if outage < _SILENCE else min(outage / 8, _SILENCE)
+            return min(tenacity.wait_random(longest / 4, longest)(state), max(request.deadline - time.monotonic(), 0))
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Retry),
+            wait=pause,
+            stop=lambda _: time.monotonic() >= request.deadline,
+        )
+        try:
+            return retrying(self._round, request, patience)
+        except tenacity.RetryError:
+            raise self._unavailable(request) from None
+
+    def _round(self, request: _Request, patience: float) -> tuple[Connection, Response]:
+        """Tries each controller once at most, always the likeliest leader next."""
+        untried = list(self.config.endpoints)
+        while untried and time.monotonic() < request.deadline:
+            first = self._first
+            endpoint = first if first in untried else untried[0]
+            untried.remove(endpoint)
+            began = time.monotonic()
+            try:
+                return self._try(request, endpoint)
+            except (OSError, _Retry, ConfigError) as error:
+                request.failures[endpoint.url] = _cause(error)
+                # Time spent in a healthy long poll is no part of the outage.
+                request.deadline = min(request.deadline, max(began, time.monotonic() - _SILENCE) + patience)
+                if isinstance(error, ConfigError) and not untried and not request.verdict and not request.maybe_applied:
+                    raise
+        request.rounds += 1
+        raise _Retry
+
+    def _try(self, request: _Request, endpoint: Endpoint) -> tuple[Connection, Response]:
+        timeout = request.allowance(0.4) if len(self.config.endpoints) > 1 else _SILENCE
+        connection, response = self._exchange(request, endpoint, timeout, self._watcher(request, endpoint))
+        self._first = self._leader_in(response) or endpoint
+        if 200 <= response.status < 300:
+            return connection, response
+        self._release(connection)
+        error = _error_in(response, endpoint)
+        if response.status in (502, 503, 504) or (response.status == 429 and "retry-after" in response.headers):
+            request.verdict = error["message"]
+            request.maybe_applied |= response.status in (502, 504) or bool(error.get("maybe_applied"))
+            if response.status == 429:
+                time.sleep(request.allowance(0.05))
+            raise _Retry(request.verdict)
+        kind = NotFound if response.status == 404 else Refused
+        mend = f" (the client config is {self.config.source})" if response.status == 401 and self.config.source else ""
+        raise kind(error["message"] + mend, response.status, str(error.get("code", "")))
+
+    def _exchange(
+        self, request: _Request, endpoint: Endpoint, timeout: float, watch: Callable[[], float] | None
+    ) -> tuple[Connection, Response]:
+        kept = self._kept(endpoint)
+        connection = kept or Connection(endpoint, timeout)
+        sent = False
+        try:
+            connection.watch(request.overdue, watch)
+            if endpoint.tls and not kept:
+                self._tls = self._tls or tls_context(self.config.ca)
+                connection.secure(self._tls)
+            sent = True
+            connection.send(request.method, request.target, request.headers, request.body)
+            response = connection.head()
+            if not request.streamed or response.status >= 300:
+                response.body = b"".join(connection.body(response))
+            return connection, response
+        except BaseException as error:
+            connection.close()
+            request.maybe_applied |= sent
+            if not kept or not isinstance(error, OSError) or isinstance(error, TimeoutError):
+                raise
+        # The controller may just have closed connections that were idle.
+        while stale := self._kept(endpoint):
+            stale.close()
+        return self._exchange(request, endpoint, timeout, watch)
+
+    def _watcher(self, request: _Request, endpoint: Endpoint) -> Callable[[], float]:
+        """What to do each time that `endpoint` has been silent for a while: wait on, or raise."""
+        began = alive = time.monotonic()
+
+        def watch() -> float:
+            nonlocal alive
+            if time.monotonic() - began > request.timeout:
+                raise _Retry(f"no answer in {request.timeout:g} s")
+            if not endpoint.path and self._worth_waiting_for(request, endpoint):
+                alive = time.monotonic()
+            now = time.monotonic()
+            if not endpoint.path and now - alive > request.overdue + _SILENCE:
+                raise _Retry("no answer")
+            if now > request.deadline + _SILENCE / 2 and now - alive > _OVERDUE:
+                raise _Retry("no answer")
+            return request.overdue / 2 if now - began < _SILENCE else max(request.overdue, 0.5)
+
+        return watch
+
+    def _worth_waiting_for(self, request: _Request, endpoint: Endpoint) -> bool:
+        """Whether a silent controller shows a sign of life. Raises `_Retry` where another is the better bet."""
+        others = [other for other in self.config.endpoints if other is not endpoint]
+        witness = None
+        for other in others:
+            if answer := self._probe(request, other):
+                witness, leader = other, self._leader_in(answer)
+                if leader is endpoint:
+                    return True
+                if leader:
+                    self._first = leader
+                    raise _Retry("no answer, and another controller leads")
+                break
+        if self._probe(request, endpoint):
+            return True
+        if witness:
+            self._first = witness
+            raise _Retry("no answer")
+        return False
+
+    def _probe(self, request: _Request, endpoint: Endpoint) -> Response | None:
+        try:
+            return self.ask(endpoint, timeout=request.allowance(_PROBE_TIMEOUT))
+        except ClientError:
+            return None
+
+    def _leader_in(self, response: Response) -> Endpoint | None:
+        """Only a configured endpoint is followed: no answer can send the token elsewhere."""
+        url = response.headers.get(_LEADER_HEADER, "").lower().rstrip("/")
+        return next((endpoint for endpoint in self.config.endpoints if endpoint.url == url), None)
+
+    def _kept(self, endpoint: Endpoint) -> Connection | None:
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self.close()
+        try:
+            return self._idle[endpoint].pop()
+        except LookupError:
+            return None
+
+    def _release(self, connection: Connection) -> None:
+        idle = self._idle.setdefault(connection.endpoint, [])
+        if connection.reusable and len(idle) < _MAX_IDLE:
+            connection.watch(_PROBE_TIMEOUT)  # The old watch would keep its request alive.
+            idle.append(connection)
+        else:
+            connection.close()
+
+    def _reason(self, request: _Request) -> str:
+        if request.verdict:
+            return request.verdict.rstrip(".")
+        return "no controller answers (" + "; ".join(f"{url}: {why}" for url, why in request.failures.items()) + ")"
+
+    def _unavailable(self, request: _Request) -> Unavailable:
+        message = self._reason(request)
+        if not request.verdict:
+            message += ". Start the controllers ('hasched up' for a local cluster)"
+            message += f", or check {self.config.source}" if self.config.source else ""
+        if "Idempotency-Key" not in request.headers:
+            return Unavailable(message)
+        if not request.maybe_applied:
+            return Unavailable(f"{message}. Nothing was changed.")
+        if request.headers["Idempotency-Key"].startswith("auto-"):
+            return Unavailable(f"{message}. The request may have taken effect: check before you repeat it.", True)
+        return Unavailable(f"{message}. The request may have taken effect; repeating it with its key is safe.", True)
+
+
+def decode(response: Response) -> Any:
+    try:
+        return json.loads(response.body) if response.body else None
+    except ValueError:
+        raise ClientError("the answer is not JSON; check that the endpoints are those of hasched controllers") from None
+
+
+def _error_in(response: Response, endpoint: Endpoint) -> dict[str, Any]:
+    try:
+        error = dict(json.loads(response.body)["error"])
+        return error | {"message": str(error["message"])}
+    except (ValueError, LookupError, TypeError):
+        return {"message": f"{endpoint.url} answered with HTTP status {response.status}"}
+
+
+def _cause(error: Exception) -> str:
+    return (error.strerror.lower() if isinstance(error, OSError) and error.strerror else "") or str(error)
+
+
+def _encode_query(query: Query) -> str:
+    """Leaves out what is None, false or empty, and joins a list with commas."""
+    pairs = []
+    for name, value in query.items():
+        if isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        if value is not None and value is not False and value != "":
+            pairs.append(f"{name}={'1' if value is True else quote(str(value))}")
+    return "?" + "&".join(pairs) if pairs else ""
