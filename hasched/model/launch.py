@@ -1,0 +1,320 @@
+"""What a host is told in order to run its share of an attempt, and what can be asked of it about that share.
+
+These records pass between a leader, an agent and a keeper, which may be of three releases. A reader ignores fields
+that it does not know, so a field may be added with a default; any other change needs a new `LAUNCH_FORMAT`.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from hasched.model.jobs import Job, Launch, Path, Record, Share, Signal, Stop, TimeWarning
+
+LAUNCH_FORMAT = 1
+MAX_CHUNK = 1 << 20
+"""Bytes of one stream in one request or answer."""
+MAX_WAIT = 60.0
+MAIN_STEP = "main"
+"""The step under which the command of an `interactive` job is reached."""
+
+Key = tuple[int, int]
+"""An attempt: the job's id and the attempt's number."""
+Stream = Literal["stdout", "stderr"]
+Offset = Annotated[int, Meta(ge=0, le=2**62)]
+Limit = Annotated[int, Meta(ge=1, le=MAX_CHUNK)]
+Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT)]
+StepId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")]
+Extent = Annotated[int, Meta(ge=0, le=65_535)]
+
+
+class Wanted(Record, frozen=True):
+    """The part of an assignment that can change while it runs."""
+
+    stop: Stop | None = None
+    suspended: bool = False
+    signals: tuple[Signal, ...] = ()
+    time_limit: float | None = None
+    port: int = 0
+    """`MASTER_PORT`, as the first host reported it. The other hosts start their tasks only once they have it."""
+
+
+class Peer(Record, frozen=True, array_like=True):
+    host: str
+    tasks: int
+    cpus: int
+
+
+class Element(Record, frozen=True):
+    """A job's place in its array."""
+
+    array: int
+    index: int
+    count: int = 1
+    first: int = 0
+    last: int = 0
+    step: int = 1
+
+
+class Assignment(Record, frozen=True, kw_only=True):
+    """One host's share of an attempt. Fields that a `JobSpec` also has mean the same here."""
+
+    job: int
+    attempt: int
+    user: str
+    command: tuple[str, ...]
+    share: Share
+    peers: tuple[Peer, ...]
+    """Every host of the attempt, in rank order."""
+    journal: str
+    """The only worker journal that may start it."""
+    epoch: int
+    wanted: Wanted = Wanted()
+    lease: float | None = None
+    """With one, it starts only under an unexpired renewal, and is killed when that runs out."""
+    grace: float = 10.0
+    """From TERM to KILL at the time limit."""
+    env: str = ""
+    """The hash of the environment, a JSON object that travels beside the assignment. Empty means a minimal one."""
+    script: str = ""
+    """The hash of the script."""
+    cluster: str = ""
+    address: str = ""
+    """Of the first host: `MASTER_ADDR`."""
+    element: Element | None = None
+    cpus_per_task: int = 0
+    """Zero where the job did not say."""
+    name: str = ""
+    queue: str = ""
+    project: str = ""
+    qos: str = ""
+    cwd: str = ""
+    chdir: str = ""
+    umask: int | None = None
+    warning: TimeWarning | None = None
+    launch: Launch = "once"
+    stdin: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    append: bool = False
+    interactive: Literal["", "pipe", "pty"] = ""
+    flavor: Literal["", "slurm", "lsf"] = ""
+    submit_host: str = ""
+
+    @property
+    def key(self) -> Key:
+        return self.job, self.attempt
+
+    @property
+    def host_rank(self) -> int:
+        return next(rank for rank, peer in enumerate(self.peers) if peer.host == self.share.host)
+
+    @property
+    def first_rank(self) -> int:
+        """Of this host's tasks. Ranks count up host by host."""
+        return sum(peer.tasks for peer in self.peers[: self.host_rank])
+
+    @property
+    def tasks(self) -> int:
+        return sum(peer.tasks for peer in self.peers)
+
+
+def assignment_of(
+    job: Job,
+    host: str,
+    *,
+    epoch: int,
+    number: int | None = None,
+    grace: float = 10.0,
+    cluster: str = "",
+    address: str = "",
+    element: Element | None = None,
+    port: int = 0,
+) -> Assignment:
+    """The share that `host` has in the job's attempt `number`, by default the last."""
+    attempt = job.attempts[-1] if number is None else next(each for each in job.attempts if each.number == number)
+    spec, shares = job.spec, attempt.allocation.shares
+    rank = next(rank for rank, share in enumerate(shares) if share.host == host)
+    if element is None and job.index is not None:
+        element = Element(job.parent, job.index, first=job.index, last=job.index)
+    return Assignment(
+        job=job.id,
+        attempt=attempt.number,
+        user=job.user,
+        command=spec.command,
+        share=shares[rank],
+        peers=tuple(Peer(share.host, share.tasks, share.cpus) for share in shares),
+        journal=attempt.journals[rank] if attempt.journals else "",
+        epoch=epoch,
+        wanted=Wanted(attempt.stop, bool(attempt.suspension), attempt.signals, spec.time_limit, port),
+        lease=attempt.lease,
+        grace=grace,
+        env=job.env,
+        script=job.script,
+        cluster=cluster,
+        address=address,
+        element=element,
+        cpus_per_task=spec.cpus or 0,
+        name=spec.name,
+        queue=spec.queue,
+        project=spec.project,
+        qos=spec.qos,
+        cwd=spec.cwd,
+        chdir=spec.chdir,
+        umask=spec.umask,
+        warning=spec.warning,
+        launch=spec.launch,
+        stdin=spec.stdin,
+        stdout=spec.stdout,
+        stderr=spec.stderr,
+        append=spec.append,
+        interactive=spec.interactive,
+        flavor=spec.flavor,
+        submit_host=spec.submit_host,
+    )
+
+
+class StepSpec(Record, frozen=True, forbid_unknown_fields=True):
+    """A further command inside a running attempt, as a client asks for it."""
+
+    command: Annotated[tuple[str, ...], Meta(min_length=1, max_length=100_000)]
+    env: dict[str, str] | None = None
+    """In place of the job's. The variables that describe the job, this host and the rank are set on top of it."""
+    extra_env: dict[str, str] = {}
+    """Set last of all."""
+    cwd: Path = ""
+    """Where the host lacks it, the job's folder is used."""
+    rank: Annotated[int, Meta(ge=0)] | None = None
+    """Makes it a task of `size`, with the variables of `--launch each`."""
+    local_rank: Annotated[int, Meta(ge=0)] = 0
+    size: Annotated[int, Meta(ge=1)] | None = None
+    stdout: Path = ""
+    """A file pattern, as for a job. Without one the output waits to be read."""
+    stderr: Path = ""
+    append: bool = False
+    input: bool = False
+    """Whether a client will write to it. Otherwise it reads end-of-file at once."""
+    pty: bool = False
+    rows: Extent = 24
+    columns: Extent = 80
+
+
+class _Request(Record, frozen=True, kw_only=True, tag_field="type"):
+    job: int
+    attempt: int
+    user: str = ""
+    """Where given, it must be the job's."""
+
+
+class StartStep(_Request, frozen=True, kw_only=True, tag="start_step"):
+    """Answered by `StepState`. Repeating an id starts nothing."""
+
+    step: StepId
+    spec: StepSpec
+
+
+class ReadStep(_Request, frozen=True, kw_only=True, tag="read_step"):
+    """Answered by `StepOutput`. Output before the offsets is dropped; a step whose output is not read is held up."""
+
+    step: StepId
+    stdout: Offset = 0
+    stderr: Offset = 0
+    wait: Wait = 0.0
+
+
+class WriteStep(_Request, frozen=True, kw_only=True, tag="write_step"):
+    """Answered by `StepState`, whose `received` says where to go on: a full step takes part of `data`, or none."""
+
+    step: StepId
+    offset: Offset
+    data: Annotated[bytes, Meta(max_length=MAX_CHUNK)] = b""
+    close: bool = False
+    """End-of-file follows `data`."""
+    wait: Wait = 0.0
+
+
+class ControlStep(_Request, frozen=True, kw_only=True, tag="control_step"):
+    """Answered by `StepState`."""
+
+    step: StepId
+    rows: Extent = 0
+    columns: Extent = 0
+    signal: str = ""
+    """A name without `SIG`, for the step's process group."""
+    number: int = 0
+    """Of the signal: one that is not above the last is a repeat, and is not sent. Zero is always sent."""
+
+
+class ReadOutput(_Request, frozen=True, kw_only=True, tag="read_output"):
+    """Answered by `Output`. It works after the attempt has ended, for as long as the output is there."""
+
+    stream: Stream = "stdout"
+    offset: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    """A negative one counts from the end."""
+    limit: Limit = MAX_CHUNK
+    wait: Wait = 0.0
+    hold: bool = False
+    """While such reads keep coming, the job is slowed rather than have output dropped that they have not had."""
+    named: Assignment | None = None
+    """Needed where the job writes to files of its own, which are then read as its user."""
+    rank: int | None = None
+    """Whose file, where the pattern has `%t`. By default this host's first task."""
+
+
+Request = StartStep | ReadStep | WriteStep | ControlStep | ReadOutput
+
+
+class _Reply(Record, frozen=True, tag_field="type"):
+    pass
+
+
+class StepState(_Reply, frozen=True, tag="step_state"):
+    received: int = 0
+    """Bytes of input taken so far."""
+    closed: bool = False
+    """It takes no more input."""
+
+
+class StepOutput(_Reply, frozen=True, tag="step_output"):
+    stdout: bytes = b""
+    stderr: bytes = b""
+    stdout_offset: int = 0
+    """Where `stdout` starts: later than was asked for only if another reader has been there."""
+    stderr_offset: int = 0
+    ended: bool = False
+    """The step is over and this is the last of its output."""
+    exit_code: int | None = None
+    """As a shell reports it, 126 and 127 included."""
+    signal: int | None = None
+    reason: str = ""
+    """Why it could not start."""
+
+
+class Output(_Reply, frozen=True, tag="output"):
+    data: bytes = b""
+    offset: int = 0
+    """Where `data` starts: later than was asked for where older output has been dropped."""
+    size: int = 0
+    """The offset that follows the last byte written so far."""
+    ended: bool = False
+    """The attempt is over on this host and this is the last of the stream."""
+    path: str = ""
+    """The file, where the job named one."""
+
+
+class Failure(_Reply, frozen=True, tag="failure"):
+    code: Literal["invalid", "forbidden", "not_found", "conflict", "too_many", "unavailable"]
+    """Only `unavailable` is worth repeating: the attempt has not reached this host yet, or a file is slow."""
+    message: str
+
+
+Reply = StepState | StepOutput | Output | Failure
+
+
+class Usage(Record, frozen=True):
+    """What a live attempt uses on one host."""
+
+    job: int
+    attempt: int
+    mem_mb: int = 0
+    peak_mem_mb: int = 0
+    cpu_seconds: float = 0.0

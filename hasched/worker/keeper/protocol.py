@@ -1,0 +1,197 @@
+"""What an agent and its keeper say to each other, in MessagePack frames with a four-byte length.
+
+A keeper outlives upgrades of its agent, so fields may be added with defaults, and nothing else may change within one
+`LAUNCH_FORMAT`. Orders are idempotent and are not acknowledged: after any break the agent reads a new `Hello` and
+sends again what is missing.
+"""
+
+import asyncio
+import time
+from typing import Literal
+
+import msgspec
+
+from hasched.model.jobs import Exit, Record
+from hasched.model.launch import Assignment, Key, Reply, Request, Usage
+
+SOCKET_FILE = "keeper.sock"
+PID_FILE = "keeper.pid"
+LOG_FILE = "keeper.log"
+MAX_FRAME = 1 << 30
+
+
+def boot_time() -> float:
+    """The clock of leases and time limits. Unlike the monotonic one, it runs on while the host sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class KeeperSettings(Record, frozen=True, kw_only=True):
+    """Sent on every connect. `run_as`, `cgroup` and `scratch_dir` are read only when the keeper starts."""
+
+    name: str
+    cpus: int = 0
+    """As offered. Cores beyond the real ones wrap around."""
+    cores: tuple[int, ...] = ()
+    """The kernel's number for each offered core, from `facts.core_order`. Empty means the allowed ones in order."""
+    gpus: int = 0
+    """How many cards the host offers. With any, a job that has none sees none."""
+    run_as: Literal["submitter", "self"] = "submitter"
+    allow_root: bool = False
+    socket: str = ""
+    """The agent's socket for local users: `HASCHED_SOCKET`."""
+    cgroup: str = "auto"
+    """`auto` uses the keeper's own cgroup where it is delegated; `off`; or the path of a delegated cgroup."""
+    scratch_dir: str = ""
+    """For scripts, host files and scratch folders. By default in the node's folder, or /var/tmp if users switch."""
+    prolog: tuple[str, ...] = ()
+    epilog: tuple[str, ...] = ()
+    health_check: tuple[str, ...] = ()
+    script_timeout: float = 60.0
+    health_interval: float = 300.0
+    output_mb: int = 64
+    """Kept of each stream of an attempt."""
+    total_output_mb: int = 4096
+    output_retention: float = 7 * 86400.0
+    log_format: Literal["plain", "json"] = "plain"
+
+
+class _Message(Record, frozen=True, tag_field="type"):
+    pass
+
+
+class Configure(_Message, frozen=True, tag="configure"):
+    """The first order on a connection, answered by `Hello`. An earlier connection is closed."""
+
+    settings: KeeperSettings
+
+
+class Obey(_Message, frozen=True, tag="obey"):
+    """Records the leader's epoch and term. A later epoch kills every attempt of an earlier one."""
+
+    epoch: int
+    term: int
+
+
+class Assign(_Message, frozen=True, tag="assign"):
+    """Starts each attempt that is new, and applies `wanted` to each that is held.
+
+    One that names another journal, or has been forgotten, is answered by a `lost` exit and never starts. One of
+    another epoch than the one obeyed is ignored.
+    """
+
+    assignments: tuple[Assignment, ...]
+    blobs: dict[str, str] = {}
+    """The environments and scripts of the new ones, by hash."""
+
+
+class Renew(_Message, frozen=True, tag="renew"):
+    """Extends the leases of attempts already assigned, each to a `boot_time()`."""
+
+    leases: tuple[tuple[Key, float], ...]
+
+
+class Disown(_Message, frozen=True, tag="disown"):
+    """Kills these attempts now. `Ended` follows for each that was live."""
+
+    keys: tuple[Key, ...]
+
+
+class Forget(_Message, frozen=True, tag="forget"):
+    """The log has these results, or has no use for them."""
+
+    keys: tuple[Key, ...]
+
+
+class Abort(_Message, frozen=True, tag="abort"):
+    """The host is unfit: attempts whose command has not started end as `host_failed`."""
+
+    reason: str
+
+
+class Ask(_Message, frozen=True, tag="ask"):
+    id: int
+    request: Request | None = None
+    """Without one, it asks for usage."""
+
+
+Order = Obey | Assign | Renew | Disown | Forget | Abort
+
+
+class Held(Record, frozen=True):
+    """An attempt that the journal has and that has not been forgotten."""
+
+    job: int
+    attempt: int
+    epoch: int
+    """One of an earlier epoch is to be forgotten once it has an exit, and never reported."""
+    exit: Exit | None = None
+    port: int = 0
+    drain: str = ""
+    """The host must be drained for this reason no later than the exit is reported, or it would eat the queue."""
+
+    @property
+    def key(self) -> Key:
+        return self.job, self.attempt
+
+
+class Hello(_Message, frozen=True, tag="hello"):
+    journal: str
+    boot: str
+    held: tuple[Held, ...] = ()
+    epoch: int = 0
+    term: int = 0
+    isolation: str = ""
+    only_user: str = ""
+    refuses_root: bool = False
+    sick: str = ""
+    """Why the host is unfit now, if it is."""
+    pid: int = 0
+    version: str = ""
+    format: int = 1
+
+
+class Ended(_Message, frozen=True, tag="ended"):
+    """These attempts' processes are gone and their exits are on disk."""
+
+    held: tuple[Held, ...]
+
+
+class Started(_Message, frozen=True, tag="started"):
+    """From the first host of an attempt on several: the port that the others need in `Wanted.port`."""
+
+    job: int
+    attempt: int
+    port: int
+
+
+class Sick(_Message, frozen=True, tag="sick"):
+    """The host is to be drained. Repeated for as long as the cause lasts."""
+
+    reason: str
+
+
+class Answer(_Message, frozen=True, tag="answer"):
+    id: int
+    reply: Reply | None = None
+    usage: tuple[Usage, ...] = ()
+
+
+News = Ended | Started | Sick
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: _Message) -> bytes:
+    body = _encoder.encode(message)
+    return len(body).to_bytes(4, "big") + body
+
+
+async def read_frame(reader: asyncio.StreamReader) -> bytes:
+    """Raises `ConnectionError` at the end of the stream."""
+    try:
+        size = int.from_bytes(await reader.readexactly(4), "big")
+        if size > MAX_FRAME:
+            raise ConnectionError(f"a frame of {size} bytes is too large")
+        return await reader.readexactly(size)
+    except asyncio.IncompleteReadError:
+        raise ConnectionError("the connection was closed") from None
