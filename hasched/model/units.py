@@ -60,7 +60,7 @@ def format_duration(seconds: float, exact: bool = False) -> str:
 
 
 def parse_size(text: str, bare: str = "M") -> int:
-    """MiB, rounded up, from `512M`, `4G`, `1.5GiB` or `220Gb`. Units are powers of 1024; a number alone is in `bare`."""
+    """MiB, rounded up, from `512M`, `4G` or `1.5GiB`. Units are powers of 1024; a number alone is in `bare`."""
     found = re.fullmatch(rf"({_NUMBER}) *(?:([kmgtp])(?:i?b|i)?|(b))?", text.strip().lower())
     if not found:
         raise Invalid(f"{text!r} is not a size; write it like 512M, 4G or 1.5T")
