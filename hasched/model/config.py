@@ -13,6 +13,7 @@ from hasched.model.jobs import Record
 
 Seconds = Annotated[float, Meta(ge=0, extra={"unit": "duration"})]
 Mebibytes = Annotated[int, Meta(ge=0, extra={"unit": "size"})]
+SignalName = Annotated[str, Meta(extra={"unit": "signal"})]
 Positive = Annotated[int, Meta(ge=1)]
 Dimension = Literal["user", "queue", "project", "host"]
 
@@ -72,7 +73,7 @@ class Queue(Section, frozen=True):
     preempts: tuple[str, ...] = ()
     """The queues, of lower priority, whose jobs this one may preempt."""
     preempt_mode: Literal["requeue", "suspend"] = "requeue"
-    preempt_signal: str = "TERM"
+    preempt_signal: SignalName = "TERM"
     preempt_grace: Seconds = 30.0
 
 
