@@ -1,0 +1,305 @@
+"""Keeps one scheduler running for this controller, feeds it, and on the leader commits what it decides.
+
+Each child gets a snapshot and then every later event, in order, through a `Feed`. On the leader the supervisor makes up
+an owner name, tells the child, and commits a claim under it; the child decides once that claim reaches it. The name is
+new after every restart, resync and election, so no earlier claim can wake the child. A claim also voids all that is
+tentative, so whenever the fate of a batch is in doubt the mend is the same: claim again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from hasched.controller.replica import Replica, Unavailable
+from hasched.model.commands import Call, Claim, Decide, Done, Result
+from hasched.model.decisions import LimitUse, Why
+from hasched.model.events import Claimed, Event
+from hasched.scheduler import protocol
+from hasched.scheduler.feed import Feed
+from hasched.scheduler.launch import Child, Launcher
+from hasched.scheduler.protocol import Answer, Ask, Hello, Lead, Pong
+from hasched.state import Changes, events_of, snapshot_events
+
+log = logging.getLogger(__name__)
+
+PING_EVERY = 2.0
+PATIENCE = 5
+"""Pings without a sign of life before a child counts as hung. Counted, not timed, so that a controller that was itself
+stopped blames nobody. It doubles with each failure in a row, so that a round that is merely slow gets to finish."""
+START_PATIENCE = 15
+STEADY_AFTER = 30.0
+"""A child that lived this long ends a run of failures."""
+FIRST_DELAY = 0.05
+LONGEST_DELAY = 10.0
+HAND_OVER_AFTER = 3
+RESYNC_AFTER = 8
+"""Times that the same decision is refused before the child's view is taken to be wrong."""
+BATCHES_IN_FLIGHT = 4
+CLAIM_RETRY = 0.1
+ANSWER_WITHIN = 3.0
+
+
+class SchedulerStatus(Struct, frozen=True):
+    pid: int | None
+    last_round_age: float | None
+    restarts: int
+    recording: str
+    """`on`, `off`, or why it has stopped."""
+    synced: bool
+    resyncs: int
+    refusals: int
+    backlog: int
+    """Events that wait to be sent."""
+    last_failure: str
+
+
+class _Failure(Exception):
+    """The child is of no more use."""
+
+
+class Supervisor:
+    def __init__(
+        self,
+        replica: Replica,
+        soft_state: Callable[[], Iterable[Event]],
+        launcher: Launcher,
+        rng: random.Random | None = None,
+    ) -> None:
+        self.plugins: dict[str, list[str]] = {}
+        """What the child found installed, by kind. Empty until it first starts."""
+        self._replica = replica
+        self._soft_state = soft_state
+        self._launcher = launcher
+        self._rng = rng or random.Random()
+        self._child: Child | None = None
+        self._feed: Feed | None = None
+        self._pong = Pong(0, None, "off")
+        self._silence = 0
+        self._failures = self._failures_in_office = self._restarts = self._resyncs = self._refusals = 0
+        self._last_failure = ""
+        self._owner = ""
+        self._claimed: Claimed | None = None
+        self._repeats = 0
+        self._claim_wanted = asyncio.Event()
+        self._batches: deque[Decide] = deque()
+        self._in_flight = 0
+        self._questions: dict[int, asyncio.Future[Answer]] = {}
+        self._asked = 0
+        replica.listen(self)
+
+    def feed(self, events: Iterable[Event]) -> None:
+        """Queues events for the child. Without a child they are dropped, since the next starts from a snapshot."""
+        if self._feed and not self._feed.add(events):
+            self._resync("the scheduler has fallen too far behind")
+
+    async def why(self, ids: Sequence[int]) -> list[Why]:
+        """Raises `Unavailable` where the scheduler gives no answer in time, as the other questions do."""
+        return list((await self._ask(why=tuple(ids))).why) if ids else []
+
+    async def limits(self) -> list[LimitUse]:
+        return list((await self._ask(limits=True)).limits)
+
+    async def flush_recording(self) -> None:
+        await self._ask()
+
+    def status(self) -> SchedulerStatus:
+        last_round = self._pong.last_round
+        return SchedulerStatus(
+            pid=self._child.pid if self._child else None,
+            last_round_age=None if last_round is None else max(0.0, self._replica.wall() - last_round),
+            restarts=self._restarts,
+            recording=self._pong.recording,
+            synced=bool(self._feed and self._feed.synced),
+            resyncs=self._resyncs,
+            refusals=self._refusals,
+            backlog=self._feed.backlog if self._feed else 0,
+            last_failure=self._last_failure,
+        )
+
+    def applied(self, index: int, changes: Changes) -> None:
+        if self._feed is None:
+            return
+        events = events_of(self._replica.state, changes)
+        self.feed(events)
+        for event in events:
+            if type(event) is Claimed:
+                self._see_claim(event)
+
+    def reloaded(self) -> None:
+        self._resync("")
+
+    def leadership(self, leading: bool) -> None:
+        self._failures_in_office = 0
+        self._give_up_claim()
+
+    async def run(self) -> None:
+        """Runs until cancelled, and leaves no child behind."""
+        loop = asyncio.get_running_loop()
+        while True:
+            started = loop.time()
+            self._last_failure = await self._one_child()
+            if loop.time() - started >= STEADY_AFTER + self._silence * PING_EVERY:
+                self._failures = self._failures_in_office = 0
+            delay = min(FIRST_DELAY * 2 ** min(self._failures, 16), LONGEST_DELAY)
+            self._failures += 1
+            self._failures_in_office += 1
+            self._restarts += 1
+            log.warning("the scheduler %s; starting another in %.2f s", self._last_failure, delay)
+            await self._hand_over_if_failing()
+            await asyncio.sleep(delay)
+
+    async def _hand_over_if_failing(self) -> None:
+        if self._replica.leading and self._failures_in_office >= HAND_OVER_AFTER and len(self._replica.members) > 1:
+            try:
+                log.warning("the scheduler keeps failing here, so %s leads now", await self._replica.transfer())
+            except Unavailable as error:
+                log.warning("the scheduler keeps failing here, and no other controller took over: %s", error)
+
+    async def _one_child(self) -> str:
+        """Returns what became of it."""
+        self._silence = 0
+        try:
+            child = self._child = await self._launcher.launch()
+        except OSError as error:
+            return f"could not be started ({error})"
+        feed = Feed(child.send)
+        works = (self._listen(child, feed), feed.run(), self._watch(feed), self._keep_claiming(feed))
+        tasks = [asyncio.create_task(work) for work in works]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            error = next(task.exception() for task in tasks if task.done())
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._child = self._feed = None
+            self._give_up_claim()
+            self._drop_questions("the scheduler is restarting")
+            ending = await child.end()
+        if error and not isinstance(error, _Failure):
+            log.error("the link to the scheduler failed", exc_info=error)
+        return f"was stopped: {error}" if error else f"ended with {ending}"
+
+    async def _listen(self, child: Child, feed: Feed) -> None:
+        lines = protocol.Lines()
+        while data := await child.receive():
+            self._silence = 0
+            for line in lines.feed(data):
+                match message := protocol.OUTBOUND.decode(line):
+                    case Decide():
+                        self._batches.append(message)
+                        self._propose()
+                    case Pong():
+                        self._pong = message
+                        feed.acknowledge(message.mark)
+                    case Answer():
+                        if (question := self._questions.get(message.id)) and not question.done():
+                            question.set_result(message)
+                    case Hello():
+                        self.plugins, self._feed = message.plugins, feed
+                        self._start_from_snapshot(feed)
+
+    async def _watch(self, feed: Feed) -> None:
+        while self._silence <= (PATIENCE if self._feed else START_PATIENCE) << min(self._failures, 4):
+            await asyncio.sleep(PING_EVERY)
+            self._silence += 1
+            feed.ping()
+        raise _Failure(f"it has not answered for {self._silence * PING_EVERY:.0f} s")
+
+    def _resync(self, cause: str) -> None:
+        if self._feed:
+            self._resyncs += 1
+            if cause:
+                log.warning("%s, so it starts again from a snapshot", cause)
+            self._start_from_snapshot(self._feed)
+
+    def _start_from_snapshot(self, feed: Feed) -> None:
+        self._drop_questions("the scheduler is loading a snapshot")
+        feed.restart(self._rng.getrandbits(32), snapshot_events(self._replica.state))
+        self._give_up_claim()
+
+    def _give_up_claim(self) -> None:
+        self._owner, self._claimed, self._repeats = "", None, 0
+        self._batches.clear()
+        if self._feed:
+            self._feed.eager = self._replica.leading
+            self._feed.send(Lead(""))
+            self._claim_wanted.set()
+
+    async def _keep_claiming(self, feed: Feed) -> None:
+        """A task of its own, so that it reads the hub's soft state only after the hub too has heard of an election."""
+        while True:
+            await self._claim_wanted.wait()
+            self._claim_wanted.clear()
+            if not (self._replica.leading and self._feed):
+                continue
+            if not self._owner:
+                self._owner = f"{self._replica.name}/{self._rng.getrandbits(64):016x}"
+                feed.send(Lead(self._owner))
+                self.feed(self._soft_state())
+            if not (self._owner and await self._claim()):
+                await asyncio.sleep(CLAIM_RETRY)
+                self._claim_wanted.set()
+
+    async def _claim(self) -> bool:
+        with contextlib.suppress(Unavailable):
+            return isinstance(await self._replica.commit(Claim(self._owner)), Done)
+        return False
+
+    def _see_claim(self, claimed: Claimed) -> None:
+        if claimed.owner != self._owner or not self._owner:
+            if self._claimed:
+                self._claimed = None
+                self._claim_wanted.set()
+            return
+        repeated = claimed.refusal and self._claimed and claimed.refusal == self._claimed.refusal
+        self._claimed = claimed
+        self._repeats = self._repeats + 1 if repeated else 0
+        if claimed.refusal:
+            self._refusals += 1
+            log.debug("a decision was refused: %s", claimed.refusal)
+        if self._repeats >= RESYNC_AFTER:
+            self._resync(f"the scheduler repeats a decision that is refused ({claimed.refusal})")
+
+    def _propose(self) -> None:
+        while self._batches and self._in_flight < BATCHES_IN_FLIGHT:
+            batch = self._batches.popleft()
+            if self._claimed and batch.claim == self._claimed.claim:
+                self._in_flight += 1
+                self._replica.propose(Call(batch)).add_done_callback(partial(self._settle, batch.claim))
+
+    def _settle(self, claim: int, outcome: "asyncio.Future[Result]") -> None:
+        self._in_flight -= 1
+        applied = not outcome.cancelled() and outcome.exception() is None and isinstance(outcome.result(), Done)
+        if not applied and self._claimed and self._claimed.claim == claim:
+            # No new claim came of the failure, so the child still counts the batch as tentative.
+            self._claimed = None
+            self._claim_wanted.set()
+        self._propose()
+
+    async def _ask(self, why: tuple[int, ...] = (), limits: bool = False) -> Answer:
+        if self._feed is None:
+            raise Unavailable("the scheduler is starting; try again in a moment")
+        self._asked = number = self._asked + 1
+        question = self._questions[number] = asyncio.get_running_loop().create_future()
+        self._feed.send(Ask(number, why, limits))
+        try:
+            async with asyncio.timeout(ANSWER_WITHIN):
+                answer = await question
+        except TimeoutError:
+            raise Unavailable(f"the scheduler gave no answer within {ANSWER_WITHIN:.0f} s; try again") from None
+        finally:
+            del self._questions[number]
+        if answer.error:
+            raise Unavailable(f"the scheduler could not answer: {answer.error}")
+        return answer
+
+    def _drop_questions(self, cause: str) -> None:
+        for number, question in self._questions.items():
+            if not question.done():
+                question.set_result(Answer(number, error=cause))

@@ -1,0 +1,112 @@
+"""How a supervisor gets a scheduler, and the launcher that makes it a real child process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+from msgspec import Struct
+
+from hasched.logs import LogFormat, LogLevel
+
+PID_FILE = "scheduler.pid"
+READ_SIZE = 1 << 18
+EXIT_WAIT = 0.2
+
+
+class Child(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def send(self, data: bytes) -> None:
+        """Never blocks. The supervisor bounds what is outstanding."""
+
+    async def receive(self) -> bytes:
+        """The next bytes from the child; none once it has gone."""
+
+    async def end(self) -> str:
+        """Kills the child if it still runs, and says how it ended."""
+
+
+class Launcher(Protocol):
+    async def launch(self) -> Child:
+        """Raises OSError where no child can be started."""
+
+
+class Options(Struct, frozen=True):
+    name: str
+    folder: str
+    recording_mb: int = 0
+    log_format: LogFormat = "plain"
+    log_level: LogLevel = "info"
+
+
+class ProcessLauncher:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    async def launch(self) -> Child:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            reader, writer = await asyncio.open_unix_connection(sock=ours, limit=READ_SIZE)
+            try:
+                # -P keeps the working folder off the import path.
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", "hasched.scheduler", msgspec.json.encode(self._options).decode()),
+                    stdin=theirs.fileno(),
+                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                )
+            except BaseException:
+                writer.close()
+                raise
+        return _Process(process, reader, writer, Path(self._options.folder, PID_FILE))
+
+
+class _Process:
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        file: Path,
+    ) -> None:
+        self.pid = process.pid
+        self._process = process
+        self._reader = reader
+        self._writer = writer
+        self._file = file
+        # A full disk must not keep the scheduler from running.
+        with contextlib.suppress(OSError):
+            draft = file.with_suffix(".new")
+            draft.write_text(f"{self.pid}\n")
+            draft.replace(file)
+
+    def send(self, data: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    async def receive(self) -> bytes:
+        try:
+            return await self._reader.read(READ_SIZE)
+        except OSError:
+            return b""
+
+    async def end(self) -> str:
+        self._writer.transport.abort()
+        try:
+            # A moment to write out the recording and give its own exit code.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._process.wait(), EXIT_WAIT)
+        finally:
+            if self._process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    self._process.kill()
+            with contextlib.suppress(OSError):
+                self._file.unlink()
+        code = await self._process.wait()
+        return f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
