@@ -12,6 +12,8 @@ from hasched.model.jobs import Exit, JobSpec, JobState, Ranges, Record
 LOG_FORMAT = 1
 LEVEL = 1
 """The highest command level that this release applies. A command of a later level waits until every member has it."""
+LEVELS: dict[type, int] = {}
+"""The commands of a level above 1."""
 
 
 class _Command(Record, frozen=True, tag_field="type"):
@@ -32,6 +34,8 @@ class Submit(_Command, frozen=True, tag="submit"):
     """The outcomes of dependencies that have moved to the history, which `apply` cannot read."""
     archived_done: dict[int, Ranges] = {}
     """For a dependency element by element: the ids of that array's elements that ended `done`."""
+    archived_arrays: dict[int, str] = {}
+    """For the same: the indexes of that array, where it has moved to the history."""
 
 
 class Selector(Record, frozen=True, forbid_unknown_fields=True):
@@ -57,7 +61,7 @@ class Control(_Command, frozen=True, tag="control"):
 class Update(_Command, frozen=True, tag="update"):
     job: int
     changes: dict[str, object]
-    """Fields of the job's spec, with their new values."""
+    """Fields of the job's spec, with their new values. An array also has `throttle`."""
 
 
 class ApplyConfig(_Command, frozen=True, tag="apply_config"):
@@ -237,6 +241,8 @@ class Done(_Result, frozen=True, tag="done"):
     """Of the config or the claim."""
     name: str = ""
     """Of the token or reservation that was made."""
+    work: int = 0
+    """Set where more jobs remain than one entry may touch. They are done once `State.work` no longer has this key."""
 
 
 class Refusal(_Result, frozen=True, tag="refusal"):

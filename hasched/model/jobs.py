@@ -10,6 +10,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from hasched.model.arrays import Ranges as Ranges
+
 JobState = Literal["pending", "held", "running", "suspended", "done", "failed", "timeout", "cancelled", "lost"]
 OnLost = Literal["fail", "requeue", "fence"]
 Launch = Literal["once", "each", "mpi"]
@@ -30,7 +32,6 @@ WAITING: frozenset[JobState] = frozenset({"pending", "held"})
 LIVE: frozenset[JobState] = frozenset({"running", "suspended"})
 ENDED: frozenset[JobState] = frozenset({"done", "failed", "timeout", "cancelled", "lost"})
 
-MAX_ARRAY_ELEMENTS = 1_000_000
 MAX_RETRIES = 100
 
 Name = Annotated[str, Meta(max_length=256)]
@@ -40,8 +41,6 @@ Amount = Annotated[int, Meta(ge=0, le=2**40)]
 Duration = Annotated[float, Meta(gt=0, le=10 * 365 * 86400)]
 Moment = Annotated[float, Meta(ge=0, le=2**35)]
 Names = Annotated[tuple[Name, ...], Meta(max_length=10_000)]
-Ranges = tuple[tuple[int, int], ...]
-"""Sorted, disjoint, inclusive ranges of job ids."""
 
 
 class Record(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -88,7 +87,7 @@ class Needs(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Dependency(Record, frozen=True, forbid_unknown_fields=True):
     job: Annotated[int, Meta(ge=1, le=2**53)]
     on: Literal["done", "failed", "ended", "started"] = "done"
-    """`failed` is any end but `done`."""
+    """`failed` is any end but `done`. `started` is also met by a job that ended without starting."""
     each: bool = False
     """Between arrays: each element waits only for the element with its own index."""
 
@@ -253,6 +252,13 @@ class Note(Record, frozen=True):
     text: str
 
 
+class Awaited(Record, frozen=True):
+    """A dependency element by element, with the ids of the elements that still wait on it."""
+
+    dependency: Dependency
+    ids: Ranges
+
+
 class Array(Record, frozen=True):
     """The elements of an array take the ids that follow its own, in index order.
 
@@ -266,6 +272,15 @@ class Array(Record, frozen=True):
     """Waiting for their own element of another array."""
     cancelled: Ranges = ()
     counts: dict[JobState, int] = {}
+    """All its elements by state. The array's own state sums them up: `running` while any is live."""
+    held: bool = False
+    """The state of the elements in `ready` and `blocked` is `held`, not `pending`."""
+    awaits: tuple[Awaited, ...] = ()
+    """What `blocked` waits for."""
+    cancelled_at: float | None = None
+    cancelled_for: str = ""
+    exit_code: int | None = None
+    """The highest of its elements."""
 
 
 class Job(Record, frozen=True):
@@ -289,6 +304,8 @@ class Job(Record, frozen=True):
     reason: str = ""
     ended: float | None = None
     notes: tuple[Note, ...] = ()
+    retried: int = 0
+    """How many of its `retries` are spent."""
 
     @property
     def live_attempt(self) -> Attempt | None:

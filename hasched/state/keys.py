@@ -1,0 +1,115 @@
+"""Request keys: what each keyed call answered, so that a retry gets the same answer and changes nothing.
+
+There may be millions, so they are packed as lines of text into pages, which expire whole. A line is the hash of the
+user and key, the hash of the request, and the result: `FIRST+COUNT` for a run of ids, else JSON. Age is on the log's
+summed clock. A key is never dropped in its first ten minutes: when those fill the room, keyed calls are refused.
+"""
+
+from collections import deque
+from hashlib import blake2b
+
+import msgspec
+
+from hasched.model.commands import Done, Refusal, RequestKey, Result
+from hasched.state.rows import KeyPage
+
+LIFETIME = 600.0
+LASTING_LIFETIME = 86_400.0
+MAX_BYTES = 160 * 2**20
+"""A submit's line takes about 55 bytes."""
+MAX_LASTING_BYTES = 48 * 2**20
+"""Above this, the oldest lasting keys go before their day is over."""
+PAGE_BYTES = 4096
+PAGE_SECONDS = 5.0
+
+_NAME_CHARS = 30
+_DIGEST_CHARS = 12
+# Growing one dict of millions would hold the controller's loop.
+_SHARDS = 256
+_RESULT: msgspec.json.Decoder[Result] = msgspec.json.Decoder(Result)
+
+
+def _hash(text: str, chars: int) -> str:
+    return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=chars // 2).hexdigest()
+
+
+def _name(user: str, key: RequestKey) -> str:
+    return _hash(f"{len(user)}:{user}{key.key}", _NAME_CHARS)
+
+
+def line_for(user: str, key: RequestKey, result: Result) -> str:
+    run = isinstance(result, Done) and result.ids and result == _run(result.ids[0], len(result.ids))
+    if run and isinstance(result, Done):
+        answer = f"{result.ids[0]}+{len(result.ids)}"
+    else:
+        answer = msgspec.json.encode(result).decode()
+    return f"{_name(user, key)} {_hash(key.digest, _DIGEST_CHARS)} {answer}\n"
+
+
+def _run(first: int, count: int) -> Done:
+    return Done(ids=tuple(range(first, first + count)), count=count)
+
+
+class KeyIndex:
+    """Finds the page of a key, and knows which page expires next."""
+
+    def __init__(self, pages: dict[int, KeyPage]) -> None:
+        self._pages = pages
+        self._shards: dict[int, dict[int, int]] = {}
+        self.order: dict[bool, deque[int]] = {False: deque(), True: deque()}
+        """The pages of passing and of lasting keys, oldest first."""
+        self.size = {False: 0, True: 0}
+
+    def find(self, user: str, key: RequestKey) -> Result | None:
+        name = _name(user, key)
+        number = int(name, 16)
+        page = self._shards.get(number % _SHARDS, {}).get(number)
+        if page is None:
+            return None
+        line = ("\n" + self._pages[page].lines).partition(f"\n{name} ")[2].partition("\n")[0]
+        digest, _, answer = line.partition(" ")
+        if digest != _hash(key.digest, _DIGEST_CHARS):
+            return Refusal("conflict", f"the key {key.key[:80]!r} was used for another request; choose a new key")
+        return _RESULT.decode(answer) if answer.startswith("{") else _run(*map(int, answer.split("+")))
+
+    @property
+    def full(self) -> bool:
+        return self.size[False] + self.size[True] >= MAX_BYTES
+
+    def open_page(self, lasting: bool, clock: float) -> int | None:
+        """The page that can take one more key."""
+        if not self.order[lasting]:
+            return None
+        page = self._pages[self.order[lasting][-1]]
+        return self.order[lasting][-1] if len(page.lines) < PAGE_BYTES and clock < page.opened + PAGE_SECONDS else None
+
+    def expired_page(self, clock: float) -> int | None:
+        for lasting, order in self.order.items():
+            life = LASTING_LIFETIME if lasting and self.size[True] <= MAX_LASTING_BYTES else LIFETIME
+            if order and clock >= self._pages[order[0]].opened + PAGE_SECONDS + life:
+                return order[0]
+        return None
+
+    def update(self, number: int, old: KeyPage | None, new: KeyPage | None) -> None:
+        """A page changes only at its end, and pages come and go only at the ends of their order."""
+        page = new or old
+        assert page is not None
+        was, now = old.lines if old else "", new.lines if new else ""
+        self.size[page.lasting] += len(now) - len(was)
+        for name in _names(now[len(was) :]):
+            self._shards.setdefault(name % _SHARDS, {})[name] = number
+        for name in _names(was[len(now) :]):
+            del self._shards[name % _SHARDS][name]
+        order = self.order[page.lasting]
+        if old is None:
+            (order.appendleft if order and number < order[0] else order.append)(number)
+        elif new is None:
+            (order.popleft if order[0] == number else order.pop)()
+
+    def contents(self) -> object:
+        """For comparing two indexes."""
+        return self.order, self.size, {name: page for shard in self._shards.values() for name, page in shard.items()}
+
+
+def _names(lines: str) -> list[int]:
+    return [int(line[:_NAME_CHARS], 16) for line in lines.split("\n")[:-1]]

@@ -1,0 +1,47 @@
+"""Shares equal values between jobs, which is most of what keeps a pending job near a kilobyte.
+
+Decoding gives every job its own copy of its user, folder, queue and so on. The pool hands back the first copy that it
+saw. It only ever swaps a value for an equal one, so it may forget at any time, and does so when it is full.
+"""
+
+from typing import Any, TypeVar
+
+from msgspec.structs import force_setattr
+
+from hasched.model.jobs import Job, JobSpec
+
+MAX_VALUES = 20_000
+
+T = TypeVar("T")
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._values: dict[Any, Any] = {}
+
+    def share(self, value: T) -> T:
+        if len(self._values) >= MAX_VALUES:
+            self._values.clear()
+        shared: T = self._values.setdefault(value, value)
+        return shared
+
+    def spec(self, spec: JobSpec) -> JobSpec:
+        """`spec` must be a fresh copy that nobody else holds."""
+        shared = self.share(spec)
+        if shared is spec:
+            same = self._values.setdefault
+            for name in ("name", "queue", "cwd", "project", "submit_host", "stdout", "stderr", "requests"):
+                if value := getattr(spec, name):
+                    force_setattr(spec, name, same(value, value))
+            force_setattr(spec, "command", tuple(map(same, spec.command, spec.command)))
+        return shared
+
+    def job(self, job: Job) -> None:
+        """`job` must be freshly decoded."""
+        same = self._values.setdefault
+        force_setattr(job, "spec", self.spec(job.spec))
+        force_setattr(job, "user", same(job.user, job.user))
+        if job.env:
+            force_setattr(job, "env", same(job.env, job.env))
+        if job.script:
+            force_setattr(job, "script", same(job.script, job.script))

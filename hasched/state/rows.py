@@ -1,0 +1,157 @@
+"""The rows that only the state machine has, the list of its tables, and `Changes`.
+
+The replicated state is one `Header` and the tables in `TABLES`, and nothing else: every index can be built again from
+them. Rows are frozen, so a reference to one is a snapshot of it.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hasched.model.cluster import AuditEntry, Enrollment, FairUsage, Member, Notice, Reservation, Token, Worker
+from hasched.model.commands import Control, Update
+from hasched.model.config import ConfigVersion
+from hasched.model.jobs import Job, JobState, Ranges, Record
+
+
+class SchedulerClaim(Record, frozen=True):
+    number: int = 0
+    owner: str = ""
+    refusal: str = ""
+    """What voided the claim before it, where the owner did not ask for a new one."""
+
+
+class Header(Record, frozen=True):
+    epoch: int = 1
+    time: float = 0.0
+    """The wall clock of the last entry's leader. It may step back."""
+    clock: float = 0.0
+    """Monotonic seconds, summed through the log."""
+    next_id: int = 1
+    id_debt: float = 0.0
+    """Ids issued ahead of the rate that a restore reckons with."""
+    config_version: int = 0
+    claim: SchedulerClaim = SchedulerClaim()
+    sequence: int = 0
+    """Of the next batch of decisions under the claim."""
+    next_work: int = 1
+    next_key_page: int = 1
+    next_audit: int = 1
+    next_notice: int = 1
+    dropped_notices: int = 0
+    archived: dict[JobState, int] = {}
+    """How many jobs and elements have left memory, ever."""
+
+
+class Sweep(Record, frozen=True, tag="sweep"):
+    """A command over many jobs, with the ids that it has yet to look at."""
+
+    command: Control | Update
+    ids: Ranges
+    user: str = ""
+    admin: bool = False
+
+
+class Cascade(Record, frozen=True, tag="cascade"):
+    """The jobs from `first` to `last` started or ended. Those that wait for them are told in order of id."""
+
+    first: int
+    last: int
+    told: int = 0
+    """The last waiter of `first` that has been told."""
+
+
+class Follow(Record, frozen=True, tag="follow"):
+    """An element of `array` started or ended, or with 0 many were cancelled. Arrays that follow it are told."""
+
+    array: int
+    element: int
+    told: int = 0
+
+
+Work = Sweep | Cascade | Follow
+
+
+class KeyPage(Record, frozen=True):
+    """Request keys that expire together. `keys.py` describes the lines."""
+
+    opened: float
+    lasting: bool = False
+    lines: str = ""
+
+
+class Span(Record, frozen=True):
+    """CPUs and cards that were allocated for a time. A suspension takes its CPUs back with a negative span."""
+
+    start: float
+    end: float
+    user: str
+    project: str
+    queue: str
+    cpus: int
+    gpu_percent: int
+    """100 for each whole card."""
+
+
+TABLES: dict[str, tuple[type, Any]] = {
+    "configs": (int, ConfigVersion),
+    "workers": (str, Worker),
+    "reservations": (str, Reservation),
+    "tokens": (str, Token),
+    "enrollments": (str, Enrollment),
+    "members": (str, Member),
+    "fair_usage": (str, FairUsage),
+    "blobs": (str, str),
+    "audit": (int, AuditEntry),
+    "notices": (int, Notice),
+    "delivered": (str, int),
+    "work": (int, Work),
+    "key_pages": (int, KeyPage),
+    "jobs": (int, Job),
+}
+"""The type of each table's keys and rows. `State` and `Changes` have an attribute of each name."""
+
+
+@dataclass(slots=True)
+class Changes:
+    """The rows that some entries changed, with their new values. None is a row that was removed."""
+
+    header: Header | None = None
+    jobs: dict[int, Job] = field(default_factory=dict)
+    before: dict[int, Job] = field(default_factory=dict)
+    """What each of `jobs` was, unless it is new."""
+    archived: dict[int, Job] = field(default_factory=dict)
+    """Jobs that left memory for the history. One may be in `jobs` too."""
+    configs: dict[int, ConfigVersion | None] = field(default_factory=dict)
+    workers: dict[str, Worker | None] = field(default_factory=dict)
+    reservations: dict[str, Reservation | None] = field(default_factory=dict)
+    tokens: dict[str, Token | None] = field(default_factory=dict)
+    enrollments: dict[str, Enrollment | None] = field(default_factory=dict)
+    members: dict[str, Member | None] = field(default_factory=dict)
+    fair_usage: dict[str, FairUsage | None] = field(default_factory=dict)
+    blobs: dict[str, str | None] = field(default_factory=dict)
+    audit: dict[int, AuditEntry | None] = field(default_factory=dict)
+    notices: dict[int, Notice | None] = field(default_factory=dict)
+    delivered: dict[str, int | None] = field(default_factory=dict)
+    work: dict[int, Work | None] = field(default_factory=dict)
+    key_pages: dict[int, KeyPage | None] = field(default_factory=dict)
+    claimed: bool = False
+    spans: list[Span] = field(default_factory=list)
+    purges: list[float] = field(default_factory=list)
+    """The `before` of each `Purge`."""
+    faults: list[str] = field(default_factory=list)
+    """Tracebacks of what raised and was undone, for the controller's log."""
+
+    def __bool__(self) -> bool:
+        return self.header is not None
+
+    def merge(self, later: "Changes") -> None:
+        """Adds what came after, so that this covers both. `later` is left as it is."""
+        self.header = later.header or self.header
+        self.before.update((id_, job) for id_, job in later.before.items() if id_ not in self.jobs)
+        for name in (*TABLES, "archived"):
+            if rows := getattr(later, name):
+                getattr(self, name).update(rows)
+        self.claimed |= later.claimed
+        self.spans += later.spans
+        self.purges += later.purges
+        self.faults += later.faults

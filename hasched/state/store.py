@@ -1,0 +1,300 @@
+"""`State`: the replicated tables, and the indexes that follow from them.
+
+Everybody may read it; only `apply` changes it, through `put`, which keeps the indexes in step. A loaded replica has its
+rows in another order than one that lived through them, so whatever decides a change walks a sorted index, never a dict
+or a set.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
+
+from msgspec.structs import replace
+from sortedcontainers import SortedList
+
+from hasched.model import arrays
+from hasched.model.cluster import AuditEntry, Enrollment, FairUsage, Member, Notice, Reservation, Token, Worker
+from hasched.model.commands import RequestKey, Result
+from hasched.model.config import Config, ConfigVersion
+from hasched.model.jobs import ENDED, LIVE, WAITING, Dependency, Job, JobState
+from hasched.state.charges import IdsByHost, Used, UsedByHost, millionths, tally
+from hasched.state.elements import compact_counts, compact_element, element_id, last_id
+from hasched.state.keys import KeyIndex
+from hasched.state.pool import Pool
+from hasched.state.rows import TABLES, Changes, Header, KeyPage, SchedulerClaim, Work
+
+KEEP_ENDED = 10_000
+"""How many ended jobs stay in memory. The oldest beyond that move to the history."""
+ID_BITS = 54
+
+_DEFAULT_CONFIG = Config()
+
+
+class State:
+    def __init__(self, header: Header | None = None) -> None:
+        self.header = header or Header()
+        self.jobs: dict[int, Job] = {}
+        """In no useful order: `ids` has them sorted."""
+        self.configs: dict[int, ConfigVersion] = {}
+        self.workers: dict[str, Worker] = {}
+        self.reservations: dict[str, Reservation] = {}
+        self.tokens: dict[str, Token] = {}
+        """By id."""
+        self.enrollments: dict[str, Enrollment] = {}
+        self.members: dict[str, Member] = {}
+        self.fair_usage: dict[str, FairUsage] = {}
+        self.blobs: dict[str, str] = {}
+        self.audit: dict[int, AuditEntry] = {}
+        self.notices: dict[int, Notice] = {}
+        self.delivered: dict[str, int] = {}
+        """For each receiver, the last notice that it has had."""
+        self.work: dict[int, Work] = {}
+        self.key_pages: dict[int, KeyPage] = {}
+        self.pool = Pool()
+        self._clear_indexes()
+
+    def _clear_indexes(self) -> None:
+        self.ids: SortedList[int] = SortedList()
+        self.array_ids: SortedList[int] = SortedList()
+        self.counts: dict[JobState, int] = dict.fromkeys(get_args(JobState), 0) | self.header.archived
+        """Jobs and array elements by state, those that have left memory too."""
+        self.queue_counts: dict[str, dict[JobState, int]] = {}
+        """The same for each queue, but only what has not ended. A zero is absent."""
+        self.waiting = 0
+        """Pending and held records; the compact part of an array counts as one."""
+        self.live: set[int] = set()
+        self.on_worker = IdsByHost()
+        """The jobs whose live attempt has a share on a host that has not yet reported its exit."""
+        self.used = UsedByHost()
+        self.shared: dict[str, int] = {}
+        """Shared resources in use, in millionths."""
+        self.finished: SortedList[tuple[float, bool, int]] = SortedList()
+        """Ended jobs in the order of leaving memory: by time, then elements before arrays, then by id."""
+        self.waiters: SortedList[tuple[int, int]] = SortedList()
+        """Each awaited job, with a job that waits for it."""
+        self.followers: SortedList[tuple[int, int]] = SortedList()
+        """Each array, with an array that waits for it element by element."""
+        self.work_order: SortedList[int] = SortedList()
+        self.blob_users: dict[str, int] = {}
+        self.token_by_hash: dict[str, Token] = {}
+        self.keys = KeyIndex(self.key_pages)
+        self.namesakes: SortedList[int] = SortedList()
+        """Jobs that have not ended, as the hash of user and name above the id, which takes far less room than sets."""
+
+    @property
+    def epoch(self) -> int:
+        return self.header.epoch
+
+    @property
+    def time(self) -> float:
+        return self.header.time
+
+    @property
+    def next_id(self) -> int:
+        return self.header.next_id
+
+    @property
+    def claim(self) -> SchedulerClaim:
+        return self.header.claim
+
+    @property
+    def config_version(self) -> int:
+        return self.header.config_version
+
+    @property
+    def config(self) -> Config:
+        version = self.header.config_version
+        return self.configs[version].config if version else _DEFAULT_CONFIG
+
+    @property
+    def level(self) -> int:
+        """The highest command level that every member can apply."""
+        return min((member.level for member in self.members.values()), default=1)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the leader should commit `Continue`."""
+        return (
+            bool(self.work)
+            or len(self.finished) > KEEP_ENDED
+            or self.keys.expired_page(self.header.clock) is not None
+            or self.spent_notice() is not None
+        )
+
+    def spent_notice(self) -> int | None:
+        """The oldest notice, if every receiver has had it."""
+        oldest = self.header.next_notice - len(self.notices)
+        return oldest if self.notices and oldest <= min(self.delivered.values(), default=oldest) else None
+
+    def known_result(self, user: str, key: RequestKey) -> Result | None:
+        """What a call with this key would be answered without being applied: its first result, or a conflict."""
+        return self.keys.find(user, key)
+
+    def job(self, id_: int) -> Job | None:
+        """Also makes up the record of an element that has none. None for a job that has left memory."""
+        if (job := self.jobs.get(id_)) is not None:
+            return job
+        parent = self.array_of(id_)
+        if parent is None or parent.array is None or (job := compact_element(parent, id_)) is None:
+            return None
+        waits = [
+            Dependency(element_id(self.jobs[each.dependency.job], job.index or 0) or 0, each.dependency.on)
+            for each in parent.array.awaits
+            if arrays.contains(each.ids, id_)
+        ]
+        return replace(job, waits_for=(*job.waits_for, *waits)) if waits else job
+
+    def element(self, array_id: int, index: int) -> Job | None:
+        parent = self.jobs.get(array_id)
+        id_ = element_id(parent, index) if parent else None
+        return None if id_ is None else self.job(id_)
+
+    def array_of(self, id_: int) -> Job | None:
+        """The array in memory that has an element of this id."""
+        at = self.array_ids.bisect_left(id_)
+        parent = self.jobs[self.array_ids[at - 1]] if at else None
+        return parent if parent and id_ <= last_id(parent) else None
+
+    def jobs_between(self, first: int = 0, last: int | None = None, *, reverse: bool = False) -> Iterator[Job]:
+        """The records in order of id, both ends included. The state must not change meanwhile."""
+        return map(self.jobs.__getitem__, self.ids.irange(first, last, reverse=reverse))
+
+    def namesake_before(self, job: Job) -> Job | None:
+        """The latest earlier job of the same user and name that has not ended."""
+        own = _name_key(job)
+        for key in self.namesakes.irange(own - job.id, own - 1, reverse=True):
+            other = self.jobs[key - own + job.id]
+            if (other.user, other.spec.name) == (job.user, job.spec.name):
+                return other
+        return None
+
+    def capture(self) -> Changes:
+        """Every row as it is now, in milliseconds: the changes that lead here from nothing."""
+        return Changes(header=self.header, claimed=True, **{name: getattr(self, name).copy() for name in TABLES})
+
+    def load(self, table: str, rows: Iterable[tuple[Any, Any]]) -> None:
+        """Adds freshly decoded rows, which must come in the order of their keys."""
+        for key, row in rows:
+            if table == "jobs":
+                self.pool.job(row)
+                key = row.id
+            self.put(table, key, row)
+
+    def rebuild_indexes(self) -> None:
+        self._clear_indexes()
+        for name in TABLES:
+            for key, row in sorted(getattr(self, name).items()):
+                self._index(name, key, None, row)
+
+    def set_header(self, header: Header) -> None:
+        if header.archived is not self.header.archived:
+            for state in ENDED:
+                self.counts[state] += header.archived.get(state, 0) - self.header.archived.get(state, 0)
+        self.header = header
+
+    def put(self, table: str, key: Any, row: Any) -> None:
+        """Sets a row, or with None removes it."""
+        rows = getattr(self, table)
+        old = rows.get(key)
+        if row is None:
+            del rows[key]
+        else:
+            rows[key] = row
+        self._index(table, key, old, row)
+
+    def _index(self, table: str, key: Any, old: Any, new: Any) -> None:
+        if table == "jobs":
+            self._index_job(old, new)
+        elif table == "key_pages":
+            self.keys.update(key, old, new)
+        elif table == "work":
+            _move(self.work_order, old and key, new and key)
+        elif table == "tokens":
+            if old:
+                del self.token_by_hash[old.hash]
+            if new:
+                self.token_by_hash[new.hash] = new
+
+    def _index_job(self, old: Job | None, new: Job | None) -> None:
+        if old is not None:
+            self._count(old, -1)
+            if new is None:
+                self._enter(old, -1)
+        if new is not None:
+            self._count(new, 1)
+            if old is None:
+                self._enter(new, 1)
+        _move(self.namesakes, _open_name_key(old), _open_name_key(new))
+        if (old and (old.waits_for or old.array)) or (new and (new.waits_for or new.array)):
+            _move_all(self.waiters, _waits(old), _waits(new))
+            _move_all(self.followers, _follows(old), _follows(new))
+
+    def _enter(self, job: Job, sign: int) -> None:
+        for index in (self.ids, self.array_ids) if job.array else (self.ids,):
+            (index.add if sign > 0 else index.remove)(job.id)
+        if job.env:
+            tally(self.blob_users, job.env, sign)
+        if job.script:
+            tally(self.blob_users, job.script, sign)
+
+    def _count(self, job: Job, sign: int) -> None:
+        for state, number in compact_counts(job.array) if job.array else ((job.state, 1),):
+            self.counts[state] += sign * number
+            if number and state not in ENDED:
+                self.waiting += sign * (state in WAITING)
+                queue = self.queue_counts.setdefault(job.spec.queue, {})
+                tally(queue, state, sign * number)
+                if not queue:
+                    del self.queue_counts[job.spec.queue]
+        if job.ended is not None:
+            (self.finished.add if sign > 0 else self.finished.remove)((job.ended, job.array is not None, job.id))
+        elif job.state in LIVE and job.array is None:
+            self._charge(job, sign)
+
+    def _charge(self, job: Job, sign: int) -> None:
+        attempt = job.attempts[-1]
+        exited = {each.host for each in attempt.exits}
+        (self.live.add if sign > 0 else self.live.remove)(job.id)
+        for name, amount in attempt.allocation.shared.items():
+            tally(self.shared, name, sign * millionths(amount))
+        for share in attempt.allocation.shares:
+            used = self.used[share.host] = self.used.get(share.host) or Used()
+            used.charge(job, share, sign)
+            if not used.attempts:
+                del self.used[share.host]
+            if share.host not in exited:
+                here = self.on_worker.setdefault(share.host, set())
+                (here.add if sign > 0 else here.remove)(job.id)
+                if not here:
+                    del self.on_worker[share.host]
+
+
+def _name_key(job: Job) -> int:
+    # The hash differs between processes, but only narrows a search that then compares the names.
+    return (hash((job.user, job.spec.name)) << ID_BITS) + job.id
+
+
+def _open_name_key(job: Job | None) -> int | None:
+    return None if job is None or job.parent or job.ended is not None else _name_key(job)
+
+
+def _waits(job: Job | None) -> set[tuple[int, int]]:
+    return {(each.job, job.id) for each in job.waits_for} if job and job.ended is None else set()
+
+
+def _follows(job: Job | None) -> set[tuple[int, int]]:
+    return {(each.dependency.job, job.id) for each in job.array.awaits} if job and job.array else set()
+
+
+def _move(index: "SortedList[int]", old: int | None, new: int | None) -> None:
+    if old != new:
+        if old is not None:
+            index.remove(old)
+        if new is not None:
+            index.add(new)
+
+
+def _move_all(index: "SortedList[tuple[int, int]]", old: set[tuple[int, int]], new: set[tuple[int, int]]) -> None:
+    for link in old - new:
+        index.remove(link)
+    for link in new - old:
+        index.add(link)
