@@ -18,7 +18,7 @@ class Timing:
     quorum: float = 1.5
     """A leader steps down once a majority has left this long a run of heartbeats unanswered."""
     request: float = 10.0
-    """The deadline of a proposal, a read barrier or a handover."""
+    """The deadline of a proposal or a read barrier."""
     disk: float = 5.0
     """A leader with peers steps down when one write to its store takes this long."""
 
@@ -50,6 +50,7 @@ class Limits:
     tail_entries: int = 5000
     tail_bytes: int = 8 * MIB
     """Compaction keeps this much before the snapshot, so that a slightly lagging follower needs no transfer."""
+    catch_up_entries: int = 1_000_000
     catch_up_bytes: int = 256 * MIB
     """And up to this much for a follower that is being caught up."""
     chunk_bytes: int = MIB

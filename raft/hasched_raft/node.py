@@ -1,0 +1,258 @@
+"""The application's handle on one member of a replicated log.
+
+Use it from one event loop. It takes time only from that loop and randomness only from `rng`, and does disk work
+only through `run_in_executor`, so a whole cluster can run in one process on a virtual clock.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from hasched_raft.driver import Driver
+from hasched_raft.errors import EntryTooLarge, NotLeader, Overloaded, RaftError, TransferFailed
+from hasched_raft.journal import Journal
+from hasched_raft.leading import Leadership
+from hasched_raft.member import Member
+from hasched_raft.messages import HandOver
+from hasched_raft.protocols import MAX_ENTRY_BYTES, LogStore, Machine, Network, Peer, Position, Role
+from hasched_raft.settings import Limits, Timing
+from hasched_raft.waiting import wait_for_event
+
+
+class RaftNode:
+    """One member. `members` names all of them, this one too, and is the same on each. A node is started once."""
+
+    def __init__(
+        self,
+        name: str,
+        members: Sequence[str],
+        store: LogStore,
+        machine: Machine,
+        network: Network,
+        *,
+        timing: Timing | None = None,
+        limits: Limits | None = None,
+        rng: random.Random | None = None,
+        on_change: Callable[[], object] | None = None,
+    ) -> None:
+        """`on_change` is called when role, leader or term has changed, before any further entry is applied."""
+        if name not in members or len(set(members)) != len(members):
+            raise ValueError(f"the members {list(members)} must be distinct and include {name!r}")
+        self.name = name
+        self.members = tuple(sorted(members))
+        self._store = store
+        self._machine = machine
+        self._network = network
+        self._timing = timing or Timing()
+        self._limits = limits or Limits()
+        self._rng = rng or random.Random()
+        self._on_change = on_change
+        # A thread of its own, so that a sync never queues behind the application's slow work.
+        self._disk = ThreadPoolExecutor(1, thread_name_prefix="raft-log")
+        self._driver: Driver | None = None
+        self._handing_over = False
+
+    async def start(self) -> None:
+        """Load the log and join the cluster. Raises LogGap, or what the store or the network raises."""
+        if self._driver is not None:
+            raise RuntimeError("a node is started once; make a new one")
+        loop = asyncio.get_running_loop()
+        try:
+            journal = Journal(*await loop.run_in_executor(self._disk, self._store.load))
+            snapshot = Position(*self._machine.position)
+            member = Member(
+                self.name, self.members, journal, snapshot, self._timing, self._limits, self._rng, loop.time()
+            )
+            self._driver = Driver(
+                member, snapshot.index, self._store, self._machine, self._network, self._disk, self._on_change
+            )
+            await self._driver.start()
+        except BaseException:
+            self._disk.shutdown(wait=False)
+            raise
+
+    async def stop(self) -> None:
+        """Leave the cluster at once. When this returns, the store and the machine are no longer in use."""
+        if self._driver is not None:
+            await self._driver.stop()
+        self._disk.shutdown(wait=False)
+
+    async def failed(self) -> BaseException:
+        """Wait until the node has stopped taking part by itself, as on a full disk, and return why. Then `stop` it."""
+        if self._driver is None:
+            raise RuntimeError("the node is not started")
+        await self._driver.failed.wait()
+        assert self._driver.failure is not None
+        return self._driver.failure
+
+    def propose(self, data: bytes) -> asyncio.Future[Any]:
+        """Append an entry, in the order of the calls. The future gives what `machine.apply` returned for it.
+
+        It fails with NotLeader, Overloaded or EntryTooLarge if the entry is certainly not applied, with
+        OutcomeUnknown if it may be, and with ApplyFailed if the machine raised. Cancelling it withdraws nothing.
+        """
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        try:
+            driver, leadership = self._leading()
+            self._admit(driver, len(data))
+        except RaftError as refusal:
+            future.set_exception(refusal)
+            return future
+        index = driver.member.library.propose(bytes(data))
+        driver.proposals.add(index, leadership.term, len(data), future, loop.time() + self._timing.request)
+        driver.wake()
+        return future
+
+    def _admit(self, driver: Driver, size: int) -> None:
+        if size > MAX_ENTRY_BYTES:
+            raise EntryTooLarge(f"an entry of {size} bytes is over the limit of {MAX_ENTRY_BYTES}")
+        if self._handing_over:
+            raise NotLeader(f"{self.name} is handing over its leadership")
+        waiting = driver.proposals
+        if len(waiting) >= self._limits.pending_entries or waiting.size + size > self._limits.pending_bytes:
+            raise Overloaded(f"{len(waiting)} entries of {waiting.size} bytes are waiting to be committed")
+
+    def _leading(self) -> tuple[Driver, Leadership]:
+        driver = self._driver
+        if driver is None or driver.member.leadership is None or self.role != "leader":
+            raise NotLeader(self.why_no_leader() or f"{self.leader} is the leader, not {self.name}", self.leader)
+        context = driver.member.context
+        if len(context.connected) + 1 < context.majority:
+            away = ", ".join(peer for peer in context.peers if peer not in context.connected)
+            raise NotLeader(f"no quorum: {self.name} cannot reach {away}")
+        return driver, driver.member.leadership
+
+    async def read_barrier(self) -> None:
+        """Return once the machine holds every entry that was committed, by any leader, before this call.
+
+        A majority confirms this leader in a round that begins after the call; calls share rounds, and nothing is
+        written. Raises NotLeader.
+        """
+        driver, leadership = self._leading()
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+        commit = max(self.commit, leadership.first_index)
+        driver.reads.add(leadership.want_round(), commit, future, loop.time() + self._timing.request)
+        driver.wake()
+        await future
+
+    async def transfer(self, to: str | None = None) -> str:
+        """Hand leadership to `to`, or to the follower that is furthest along, and return the new leader's name.
+
+        New proposals get NotLeader meanwhile, and those in flight finish first. Raises NotLeader, or TransferFailed
+        after at most three election timeouts, upon which a member that still leads takes proposals again.
+        """
+        driver, leadership = self._leading()
+        if to == self.name:
+            return self.name
+        if self._handing_over:
+            raise TransferFailed("a handover is already under way")
+        member, heir = driver.member, self._choose_heir(driver, leadership, to)
+        deadline = asyncio.get_running_loop().time() + 3 * self._timing.election_max
+
+        def is_ready() -> bool:
+            return not driver.proposals and member.library.match_index(heir) == member.journal.last_index
+
+        self._handing_over = True
+        try:
+            await self._until(
+                lambda: member.leadership is not leadership or is_ready(), deadline, f"{heir} to catch up"
+            )
+            if member.leadership is leadership:
+                driver.post(heir, HandOver(leadership.term))
+            await self._until(lambda: self.leader not in (None, self.name), deadline, f"{heir} to be elected")
+        finally:
+            self._handing_over = False
+        return self.leader or heir
+
+    def _choose_heir(self, driver: Driver, leadership: Leadership, wanted: str | None) -> str:
+        if wanted is not None and wanted not in self.members:
+            raise TransferFailed(f"{wanted} is not a member; the members are {', '.join(self.members)}")
+        able = [
+            peer
+            for peer, progress in leadership.progress.items()
+            if wanted in (None, peer) and leadership.is_responsive(peer)
+            if peer not in driver.member.rejoin.others and not progress.in_transfer
+        ]
+        if not able:
+            who = "no other member is" if wanted is None else f"{wanted} is not"
+            raise TransferFailed(f"{who} reachable and caught up")
+        # The round shows who has answered lately, where an idle log cannot.
+        return max(able, key=lambda peer: (driver.member.library.match_index(peer), leadership.progress[peer].round))
+
+    async def _until(self, condition: Callable[[], bool], deadline: float, what: str) -> None:
+        assert self._driver is not None
+        while not condition():
+            left = deadline - asyncio.get_running_loop().time()
+            if left <= 0 or not self._driver.running or not await wait_for_event(self._driver.stepped, left):
+                raise TransferFailed(f"gave up waiting for {what}")
+
+    def compact(self, durable_index: int) -> None:
+        """Say that a durable snapshot holds the entries up to this index, so that the log may drop them.
+
+        A bounded tail stays, and so does what a follower being caught up needs; a later call drops those.
+        """
+        if self._driver is not None and self._driver.running:
+            self._driver.member.compact(min(durable_index, self.applied))
+            self._driver.wake()
+
+    @property
+    def role(self) -> Role:
+        return "follower" if self._driver is None else self._driver.view[0]
+
+    @property
+    def leader(self) -> str | None:
+        """Whom this member takes for the leader. Only `read_barrier` proves it."""
+        return None if self._driver is None else self._driver.view[1]
+
+    @property
+    def term(self) -> int:
+        return 0 if self._driver is None else self._driver.member.journal.term
+
+    @property
+    def applied(self) -> int:
+        return 0 if self._driver is None else self._driver.applier.applied
+
+    @property
+    def commit(self) -> int:
+        return 0 if self._driver is None else self._driver.member.journal.commit
+
+    @property
+    def log_entries(self) -> int:
+        """Entries held, with the tail that compaction keeps."""
+        return 0 if self._driver is None else len(self._driver.member.journal.entries) - 1
+
+    @property
+    def log_bytes(self) -> int:
+        return 0 if self._driver is None else self._driver.member.journal.size
+
+    def peers(self) -> list[Peer]:
+        """The other members, by name."""
+        return [self._describe(name) for name in self.members if name != self.name]
+
+    def _describe(self, name: str) -> Peer:
+        driver, link = self._driver, self._network.link(name)
+        return Peer(
+            name=name,
+            connected=link.connected,
+            match_index=driver.member.library.match_index(name) if driver and self.role == "leader" else None,
+            last_contact=max(
+                filter(None, (link.info_at, driver.last_contact.get(name) if driver else None)), default=None
+            ),
+            rejoining=driver is not None and name in driver.member.rejoin.others,
+            info=link.info,
+            info_at=link.info_at,
+            problem=link.problem,
+        )
+
+    def why_no_leader(self) -> str | None:
+        """One sentence for a person, or None if this member knows a leader."""
+        driver = self._driver
+        if driver is not None and driver.failure is not None:
+            return f"{self.name} has stopped taking part: {driver.failure}"
+        if driver is None or not driver.running:
+            return f"{self.name} is not running"
+        return driver.member.why_no_leader()
