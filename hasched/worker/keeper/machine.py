@@ -1,0 +1,409 @@
+"""Every decision of the keeper, with no I/O and no clock of its own.
+
+A driver calls the input methods, with the boot-time clock as `now`, and carries out what `take` returns, in order. It
+answers `Write` with `synced` and `Launch` with `started` and `gone`, and calls `tick` when `next_due` has come.
+
+Two things wait for the disk, both in `synced`: an attempt is launched only once its acceptance is there, so that no
+crash can start it twice, and its exit is told only once that is there, so that no crash can take it back.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from math import inf
+from typing import Literal
+
+from hasched.model.jobs import Exit, Outcome
+from hasched.model.launch import Assignment, Key, Wanted
+from hasched.worker.keeper.protocol import (
+    Abort,
+    Assign,
+    Disown,
+    Ended,
+    Forget,
+    Held,
+    News,
+    Obey,
+    Order,
+    Renew,
+    Started,
+)
+from hasched.worker.keeper.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Spawned
+
+PORT_PATIENCE = 30.0
+"""How long a host waits to hear the first host's port, before its tasks start with the likeliest one."""
+
+Target = Literal["all", "main", "steps"]
+
+
+@dataclass(slots=True)
+class Write:
+    """Append to the journal. With a ticket, sync it and call `synced`."""
+
+    lines: list[Line]
+    ticket: int = 0
+
+
+@dataclass(slots=True)
+class Launch:
+    assignment: Assignment
+    env: str | None
+    script: str | None
+
+
+@dataclass(slots=True)
+class Send:
+    key: Key
+    signal: str
+    to: Target = "all"
+
+
+@dataclass(slots=True)
+class Halt:
+    """Start nothing more, send the signal to every process, and call `gone` when none is left."""
+
+    key: Key
+    signal: str
+
+
+@dataclass(slots=True)
+class Pause:
+    key: Key
+    paused: bool
+
+
+Effect = Write | Launch | Send | Halt | Pause | News
+
+
+@dataclass(slots=True)
+class Result:
+    """How the processes ended, as far as the driver can tell."""
+
+    outcome: Outcome = "exited"
+    exit_code: int | None = None
+    signal: int | None = None
+    reason: str = ""
+    peak_mem_mb: int = 0
+    cpu_seconds: float = 0.0
+    drain: str = ""
+
+
+@dataclass(slots=True)
+class _Live:
+    launch: Launch
+    wanted: Wanted
+    phase: Literal["syncing", "waiting", "preparing", "starting", "running", "over"]
+    patience: float
+    lease_until: float | None = None
+    began: float = 0.0
+    ran_for: float | None = None
+    paused_at: float | None = None
+    paused_for: float = 0.0
+    warned_at: float | None = None
+    signals: int = 0
+    port: int = 0
+    verdict: Result | None = None
+    """The first reason for which the keeper ended it, which stands whatever the processes then do."""
+    kill_at: float = inf
+
+
+class Machine:
+    def __init__(self, host: str, boot: str, ledger: Ledger, drain: str = "") -> None:
+        """Attempts that the ledger has without an exit are lost. The driver has killed their processes."""
+        self.host = host
+        self.ledger = ledger
+        self._boot = boot
+        self._live: dict[Key, _Live] = {}
+        self._effects: list[Effect] = []
+        self._unwritten: list[Line] = []
+        self._ticket = 0
+        self._unsynced: deque[tuple[int, Key | Held]] = deque()
+        self._untold: set[Key] = set()
+        self._must_sync = False
+        self._stalled = ""
+        self._closed = ""
+        for key, line in list(ledger.accepted.items()):
+            reason = "the worker's keeper died" if line.boot == boot else "the host restarted"
+            self._record_exit(Held(*key, line.epoch, Exit(*key, host, "lost", reason=reason), drain=drain))
+
+    def take(self) -> list[Effect]:
+        effects, self._effects = self._effects, []
+        if self._unwritten:
+            self._ticket += self._must_sync
+            effects.append(Write(self._unwritten, self._ticket if self._must_sync else 0))
+            self._unwritten, self._must_sync = [], False
+        return effects
+
+    def held(self) -> tuple[Held, ...]:
+        """An exit that is not yet on disk is shown as a live attempt, and told later."""
+        live = (Held(*key, each.launch.assignment.epoch, port=each.port) for key, each in self._live.items())
+        ended = (Held(*key, each.epoch) if key in self._untold else each for key, each in self.ledger.exited.items())
+        return (*live, *ended)
+
+    def standing(self, key: Key) -> Literal["live", "ended", "unknown"]:
+        if key in self._live:
+            return "live"
+        return "ended" if key in self.ledger.exited or key in self.ledger.forgotten else "unknown"
+
+    def wanted(self, key: Key) -> Wanted:
+        return self._live[key].wanted
+
+    @property
+    def settled(self) -> bool:
+        return not (self._live or self._unsynced)
+
+    def receive(self, order: Order, now: float) -> None:
+        match order:
+            case Assign():
+                for assignment in order.assignments:
+                    self._assign(assignment, order.blobs, now)
+            case Forget():
+                if keys := tuple(key for key in order.keys if key in self.ledger.exited and key not in self._untold):
+                    self._write(Forgotten(keys))
+            case Renew():
+                for key, until in order.leases:
+                    self._renew(key, until, now)
+            case Disown():
+                for key in order.keys:
+                    self.kill(key, Result("stopped", reason="the cluster no longer wants this attempt"), now)
+            case Abort():
+                for key in [key for key, live in self._live.items() if live.phase in _UNSTARTED]:
+                    self.kill(key, Result("host_failed", reason=order.reason, drain=order.reason), now)
+            case Obey():
+                self._obey(order, now)
+
+    def synced(self, ticket: int, now: float) -> None:
+        """Everything up to this ticket is on disk."""
+        self._stalled = ""
+        ended = []
+        while self._unsynced and self._unsynced[0][0] <= ticket:
+            _, subject = self._unsynced.popleft()
+            if isinstance(subject, Held):
+                self._untold.discard(subject.key)
+                ended.append(subject)
+            elif (live := self._live.get(subject)) and live.phase == "syncing":
+                live.phase = "waiting"
+                self._steer(live, now)
+        if ended:
+            self._effects.append(Ended(tuple(ended)))
+
+    def stalled(self, reason: str, now: float) -> None:
+        """The journal cannot be written. Exits wait for it; attempts that have not started are handed back."""
+        self._stalled = reason
+        for key in [key for key, live in self._live.items() if live.phase == "syncing"]:
+            self.kill(key, Result("host_failed", reason=reason, drain=reason), now)
+
+    def spawned(self, key: Key, pid: int, now: float) -> None:
+        self._write(Spawned(*key, pid, now))
+
+    def began(self, key: Key, now: float) -> None:
+        """The prolog is over, and the time limit counts."""
+        live = self._live[key]
+        if live.phase == "preparing":
+            live.phase, live.began = "starting", now
+
+    def started(self, key: Key, port: int, now: float) -> None:
+        """The command runs, or the host holds its share for one that runs elsewhere."""
+        self.began(key, now)
+        live = self._live[key]
+        live.phase = "running"
+        assignment = live.launch.assignment
+        if len(assignment.peers) > 1 and assignment.host_rank == 0:
+            live.port = port
+            self._effects.append(Started(*key, port))
+        self._steer(live, now)
+
+    def over(self, key: Key, now: float) -> None:
+        """The command has ended, so nothing that happens during the clean-up changes the outcome."""
+        live = self._live[key]
+        if live.phase in ("starting", "running"):
+            live.ran_for = max(0.0, now - live.began)
+        live.phase = "over"
+
+    def gone(self, key: Key, result: Result, now: float) -> None:
+        self.over(key, now)
+        live = self._live.pop(key)
+        verdict = live.verdict or result
+        known = verdict.outcome not in ("lost", "fenced", "host_failed")
+        code, signal = (result.exit_code, result.signal) if known else (None, None)
+        report = Exit(
+            *key,
+            self.host,
+            verdict.outcome,
+            code,
+            signal,
+            verdict.reason,
+            live.ran_for,
+            result.peak_mem_mb,
+            result.cpu_seconds,
+        )
+        self._record_exit(Held(*key, live.launch.assignment.epoch, report, live.port, result.drain or verdict.drain))
+
+    def kill(self, key: Key, verdict: Result, now: float) -> None:
+        if live := self._live.get(key):
+            self._stop(live, verdict, "KILL", 0.0, now)
+
+    def close(self, reason: str, now: float) -> None:
+        """The keeper is ending."""
+        self._closed = reason
+        for key, live in list(self._live.items()):
+            self.kill(key, Result("host_failed" if live.phase in _UNSTARTED else "lost", reason=reason), now)
+
+    def tick(self, now: float) -> None:
+        for live in [live for live in self._live.values() if _due(live) <= now]:
+            self._steer(live, now)
+
+    def next_due(self) -> float:
+        return min(map(_due, self._live.values()), default=inf)
+
+    def _write(self, line: Line) -> None:
+        self.ledger.add(line)
+        self._unwritten.append(line)
+
+    def _write_durably(self, line: Line, subject: Key | Held) -> None:
+        self._write(line)
+        self._must_sync = True
+        self._unsynced.append((self._ticket + 1, subject))
+
+    def _record_exit(self, held: Held) -> None:
+        if self._stalled and held.exit and held.exit.outcome == "host_failed":
+            # Nothing ran, so there is nothing that a crash could take back.
+            self._write(Exited(held))
+            self._effects.append(Ended((held,)))
+        else:
+            self._untold.add(held.key)
+            self._write_durably(Exited(held), held)
+
+    def _obey(self, order: Obey, now: float) -> None:
+        if (order.epoch, order.term) <= (self.ledger.epoch, self.ledger.term):
+            return
+        self._write(Obeyed(order.epoch, order.term))
+        self._must_sync = True
+        for key in [key for key, live in self._live.items() if live.launch.assignment.epoch < order.epoch]:
+            self.kill(key, Result("lost", reason="the cluster was restored from a backup"), now)
+
+    def _assign(self, assignment: Assignment, blobs: dict[str, str], now: float) -> None:
+        key = assignment.key
+        if assignment.epoch != self.ledger.epoch or key in self.ledger.exited:
+            return
+        if live := self._live.get(key):
+            if live.launch.assignment.epoch == assignment.epoch:
+                live.wanted = assignment.wanted
+                self._steer(live, now)
+        elif assignment.journal != self.ledger.id:
+            self._refuse(assignment, Result("lost", reason="the worker's journal has been replaced"))
+        elif key in self.ledger.forgotten:
+            self._refuse(assignment, Result("lost", reason="the worker has already run this attempt"))
+        elif missing := [name for name in (assignment.env, assignment.script) if name and name not in blobs]:
+            self._refuse(assignment, Result("launch_failed", reason=f"the job's stored text {missing[0]} is missing"))
+        elif self._closed or self._stalled:
+            self._refuse(assignment, Result("host_failed", reason=self._closed or self._stalled, drain=self._stalled))
+        else:
+            launch = Launch(assignment, blobs.get(assignment.env), blobs.get(assignment.script))
+            live = self._live[key] = _Live(launch, assignment.wanted, "syncing", now + PORT_PATIENCE)
+            self._write_durably(Accepted(*key, assignment.epoch, self._boot, assignment.user), key)
+            self._steer(live, now)
+
+    def _refuse(self, assignment: Assignment, result: Result) -> None:
+        report = Exit(*assignment.key, self.host, result.outcome, reason=result.reason)
+        self._record_exit(Held(*assignment.key, assignment.epoch, report, drain=result.drain))
+
+    def _renew(self, key: Key, until: float, now: float) -> None:
+        if (live := self._live.get(key)) and live.launch.assignment.lease is not None:
+            live.lease_until = max(until, live.lease_until or 0.0)
+            self._steer(live, now)
+
+    def _steer(self, live: _Live, now: float) -> None:
+        """Does whatever the wishes and the clock now call for."""
+        if live.phase == "over":
+            return
+        if live.kill_at <= now:
+            self._stop(live, Result(), "KILL", 0.0, now)
+        elif _fence(live) <= now:
+            self._stop(live, Result("fenced", reason="its lease ran out with no controller in reach"), "KILL", 0.0, now)
+        elif _deadline(live) <= now:
+            reason = f"it reached its time limit of {live.wanted.time_limit:g} s"
+            self._stop(live, Result("timeout", reason=reason), "TERM", live.launch.assignment.grace, now)
+        elif stop := live.wanted.stop:
+            self._stop(live, Result("stopped", reason=stop.reason), stop.signal, stop.grace, now)
+        elif live.phase == "waiting":
+            self._launch(live, now)
+        elif live.phase == "running" and not live.verdict:
+            self._tend(live, now)
+
+    def _launch(self, live: _Live, now: float) -> None:
+        assignment = live.launch.assignment
+        if assignment.launch != "each" or assignment.host_rank == 0 or live.wanted.port or live.patience <= now:
+            live.patience = inf
+        leased = assignment.lease is None or (live.lease_until or 0.0) > now
+        if leased and live.patience == inf and not live.wanted.suspended:
+            live.phase = "preparing"
+            self._effects.append(live.launch)
+
+    def _tend(self, live: _Live, now: float) -> None:
+        key, warning = live.launch.assignment.key, live.launch.assignment.warning
+        if live.wanted.suspended != (live.paused_at is not None):
+            self._pause(live, live.wanted.suspended, now)
+        for signal in live.wanted.signals:
+            if signal.number > live.signals:
+                live.signals = signal.number
+                self._effects.append(Send(key, signal.name, signal.to))
+        if warning and _warning(live) <= now:
+            live.warned_at = now - live.began - live.paused_for
+            self._effects.append(Send(key, warning.signal, warning.to))
+
+    def _pause(self, live: _Live, paused: bool, now: float) -> None:
+        if live.paused_at is not None:
+            live.paused_for += now - live.paused_at
+        live.paused_at = now if paused else None
+        self._effects.append(Pause(live.launch.assignment.key, paused))
+
+    def _stop(self, live: _Live, verdict: Result, signal: str, grace: float, now: float) -> None:
+        key, first = live.launch.assignment.key, live.verdict is None
+        if live.phase == "over" or (not first and live.kill_at == inf):
+            return
+        live.verdict = live.verdict or verdict
+        if live.phase in ("syncing", "waiting"):
+            self.gone(key, Result(), now)
+        elif signal == "KILL" or grace <= 0:
+            live.kill_at = inf
+            self._effects.append(Halt(key, "KILL"))
+        else:
+            live.kill_at = min(live.kill_at, now + grace)
+            if first:
+                self._effects.append(Halt(key, signal))
+                if live.paused_at is not None:
+                    self._pause(live, False, now)
+
+
+_UNSTARTED = ("syncing", "waiting", "preparing")
+
+
+def _due(live: _Live) -> float:
+    if live.phase in ("syncing", "over") or (live.verdict and live.kill_at == inf):
+        return inf
+    if live.phase == "waiting":
+        return live.patience
+    return min(live.kill_at, _fence(live), _deadline(live), _warning(live))
+
+
+def _fence(live: _Live) -> float:
+    return inf if live.lease_until is None or live.phase in ("syncing", "waiting") else live.lease_until
+
+
+def _deadline(live: _Live) -> float:
+    limit = live.wanted.time_limit
+    if limit is None or live.verdict or live.paused_at is not None or live.phase in _UNSTARTED:
+        return inf
+    return live.began + live.paused_for + limit
+
+
+def _warning(live: _Live) -> float:
+    warning, limit = live.launch.assignment.warning, live.wanted.time_limit
+    if not warning or limit is None or live.phase != "running" or _deadline(live) == inf:
+        return inf
+    # A warning at the very start would kill the job before it could set a handler.
+    after = limit - warning.before if warning.before < limit else limit / 2
+    # Only a limit that has since been raised calls for a second warning.
+    if live.warned_at is not None and after <= live.warned_at + 0.001:
+        return inf
+    return live.began + live.paused_for + after
