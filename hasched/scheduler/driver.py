@@ -75,6 +75,7 @@ class Driver:
                 self._ingest = Ingest(Core(message.seed, self._plugins))
                 self._synced, self._owner, self._claimed = False, "", None
             case Synced():
+                self._recorder.add(line + b"\n")
                 self._recorder.mark_start()
                 self._synced = True
             case Lead():

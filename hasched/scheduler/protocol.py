@@ -1,7 +1,7 @@
 """What a controller and its scheduler say to each other: one JSON message a line.
 
-Both ends are the same release, so the protocol has no version. `Reset` and `Events` lines are also copied into the
-recording, which makes those two part of a stored format.
+Both ends are the same release, so the protocol has no version. `Reset`, `Events` and `Synced` lines are also copied
+into the recording, which makes those three part of a stored format.
 """
 
 import logging

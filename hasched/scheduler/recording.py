@@ -1,8 +1,9 @@
 """The recording's format, and the recorder that writes it within a bound on disk use.
 
-A recording is JSON lines, in segments. A segment opens with a `Header`, then a `Reset` or a `Checkpoint`, so it replays
-without the ones before it. `Events` and `RoundMark` lines follow. On disk each write is a whole gzip member with its
-own checksum: segments join by concatenation, `zcat` shows them, and a torn write damages only itself.
+A recording is JSON lines, in segments. A segment opens with a `Header`, then a `Checkpoint` or a snapshot (`Reset`,
+`Events`, `Synced`), so it replays without the ones before it. `Events` and `RoundMark` lines follow. On disk each write
+is a whole gzip member with its own checksum: segments join by concatenation, `zcat` shows them, and a torn write damages
+only itself.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from typing import Protocol
 
 from hasched.model.decisions import Decision
 from hasched.scheduler.ingest import Checkpoint
-from hasched.scheduler.protocol import Events, Message, Reset, encode
+from hasched.scheduler.protocol import Events, Message, Reset, Synced, encode
 from hasched.version import __version__
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class Header(Message, frozen=True, tag="recording"):
     version: str
     controller: str
     time: float
+    snapshot: bool = False
+    """The file is one checkpoint, saved to be simulated onward."""
 
 
 class RoundMark(Message, frozen=True, tag="round"):
@@ -51,14 +54,14 @@ class RoundMark(Message, frozen=True, tag="round"):
     decisions: tuple[Decision, ...] = ()
 
 
-Line = Header | Reset | Checkpoint | Events | RoundMark
+Line = Header | Reset | Synced | Checkpoint | Events | RoundMark
 
 
-def opening(controller: str, now: float) -> bytes:
+def opening(controller: str, now: float, snapshot: bool = False) -> bytes:
     """The gzip member that starts a segment."""
     buffer = io.BytesIO()
     with gzip.GzipFile(SEGMENT_MARK.decode(), "wb", fileobj=buffer, mtime=0) as file:
-        file.write(encode(Header(FORMAT, __version__, controller, now)))
+        file.write(encode(Header(FORMAT, __version__, controller, now, snapshot)))
     return buffer.getvalue()
 
 
