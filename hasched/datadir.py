@@ -28,6 +28,14 @@ def lock_folder(folder: Path, name: str = "pid") -> int:
     return descriptor
 
 
+def holds_folder(folder: Path, lock: int, name: str = "pid") -> bool:
+    """False once the folder that `lock_folder` locked has been deleted or replaced."""
+    try:
+        return os.path.samestat(os.fstat(lock), (folder / name).stat())
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
 def running_pid(folder: Path, name: str = "pid") -> int | None:
     """The process that holds the lock now. Unlike the file's text, the kernel's answer is never stale.
 

@@ -26,7 +26,10 @@ class Identity(NamedTuple):
 def identity_of(peercert: Mapping[str, Any] | None) -> Identity | None:
     """From a verified certificate, as `getpeercert()` gives it."""
     subject = {key: value for part in (peercert or {}).get("subject", ()) for key, value in part}
-    role, name = subject.get("organizationalUnitName"), subject.get("commonName")
+    return _identity(subject.get("organizationalUnitName"), subject.get("commonName"))
+
+
+def _identity(role: Any, name: Any) -> Identity | None:
     return Identity(role, name) if role in ("controller", "worker") and name else None
 
 
@@ -44,10 +47,18 @@ def key_id(certificate_der: bytes) -> str:
     return hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
 
 
-def certificate_expiry(path: Path) -> float:
+def read_certificate(path: Path) -> tuple[Identity | None, float]:
+    """Whom the certificate names, and when it expires."""
     from cryptography import x509
+    from cryptography.x509.oid import NameOID
 
-    return x509.load_pem_x509_certificate(path.read_bytes()).not_valid_after_utc.timestamp()
+    try:
+        certificate = x509.load_pem_x509_certificate(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise Invalid(f"cannot read the certificate {path}: {error}") from None
+    subject = {attribute.oid: attribute.value for attribute in certificate.subject}
+    who = _identity(subject.get(NameOID.ORGANIZATIONAL_UNIT_NAME), subject.get(NameOID.COMMON_NAME))
+    return who, certificate.not_valid_after_utc.timestamp()
 
 
 def server_context(folder: Path, *, mutual: bool = True) -> ssl.SSLContext:

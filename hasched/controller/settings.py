@@ -1,14 +1,15 @@
 """What one controller is told at its start. All that the cluster must agree on is in the replicated config instead."""
 
-import ipaddress
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
+from hasched.client.config import is_loopback
 from hasched.logs import LogFormat, LogLevel
 from hasched.model.errors import Invalid
 from hasched.settings import Address, split_address
+from hasched_raft import Timing
 
 MAX_MEMBERS = 9
 
@@ -32,7 +33,9 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     api_cert: Annotated[str, Meta(description="a certificate for the API other than the node's own")] = ""
     api_key: Annotated[str, Meta(description="the key of api_cert")] = ""
     pin_addresses: Annotated[bool, Meta(description="reach members only as listed here, not as they advertise")] = False
-    election_timeout: Annotated[float, Meta(ge=0.1, le=60, description="seconds of silence before an election")] = 0.75
+    election_timeout: Annotated[float, Meta(ge=0.1, le=60, description="seconds of silence before an election")] = (
+        Timing().election_min
+    )
     snapshot_interval: Annotated[float, Meta(gt=0, description="seconds between updates of the snapshot")] = 2.0
     log_tail: Annotated[int, Meta(ge=0, description="log entries kept from before the snapshot")] = 5000
     recording_mb: Annotated[int, Meta(ge=0, description="disk for the scheduler's recording; 0 turns it off")] = 512
@@ -45,7 +48,11 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if len(self.members) > MAX_MEMBERS:
             raise Invalid(f"a cluster has at most {MAX_MEMBERS} controllers")
         for member in self.members.values():
-            for check, address in ((url_address, member.url), (split_address, member.raft), (split_address, member.link)):
+            for check, address in (
+                (url_address, member.url),
+                (split_address, member.raft),
+                (split_address, member.link),
+            ):
                 check(address)
         if not self.api_uses_tls and not is_loopback(self.listen_on("api")[0]):
             raise Invalid("plain HTTP is for loopback only; give this controller an https:// url")
@@ -53,6 +60,16 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def advertised(self) -> Addresses:
         return self.members[self.name]
+
+    @property
+    def timing(self) -> Timing:
+        """The default timeouts, all stretched alike, which keeps their relations."""
+        usual = Timing()
+        factor = self.election_timeout / usual.election_min
+        stretched = {
+            name: getattr(usual, name) * factor for name in ("heartbeat", "election_min", "election_max", "quorum")
+        }
+        return Timing(**stretched)
 
     @property
     def api_uses_tls(self) -> bool:
@@ -71,10 +88,3 @@ def url_address(url: str) -> Address:
     if parts.scheme not in ("http", "https") or parts.path.strip("/"):
         raise Invalid(f"{url!r} is not a controller's url; write https://HOST:PORT")
     return split_address(parts.netloc)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,0 +1,140 @@
+"""`hasched up` and `hasched down`."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import time
+from pathlib import Path
+
+from hasched.cli.output import print_json
+from hasched.cli.parsing import Parser, count
+from hasched.client.config import default_dir, load_config
+from hasched.client.errors import ClientError, Unavailable
+from hasched.client.transport import Transport
+from hasched.datadir import lock_folder
+from hasched.local import CONTROLLERS, MAX_WORKERS, LocalCluster
+from hasched.model.errors import Invalid
+from hasched.model.text import decode_file
+
+READY_SECONDS = 120.0
+Started = dict[str, "subprocess.Popen[bytes]"]
+
+
+def up(argv: list[str]) -> int:
+    parser = Parser(
+        "up",
+        "Starts three controllers and some workers on this machine, and returns when they are ready.\n"
+        "Run again, it starts just what is not running.",
+        "hasched up --workers 2 --cpus 8",
+        json=True,
+    )
+    _add_folder(parser)
+    parser.add_argument("--port", type=count, metavar="FIRST", help="use the nine ports from this one up")
+    parser.add_argument("--workers", type=int, metavar="N", help="how many workers (default: 1)")
+    parser.add_argument("--cpus", type=count, metavar="N", help="what each worker offers (default: the real count)")
+    parser.add_argument("--gpus", type=int, metavar="N", help="made-up GPUs for each worker, to try policies on")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a cluster config to apply")
+    args = parser.parse_args(argv)
+    if not (0 <= (args.workers or 0) <= MAX_WORKERS and 0 <= (args.gpus or 0) <= 64):
+        raise Invalid(f"a local cluster has 0 to {MAX_WORKERS} workers, with 0 to 64 GPUs each")
+    config = decode_file(args.config.read_bytes(), str(args.config)) if args.config else ""
+    folder = args.dir.expanduser().absolute()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock_folder(folder, "up.lock")
+    found = LocalCluster.open(folder)
+    cluster = found or LocalCluster.found(folder, args.port, config, str(args.config))
+    if args.port not in (None, first := cluster.layout.ports["c1"][0]):
+        raise Invalid(f"the cluster in {folder} keeps its ports, from {first} up; leave out --port")
+    cluster.resize(args.workers, args.cpus, args.gpus)
+    started = _start(cluster)
+    with Transport(load_config(folder / "client.toml"), patience=1.0) as transport:
+        leader = _wait_until_ready(cluster, transport, started)
+        if found and args.config:
+            transport.json("PUT", "/v1/config", {"text": config}, patience=10.0)
+    _report(cluster, leader, list(started), args)
+    return 0
+
+
+def down(argv: list[str]) -> int:
+    parser = Parser(
+        "down", "Stops a local cluster, and the jobs that it is running. Its data stays.", "hasched down", json=True
+    )
+    _add_folder(parser)
+    args = parser.parse_args(argv)
+    folder = args.dir.expanduser().absolute()
+    cluster = LocalCluster.open(folder)
+    if cluster is None:
+        raise Invalid(f"there is no local cluster in {folder}; give its folder with --dir")
+    stopped = cluster.stop()
+    if args.json:
+        print_json({"dir": str(folder), "stopped": stopped})
+    else:
+        print(f"Stopped {', '.join(stopped)}. The data stays in {folder}." if stopped else "Nothing was running.")
+    return 0
+
+
+def _add_folder(parser: Parser) -> None:
+    parser.add_argument("--dir", type=Path, default=Path(default_dir()), help="its folder (default: %(default)s)")
+
+
+def _start(cluster: LocalCluster) -> Started:
+    stopped = [name for name in cluster.nodes if cluster.pid(name) is None]
+    for name in stopped:
+        cluster.wait_for_ports(name)
+        cluster.equip(name)
+    return {name: cluster.start(name) for name in stopped}
+
+
+def _wait_until_ready(cluster: LocalCluster, transport: Transport, started: Started) -> str:
+    """Returns the leader's name. If a node cannot start, those started with it are stopped again."""
+    deadline = time.monotonic() + READY_SECONDS
+    while True:
+        for name, process in started.items():
+            if process.poll() is not None:
+                cause = cluster.last_words(name)
+                for other in started.values():
+                    other.terminate()
+                for other in started.values():
+                    other.wait()
+                raise Invalid(f"{name} did not start: {cause}")
+        leader, missing = _readiness(cluster, transport)
+        if not missing:
+            return leader
+        if time.monotonic() > deadline:
+            raise Unavailable(f"not ready after {READY_SECONDS:.0f} s: {missing}; see {cluster.folder}/*/log")
+        time.sleep(0.1)
+
+
+def _readiness(cluster: LocalCluster, transport: Transport) -> tuple[str, str]:
+    """The leader, and what is not ready yet."""
+    try:
+        for name, endpoint in zip(CONTROLLERS, transport.config.endpoints, strict=True):
+            if (answer := transport.ask(endpoint, "/readyz", timeout=2.0)).status != 200:
+                return "", f"{name} says {answer.body.decode(errors='replace')}"
+        status = transport.json("GET", "/v1/status")
+        connected = {
+            worker["name"] for worker in transport.json("GET", "/v1/workers")["workers"] if worker["connected"]
+        }
+    except ClientError as error:
+        return "", str(error)
+    waiting = [member["name"] for member in status["controllers"] if member["role"] not in ("leader", "follower")]
+    waiting += [name for name in cluster.workers if name not in connected]
+    return status["leader"], f"waiting for {', '.join(waiting)}" if waiting else ""
+
+
+def _report(cluster: LocalCluster, leader: str, started: list[str], args: argparse.Namespace) -> None:
+    client_file = str(cluster.folder / "client.toml")
+    if args.json:
+        where = {"dir": str(cluster.folder), "config": client_file, "endpoints": cluster.endpoints}
+        print_json(where | {"leader": leader, "started": started})
+        return
+    print(f"Started {', '.join(started)}." if started else "Everything was running already.", f"{leader} leads.")
+    if (args.cpus or args.gpus) and (busy := [name for name in cluster.workers if name not in started]):
+        print(f"{', '.join(busy)} will make the new offer after a restart.")
+    try:
+        in_use = os.path.samefile(load_config().source, client_file)
+    except (ClientError, OSError):
+        in_use = False
+    if not in_use:
+        print(f"To use this cluster:\n  export HASCHED_CONFIG={shlex.quote(client_file)}")

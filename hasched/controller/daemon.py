@@ -1,0 +1,202 @@
+"""`hasched controller`: joins the parts to sockets and files, runs them, and stops them in order."""
+
+import asyncio
+import errno
+import gc
+import logging
+import signal
+import ssl
+import sys
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import uvloop
+from aiohttp import web
+
+from hasched import pki
+from hasched.controller.api.app import build_apps, runner_for
+from hasched.controller.disk import FolderDisk
+from hasched.controller.hub import Hub
+from hasched.controller.members import Members
+from hasched.controller.notify import Notifier
+from hasched.controller.parts import Parts
+from hasched.controller.replica import Replica, Unavailable
+from hasched.controller.settings import ControllerSettings
+from hasched.controller.supervisor import Supervisor
+from hasched.datadir import holds_folder, lock_folder
+from hasched.logs import set_up_logging
+from hasched.model.errors import Invalid
+from hasched.scheduler.launch import Options, ProcessLauncher
+from hasched.settings import Address, join_address, load_settings, split_address
+from hasched.version import __version__
+from hasched_raft import Limits, TlsNetwork
+from hasched_storage.errors import StorageError
+
+log = logging.getLogger(__name__)
+
+HAND_OVER_SECONDS = 3.0
+FOLDER_CHECK_SECONDS = 2.0
+BACKLOG = 2048
+
+
+def main(argv: list[str]) -> int:
+    folder, settings = load_settings(ControllerSettings, "controller", argv, "Runs a controller in the foreground.")
+    lock = lock_folder(folder)
+    set_up_logging(settings.name, settings.log_format, settings.log_level)
+    # Threads load and save snapshots; the loop must get the interpreter back from them promptly.
+    sys.setswitchinterval(0.001)
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    try:
+        uvloop.run(_Daemon(folder, settings, lock).run())
+    except StorageError as error:
+        raise Invalid(str(error)) from None
+    return 0
+
+
+class _Daemon:
+    def __init__(self, folder: Path, settings: ControllerSettings, lock: int) -> None:
+        self._folder, self._settings, self._lock = folder, settings, lock
+        self._server_tls, self._client_tls = pki.server_context(folder), pki.client_context(folder)
+        self._api_tls = pki.server_context(folder, mutual=False) if settings.api_uses_tls else None
+        self._network: TlsNetwork | None = None
+
+    async def run(self) -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        self._parts = parts = self._assemble()
+        self._load_certificates()
+        api, link = build_apps(parts)
+        # Unwound in reverse: requests in flight are answered while the parts still run.
+        async with AsyncExitStack() as stack:
+            tasks: list[asyncio.Task[object]] = []
+            stack.push_async_callback(_cancel, tasks)
+            await self._serve(stack, api, self._settings.listen_on("api"), self._api_tls)
+            await self._serve(stack, link, self._settings.listen_on("link"), self._server_tls)
+            tasks += map(asyncio.create_task, [*self._works(parts), stop.wait()])
+            log.info("hasched %s serves %s", __version__, self._settings.advertised.url)
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()
+            await self._hand_over(parts.replica)
+        log.info("stopped")
+
+    def _assemble(self) -> Parts:
+        folder, settings = self._folder, self._settings
+        replica = Replica(
+            settings.name,
+            list(settings.members),
+            FolderDisk(folder, settings.cluster_id),
+            self._new_network,
+            timing=settings.timing,
+            limits=Limits(tail_entries=settings.log_tail),
+            snapshot_interval=settings.snapshot_interval,
+        )
+        hub = Hub(replica, lambda events: supervisor.feed(events))
+        options = Options(settings.name, str(folder), settings.recording_mb, settings.log_format, settings.log_level)
+        supervisor: Supervisor = Supervisor(replica, hub.soft_state, ProcessLauncher(options))
+        members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial)
+        return Parts(folder, settings, replica, members, supervisor, hub, self._client_tls)
+
+    def _works(self, parts: Parts) -> list[Coroutine[None, None, object]]:
+        return [
+            self._replicate(parts.replica),
+            parts.supervisor.run(),
+            parts.hub.run(),
+            parts.members.run(),
+            Notifier(parts.replica).run(),
+            self._watch_folder(),
+        ]
+
+    async def _replicate(self, replica: Replica) -> None:
+        try:
+            await replica.run()
+        except OSError as error:
+            raise _cannot_listen(self._settings.listen_on("raft"), error) from error
+
+    def _new_network(self) -> TlsNetwork:
+        settings, members = self._settings, self._parts.members
+        peers = {
+            name: split_address(members.addresses(name).raft) for name in settings.members if name != settings.name
+        }
+        self._network = TlsNetwork(
+            settings.name,
+            settings.cluster_id,
+            settings.listen_on("raft"),
+            peers,
+            self._server_tls,
+            self._client_tls,
+            pki.controller_name,
+            info=members.encode_info,
+        )
+        return self._network
+
+    def _redial(self, name: str, address: Address) -> None:
+        if self._network:
+            self._network.set_address(name, address)
+
+    async def _serve(
+        self, stack: AsyncExitStack, app: web.Application, address: Address, tls: ssl.SSLContext | None
+    ) -> None:
+        runner = runner_for(app)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        # "::" alone would leave IPv4 out.
+        host = None if address[0] == "::" else address[0]
+        try:
+            await web.TCPSite(runner, host, address[1], ssl_context=tls, backlog=BACKLOG, reuse_address=True).start()
+        except OSError as error:
+            raise _cannot_listen(address, error) from error
+
+    async def _hand_over(self, replica: Replica) -> None:
+        if replica.role == "leader" and any(peer.connected for peer in replica.peers()):
+            with suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(HAND_OVER_SECONDS):
+                    log.info("handed over to %s", await replica.transfer())
+
+    def _load_certificates(self) -> None:
+        folder, settings = self._folder, self._settings
+        who, self._parts.members.certificate_expires = pki.read_certificate(folder / pki.CERT_FILE)
+        if who != ("controller", settings.name):
+            raise Invalid(f"{folder / pki.CERT_FILE} is not the certificate of the controller {settings.name}")
+        for context in filter(None, (self._server_tls, self._client_tls, self._api_tls)):
+            pki.load_certificate(context, folder)
+        if self._api_tls and settings.api_cert:
+            try:
+                self._api_tls.load_cert_chain(
+                    folder / settings.api_cert, folder / (settings.api_key or settings.api_cert)
+                )
+            except OSError as error:
+                raise Invalid(f"cannot load api_cert {settings.api_cert} with its key: {error}") from None
+
+    async def _watch_folder(self) -> None:
+        """Takes up renewed certificates, and ends a controller whose files are gone: what it saved would be lost."""
+        files = [self._folder / name for name in (pki.CERT_FILE, self._settings.api_cert) if name]
+        seen = _change_times(files)
+        while holds_folder(self._folder, self._lock):
+            await asyncio.sleep(FOLDER_CHECK_SECONDS)
+            if (now := _change_times(files)) != seen and all(now):
+                seen = now
+                try:
+                    self._load_certificates()
+                    log.info("took up a renewed certificate")
+                except Invalid as error:
+                    log.error("%s", error)
+        raise Invalid(f"{self._folder} was deleted or replaced under this controller")
+
+
+def _change_times(files: list[Path]) -> list[int]:
+    return [file.stat().st_mtime_ns if file.exists() else 0 for file in files]
+
+
+def _cannot_listen(address: Address, error: OSError) -> Invalid:
+    cause = "another process is using the port" if error.errno == errno.EADDRINUSE else error.strerror or error
+    return Invalid(f"cannot listen on {join_address(*address)}: {cause}; free it, or change this controller's settings")
+
+
+async def _cancel(tasks: "list[asyncio.Task[object]]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,131 @@
+"""What controllers know of each other besides the log: addresses, versions, clocks and progress.
+
+Each member sends an `Info` along its raft connections about once a second. The leader copies the lasting part into
+the replicated state, so that an address or a command level is still known while its member is down.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from hasched.controller.replica import Replica
+from hasched.controller.settings import Addresses, ControllerSettings
+from hasched.model.cluster import Member
+from hasched.model.commands import LEVEL, Call, SeeMember
+from hasched.settings import Address, split_address
+from hasched.version import __version__
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 1.0
+
+
+class Info(msgspec.Struct, frozen=True):
+    member: Member
+    role: str
+    term: int
+    applied: int
+    wall: float
+    plugins: dict[str, list[str]] | None = None
+    """None until its scheduler process has said."""
+    certificate_expires: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class MemberView:
+    name: str
+    addresses: Addresses
+    reachable: bool
+    info: Info | None
+    """The last that was heard."""
+    clock_skew: float | None
+    """How far its wall clock is ahead of this member's."""
+    match_index: int | None
+    """Only a leader knows."""
+    problem: str | None
+
+
+class Members:
+    def __init__(
+        self,
+        settings: ControllerSettings,
+        replica: Replica,
+        plugins: Callable[[], dict[str, list[str]] | None],
+        redial: Callable[[str, Address], None],
+    ) -> None:
+        self._settings = settings
+        self._replica = replica
+        self._plugins = plugins
+        self._redial = redial
+        self._addresses = dict(settings.members)
+        self.certificate_expires: float | None = None
+
+    def addresses(self, name: str) -> Addresses:
+        return self._addresses[name]
+
+    @property
+    def leader_url(self) -> str | None:
+        leader = self._replica.leader
+        return self._addresses[leader].url if leader else None
+
+    def own_info(self) -> Info:
+        own, replica = self._settings.advertised, self._replica
+        member = Member(replica.name, own.url, own.raft, own.link, __version__, LEVEL)
+        return Info(
+            member,
+            replica.role,
+            replica.term,
+            replica.applied,
+            replica.wall(),
+            self._plugins(),
+            self.certificate_expires,
+        )
+
+    def encode_info(self) -> bytes:
+        return msgspec.json.encode(self.own_info())
+
+    def views(self) -> list[MemberView]:
+        """Every member, this one too, in the order of the settings."""
+        replica, now = self._replica, asyncio.get_running_loop().time()
+        views = {
+            name: MemberView(name, where, False, None, None, None, None) for name, where in self._addresses.items()
+        }
+        views[replica.name] = MemberView(
+            replica.name, self._settings.advertised, True, self.own_info(), 0.0, replica.applied, replica.problem
+        )
+        for peer in replica.peers():
+            info = _decode(peer.info)
+            skew = None
+            if info and peer.info_at is not None:
+                skew = info.wall + (now - peer.info_at) - replica.wall()
+            where = self._addresses[peer.name]
+            views[peer.name] = MemberView(peer.name, where, peer.connected, info, skew, peer.match_index, peer.problem)
+        return list(views.values())
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            for view in self.views():
+                recorded = self._replica.state.members.get(view.name)
+                heard = view.info.member if view.reachable and view.info else None
+                if heard and heard != recorded and self._replica.leading:
+                    self._replica.propose(Call(SeeMember(heard)))
+                if heard and view.name != self._replica.name and not self._settings.pin_addresses:
+                    self._learn(heard)
+
+    def _learn(self, member: Member) -> None:
+        addresses = Addresses(member.url, member.raft, member.link)
+        if addresses != self._addresses[member.name]:
+            log.info("%s is now at %s", member.name, member.url)
+            self._addresses[member.name] = addresses
+            self._redial(member.name, split_address(member.raft))
+
+
+def _decode(data: bytes) -> Info | None:
+    try:
+        return msgspec.json.decode(data, type=Info)
+    except msgspec.DecodeError:
+        return None

@@ -1,0 +1,119 @@
+"""Batches calls into log entries.
+
+An idle leader proposes a call on the loop's next turn. While entries are in flight, calls gather and leave together,
+so the batch size follows the load with no timer.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from hasched.model.commands import LOG_FORMAT, Call, Entry, Refusal, Result
+from hasched_raft import MAX_ENTRY_BYTES, ApplyFailed, OutcomeUnknown, RaftError
+
+MAX_CALL_BYTES = MAX_ENTRY_BYTES - 4096
+MAX_WAITING_BYTES = 64 * 2**20
+# These bound the time for which applying one entry holds the loop.
+BATCH_CALLS = 256
+BATCH_BYTES = 256 * 1024
+ENTRIES_IN_FLIGHT = 2
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Unavailable(Exception):
+    """The cluster cannot answer now. Unless `maybe_applied`, a write that met this had no effect."""
+
+    def __init__(self, message: str, *, maybe_applied: bool = False) -> None:
+        super().__init__(message)
+        self.maybe_applied = maybe_applied
+
+
+def refused(message: str) -> "asyncio.Future[Result]":
+    future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+    _fail(future, Unavailable(message))
+    return future
+
+
+def _fail(future: "asyncio.Future[Result]", error: Unavailable) -> None:
+    if not future.done():
+        future.set_exception(error)
+        # A caller may propose and not look: a change of leader tells it all that it needs.
+        future.exception()
+
+
+class Proposals:
+    """The calls of one term of leadership."""
+
+    def __init__(self, propose: Callable[[bytes], "asyncio.Future[object]"], wall: Callable[[], float]) -> None:
+        self._propose = propose
+        self._wall = wall
+        self._loop = asyncio.get_running_loop()
+        self._waiting: deque[tuple[bytes, asyncio.Future[Result]]] = deque()
+        self._waiting_bytes = 0
+        self._in_flight = 0
+        self._flush_due = False
+        self._last_entry_at = self._loop.time()
+
+    def add(self, call: Call) -> "asyncio.Future[Result]":
+        data = _encode(call)
+        if self._waiting_bytes + len(data) > MAX_WAITING_BYTES:
+            return refused("the leader has too many writes waiting; try again shortly")
+        future: asyncio.Future[Result] = self._loop.create_future()
+        if len(data) > MAX_CALL_BYTES:
+            message = (
+                f"the request takes {len(data):,} bytes in the log, over the limit of {MAX_CALL_BYTES:,}; split it"
+            )
+            future.set_result(Refusal("invalid", message))
+            return future
+        self._waiting.append((data, future))
+        self._waiting_bytes += len(data)
+        self._flush_soon()
+        return future
+
+    def close(self, reason: str) -> None:
+        """Refuses what has not reached the log. The raft node settles the rest."""
+        while self._waiting:
+            _fail(self._waiting.popleft()[1], Unavailable(reason))
+        self._waiting_bytes = 0
+
+    def _flush_soon(self) -> None:
+        if self._waiting and not self._flush_due and self._in_flight < ENTRIES_IN_FLIGHT:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        while self._waiting and self._in_flight < ENTRIES_IN_FLIGHT:
+            batch = self._take_batch()
+            now = self._loop.time()
+            entry = Entry(LOG_FORMAT, self._wall(), now - self._last_entry_at, [msgspec.Raw(data) for data, _ in batch])
+            self._last_entry_at = now
+            self._in_flight += 1
+            self._propose(_encode(entry)).add_done_callback(partial(self._settle, [future for _, future in batch]))
+
+    def _take_batch(self) -> list[tuple[bytes, "asyncio.Future[Result]"]]:
+        batch = [self._waiting.popleft()]
+        size = len(batch[0][0])
+        while self._waiting and len(batch) < BATCH_CALLS and size + len(self._waiting[0][0]) <= BATCH_BYTES:
+            batch.append(self._waiting.popleft())
+            size += len(batch[-1][0])
+        self._waiting_bytes -= size
+        return batch
+
+    def _settle(self, futures: list["asyncio.Future[Result]"], outcome: "asyncio.Future[object]") -> None:
+        self._in_flight -= 1
+        self._flush_soon()
+        try:
+            results = outcome.result()
+        except RaftError as error:
+            for future in futures:
+                _fail(future, Unavailable(str(error), maybe_applied=isinstance(error, OutcomeUnknown | ApplyFailed)))
+            return
+        assert isinstance(results, list)
+        for future, result in zip(futures, results, strict=True):
+            if not future.done():
+                future.set_result(result)

@@ -1,0 +1,286 @@
+"""One controller's copy of the replicated state, and the way to change it.
+
+`Replica.run` lives one life after another. A life opens the disk, joins the raft group, and lasts until the disk fails.
+Damaged files are then set aside and the next life rejoins empty; after any other failure it tries the same files again.
+All else in the controller holds the replica, never a life, so it is untouched by this.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from hasched.controller.history import History
+from hasched.controller.machine import Disk, Machine
+from hasched.controller.proposals import Proposals, Unavailable, refused
+from hasched.model.commands import Call, Command, Continue, Purge, RequestKey, Result
+from hasched.state import Changes, State
+from hasched_raft import Limits, LogGap, Network, Peer, RaftError, RaftNode, Timing
+from hasched_storage.errors import Corrupt, NewerFormat, StorageError, WrongCluster
+
+__all__ = ["Listener", "Replica", "Unavailable"]
+
+log = logging.getLogger(__name__)
+
+REOPEN_SECONDS = 2.0
+RETRY_SECONDS = 0.1
+HOUSEKEEPING_SECONDS = 60.0
+
+
+class Listener(Protocol):
+    """Called on the loop, so each method must be quick."""
+
+    def applied(self, index: int, changes: Changes) -> None: ...
+
+    def reloaded(self) -> None:
+        """`Replica.state` is another object, loaded from a snapshot."""
+
+    def leadership(self, leading: bool) -> None:
+        """True once the barrier entry is applied. The two values alternate."""
+
+
+class Replica:
+    def __init__(
+        self,
+        name: str,
+        members: Sequence[str],
+        disk: Disk,
+        new_network: Callable[[], Network],
+        *,
+        timing: Timing | None = None,
+        limits: Limits | None = None,
+        snapshot_interval: float = 2.0,
+        wall: Callable[[], float] = time.time,
+        rng: random.Random | None = None,
+    ) -> None:
+        self.name = name
+        self.members = tuple(members)
+        self.wall = wall
+        self.disk = disk
+        self.state = State()
+        self.applied = 0
+        self.leading = False
+        self.problem: str | None = "starting"
+        """Why this member takes no part, while it does not."""
+        self.node: RaftNode | None = None
+        self.leader_changes = 0
+        self._new_network = new_network
+        self._timing, self._limits = timing or Timing(), limits or Limits()
+        self._snapshot_interval = snapshot_interval
+        self._rng = rng or random.Random()
+        self._listeners: list[Listener] = []
+        self._machine: Machine | None = None
+        self._proposals: Proposals | None = None
+        self._office: asyncio.Task[None] | None = None
+        self._office_term = 0
+        self._last_leader: tuple[str | None, int] = (None, 0)
+        self._work = asyncio.Event()
+        self._changed = asyncio.Event()
+
+    @property
+    def role(self) -> str:
+        return self.node.role if self.node else "down"
+
+    @property
+    def term(self) -> int:
+        return self.node.term if self.node else 0
+
+    @property
+    def leader(self) -> str | None:
+        return self.node.leader if self.node else None
+
+    @property
+    def history(self) -> History:
+        return self.disk.history
+
+    def peers(self) -> list[Peer]:
+        return self.node.peers() if self.node else []
+
+    def why_not_leading(self) -> str:
+        if self.node is None:
+            return f"{self.name} is out of service: {self.problem}"
+        if self.leader == self.name:
+            return f"{self.name} was just elected and is not serving yet"
+        return self.node.why_no_leader() or f"{self.name} is not the leader; {self.leader} is"
+
+    def listen(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+
+    async def changed(self) -> None:
+        """Returns at the next change of role, term, leader or `leading`."""
+        await self._changed.wait()
+
+    def propose(self, call: Call) -> "asyncio.Future[Result]":
+        """Calls apply in the order in which they were proposed. The future may fail with `Unavailable`."""
+        if not self.leading or self._proposals is None:
+            return refused(self.why_not_leading())
+        return self._proposals.add(call)
+
+    async def commit(
+        self, command: Command, user: str = "", admin: bool = False, key: RequestKey | None = None
+    ) -> Result:
+        return await self.propose(Call(command, user, admin, key))
+
+    async def barrier(self) -> None:
+        """After this, `state` holds every write that was acknowledged before the call."""
+        if not self.leading or self.node is None:
+            raise Unavailable(self.why_not_leading())
+        try:
+            await self.node.read_barrier()
+        except RaftError as error:
+            raise Unavailable(str(error)) from None
+
+    async def transfer(self, to: str | None = None) -> str:
+        """Hands leadership over, and returns the new leader's name."""
+        if self.node is None:
+            raise Unavailable(self.why_not_leading())
+        try:
+            return await self.node.transfer(to)
+        except RaftError as error:
+            raise Unavailable(str(error)) from None
+
+    async def save(self) -> None:
+        """Brings the snapshot on disk up to what is applied now."""
+        if self._machine is None:
+            raise Unavailable(self.why_not_leading())
+        await self._machine.save()
+
+    async def run(self) -> None:
+        """Runs until cancelled. Raises only what another try cannot mend, such as a busy port or a newer format."""
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                await self._live()
+            except (NewerFormat, WrongCluster):
+                raise
+            except (Corrupt, LogGap) as error:
+                self._note_problem(f"{error}; setting the files aside, to rebuild them from the other controllers")
+                try:
+                    await loop.run_in_executor(None, self.disk.set_aside)
+                    continue
+                except StorageError as failure:
+                    self._note_problem(str(failure))
+            except StorageError as error:
+                self._note_problem(str(error))
+            await asyncio.sleep(REOPEN_SECONDS)
+
+    def _note_problem(self, problem: str) -> None:
+        if problem != self.problem:
+            log.error("out of service: %s", problem)
+        self.problem = problem
+
+    async def _live(self) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            store, state, position = await loop.run_in_executor(None, self.disk.open)
+            machine = Machine(self.disk, state, position, self._on_applied, self._on_loaded)
+            self._on_loaded(state, position.index)
+            node = RaftNode(
+                self.name,
+                self.members,
+                store,
+                machine,
+                self._new_network(),
+                timing=self._timing,
+                limits=self._limits,
+                rng=self._rng,
+                on_change=self._on_change,
+            )
+            await self._take_part(node, machine)
+        finally:
+            await loop.run_in_executor(None, self.disk.close)
+
+    async def _take_part(self, node: RaftNode, machine: Machine) -> None:
+        tasks: list[asyncio.Task[BaseException]] = []
+        try:
+            await node.start()
+            self.node, self._machine, self.problem = node, machine, None
+            self._on_change()
+            tasks.append(asyncio.create_task(node.failed()))
+            tasks.append(asyncio.create_task(machine.keep_saving(self._snapshot_interval, node.compact)))
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            raise next(task.result() for task in tasks if task.done())
+        finally:
+            self.node = self._machine = None
+            self.problem = self.problem or "stopping"
+            self._on_change()
+            for task in tasks:
+                task.cancel()
+            await node.stop()
+            await machine.close()
+
+    def _on_loaded(self, state: State, index: int) -> None:
+        self.state, self.applied = state, index
+        for listener in self._listeners:
+            listener.reloaded()
+
+    def _on_applied(self, index: int, changes: Changes | None) -> None:
+        self.applied = index
+        if changes is None:
+            return
+        for listener in self._listeners:
+            try:
+                listener.applied(index, changes)
+            except Exception:
+                # The entry is applied, whatever a listener makes of it. Starting over repairs what it missed.
+                log.exception("%s failed on entry %d and starts over", type(listener).__name__, index)
+                listener.reloaded()
+        if self.leading and self.state.has_work:
+            self._work.set()
+
+    def _on_change(self) -> None:
+        elected = self.role == "leader"
+        if self._office and not (elected and self.term == self._office_term):
+            self._leave_office()
+        if elected and self._office is None and self.node:
+            self._office_term = self.term
+            self._proposals = Proposals(self.node.propose, self.wall)
+            self._office = asyncio.create_task(self._hold_office(self._proposals))
+        if self.leader and self._last_leader != (self.leader, self.term):
+            self._last_leader = (self.leader, self.term)
+            self.leader_changes += 1
+            log.info("%s leads in term %d", self.leader, self.term)
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _set_leading(self, leading: bool) -> None:
+        if leading != self.leading:
+            self.leading = leading
+            for listener in self._listeners:
+                listener.leadership(leading)
+            self._announce()
+
+    def _leave_office(self) -> None:
+        assert self._office and self._proposals
+        self._office.cancel()
+        self._proposals.close(f"{self.name} is no longer the leader")
+        self._office = self._proposals = None
+        self._set_leading(False)
+
+    async def _hold_office(self, proposals: Proposals) -> None:
+        """Commits the barrier entry, and from then on whatever bulk work and retention the state has left to do."""
+        command: Command | None = Continue()
+        while True:
+            try:
+                if command is not None:
+                    await proposals.add(Call(command))
+                self._set_leading(True)
+                command = await self._next_chore()
+            except Unavailable:
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _next_chore(self) -> Command | None:
+        self._work.clear()
+        if self.state.has_work:
+            return Continue()
+        try:
+            async with asyncio.timeout(HOUSEKEEPING_SECONDS):
+                await self._work.wait()
+        except TimeoutError:
+            return Purge(self.wall() - self.state.config.cluster.retention)
+        return None

@@ -1,0 +1,218 @@
+"""A cluster on this machine: three controllers and some workers, each a background process with a folder of its own.
+
+`cluster.toml` keeps the ports and `ca/` the authority, so a node whose folder was deleted can be equipped again. It
+then comes back with an empty disk: founding stores are written once, before `cluster.toml` exists.
+"""
+
+import getpass
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+import tomli_w
+
+from hasched.datadir import running_pid, write_file
+from hasched.model.errors import Invalid
+from hasched.settings import read_settings, read_toml
+
+CONTROLLERS = ("c1", "c2", "c3")
+MAX_WORKERS = 256
+HOST = "127.0.0.1"
+# Below the range from which the kernel gives out source ports, so that a stopped node's port stays free.
+FREE_PORTS = range(15000, 32000)
+LOG_FILE = "log"
+LOG_ROTATE_BYTES = 16 * 2**20
+STOP_SECONDS = 20.0
+PORT_SECONDS = 4.0
+LOCAL_CERTIFICATE_DAYS = 20 * 365
+
+
+class Layout(msgspec.Struct, frozen=True):
+    cluster_id: str
+    ports: dict[str, tuple[int, int, int]]
+    """API, raft and link, for each controller."""
+    workers: int = 1
+    cpus: int = 0
+    gpus: int = 0
+
+
+class LocalCluster:
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self.folder = folder
+        self.layout = layout
+
+    @classmethod
+    def open(cls, folder: Path) -> "LocalCluster | None":
+        path = folder / "cluster.toml"
+        return cls(folder, read_settings(Layout, path)) if path.exists() else None
+
+    @classmethod
+    def found(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
+        from hasched.authority import Authority
+        from hasched.founding import first_state, found_member, new_cluster_id, write_client_file
+
+        state, secret = first_state(getpass.getuser(), config_text, config_name)
+        ports = _choose_ports(first_port, 3 * len(CONTROLLERS))
+        cluster = cls(
+            folder, Layout(new_cluster_id(), {name: (next(ports), next(ports), next(ports)) for name in CONTROLLERS})
+        )
+        unfinished = folder / "founding"
+        for name in (*CONTROLLERS, "ca"):
+            if unfinished.exists():
+                shutil.rmtree(folder / name, ignore_errors=True)
+            elif (folder / name).exists():
+                raise Invalid(f"{folder} holds {name} but no cluster.toml; choose an empty folder with --dir")
+        unfinished.touch()
+        (folder / "ca").mkdir(mode=0o700)
+        Authority.create().save(folder / "ca")
+        for name in CONTROLLERS:
+            (folder / name).mkdir(mode=0o700)
+            found_member(folder / name, cluster.layout.cluster_id, state)
+        write_client_file(folder / "client.toml", cluster.endpoints, secret)
+        cluster.save()
+        unfinished.unlink()
+        return cluster
+
+    @property
+    def workers(self) -> list[str]:
+        return [f"w{number}" for number in range(1, self.layout.workers + 1)]
+
+    @property
+    def nodes(self) -> list[str]:
+        return [*CONTROLLERS, *self.workers]
+
+    @property
+    def endpoints(self) -> list[str]:
+        return [f"http://{HOST}:{ports[0]}" for ports in self.layout.ports.values()]
+
+    def save(self) -> None:
+        write_file(self.folder / "cluster.toml", tomli_w.dumps(msgspec.to_builtins(self.layout)))
+
+    def pid(self, name: str) -> int | None:
+        return running_pid(self.folder / name)
+
+    def resize(self, workers: int | None, cpus: int | None, gpus: int | None) -> None:
+        """A worker that is running takes up a new offer at its next start."""
+        if workers is not None and (surplus := [name for name in self.workers[workers:] if self.pid(name)]):
+            raise Invalid(f"{', '.join(surplus)} must stop before the cluster can shrink; run `hasched down` first")
+        given = {"workers": workers, "cpus": cpus, "gpus": gpus}
+        self.layout = msgspec.structs.replace(self.layout, **{k: v for k, v in given.items() if v is not None})
+        self.save()
+        if cpus is not None or gpus is not None:
+            for name in self.workers:
+                path = self.folder / name / "worker.toml"
+                if path.exists():
+                    write_file(path, tomli_w.dumps(read_toml(path) | self._offer()))
+
+    def equip(self, name: str) -> None:
+        """Writes what a node's folder lacks, but for its data. Settings that are there are the user's to edit."""
+        from hasched.authority import Authority
+        from hasched.pki import CERT_FILE, Identity
+
+        folder = self.folder / name
+        folder.mkdir(mode=0o700, exist_ok=True)
+        who = Identity("controller" if name in CONTROLLERS else "worker", name)
+        if not (folder / CERT_FILE).exists():
+            Authority.load(self.folder / "ca").equip(folder, who, days=LOCAL_CERTIFICATE_DAYS)
+        if not (path := folder / f"{who.role}.toml").exists():
+            settings = self._controller_settings() if name in CONTROLLERS else self._worker_settings()
+            write_file(path, tomli_w.dumps({"name": name} | settings))
+
+    def wait_for_ports(self, name: str) -> None:
+        """A node that was just killed, or whose folder was just deleted, takes a moment to let go of them."""
+        deadline = time.monotonic() + PORT_SECONDS
+        while busy := [port for port in self.layout.ports.get(name, ()) if not _is_free(port)]:
+            if time.monotonic() > deadline:
+                raise Invalid(f"{name} needs port {busy[0]}, which another process is using; stop that process")
+            time.sleep(0.05)
+
+    def start(self, name: str) -> "subprocess.Popen[bytes]":
+        folder, log = self.folder / name, self.folder / name / LOG_FILE
+        if log.exists() and log.stat().st_size > LOG_ROTATE_BYTES:
+            log.replace(folder / f"{LOG_FILE}.1")
+        role = "controller" if name in CONTROLLERS else "worker"
+        with log.open("ab") as output:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "hasched", role, "--dir", str(folder)],
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def last_words(self, name: str) -> str:
+        lines = (self.folder / name / LOG_FILE).read_bytes()[-4096:].decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines else "it wrote nothing"
+
+    def stop(self) -> list[str]:
+        """Ends every process, running jobs too, and returns the nodes that were running."""
+        running = [name for name in self.nodes if self.pid(name)]
+        # Agents go before keepers, since an agent replaces a keeper that ends.
+        self.end([(name, "pid") for name in self.nodes])
+        self.end([(name, "keeper.pid") for name in self.workers])
+        return running
+
+    def end(self, locks: list[tuple[str, str]]) -> None:
+        def holders() -> list[int]:
+            return [pid for name, file in locks if (pid := running_pid(self.folder / name, file))]
+
+        for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+            for pid in holders():
+                with suppress(ProcessLookupError):
+                    for number in signals:
+                        os.kill(pid, number)
+            deadline = time.monotonic() + STOP_SECONDS
+            while holders() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        if left := holders():
+            raise Invalid(f"process {left[0]} does not end, even when killed")
+
+    def _controller_settings(self) -> dict[str, object]:
+        members = {
+            name: {"url": f"http://{HOST}:{api}", "raft": f"{HOST}:{raft}", "link": f"{HOST}:{link}"}
+            for name, (api, raft, link) in self.layout.ports.items()
+        }
+        return {"cluster_id": self.layout.cluster_id, "members": members}
+
+    def _worker_settings(self) -> dict[str, object]:
+        links = [f"{HOST}:{ports[2]}" for ports in self.layout.ports.values()]
+        return {"controllers": links, "run_as": "self", "address": HOST} | self._offer()
+
+    def _offer(self) -> dict[str, object]:
+        offer: dict[str, object] = {"cpus": self.layout.cpus} if self.layout.cpus else {}
+        if self.layout.gpus:
+            offer["gpus"] = [{"model": "made-up", "mem_mb": 16384} for _ in range(self.layout.gpus)]
+        return offer
+
+
+def _choose_ports(first: int | None, count: int) -> Iterator[int]:
+    if first is None:
+        free = (port for port in random.sample(FREE_PORTS, 1000) if _is_free(port))
+        return iter(list(islice(free, count)))
+    if not 0 < first <= 65536 - count:
+        raise Invalid(f"--port must be from 1 to {65536 - count}, as the cluster takes {count} ports from it up")
+    for port in range(first, first + count):
+        if not _is_free(port):
+            raise Invalid(f"port {port} is in use; give another --port, or none to have free ports chosen")
+    return iter(range(first, first + count))
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError:
+            return False
+        return True

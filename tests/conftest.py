@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cluster import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("shared"), "--workers", 2, "--cpus", 4, "--gpus", 2) as running:
+        yield running
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Two idle workers of 4 CPUs and 2 made-up GPUs, under the default config. Ended jobs of other tests remain.
+
+    A test may apply a config and leave jobs behind. It must undo anything else, such as a drain or a killed node.
+    """
+    version = shared_cluster.status()["config_version"]
+    yield shared_cluster
+    shared_cluster.cancel_all()
+    if shared_cluster.status()["config_version"] != version:
+        shared_cluster.apply_config("")
