@@ -4,12 +4,18 @@ A table is plain aligned text, the same on a terminal and in a pipe: one line fo
 off, and `-` in an empty cell so that columns can be counted.
 """
 
+from __future__ import annotations
+
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 
-from hasched.model.text import printable
+from hasched.model.text import printable, to_bytes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _MEASURED_ROWS = 2000
 """Column widths come from this many rows, so that a long listing starts at once and takes no memory."""
@@ -50,6 +56,39 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, hea
     for line in chain(first, lines):
         padded = (text + " " * (width - _width(text)) for text, width in zip(line, widths, strict=True))
         sys.stdout.write("  ".join(padded).rstrip() + "\n")
+
+
+def print_listing(
+    answer: dict[str, Any],
+    field: str,
+    headers: Sequence[str],
+    worded: Callable[[dict[str, Any]], dict[str, Any]],
+    as_json: bool,
+) -> None:
+    """The rows in `answer[field]`. A column shows the row's field of its name, unless `worded` gives one in its place."""
+    if as_json:
+        print_json(answer)
+    else:
+        rows = (row | worded(row) for row in answer[field])
+        print_table(headers, ([row[header] for header in headers] for row in rows))
+
+
+def print_outcome(answer: object, line: str, as_json: bool) -> int:
+    """Ends a command that has changed something."""
+    if as_json:
+        print_json(answer)
+    else:
+        print(printable(line))
+    return 0
+
+
+def print_text(text: str) -> None:
+    """A file's text: made safe on a terminal, and byte for byte anywhere else."""
+    if sys.stdout.isatty():
+        print("\n".join(printable(line.expandtabs()) for line in text.removesuffix("\n").split("\n")))
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(to_bytes(text))
 
 
 def print_fields(fields: Iterable[tuple[str, object]]) -> None:

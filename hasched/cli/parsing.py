@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable, Mapping
 from typing import NoReturn, TypeVar
 
+from hasched.client.jobs import STATES
+from hasched.compat.options import job_ref, whole
 from hasched.model.errors import Invalid, nearest
 from hasched.model.text import to_wire
 from hasched.model.units import parse_duration, parse_moment, parse_size
@@ -34,7 +36,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _examples(example: str) -> str:
-    return "example:\n" + "\n".join(f"  {line}" for line in example.replace("%", "%%").splitlines())
+    return "example:\n" + "\n".join(f"  {line}" for line in example.splitlines())
 
 
 def run_action(
@@ -69,17 +71,23 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-def count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 16 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
-
-
 def names(text: str) -> list[str]:
     """A comma-separated list."""
     return [to_wire(word.strip()) for word in text.split(",") if word.strip()]
 
 
+def _states(text: str) -> list[str]:
+    known = (*STATES, "active", "ended")
+    for word in names(text.lower()) or [text]:
+        if word not in known:
+            raise Invalid(f"{word!r} is not a state; {nearest(word, known)}")
+    return names(text.lower())
+
+
+states = typed(_states)
+job_id = typed(job_ref)
+count = typed(whole(1, 2**53))
+amount = typed(whole(0, 2**53))
 duration = typed(parse_duration)
 size = typed(parse_size)
 future_moment = typed(parse_moment)

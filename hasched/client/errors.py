@@ -4,6 +4,9 @@
 class ClientError(Exception):
     """The base of them all. The message names the cause and, where there is one, the mend."""
 
+    submitted: tuple[int, ...] = ()
+    """Where many jobs were submitted in batches: the ids of those that went before the failure."""
+
 
 class ConfigError(ClientError):
     """There is no usable client config, or the controller's certificate does not match it."""

@@ -121,7 +121,7 @@ class Transport:
         timeout: float | None = None,
         patience: float | None = None,
     ) -> Response:
-        """Like `json`, with the answer as it came. A `body` of bytes is sent as it is."""
+        """Like `json`, with the answer as it came. A `body` of bytes is JSON that is already encoded."""
         connection, response = self._perform(self._request(method, path, body, query, key, timeout), patience)
         self._release(connection)
         return response
@@ -179,12 +179,11 @@ class Transport:
             if key and not (key.isascii() and key.isprintable() and key == key.strip()):
                 raise Invalid(f"the request key {key!r} must be printable ASCII, with no space at either end")
             headers["Idempotency-Key"] = key or f"auto-{os.urandom(16).hex()}"
-        if isinstance(body, bytes):
-            headers["Content-Type"] = "application/octet-stream"
-        elif body is not None:
+        data = b""
+        if body is not None:
             headers["Content-Type"] = "application/json"
-            body = json.dumps(body, separators=(",", ":")).encode()
-        return _Request(method, path + _encode_query(query or {}), headers, body or b"", timeout)
+            data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
+        return _Request(method, path + _encode_query(query or {}), headers, data, timeout)
 
     def _perform(self, request: _Request, patience: float | None) -> tuple[Connection, Response]:
         patience = self.patience if patience is None else patience

@@ -1,0 +1,86 @@
+"""`whoami`, `token` and `audit`: who may do what, and what admins did."""
+
+from hasched.cli import views
+from hasched.cli.output import note, print_fields, print_json, print_listing, print_outcome
+from hasched.cli.parsing import Parser, count, duration, run_action
+from hasched.client.http import quote
+from hasched.client.jobs import Json, paged
+from hasched.client.submission import wire
+from hasched.client.transport import Transport
+from hasched.model.errors import Invalid
+
+_TOKEN_EXAMPLE = "hasched token create --user ada --expires 90d\nhasched token create --role join --vouch --expires 1h"
+
+
+def whoami(argv: list[str]) -> int:
+    args = Parser("whoami", "Show who the cluster takes you for.", "hasched whoami", json=True).parse_args(argv)
+    with Transport() as transport:
+        me = transport.json("GET", "/v1/whoami")
+    if args.json:
+        print_json(me)
+    else:
+        known = [(key, me[key]) for key in ("user", "role", "token")]
+        more = [("expires", views.moment(me["expires"])), ("vouched by", me["host"]), ("config", transport.config.source)]
+        print_fields(known + more)
+    return 0
+
+
+def token(argv: list[str]) -> int:
+    return run_action("token", {"create": _create, "list": _list, "revoke": _revoke}, argv, _TOKEN_EXAMPLE, "list")
+
+
+def _create(argv: list[str]) -> int:
+    """Make a token, and print it this once."""
+    parser = Parser("token create", "Make a token, and print it this once.", _TOKEN_EXAMPLE, json=True)
+    add = parser.add_argument
+    add("word", nargs="?", default="", metavar="USER", help="whose it is; by default yours")
+    add("-u", "--user", default="", help="the same")
+    add("--role", choices=("admin", "user", "viewer", "join"), default="user", help="a join token enrolls workers")
+    add("--join", dest="role", action="store_const", const="join", help="short for --role join")
+    add("--vouch", action="store_true", help="hosts that join with it may vouch for their users")
+    add("--expires", type=duration, metavar="DURATION", help="how long it lasts")
+    add("--note", default="", metavar="TEXT")
+    args = parser.parse_args(argv)
+    if args.vouch and args.role != "join":
+        raise Invalid("--vouch is for join tokens; add --role join")
+    body = {"user": args.user or args.word, "role": args.role, "lifetime": args.expires, "note": args.note}
+    with Transport() as transport:
+        made = transport.json("POST", "/v1/tokens", wire(body) | {"vouch": args.vouch})
+    if not args.json:
+        note(f"Token {made['id']} for {made['user']} ({made['role']}). It is not shown again.")
+    return print_outcome(made, made["secret"], args.json)
+
+
+def _list(argv: list[str]) -> int:
+    """List tokens, without their secrets."""
+
+    def row(each: Json) -> Json:
+        role = each["role"] + ("+vouch" if each["vouch"] else "")
+        return {"role": role, "created": views.moment(each["created"]), "expires": views.moment(each["expires"]) or "never"}
+
+    args = Parser("token list", "List tokens, without their secrets.", "hasched token list", json=True).parse_args(argv)
+    with Transport() as transport:
+        answer = transport.json("GET", "/v1/tokens")
+    print_listing(answer, "tokens", ("id", "user", "role", "created", "expires", "note"), row, args.json)
+    return 0
+
+
+def _revoke(argv: list[str]) -> int:
+    """End a token at once."""
+    parser = Parser("token revoke", "End a token at once.", "hasched token revoke 5f3a9c01", json=True)
+    parser.add_argument("id", metavar="ID", help="as 'hasched token list' shows it")
+    args = parser.parse_args(argv)
+    with Transport() as transport:
+        answer = transport.json("DELETE", f"/v1/tokens/{quote(args.id)}")
+    return print_outcome(answer, f"revoked: {args.id}", args.json)
+
+
+def audit(argv: list[str]) -> int:
+    parser = Parser("audit", "List what admins did, newest first.", "hasched audit --limit 20", json=True)
+    parser.add_argument("--limit", type=count, default=100, metavar="N", help="at most this many (default 100)")
+    args = parser.parse_args(argv)
+    with Transport() as transport:
+        answer = {"entries": list(paged(transport, "/v1/audit", {}, args.limit, "entries"))}
+    headers = ("time", "user", "action", "detail")
+    print_listing(answer, "entries", headers, lambda entry: {"time": views.moment(entry["time"])}, args.json)
+    return 0

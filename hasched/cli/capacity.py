@@ -1,0 +1,188 @@
+"""`queues`, `workers`, `limits`, `resources` and `reservation`: what the cluster has, and how much of it is in use."""
+
+from collections.abc import Callable, Sequence
+
+from hasched.cli import views
+from hasched.cli.output import cell, print_json, print_listing, print_outcome
+from hasched.cli.parsing import Parser, duration, future_moment, names, run_action, typed
+from hasched.client.http import quote
+from hasched.client.jobs import Json
+from hasched.client.submission import wire
+from hasched.client.transport import Transport
+from hasched.compat.options import host_list
+from hasched.model.errors import Invalid
+from hasched.model.units import format_size
+
+_hosts = typed(host_list)
+
+
+def _list(command: str, description: str, argv: list[str], row: Callable[[Json], Json], headers: Sequence[str]) -> int:
+    args = Parser(command, description, f"hasched {command}\nhasched {command} --json", json=True).parse_args(argv)
+    with Transport() as transport:
+        print_listing(transport.json("GET", f"/v1/{command}"), command, headers, row, args.json)
+    return 0
+
+
+def queues(argv: list[str]) -> int:
+    def row(queue: Json) -> Json:
+        return {
+            "name": queue["name"] + ("*" if queue["default"] else ""),
+            "state": "open" if queue["open"] else "closed",
+            "default_time": views.duration(queue["default_time"]),
+            "max_time": views.duration(queue["max_time"]),
+            "tasks": f"{queue['min_tasks']}-{queue['max_tasks'] or ''}",
+            "hosts": queue["hosts"] or "all",
+            "users": queue["users"] or "all",
+        } | {state: queue["jobs"].get(state, 0) for state in states}
+
+    states = ("pending", "held", "running", "suspended")
+    headers = ("name", "state", "priority", *states, "default_time", "max_time", "tasks", "hosts", "users", "description")
+    return _list("queues", "List the queues with their jobs and bounds. The default one has a *.", argv, row, headers)
+
+
+def limits(argv: list[str]) -> int:
+    def row(use: Json) -> Json:
+        amount: Callable[[float], str] = format_size if use["resource"] == "mem" else cell
+        return {
+            "for": [f"{dimension}={name}" for dimension, name in use["instance"].items()] or "all",
+            "used": amount(use["used"]),
+            "cap": amount(use["cap"]) + (f"({use['percent']:g}%)" if use["percent"] else ""),
+        }
+
+    return _list("limits", "Show each limit's counters against their caps.", argv, row, ("limit", "for", "resource", "used", "cap"))
+
+
+def resources(argv: list[str]) -> int:
+    def row(resource: Json) -> Json:
+        sized = [key for key in ("used", "total") if resource["name"] == "mem" and resource[key] is not None]
+        return {key: format_size(resource[key]) for key in sized}
+
+    headers = ("name", "kind", "scope", "used", "total", "description")
+    return _list("resources", "Show the resources that jobs can ask for, and their use.", argv, row, headers)
+
+
+def workers(argv: list[str]) -> int:
+    actions = {"list": _list_workers, "drain": _drain, "resume": _resume, "remove": _remove, "revoke": _revoke}
+    return run_action("workers", actions, argv, "hasched workers\nhasched workers drain n07 --reason 'bad fan'", "list")
+
+
+def _list_workers(argv: list[str]) -> int:
+    """List the workers, with what they offer and what is in use."""
+
+    def row(worker: Json) -> Json:
+        used = worker["used_resources"]
+        return {
+            "cpus": f"{worker['used_cpus']}/{worker['cpus']}",
+            "mem": f"{format_size(worker['used_mem_mb'])}/{format_size(worker['mem_mb'])}",
+            "gpus": f"{worker['used_gpus']}/{len(worker['gpus'])}" if worker["gpus"] else "",
+            "resources": [f"{name}={used.get(name, 0):g}/{total:g}" for name, total in worker["resources"].items()],
+            "note": worker["drain"] and worker["drain"] + (f" ({worker['drained_by']})" if worker["drained_by"] else ""),
+        }
+
+    headers = ("name", "state", "jobs", "cpus", "mem", "gpus", "resources", "tags", "isolation", "version", "note")
+    return _list("workers", "List the workers. Amounts are used/offered.", argv, row, headers)
+
+
+def _drain(argv: list[str]) -> int:
+    """Give workers no new jobs; running ones go on."""
+    parser = _hosts_parser("drain", _drain.__doc__, "n[01-04] --reason 'new disks'")
+    parser.add_argument("--reason", default="drained by hand", metavar="TEXT")
+    args = parser.parse_intermixed_args(argv)
+    return _set_drain("drain", args.hosts, args.reason, args.json)
+
+
+def _resume(argv: list[str]) -> int:
+    """Let drained workers take jobs again."""
+    args = _hosts_parser("resume", _resume.__doc__, "n[01-04]").parse_intermixed_args(argv)
+    return _set_drain("resume", args.hosts, "", args.json)
+
+
+def _hosts_parser(action: str, description: str | None, example: str) -> Parser:
+    parser = Parser(f"workers {action}", description or "", f"hasched workers {action} {example}", json=True)
+    parser.add_argument("hosts", nargs="+", type=_hosts, metavar="WORKER", help="names, like n07 or n[01-04]")
+    return parser
+
+
+def _set_drain(action: str, hosts: list[list[str]], reason: str, as_json: bool) -> int:
+    body = {"names": [name for word in hosts for name in word], "reason": reason}
+    with Transport() as transport:
+        answer = transport.json("POST", f"/v1/workers/{action}", wire(body))
+    return print_outcome(answer, f"{'draining' if reason else 'resumed'}: {', '.join(answer['names'])}", as_json)
+
+
+def _remove(argv: list[str]) -> int:
+    """Forget workers that are gone for good."""
+    args = _hosts_parser("remove", _remove.__doc__, "n07").parse_intermixed_args(argv)
+    return _each_worker("DELETE", "", "removed", args.hosts, args.json)
+
+
+def _revoke(argv: list[str]) -> int:
+    """Refuse workers' certificates from now on."""
+    args = _hosts_parser("revoke", _revoke.__doc__, "n07").parse_intermixed_args(argv)
+    return _each_worker("POST", "/revoke", "revoked", args.hosts, args.json)
+
+
+def _each_worker(method: str, tail: str, done: str, hosts: list[list[str]], as_json: bool) -> int:
+    every = [name for word in hosts for name in word]
+    with Transport() as transport:
+        for name in every:
+            transport.json(method, f"/v1/workers/{quote(name)}{tail}")
+            if not as_json:
+                print(f"{done}: {cell(name)}")
+    if as_json:
+        print_json({"names": every})
+    return 0
+
+
+def reservation(argv: list[str]) -> int:
+    actions = {"list": _list_reservations, "create": _create_reservation, "delete": _delete_reservation}
+    example = "hasched reservation create --start 'tomorrow 8:00' --duration 4h --hosts 'n[01-08]'"
+    return run_action("reservation", actions, argv, example, "list")
+
+
+def _list_reservations(argv: list[str]) -> int:
+    """List the reservations."""
+
+    def row(each: Json) -> Json:
+        return {"start": views.moment(each["start"]), "end": views.moment(each["end"]), "users": each["users"] or "nobody"}
+
+    args = Parser("reservation list", "List the reservations.", "hasched reservation list", json=True).parse_args(argv)
+    with Transport() as transport:
+        answer = transport.json("GET", "/v1/reservations")
+    print_listing(answer, "reservations", ("name", "start", "end", "users", "created_by", "hosts"), row, args.json)
+    return 0
+
+
+def _create_reservation(argv: list[str]) -> int:
+    """Set hosts aside, and print the reservation's name."""
+    parser = Parser(
+        "reservation create",
+        "Set hosts aside, and print the reservation's name. Other jobs start there only if they end in time.",
+        "hasched reservation create --start 'tomorrow 8:00' --duration 4h --hosts 'n[01-08]'\n"
+        "hasched reservation create course --duration 2h --hosts gpu1 --users ada,bo",
+        json=True,
+    )
+    add = parser.add_argument
+    add("word", nargs="?", default="", metavar="NAME", help="made up unless given")
+    add("--name", default="", help="the same")
+    add("--start", type=future_moment, metavar="TIME", help="by default now")
+    add("--duration", type=duration, required=True)
+    add("--hosts", type=_hosts, action="extend", required=True, help="names, groups or patterns; '*' is all")
+    add("--users", type=names, action="extend", default=[], help="who may use it; nobody, for maintenance")
+    args = parser.parse_args(argv)
+    if not args.duration:
+        raise Invalid("--duration must be above zero")
+    body = {key: getattr(args, key) for key in ("start", "duration", "hosts", "users")} | {"name": args.name or args.word}
+    with Transport() as transport:
+        answer = transport.json("POST", "/v1/reservations", wire(body))
+    return print_outcome(answer, answer["name"], args.json)
+
+
+def _delete_reservation(argv: list[str]) -> int:
+    """End a reservation."""
+    parser = Parser("reservation delete", "End a reservation.", "hasched reservation delete course", json=True)
+    parser.add_argument("name", metavar="NAME")
+    args = parser.parse_args(argv)
+    with Transport() as transport:
+        answer = transport.json("DELETE", f"/v1/reservations/{quote(args.name)}")
+    return print_outcome(answer, f"deleted: {args.name}", args.json)

@@ -1,0 +1,118 @@
+"""`config`: the cluster's replicated, versioned config. The cluster parses it, since it alone knows its plugins."""
+
+import sys
+
+from hasched.cli import views
+from hasched.cli.output import print_json, print_listing, print_text, warn
+from hasched.cli.parsing import Parser, amount, run_action
+from hasched.client.errors import ConfigError, Refused
+from hasched.client.jobs import Json
+from hasched.client.transport import Transport
+from hasched.model.errors import Invalid
+from hasched.model.text import decode_file, to_wire
+
+_MAX_BYTES = 1 << 20
+
+
+def main(argv: list[str]) -> int:
+    actions = {"check": _check, "apply": _apply, "show": _show, "history": _history, "rollback": _rollback}
+    return run_action("config", actions, argv, "hasched config show > cluster.toml\nhasched config apply cluster.toml")
+
+
+def _check(argv: list[str]) -> int:
+    """Check a file, and show what applying it would change."""
+    parser = Parser("config check", _check.__doc__ or "", "hasched config check cluster.toml", json=True)
+    parser.add_argument("file", metavar="FILE", help="TOML; - is standard input")
+    args = parser.parse_args(argv)
+    text = _read(args.file)
+    try:
+        result = _send(args.file, "POST", "/v1/config/check", {"text": text}, key="")
+    except ConfigError as error:
+        from hasched.model.configfile import parse_config
+
+        parse_config(text)
+        result = {"version": None, "changed": None, "diff": [], "warnings": [f"only the file was checked: {error}"]}
+    return _report(result, f"{args.file} is valid" + (", and changes nothing" if result["changed"] is False else ""), args.json)
+
+
+def _apply(argv: list[str]) -> int:
+    """Make a file the cluster's config, and show the difference."""
+    parser = Parser("config apply", _apply.__doc__ or "", "hasched config apply cluster.toml --note 'gpu queue'", json=True)
+    parser.add_argument("file", metavar="FILE", help="TOML; - is standard input")
+    parser.add_argument("--note", type=to_wire, default="", metavar="TEXT", help="kept in the history")
+    parser.add_argument("--if-version", type=amount, metavar="N", help="only if this version is still the current one")
+    args = parser.parse_args(argv)
+    result = _send(args.file, "PUT", "/v1/config", {"text": _read(args.file), "note": args.note, "expected": args.if_version})
+    return _report(result, _now_current(result), args.json)
+
+
+def _show(argv: list[str]) -> int:
+    """Print the config as TOML."""
+    parser = Parser("config show", _show.__doc__ or "", "hasched config show --version 3", json=True)
+    parser.add_argument("--version", type=amount, metavar="N", help="an earlier one")
+    args = parser.parse_args(argv)
+    with Transport() as transport:
+        view = transport.json("GET", "/v1/config", query={"version": args.version})
+    if args.json:
+        print_json(view)
+    else:
+        print_text(view["text"])
+    return 0
+
+
+def _history(argv: list[str]) -> int:
+    """List the versions."""
+    args = Parser("config history", _history.__doc__ or "", "hasched config history", json=True).parse_args(argv)
+    with Transport() as transport:
+        answer = transport.json("GET", "/v1/config/history")
+    headers = ("version", "time", "user", "note")
+    print_listing(answer, "versions", headers, lambda version: {"time": views.moment(version["time"])}, args.json)
+    return 0
+
+
+def _rollback(argv: list[str]) -> int:
+    """Apply an earlier version again, as a new one."""
+    parser = Parser("config rollback", _rollback.__doc__ or "", "hasched config rollback 3", json=True)
+    parser.add_argument("version", nargs="?", type=amount, metavar="VERSION", help="by default the one before this")
+    parser.add_argument("--note", type=to_wire, default="", metavar="TEXT", help="kept in the history")
+    args = parser.parse_args(argv)
+    with Transport() as transport:
+        result = transport.json("POST", "/v1/config/rollback", {"version": args.version, "note": args.note})
+    return _report(result, _now_current(result), args.json)
+
+
+def _read(path: str) -> str:
+    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise Invalid(f"{path} is larger than the {_MAX_BYTES >> 20} MiB that a config may be")
+    text = decode_file(data, path)
+    # What `config show > FILE` leaves when it fails would otherwise wipe every queue and limit.
+    if not text.strip():
+        raise Invalid(f"{path} is empty; for the default config, give a file that holds just a comment")
+    return text
+
+
+def _send(file: str, method: str, path: str, body: Json, key: str | None = None) -> Json:
+    with Transport() as transport:
+        try:
+            result: Json = transport.json(method, path, body, key=key)
+        except Refused as error:
+            if error.status != 400:
+                raise
+            raise Invalid(f"{file}: {error}") from None
+    return result
+
+
+def _now_current(result: Json) -> str:
+    return f"applied as version {result['version']}" if result["changed"] else f"no change from version {result['version']}"
+
+
+def _report(result: Json, verdict: str, as_json: bool) -> int:
+    for warning in result["warnings"]:
+        warn(warning)
+    if as_json:
+        print_json(result)
+    else:
+        print_text("\n".join([*result["diff"], to_wire(verdict), ""]))
+    return 0

@@ -1,0 +1,127 @@
+"""`cancel`, `hold`, `release`, `requeue`, `suspend`, `resume` and `signal`: one action on the jobs that match.
+
+A name, a queue or a state selects only the caller's own jobs, an admin's too, unless `--user` or `--all-users` says
+otherwise: a slip of the hand must not end other people's work.
+"""
+
+import argparse
+from contextlib import suppress
+
+from hasched.cli.output import note, print_json
+from hasched.cli.parsing import Parser, job_id, states, typed
+from hasched.client import jobs
+from hasched.client.errors import ClientError
+from hasched.client.jobs import Json
+from hasched.client.transport import Transport
+from hasched.model.errors import Invalid
+from hasched.model.text import to_wire
+from hasched.model.units import parse_signal
+
+_LINGER = 2.0
+_DONE = {
+    "cancel": "cancelled",
+    "hold": "held",
+    "release": "released",
+    "requeue": "requeued",
+    "suspend": "suspended",
+    "resume": "resumed",
+    "signal": "signalled",
+}
+
+
+def cancel(argv: list[str]) -> int:
+    parser = _parser("cancel", "End jobs. A running one gets TERM, then KILL after the cluster's grace period.")
+    parser.add_argument("--no-wait", action="store_true", help="do not wait a moment for running jobs to be gone")
+    args = parser.parse_intermixed_args(argv)
+    return _act("cancel", args, linger=not args.no_wait)
+
+
+def hold(argv: list[str]) -> int:
+    return _plain("hold", "Keep waiting jobs from starting.", argv)
+
+
+def release(argv: list[str]) -> int:
+    return _plain("release", "Let held jobs start.", argv)
+
+
+def requeue(argv: list[str]) -> int:
+    return _plain("requeue", "Give running or ended jobs a new attempt. A running one is stopped first.", argv)
+
+
+def suspend(argv: list[str]) -> int:
+    return _plain("suspend", "Pause running jobs. They free their CPUs, and keep their memory and cards.", argv)
+
+
+def resume(argv: list[str]) -> int:
+    return _plain("resume", "Continue suspended jobs, once their CPUs are free.", argv)
+
+
+def signal(argv: list[str]) -> int:
+    parser = _parser("signal", "Send a signal to running jobs.", "USR1 ")
+    parser.add_argument("-s", "--signal", type=typed(parse_signal), help="in place of the first word; may be a number")
+    parser.add_argument("--to", choices=("all", "main", "steps"), default="all", help="which of the job's processes")
+    named = next((word for word in argv[:1] if word[:1].isalpha()), None)
+    args = parser.parse_intermixed_args(["--signal", *argv] if named else argv)
+    if not args.signal:
+        raise Invalid("name the signal first, like 'hasched signal USR1 42'")
+    return _act("signal", args, {"signal": args.signal, "to": args.to})
+
+
+def _plain(action: str, description: str, argv: list[str]) -> int:
+    return _act(action, _parser(action, description).parse_intermixed_args(argv))
+
+
+def _parser(action: str, description: str, first: str = "") -> Parser:
+    example = f"hasched {action} {first}42 43_7\nhasched {action} {first}--name sweep --queue gpu"
+    parser = Parser(action, f"{description}\nA job must meet every condition given.", example, json=True)
+    add = parser.add_argument
+    add("ids", nargs="*", type=job_id, metavar="ID", help="a job, a whole array, or ID_INDEX for one element")
+    add("--name", type=_word, help="your jobs of this name")
+    add("-q", "--queue", type=_word, help="your jobs in this queue")
+    add("--state", type=states, action="extend", metavar="STATES", help="your jobs in these states")
+    whose = parser.add_mutually_exclusive_group().add_argument
+    whose("-u", "--user", type=_word, help="this user's jobs")
+    whose("--mine", "--all", action="store_true", help="all your jobs")
+    whose("--all-users", action="store_true", help="everybody's jobs (admins)")
+    return parser
+
+
+def _word(text: str) -> str:
+    """An unset shell variable must not widen the selection."""
+    if not text:
+        raise argparse.ArgumentTypeError("the value is empty")
+    return to_wire(text)
+
+
+def _selector(transport: Transport, args: argparse.Namespace) -> Json:
+    groups = {"active": jobs.WAITING + jobs.LIVE, "ended": jobs.ENDED}
+    chosen = [state for word in args.state or () for state in groups.get(word, (word,))]
+    user = args.user
+    if args.mine or not (args.ids or args.user or args.all_users):
+        user = transport.json("GET", "/v1/whoami")["user"]
+    selector = {"user": user, "name": args.name, "queue": args.queue, "states": chosen, "all": args.all_users}
+    return {key: value for key, value in selector.items() if value}
+
+
+def _act(action: str, args: argparse.Namespace, extra: Json | None = None, linger: bool = False) -> int:
+    if not any((args.ids, args.name, args.queue, args.state, args.user, args.mine, args.all_users)):
+        raise Invalid(f"say which jobs: give ids, --name, --queue, --user or --mine (see 'hasched {action} --help')")
+    result: Json = {"ids": [], "count": 0, "skipped": {}}
+    with Transport() as transport:
+        selector = _selector(transport, args) | (extra or {})
+        for start in range(0, len(args.ids) or 1, jobs.MAX_IDS):
+            answer = transport.json("POST", f"/v1/jobs/{action}", selector | {"ids": args.ids[start : start + jobs.MAX_IDS]})
+            result["ids"] += answer["ids"]
+            result["count"] += answer["count"]
+            result["skipped"] |= answer["skipped"]
+        if linger and result["ids"]:
+            with suppress(ClientError):  # The order is in the log, whatever becomes of this look at its effect.
+                if not jobs.poll(transport, result["ids"][: jobs.MAX_IDS], _LINGER, _LINGER)["finished"]:
+                    note("Some are still being stopped; 'hasched wait' waits for them.")
+    if args.json:
+        print_json(result)
+    elif not args.ids:
+        print(f"{result['count']} {'job' if result['count'] == 1 else 'jobs'} {_DONE[action]}")
+    for job, reason in result["skipped"].items():
+        note(f"hasched: job {job} was not {_DONE[action]}: {reason}")
+    return 1 if result["skipped"] else 0

@@ -1,0 +1,174 @@
+"""`jobs` and `history`: listings that print as their pages arrive, however long they are."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+from hasched.cli import views
+from hasched.cli.output import note, print_csv, print_table
+from hasched.cli.parsing import Parser, count, job_id, names, past_moment, states
+from hasched.client.jobs import Json, paged
+from hasched.client.transport import Transport
+from hasched.model.text import to_wire
+from hasched.model.units import format_moment, format_size
+
+Columns = dict[str, Callable[[Json], object]]
+
+_HISTORY_ROWS = 100
+_IDS_IN_A_QUERY = 300
+_WHO: Columns = {
+    "id": views.label,
+    "name": lambda job: job["name"],
+    "user": lambda job: job["user"],
+    "queue": lambda job: job["queue"],
+    "state": views.state,
+}
+_JOBS: Columns = _WHO | {
+    "cpus": lambda job: job["cpus"],
+    "gpus": lambda job: job["gpus"] or None,
+    "time": lambda job: views.duration(job["elapsed"]) if job["started"] else "",
+    "limit": lambda job: views.duration(job["time_limit"]),
+    "hosts": views.hosts,
+    "note": lambda job: _note(job),
+}
+_HISTORY: Columns = _WHO | {
+    "exit": lambda job: job["exit_code"],
+    "ended": lambda job: views.moment(job["ended"]).replace(" ", "T"),
+    "time": lambda job: views.duration(job["elapsed"]) if job["started"] else "",
+    "cpus": lambda job: job["cpus"],
+    "peak_mem": lambda job: format_size(job["peak_mem_mb"]) if job["peak_mem_mb"] else "",
+    "hosts": views.hosts,
+    "note": lambda job: _note(job),
+}
+_CSV_FIELDS = (
+    *("id", "label", "name", "user", "queue", "project", "state", "exit_code", "signal", "attempt"),
+    *("submitted", "started", "ended", "elapsed", "time_limit", "tasks", "cpus", "mem_mb", "gpus"),
+    *("peak_mem_mb", "cpu_seconds", "hosts", "reason", "comment"),
+)
+
+
+def jobs(argv: list[str]) -> int:
+    parser = _parser(
+        "jobs",
+        "List the jobs that have not ended, oldest first. An array is one row.",
+        "hasched jobs --mine\nhasched jobs --all --name train --json",
+    )
+    parser.add_argument("-a", "--all", action="store_true", help="ended jobs too")
+    parser.add_argument("--limit", type=count, metavar="N", help="at most this many rows")
+    args = parser.parse_intermixed_args(argv)
+    everything = args.all or args.ids or args.since or args.until
+    with Transport() as transport:
+        query = _query(transport, args) | {"reasons": not args.quiet}
+        query["state"] = args.state or (None if everything else "active")
+        shown = _print(_rows(transport, "/v1/jobs", query, args, args.limit), _JOBS, args)
+    return _report_missing(args.ids, shown) if not any(value for key, value in query.items() if key != "reasons") else 0
+
+
+def history(argv: list[str]) -> int:
+    parser = _parser(
+        "history",
+        f"List ended jobs, newest first. A table shows the last {_HISTORY_ROWS}; JSON and CSV hold all.",
+        "hasched history --state failed,timeout --since 2d\nhasched history --user ada --csv > jobs.csv",
+    )
+    parser.add_argument("-a", "--all", action="store_true", help="every row, in a table too")
+    parser.add_argument("--limit", type=count, metavar="N", help="at most this many rows")
+    args = parser.parse_intermixed_args(argv)
+    bounded = not (args.limit or args.all or args.json or args.csv or args.quiet)
+    with Transport() as transport:
+        query = _query(transport, args) | {"state": args.state, "order": "desc"}
+        shown = _print(_rows(transport, "/v1/history", query, args, _HISTORY_ROWS if bounded else args.limit), _HISTORY, args)
+    if bounded and len(shown) >= _HISTORY_ROWS:
+        note(f"These are the last {_HISTORY_ROWS}; --all shows every one.")
+    return 0
+
+
+def _parser(command: str, description: str, example: str) -> Parser:
+    parser = Parser(command, description, example)
+    add = parser.add_argument
+    add("ids", nargs="*", type=job_id, metavar="ID", help="only these jobs")
+    add("-s", "--state", type=states, action="extend", metavar="STATES", help="also 'active' and 'ended'")
+    add("-u", "--user", type=names, action="extend", metavar="USERS")
+    add("--mine", action="store_true", help="your own jobs")
+    add("-q", "--queue", type=names, action="extend", metavar="QUEUES")
+    add("-P", "--project", type=names, action="extend", metavar="PROJECTS")
+    add("--name", type=to_wire, help="jobs of exactly this name")
+    add("--host", type=to_wire, help="jobs that run or ran there")
+    add("--search", type=to_wire, metavar="TEXT", help="part of the name, user, queue or project")
+    add("--since", "--from", type=past_moment, metavar="TIME", help="not ended by then, like 2d or 2031-05-04")
+    add("--until", "--to", type=past_moment, metavar="TIME", help="submitted by then")
+    add("--expand", action="store_true", help="a row for each element of an array")
+    add("--no-header", action="store_true", help="leave out the table's first line")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--json", action="store_true", help="print JSON")
+    form("--csv", action="store_true", help="print CSV")
+    form("--quiet", action="store_true", help="print only the ids")
+    return parser
+
+
+def _query(transport: Transport, args: argparse.Namespace) -> dict[str, object]:
+    query = {key: getattr(args, key) for key in ("queue", "project", "name", "host", "search", "since", "until", "expand")}
+    me = [transport.json("GET", "/v1/whoami")["user"]] if args.mine else []
+    return query | {"user": (args.user or []) + me}
+
+
+def _rows(
+    transport: Transport, path: str, query: dict[str, object], args: argparse.Namespace, limit: int | None
+) -> Iterator[Json]:
+    """Many ids go in several requests, since a request line is bounded."""
+    for start in range(0, len(args.ids) or 1, _IDS_IN_A_QUERY):
+        for row in paged(transport, path, query | {"ids": args.ids[start : start + _IDS_IN_A_QUERY]}, limit):
+            limit = limit and limit - 1
+            yield row
+
+
+def _print(rows: Iterator[Json], columns: Columns, args: argparse.Namespace) -> set[str]:
+    """Returns the ids and labels of the first rows, and of all where jobs were named."""
+    shown: set[str] = set()
+    # Nothing is printed until the cluster has answered, so a failure never looks like an empty list.
+    first = next(rows, None)
+
+    def noted() -> Iterator[Json]:
+        row = first
+        while row is not None:
+            if args.ids or len(shown) < _HISTORY_ROWS:
+                shown.update([str(row["id"]), row["label"]] if args.ids else [row["label"]])
+            yield row
+            row = next(rows, None)
+
+    if args.json:
+        _print_json_rows(noted())
+    elif args.csv:
+        print_csv(_CSV_FIELDS, ([_csv_value(job, key) for key in _CSV_FIELDS] for job in noted()))
+    elif args.quiet:
+        sys.stdout.writelines(f"{job['id']}\n" for job in noted())
+    else:
+        table = ([column(job) for column in columns.values()] for job in noted())
+        print_table(list(columns), table, header=not args.no_header)
+    return shown
+
+
+def _print_json_rows(rows: Iterable[Json]) -> None:
+    sys.stdout.write('{"jobs": [')
+    for number, row in enumerate(rows):
+        sys.stdout.write((",\n" if number else "\n") + json.dumps(row))
+    sys.stdout.write("\n]}\n")
+
+
+def _report_missing(ids: list[int | str], shown: set[str]) -> int:
+    missing = [str(job) for job in ids if str(job) not in shown]
+    if missing:
+        note(f"hasched: there is no job {', '.join(missing)}")
+    return 1 if missing else 0
+
+
+def _note(job: Json) -> str:
+    return "; ".join(filter(None, [views.counts(job["array"]["counts"]) if job["array"] else "", job["reason"]]))
+
+
+def _csv_value(job: Json, key: str) -> object:
+    if key == "hosts":
+        return " ".join(share["host"] for share in job["allocation"])
+    if key in ("submitted", "started", "ended"):
+        return job[key] and format_moment(job[key], zone=True)
+    return round(job[key], 3) if isinstance(job[key], float) else job[key]

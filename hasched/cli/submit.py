@@ -1,0 +1,185 @@
+"""`submit`, `run` and `update`: the commands that take job options.
+
+People call `submit` in loops, so it imports only what it needs, and reads its options by the table that also reads
+`#HASCHED` lines rather than with argparse.
+"""
+
+import os
+import sys
+
+from hasched.cli.output import note, print_json, warn
+from hasched.client.errors import ConfigError, Unavailable
+from hasched.client.submission import complete, job_path, resolve_elements, send, surroundings, wire
+from hasched.client.transport import Transport
+from hasched.compat.native import NATIVE, SECTIONS, SUBMISSION
+from hasched.compat.options import Dialect, Layer, Option, Settings, fixed, job_ref
+from hasched.compat.spec import translate
+from hasched.model.errors import Invalid
+
+_HELP = Option("-h --help", "show this help", fixed(help=True))
+_JSON = Option("--json", "print JSON", fixed(json=True))
+_WAIT = Option("--wait", "wait for the job, and exit 0 only if it ends done", fixed(wait=True))
+_PTY = Option("--pty", "give the command a terminal", fixed(pty=True))
+
+_SUBMIT_HELP = """usage: hasched submit [OPTIONS] (SCRIPT [ARG...] | -- COMMAND [ARG...])
+
+Submit a job and print its id. It runs in this folder, with this environment.
+A script is copied now, and may set options in #HASCHED, #SBATCH or #BSUB lines; the command line wins.
+The script - is read from standard input.
+{options}
+example:
+  hasched submit -c 4 --mem 8G -t 2h train.sh
+  hasched submit --array 1-100%10 -- sh -c 'echo $HASCHED_ARRAY_INDEX'"""
+_RUN_HELP = """usage: hasched run [OPTIONS] -- COMMAND [ARG...]
+
+Run a command as a job, show its output, and exit with its code. Ctrl-C cancels it.
+{options}
+example:
+  hasched run -n 4 --launch each -- hostname
+  hasched run --gpus 1 --pty -- bash"""
+_UPDATE_HELP = """usage: hasched update ID OPTIONS
+
+Change what a waiting job asks for. Of a running job, only the time limit and the labels can change.
+{options}
+example:
+  hasched update 42 -t 4h -q long"""
+
+
+def submit(argv: list[str]) -> int:
+    extra = [*SUBMISSION, _WAIT, _JSON, _HELP]
+    dialect, line = NATIVE.extended(*extra), Layer()
+    words = _scan("submit", dialect, argv, line)
+    if line.settings.get("help"):
+        return _print_help(_SUBMIT_HELP, extra)
+    if not words:
+        raise Invalid("nothing to submit: give a script, or a command after -- (see 'hasched submit --help')")
+    layers = [Layer({"command": words})] if line.separated else _script_layers(words, dialect)
+    spec, switches = _understand([*layers, line])
+    if switches.get("dry_run"):
+        return _dry_run(spec, switches)
+    with Transport() as transport:
+        ids, warnings = _send(transport, spec, switches)
+        if switches.get("json"):
+            print_json({"id": ids[0], "ids": ids, "warnings": warnings})
+        else:
+            print(ids[0])
+        if not switches.get("wait"):
+            return 0
+        from hasched.cli.wait import wait_for
+
+        sys.stdout.flush()
+        return wait_for(transport, ids)
+
+
+def run(argv: list[str]) -> int:
+    extra = [_PTY, *SUBMISSION, _HELP]
+    line = Layer()
+    words = _scan("run", NATIVE.extended(*extra), argv, line)
+    if line.settings.get("help"):
+        return _print_help(_RUN_HELP, extra)
+    if not words:
+        raise Invalid("nothing to run: give a command after -- (see 'hasched run --help')")
+    if "array" in line.settings:
+        raise Invalid("run shows the output of one job; for an array use 'hasched submit --wait'")
+    spec, switches = _understand([Layer({"command": words}), line])
+    if switches.get("pty"):
+        spec["interactive"] = "pty"
+    if switches.get("dry_run"):
+        return _dry_run(spec, switches)
+    from hasched.cli.streams import attach
+
+    with Transport() as transport:
+        ids, _ = _send(transport, spec, switches)
+        return attach(transport, ids[0])
+
+
+def update(argv: list[str]) -> int:
+    extra = [_JSON, _HELP]
+    dialect, line = NATIVE.extended(*extra), Layer()
+    words = _scan("update", dialect, argv, line)
+    leftovers = _scan("update", dialect, words[1:], line)
+    changes = line.settings
+    if changes.get("help"):
+        return _print_help(_UPDATE_HELP, extra)
+    as_json = changes.pop("json", False)
+    if not words or leftovers or not changes:
+        raise Invalid("give one job's id and the options to change, like 'hasched update 42 -t 4h'")
+    if "variables" in changes or "inherit_env" in changes:
+        raise Invalid("a job's environment cannot change; submit it again")
+    for warning in line.warnings:
+        warn(warning)
+    if changes.get("chdir"):
+        changes["chdir"] = os.path.abspath(changes["chdir"])
+    with Transport() as transport:
+        resolve_elements(transport, changes)
+        job = transport.json("PATCH", job_path(job_ref(words[0])), {"changes": wire(changes)})
+    if as_json:
+        print_json(job)
+    return 0
+
+
+def _scan(command: str, dialect: Dialect, argv: list[str], line: Layer) -> list[str]:
+    try:
+        return dialect.scan(argv, line)
+    except Invalid as error:
+        raise Invalid(f"{error} (see 'hasched {command} --help')") from None
+
+
+def _script_layers(words: list[str], dialect: Dialect) -> list[Layer]:
+    from hasched.compat.scripts import read_directives, read_script
+
+    path, *arguments = words
+    try:
+        script = read_script(path)
+    except Invalid as error:
+        raise Invalid(f"{error}. To run a command, put -- before it") from None
+    name = "stdin" if path == "-" else path
+    given = Layer({"command": [name, *arguments], "script": script})
+    if arguments and arguments[0].startswith("--") and any(arguments[0] in option.names for option in dialect.options):
+        given.warnings.append(f"{arguments[0]} comes after the script, so it goes to the script, not to hasched")
+    return [given, *read_directives(script, name)]
+
+
+def _understand(layers: list[Layer]) -> tuple[Settings, Settings]:
+    fields, switches, warnings = translate(layers)
+    if "wrap" in switches:
+        raise Invalid("--wrap stands in place of a script, so a script cannot hold it")
+    for warning in warnings:
+        warn(warning)
+    return complete(fields, surroundings()), switches
+
+
+def _send(transport: Transport, spec: Settings, switches: Settings) -> tuple[list[int], list[str]]:
+    options = {key: switches[key] for key in ("key", "user", "strict", "dry_run") if key in switches}
+    ids, warnings = send(transport, [spec], **options)
+    for warning in warnings:
+        warn(warning)
+    return ids, warnings
+
+
+def _dry_run(spec: Settings, switches: Settings) -> int:
+    """The environment is left out, since it may hold secrets and this output gets pasted."""
+    from hasched.cli.output import print_fields
+    from hasched.cli.views import spec_fields
+
+    shown = {key: value for key, value in spec.items() if key != "env"}
+    if switches.get("json"):
+        print_json(shown)
+    else:
+        print_fields(spec_fields(shown))
+    try:
+        with Transport(patience=2) as transport:
+            _send(transport, spec, switches)
+    except (ConfigError, Unavailable):
+        note("No cluster answered, so queues, resources and requests are not checked.")
+    return 0
+
+
+def _print_help(text: str, extra: list[Option]) -> int:
+    lines = [""]
+    for title, options in (SECTIONS | {"this command": extra}).items():
+        lines.append(f"{title}:")
+        lines += (f"  {', '.join(option.names) + ' ' + option.value:<30} {option.note}" for option in options)
+        lines.append("")
+    print(text.format(options="\n".join(lines)))
+    return 0

@@ -1,0 +1,126 @@
+"""What every way of submitting shares: a job's surroundings, and sending jobs in batches that the API takes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+
+from hasched.client.errors import ClientError
+from hasched.client.http import quote
+from hasched.client.transport import Transport
+from hasched.model.errors import Invalid
+from hasched.model.text import to_wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MAX_BATCH_JOBS = 1000
+MAX_BATCH_BYTES = 7 << 20
+_LOGIN_VARIABLES = ("HOME", "LANG", "LOGNAME", "SHELL", "USER")
+_LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+
+
+def job_path(job: int | str, tail: str = "") -> str:
+    return f"/v1/jobs/{quote(str(job))}{tail}"
+
+
+def surroundings() -> dict[str, Any]:
+    """The fields that a job takes from the process that submits it."""
+    try:
+        folder = os.getcwd()
+    except OSError:
+        folder = ""
+    # The environment is stored with the job, and the cluster keeps no token in the clear.
+    env = {to_wire(name): to_wire(value) for name, value in os.environ.items() if name not in ("", "HASCHED_TOKEN")}
+    fields = {"cwd": to_wire(folder), "env": env, "submit_host": to_wire(os.uname().nodename)}
+    return fields | _umask()
+
+
+def _umask() -> dict[str, Any]:
+    """Read from /proc, since `os.umask` would change it for a moment under the other threads."""
+    try:
+        with open("/proc/self/status", "rb") as status:
+            return {"umask": int(status.read().split(b"\nUmask:")[1].split()[0], 8)}
+    except (OSError, IndexError):
+        return {}
+
+
+def complete(fields: Mapping[str, Any], around: Mapping[str, Any]) -> dict[str, Any]:
+    """A job spec, ready to send. `inherit_env` and `variables` (NAME or NAME=VALUE) shape its environment."""
+    spec = {**around, **wire(fields)}
+    inherit, variables = spec.pop("inherit_env", True), spec.pop("variables", [])
+    if variables or not inherit:
+        ours = spec["env"]
+        login = {"PATH": _LOGIN_PATH} | {name: ours[name] for name in _LOGIN_VARIABLES if name in ours}
+        spec["env"] = dict(ours) if inherit else login if variables else None
+        for name, equals, value in (variable.partition("=") for variable in variables):
+            if equals or name in ours:
+                spec["env"][name] = value if equals else ours[name]
+    if spec.get("chdir"):
+        spec["chdir"] = os.path.join(spec["cwd"], spec["chdir"])
+    return spec
+
+
+def wire(value: Any) -> Any:
+    """A value with all its text and paths made fit for JSON."""
+    if isinstance(value, str | os.PathLike):
+        return to_wire(os.fsdecode(value))
+    if isinstance(value, Mapping):
+        return {wire(key): wire(item) for key, item in value.items()}
+    return [wire(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def resolve_elements(transport: Transport, spec: dict[str, Any]) -> None:
+    """Turns each `ID_INDEX` among a job's dependencies into that element's own id."""
+    for dependency in spec.get("after", ()):
+        if isinstance(dependency.get("job"), str):
+            dependency["job"] = transport.json("GET", job_path(dependency["job"]))["id"]
+
+
+def send(
+    transport: Transport,
+    specs: Iterable[dict[str, Any]],
+    *,
+    key: str | None = None,
+    user: str = "",
+    strict: bool = False,
+    dry_run: bool = False,
+) -> tuple[list[int], list[str]]:
+    """The new ids, and the cluster's warnings. Each batch is all or none; an error's `submitted` names earlier ones."""
+    ids: list[int] = []
+    warnings: list[str] = []
+    query = {"strict": strict, "dry_run": dry_run}
+    try:
+        for number, batch in enumerate(_batches(transport, specs)):
+            body = f'{{"user":{json.dumps(to_wire(user))},"jobs":[{",".join(batch)}]}}'.encode()
+            batch_key = "" if dry_run else f"{key}/{number}" if key and number else key or None
+            answer = transport.json("POST", "/v1/jobs", body, query, batch_key)
+            ids += answer["ids"]
+            warnings += answer.get("warnings", ())
+    except (ClientError, Invalid) as error:
+        if not ids:
+            raise
+        failure = error if isinstance(error, ClientError) else ClientError(str(error))
+        failure.args = (f"{error} (the first {len(ids)} jobs were submitted)",)
+        failure.submitted = tuple(ids)
+        raise failure from None
+    return ids, warnings
+
+
+def _batches(transport: Transport, specs: Iterable[dict[str, Any]]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for spec in specs:
+        resolve_elements(transport, spec)
+        text = json.dumps(spec, separators=(",", ":"), sort_keys=True)
+        if len(text) > MAX_BATCH_BYTES:
+            raise Invalid(f"a job with its script and environment may take {MAX_BATCH_BYTES >> 20} MiB; this is larger")
+        if len(batch) == MAX_BATCH_JOBS or size + len(text) > MAX_BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    if batch:
+        yield batch

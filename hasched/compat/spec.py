@@ -1,0 +1,151 @@
+"""From layers of settings to the fields of one job.
+
+A later layer wins, key by key: the script's foreign directives, its own, then the command line. Only then are the
+amounts worked out that depend on one another, such as memory for each CPU, so that `-c 8` on the command line also
+scales a script's `--mem-per-cpu`. Nothing here reads the environment or a file.
+"""
+
+import re
+from collections.abc import Iterable
+
+from hasched.compat.options import Layer, Settings
+from hasched.model.errors import Invalid
+
+SWITCHES = ("key", "strict", "user", "dry_run", "json", "help", "wait", "pty", "wrap", "parsable", "quiet")
+"""Settings that are for the command, and no part of the job."""
+_RIVALS = (
+    ("memory", ("mem_mb", "mem_per_host_mb", "mem_per_cpu", "mem_per_gpu", "mem_limit")),
+    ("GPUs", ("gpus", "gpus_per_host", "total_gpus")),
+    ("CPUs", ("cpus", "cpus_per_gpu")),
+)
+"""Ways to say one thing. A layer that uses one of them displaces the others of earlier layers."""
+
+
+def merge(layers: Iterable[Layer]) -> Layer:
+    merged = Layer()
+    for layer in layers:
+        for _, keys in _RIVALS:
+            if not layer.settings.keys().isdisjoint(keys):
+                merged.settings = {key: value for key, value in merged.settings.items() if key not in keys}
+        variables = merged.settings.get("variables", []) + layer.settings.get("variables", [])
+        merged.settings |= layer.settings | ({"variables": variables} if variables else {})
+        merged.warnings += layer.warnings
+    return merged
+
+
+def translate(layers: Iterable[Layer]) -> tuple[Settings, Settings, list[str]]:
+    """The job's fields, the command's switches, and the warnings.
+
+    Besides fields of a job spec, the first may hold `inherit_env` and `variables`, which `client.submission` resolves.
+    """
+    merged = merge(layers)
+    fields, warnings = merged.settings, merged.warnings
+    switches = {key: fields.pop(key) for key in SWITCHES if key in fields}
+    for key in ("constraint", "gres", "licenses"):
+        fields["requests"] = fields.get("requests", []) + fields.pop(key, [])
+    if fields.get("flavor") == "slurm":
+        _slurm_shape(fields, warnings)
+        fields.setdefault("on_lost", "requeue")
+        fields.setdefault("stdout", "slurm-%A_%a.out" if fields.get("array") else "slurm-%j.out")
+    _gpus(fields)
+    _cpus_and_memory(fields)
+    _lsf_settings(fields, warnings)
+    return {key: value for key, value in fields.items() if value not in (None, "", [])}, switches, warnings
+
+
+def _slurm_shape(fields: Settings, warnings: list[str]) -> None:
+    """To Slurm the number of tasks goes before that of hosts, and makes `--ntasks-per-node` a mere maximum."""
+    tasks, hosts, named = fields.get("tasks"), fields.get("hosts"), fields.get("include_hosts", [])
+    if tasks and hosts and hosts > tasks:
+        warnings.append(f"{tasks} tasks cannot use {hosts} hosts; the job gets {tasks}")
+        hosts = fields["hosts"] = tasks
+    if tasks and hosts and tasks < hosts * fields.get("tasks_per_host", 0):
+        del fields["tasks_per_host"]
+    if len(named) > (hosts or tasks or len(named)):
+        fields["only_hosts"] = fields.pop("include_hosts")
+    elif len(named) > 1 and not hosts and not tasks:
+        fields["hosts"] = len(named)
+
+
+def _tasks(fields: Settings) -> int:
+    return int(fields.get("tasks") or fields.get("hosts", 1) * fields.get("tasks_per_host", 1))
+
+
+def _hosts(fields: Settings) -> int | None:
+    """The number of hosts, where the request settles it."""
+    if "hosts" in fields or _tasks(fields) == 1:
+        return int(fields.get("hosts", 1))
+    return _divide_up(_tasks(fields), fields["tasks_per_host"]) if "tasks_per_host" in fields else None
+
+
+def _divide_up(total: int, parts: int) -> int:
+    return -(-total // parts)
+
+
+def _gpus(fields: Settings) -> None:
+    total = fields.pop("total_gpus", 0)
+    if per_gpu := fields.pop("tasks_per_gpu", 0):
+        cards = total or fields.get("gpus_per_host", 0) * fields.get("hosts", 1)
+        if cards:
+            fields.setdefault("tasks", cards * per_gpu)
+        elif not fields.get("gpus"):
+            total = _divide_up(_tasks(fields), per_gpu)
+    if fields.get("gpus") and fields.get("gpus_per_host") and fields.get("flavor") == "slurm":
+        each = max(fields["gpus_per_host"] // fields["gpus"], 1)
+        if "tasks" not in fields:
+            fields.setdefault("tasks_per_host", each)
+        del fields["gpus"]
+    if not total or fields.get("gpus_per_host"):
+        return
+    hosts = _hosts(fields)
+    if fields.get("gpus"):
+        if "tasks" not in fields and "tasks_per_host" not in fields:
+            fields["tasks"] = _divide_up(total, fields["gpus"])
+    elif hosts and total % hosts == 0:
+        fields["gpus_per_host"] = total // hosts
+    elif total % _tasks(fields) == 0:
+        fields["gpus"] = total // _tasks(fields)
+    elif hosts is None:
+        fields |= {"hosts": 1, "gpus_per_host": total}
+    else:
+        raise Invalid(f"--gpus: {total} cards do not divide among {hosts} hosts; use --gpus-per-node")
+
+
+def _cpus_and_memory(fields: Settings) -> None:
+    per_task, per_host = fields.get("gpus", 0), fields.get("gpus_per_host", 0)
+    for key, option in (("cpus_per_gpu", "--cpus-per-gpu"), ("mem_per_gpu", "--mem-per-gpu")):
+        if key in fields and not (per_task or per_host):
+            raise Invalid(f"{option} needs GPUs; ask for them with --gpus or --gres")
+    for what, keys in (_RIVALS[0], _RIVALS[2]):
+        if sum(key in fields for key in keys) > 1:
+            raise Invalid(f"the job's {what} is given in two ways (by task, host, CPU or card); keep one")
+    if cpus := fields.pop("cpus_per_gpu", 0):
+        # Where the tasks may spread over any number of hosts, each could be alone with a host's cards.
+        sharing = _tasks(fields) // (_hosts(fields) or _tasks(fields))
+        fields["cpus"] = cpus * per_task or _divide_up(cpus * per_host, max(sharing, 1))
+    if "mem_per_cpu" in fields:
+        size = fields.pop("mem_per_cpu")
+        fields |= {"mem_mb": size * fields.get("cpus", 1)} if size else {"mem_per_host_mb": 0}
+    if "mem_per_gpu" in fields:
+        size = fields.pop("mem_per_gpu")
+        fields |= {"mem_mb": size * per_task} if per_task and size else {"mem_per_host_mb": size * per_host}
+
+
+def _lsf_settings(fields: Settings, warnings: list[str]) -> None:
+    if limit := fields.pop("mem_limit", 0):
+        if any(re.search(r"rusage\s*\[([^\]]*[:,\s])?mem\s*=", request) for request in fields["requests"]):
+            warnings.append("-M is ignored: the memory that -R reserves is the job's limit")
+        else:
+            fields["mem_per_host_mb"] = limit
+    signal, before = fields.pop("warning_signal", ""), fields.pop("warning_before", 0)
+    if bool(signal) != bool(before):
+        raise Invalid("-wa and -wt go together: the signal, and how long before the time limit")
+    if signal:
+        fields.setdefault("warning", {"signal": signal, "before": before, "to": "all"})
+    if events := fields.pop("mail_events", []):
+        fields.setdefault("mail_type", ",".join(events))
+    modes = {fields.pop(key) for key in ("append_stdout", "append_stderr") if key in fields}
+    if len(modes) > 1:
+        warnings.append("one output file cannot be overwritten while the other is appended to; both are appended to")
+    if True in modes:
+        fields["append"] = True
