@@ -84,6 +84,13 @@ def check_node_name(name: str) -> None:
         raise Invalid(f"{name!r} cannot name a node; use up to 63 letters, digits, dots, dashes and underscores")
 
 
+def certificate_hosts(path: Path) -> list[str]:
+    names = x509.load_pem_x509_certificate(path.read_bytes()).extensions.get_extension_for_class(
+        x509.SubjectAlternativeName
+    )
+    return [str(name.value) for name in names.value]
+
+
 def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 

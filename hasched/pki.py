@@ -5,14 +5,18 @@ those, not host names, so a node may move. Certificates are made in `hasched.aut
 """
 
 import hashlib
+import hmac
 import secrets
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hasched.model.cluster import Role, Token
 from hasched.model.errors import Invalid
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 CA_FILE, CA_KEY_FILE, CERT_FILE, KEY_FILE = "ca.pem", "ca-key.pem", "cert.pem", "key.pem"
 NodeRole = Literal["controller", "worker"]
@@ -41,9 +45,13 @@ def controller_name(peercert: Mapping[str, Any] | None) -> str | None:
 def key_id(certificate_der: bytes) -> str:
     """The SHA-256 of a certificate's public key, which an enrollment pins. It outlives renewals."""
     from cryptography import x509
+
+    return public_key_id(x509.load_der_x509_certificate(certificate_der).public_key())
+
+
+def public_key_id(key: "CertificatePublicKeyTypes") -> str:
     from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-    key = x509.load_der_x509_certificate(certificate_der).public_key()
     return hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()
 
 
@@ -98,8 +106,17 @@ def token_hash(secret: str) -> str:
     return hashlib.sha256(secret.encode("utf-8", "surrogatepass")).hexdigest()
 
 
+def token_id(secret_hash: str) -> str:
+    return secret_hash[:12]
+
+
+def trust_proof(secret_hash: str, ca: str) -> str:
+    """Shows a joining host that whoever sent this CA certificate knows its token's hash."""
+    return hmac.new(secret_hash.encode(), ca.encode("utf-8", "replace"), "sha256").hexdigest()
+
+
 def new_token(user: str, role: Role, **fields: Any) -> tuple[Token, str]:
     """The record to replicate, and the secret to show once."""
     secret = "hs_" + secrets.token_urlsafe(32)
     digest = token_hash(secret)
-    return Token(id=digest[:12], hash=digest, user=user, role=role, **fields), secret
+    return Token(id=token_id(digest), hash=digest, user=user, role=role, **fields), secret

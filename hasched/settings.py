@@ -38,12 +38,16 @@ def load_settings(cls: type[S], role: str, argv: list[str], description: str = "
         optional = {"nargs": "?", "const": "true"} if isinstance(kind, inspect.BoolType) else {}
         parser.add_argument("--" + name.replace("_", "-"), help=help_text.replace("%", "%%"), **optional)  # type: ignore[arg-type]
     flags = vars(parser.parse_args(argv))
-    folder = Path(flags["dir"] or f"/var/lib/hasched/{role}").absolute()
+    folder = Path(flags["dir"] or default_folder(role)).absolute()
     if not folder.is_dir():
         raise Invalid(f"there is no folder {folder}; make one with `hasched init` or `hasched join`, or give --dir")
     overrides = {name: os.environ[prefix + name.upper()] for name in fields if prefix + name.upper() in os.environ}
     overrides |= {name: flags[name] for name in fields if flags[name] is not None}
     return folder, read_settings(cls, folder / f"{role}.toml", overrides)
+
+
+def default_folder(role: str) -> Path:
+    return Path("/var/lib/hasched", role)
 
 
 def read_settings(cls: type[S], path: Path, overrides: Mapping[str, str] | None = None) -> S:

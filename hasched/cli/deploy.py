@@ -1,0 +1,169 @@
+"""`hasched init`, `join` and `cert`: the certificates and settings of a cluster on plain hosts."""
+
+import getpass
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+from hasched import joining, pki
+from hasched.authority import Authority, check_node_name
+from hasched.cli.output import print_fields, print_json
+from hasched.cli.parsing import Parser, run_action
+from hasched.model.errors import Invalid, nearest
+from hasched.model.text import decode_file
+from hasched.model.units import format_moment
+from hasched.settings import default_folder, read_settings
+
+
+def init(argv: list[str]) -> int:
+    parser = Parser(
+        "init",
+        "Founds a cluster: writes its CA, and a folder with a certificate, settings and a first store for each\n"
+        "controller. With --from it instead equips nodes for a cluster that exists; they start empty and catch up.",
+        "hasched init --dir cluster c1=ctl1.example.org c2=ctl2.example.org c3=ctl3.example.org\n"
+        "hasched init --dir spare --from /var/lib/hasched/controller c2=ctl4.example.org",
+    )
+    parser.add_argument(
+        "members",
+        nargs="*",
+        metavar="NAME=HOST[:PORT]",
+        help="a controller; it takes PORT (default: 7700) and the next two",
+    )
+    parser.add_argument(
+        "--dir", type=Path, default=Path("hasched-cluster"), help="where to write (default: %(default)s)"
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="the first cluster config")
+    parser.add_argument("--admin", metavar="USER", help="whom the first token is for (default: you)")
+    parser.add_argument(
+        "--alias", action="append", default=[], metavar="HOST", help="another name that clients use for the controllers"
+    )
+    parser.add_argument(
+        "--worker",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also write a worker's folder, which then needs no join",
+    )
+    parser.add_argument(
+        "--from", dest="source", type=Path, metavar="DIR", help="the folder of one of that cluster's controllers"
+    )
+    args = parser.parse_intermixed_args(argv)
+    if args.source:
+        if args.config or args.admin:
+            raise Invalid("--config and --admin are for a new cluster; leave them out with --from")
+        _equip(args.dir, args.source, args.members, args.worker, args.alias)
+    else:
+        _found(args.dir, args.members, args.worker, args.alias, args.admin or getpass.getuser(), args.config)
+    return 0
+
+
+def _found(
+    folder: Path, words: list[str], workers: list[str], aliases: list[str], admin: str, config: Path | None
+) -> None:
+    from hasched.founding import Deployment, first_state, new_cluster_id, parse_members
+
+    if not words:
+        raise Invalid("name the controllers, as in: hasched init c1=HOST1 c2=HOST2 c3=HOST3")
+    members = parse_members(words)
+    state, token = first_state(admin, decode_file(config.read_bytes(), str(config)) if config else "", str(config))
+    Deployment(Authority.create(), new_cluster_id(), members, tuple(aliases)).write(folder, state, token, workers)
+    print(f"Founded a cluster of {len(members)} in {folder}. It outlives the loss of {(len(members) - 1) // 2}.")
+    print("Move each controller's folder to its host, keeping no copy, and run there:")
+    print("  hasched controller --dir FOLDER")
+    print(f"{folder / 'client.toml'} holds an admin's token, and needs ca.pem beside it.")
+
+
+def _equip(folder: Path, source: Path, words: list[str], workers: list[str], aliases: list[str]) -> None:
+    from hasched.controller.settings import ControllerSettings
+    from hasched.founding import Deployment, parse_members
+
+    if not words and not workers:
+        raise Invalid("name the controller to replace, as in c2=NEWHOST, or give --worker")
+    authority, settings = Authority.load(source), read_settings(ControllerSettings, source / "controller.toml")
+    replaced = parse_members(words)
+    for name in replaced:
+        if name not in settings.members:
+            raise Invalid(f"the cluster has no controller {name!r} to replace; {nearest(name, settings.members)}")
+    for name in (*replaced, *workers):
+        check_node_name(name)
+        if (folder / name).exists():
+            raise Invalid(f"{folder / name} exists already; choose another --dir")
+    deployment = Deployment(authority, settings.cluster_id, settings.members | replaced, tuple(aliases))
+    for name in replaced:
+        deployment.equip_controller(folder / name, name)
+    for name in workers:
+        deployment.equip_worker(folder / name, name)
+    for name in (*replaced, *workers):
+        print(f"Wrote {folder / name}. Move it to its host and start {name} there.")
+
+
+def join(argv: list[str]) -> int:
+    parser = Parser(
+        "join",
+        "Enrolls this host with a join token, and writes its worker's folder.",
+        "hasched join https://ctl1.example.org:7700 --token hs_... --run",
+    )
+    parser.add_argument("urls", nargs="+", metavar="URL", help="a controller's API")
+    parser.add_argument(
+        "--token", default=os.environ.get("HASCHED_TOKEN"), help="or set HASCHED_TOKEN, which ps does not show"
+    )
+    parser.add_argument("--name", default=socket.gethostname().partition(".")[0], help="default: %(default)s")
+    parser.add_argument("--dir", type=Path, default=default_folder("worker"), help="default: %(default)s")
+    parser.add_argument("--login-only", action="store_true", help="run no jobs here, only serve this host's users")
+    parser.add_argument("--run", action="store_true", help="then run the worker, in the foreground")
+    args = parser.parse_intermixed_args(argv)
+    if not args.token:
+        raise Invalid("give --token; an admin makes one with `hasched token create --role join`")
+    check_node_name(args.name)
+    joining.join(args.dir, args.name, args.urls, args.token, {"login_only": True} if args.login_only else {})
+    print(
+        f"{args.name} has joined." + ("" if args.run else f" Start it with: hasched worker --dir {args.dir}"),
+        flush=True,
+    )
+    if args.run:
+        # A fresh process, so that the token is in neither its arguments nor its environment.
+        os.environ.pop("HASCHED_TOKEN", None)
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "hasched", "worker", "--dir", str(args.dir)])
+    return 0
+
+
+def cert(argv: list[str]) -> int:
+    example = "hasched cert renew --dir /var/lib/hasched/worker"
+    return run_action("cert", {"show": _show, "renew": _renew}, argv, example, default="show")
+
+
+def _cert_parser(action: str, description: str) -> Parser:
+    parser = Parser(
+        f"cert {action}", description, f"hasched cert {action} --dir /var/lib/hasched/controller", json=True
+    )
+    parser.add_argument("--dir", type=Path, required=True, help="the node's folder")
+    return parser
+
+
+def _show(argv: list[str]) -> int:
+    """say whom a node's certificate names, and when it expires"""
+    args = _cert_parser("show", "Says whom a node's certificate names, and when it expires.").parse_args(argv)
+    return _describe(args.dir, args.json)
+
+
+def _renew(argv: list[str]) -> int:
+    """get a new certificate for a node's key"""
+    parser = _cert_parser("renew", "Gets a new certificate for a node's key. The running node takes it up by itself.")
+    parser.add_argument("--alias", action="append", default=[], metavar="HOST", help="add a name to a controller's")
+    args = parser.parse_args(argv)
+    joining.renew(args.dir, args.alias)
+    return _describe(args.dir, args.json)
+
+
+def _describe(folder: Path, as_json: bool) -> int:
+    who, expires = pki.read_certificate(folder / pki.CERT_FILE)
+    if who is None:
+        raise Invalid(f"{folder / pki.CERT_FILE} names no controller or worker")
+    if as_json:
+        print_json({"role": who.role, "name": who.name, "expires": expires})
+    else:
+        left = f"in {(expires - time.time()) / 86400:.0f} days" if expires > time.time() else "expired"
+        print_fields([("role", who.role), ("name", who.name), ("expires", f"{format_moment(expires)} ({left})")])
+    return 0

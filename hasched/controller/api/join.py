@@ -1,0 +1,123 @@
+"""Certificates for hosts: joining with a token, and renewing.
+
+A joining host has only an address and a token. It first fetches the CA's certificate over a connection that it cannot
+verify, with a proof that only a holder of the token's hash can make. The token itself then goes over a verified one.
+"""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from msgspec import Meta
+
+from hasched import pki
+from hasched.authority import Authority, check_node_name
+from hasched.controller.api.route import Context, Route
+from hasched.controller.hub import barred
+from hasched.controller.links import peer_of
+from hasched.controller.service import Refused
+from hasched.model.api import Answer, Request
+from hasched.model.cluster import Enrollment
+from hasched.model.commands import Enroll
+from hasched.model.errors import Invalid
+
+PublicKey = Annotated[str, Meta(max_length=4096)]
+
+
+class TrustQuery(Request, frozen=True):
+    token_id: Annotated[str, Meta(max_length=64)]
+
+
+class Trust(Answer, frozen=True):
+    ca: str
+    proof: str
+
+
+class JoinRequest(Request, frozen=True):
+    name: str
+    public_key: PublicKey
+
+
+class RenewRequest(Request, frozen=True):
+    public_key: PublicKey
+
+
+class Certified(Answer, frozen=True):
+    certificate: str
+    controllers: tuple[str, ...]
+    """Their link addresses."""
+    endpoints: tuple[str, ...]
+
+
+async def trust(context: Context) -> Trust:
+    token = context.parts.replica.state.tokens.get(context.query.token_id)
+    if token is None or token.role not in ("join", "admin"):
+        raise Refused("unauthorized", "this is no join token of this cluster; make one with `hasched token create`")
+    ca = await asyncio.to_thread((context.parts.folder / pki.CA_FILE).read_text)
+    return Trust(ca=ca, proof=pki.trust_proof(token.hash, ca))
+
+
+async def join(context: Context) -> Certified:
+    name, key, state = context.body.name, _public_key(context.body.public_key), context.parts.replica.state
+    check_node_name(name)
+    if name in state.workers and name not in state.enrollments:
+        raise Refused("conflict", f"a worker is named {name} already; choose another name, or revoke that one first")
+    answer = await _certify(context, name, key)
+    vouch = bool(context.caller.token and context.caller.token.vouch)
+    await context.commit(Enroll(Enrollment(name, pki.public_key_id(key), vouch), joining=True))
+    return answer
+
+
+async def renew(context: Context) -> Certified:
+    """The key stays the same, so a renewal frees no worker from a revocation, whichever member signs it."""
+    peer, key = peer_of(context.request), _public_key(context.body.public_key)
+    if peer is None or peer.role != "worker" or peer.key != pki.public_key_id(key):
+        raise Refused("forbidden", "only a worker can renew, on the link port, and only for its own key")
+    if problem := barred(context.parts.replica.state, peer.name, peer.key):
+        raise Refused("forbidden", problem)
+    return await _certify(context, peer.name, key)
+
+
+async def _certify(context: Context, name: str, key: ec.EllipticCurvePublicKey) -> Certified:
+    certificate = await asyncio.to_thread(_sign, context.parts.folder, name, key)
+    places = [view.addresses for view in context.parts.members.views()]
+    return Certified(
+        certificate=certificate,
+        controllers=tuple(place.link for place in places),
+        endpoints=tuple(place.url for place in places),
+    )
+
+
+def _sign(folder: Path, name: str, key: ec.EllipticCurvePublicKey) -> str:
+    return Authority.load(folder).sign(pki.Identity("worker", name), key).decode()
+
+
+def _public_key(pem: str) -> ec.EllipticCurvePublicKey:
+    try:
+        key = load_pem_public_key(pem.encode())
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePublicKey) or not isinstance(key.curve, ec.SECP256R1):
+        raise Invalid("public_key must be a P-256 public key in PEM")
+    return key
+
+
+ROUTES = [
+    Route(
+        "GET", "/v1/join", "public", trust, "The CA's certificate, for a joining host", query=TrustQuery, answer=Trust
+    ),
+    Route("POST", "/v1/join", "join", join, "Enroll a host and sign its key", body=JoinRequest, answer=Certified),
+    Route(
+        "POST",
+        "/v1/renew",
+        "public",
+        renew,
+        "Renew the calling worker's certificate",
+        body=RenewRequest,
+        answer=Certified,
+        local=True,
+    ),
+]

@@ -1,0 +1,108 @@
+"""A host's side of joining a cluster and of renewing its certificate. Its private key never leaves it."""
+
+import hmac
+import json
+import ssl
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+from hasched import pki
+from hasched.authority import Authority, certificate_hosts, key_pem, load_key, new_key
+from hasched.client.config import ClientConfig, Endpoint
+from hasched.client.errors import Unavailable
+from hasched.client.http import Connection
+from hasched.client.transport import Transport
+from hasched.datadir import write_file
+from hasched.model.errors import Invalid
+from hasched.settings import read_toml
+
+TIMEOUT_SECONDS = 10.0
+MAX_ANSWER_BYTES = 2**20
+
+
+def join(folder: Path, name: str, endpoints: Sequence[str], token: str, settings: Mapping[str, object]) -> None:
+    """Leaves `folder` ready for `hasched worker`. It can be repeated after any failure."""
+    config = ClientConfig(endpoints, token)
+    secret_hash = pki.token_hash(config.token)
+    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+    trust = _ask_any(config.endpoints, unverified, "GET", f"/v1/join?token_id={pki.token_id(secret_hash)}")
+    ca = str(trust.get("ca"))
+    if not hmac.compare_digest(str(trust.get("proof")).encode(), pki.trust_proof(secret_hash, ca).encode()):
+        raise Invalid("what answered does not know this token, so it may not be the cluster; check both")
+
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # The key of an unfinished join is kept, as the cluster may already have pinned the name to it.
+    draft_key, draft_ca = folder / "joining-key.pem", folder / "joining-ca.pem"
+    if not draft_key.exists():
+        write_file(draft_key, key_pem(new_key()))
+    write_file(draft_ca, ca, 0o644)
+    with Transport(ClientConfig(endpoints, token, str(draft_ca))) as transport:
+        answer = transport.json("POST", "/v1/join", {"name": name, "public_key": _public_pem(draft_key)})
+
+    path = folder / "worker.toml"
+    kept = read_toml(path) if path.exists() else {}
+    write_file(path, tomli_w.dumps(kept | {"name": name, "controllers": answer["controllers"]} | dict(settings)))
+    write_file(folder / pki.CERT_FILE, answer["certificate"], 0o644)
+    draft_ca.replace(folder / pki.CA_FILE)
+    draft_key.replace(folder / pki.KEY_FILE)
+
+
+def renew(folder: Path, hosts: Sequence[str] = ()) -> None:
+    """A controller signs its own, adding `hosts` to its names. A worker asks a controller."""
+    who, _ = pki.read_certificate(folder / pki.CERT_FILE)
+    if who and who.role == "controller":
+        Authority.load(folder).equip(folder, who, [*certificate_hosts(folder / pki.CERT_FILE), *hosts])
+        return
+    if hosts:
+        raise Invalid("only a controller's certificate holds host names")
+    links = [Endpoint(f"https://{link}") for link in read_toml(folder / "worker.toml").get("controllers", [])]
+    body = {"public_key": _public_pem(folder / pki.KEY_FILE)}
+    answer = _ask_any(links, pki.client_context(folder), "POST", "/v1/renew", body)
+    write_file(folder / pki.CERT_FILE, answer["certificate"], 0o644)
+
+
+def _public_pem(key_file: Path) -> str:
+    return load_key(key_file).public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def _ask_any(
+    endpoints: Sequence[Endpoint], tls: ssl.SSLContext, method: str, target: str, body: object = None
+) -> dict[str, Any]:
+    """For the two requests that carry no token and are not verified as a client's are."""
+    problems = []
+    for endpoint in endpoints:
+        try:
+            status, answer = _ask(endpoint, tls, method, target, b"" if body is None else json.dumps(body).encode())
+        except (OSError, ValueError) as error:
+            problems.append(f"{endpoint.url}: {error}")
+            continue
+        if status == 200:
+            return answer
+        detail = answer.get("error")
+        message = str(detail.get("message") if isinstance(detail, dict) else f"status {status}")
+        if status < 500:
+            raise Invalid(message)
+        problems.append(f"{endpoint.url}: {message}")
+    raise Unavailable("no controller could serve the request: " + "; ".join(problems))
+
+
+def _ask(endpoint: Endpoint, tls: ssl.SSLContext, method: str, target: str, body: bytes) -> tuple[int, dict[str, Any]]:
+    with closing(Connection(endpoint, TIMEOUT_SECONDS)) as connection:
+        connection.watch(TIMEOUT_SECONDS)
+        if endpoint.tls:
+            connection.secure(tls)
+        connection.send(method, target, {"Content-Type": "application/json"}, body)
+        response, data = connection.head(), b""
+        for piece in connection.body(response):
+            data += piece
+            if len(data) > MAX_ANSWER_BYTES:
+                raise ValueError("the answer is too long to be a controller's")
+    if not isinstance(answer := json.loads(data), dict):
+        raise ValueError("the answer is not a controller's")
+    return response.status, answer
