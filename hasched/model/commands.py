@@ -165,7 +165,7 @@ class Delivered(_Command, frozen=True, tag="delivered"):
 
 
 class Purge(_Command, frozen=True, tag="purge"):
-    """Retention: drops a bounded number of the history's oldest jobs."""
+    """Drops the jobs that ended before then, but none within the retention. A busy cluster also does so unasked."""
 
     before: float
 

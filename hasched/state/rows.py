@@ -20,12 +20,24 @@ class SchedulerClaim(Record, frozen=True):
     """What voided the claim before it, where the owner did not ask for a new one."""
 
 
+class Retention(Record, frozen=True):
+    """What the history keeps. Each replica drops the rest as it writes its snapshot."""
+
+    since: float = 0.0
+    most: int | None = None
+    set_at: float = 0.0
+    """On the log's summed clock."""
+
+
 class Header(Record, frozen=True):
     epoch: int = 1
     time: float = 0.0
     """The wall clock of the last entry's leader. It may step back."""
     clock: float = 0.0
     """Monotonic seconds, summed through the log."""
+    steady_time: float = 0.0
+    """Follows `time`, but gains on `clock` only slowly, so that a leader far in the future purges nothing."""
+    retention: Retention = Retention()
     next_id: int = 1
     id_debt: float = 0.0
     """Ids issued ahead of the rate that a restore reckons with."""
@@ -136,8 +148,6 @@ class Changes:
     key_pages: dict[int, KeyPage | None] = field(default_factory=dict)
     claimed: bool = False
     spans: list[Span] = field(default_factory=list)
-    purges: list[float] = field(default_factory=list)
-    """The `before` of each `Purge`."""
     faults: list[str] = field(default_factory=list)
     """Tracebacks of what raised and was undone, for the controller's log."""
 
@@ -153,5 +163,4 @@ class Changes:
                 getattr(self, name).update(rows)
         self.claimed |= later.claimed
         self.spans += later.spans
-        self.purges += later.purges
         self.faults += later.faults

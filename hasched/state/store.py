@@ -115,10 +115,17 @@ class State:
         """Whether the leader should commit `Continue`."""
         return (
             bool(self.work)
-            or len(self.finished) > KEEP_ENDED
+            or self.overdue_job() is not None
             or self.keys.expired_page(self.header.clock) is not None
             or self.spent_notice() is not None
         )
+
+    def overdue_job(self) -> Job | None:
+        """The ended job that is next to leave memory, if its time has come."""
+        if not self.finished:
+            return None
+        ended, _, id_ = self.finished[0]
+        return self.jobs[id_] if len(self.finished) > KEEP_ENDED or ended < self.header.retention.since else None
 
     def spent_notice(self) -> int | None:
         """The oldest notice, if every receiver has had it."""

@@ -1,0 +1,191 @@
+"""What a person can do to one job.
+
+Each action returns how many jobs it changed, or raises `Refused` before changing anything. On an array it covers only
+the elements without a record; `sweeps.py` brings it to the others one by one.
+"""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from hasched.model import arrays
+from hasched.model.commands import Action, Control, Update
+from hasched.model.jobs import ENDED, LIVE, WAITING, Job, JobState, Signal, Stop
+from hasched.state import dependencies, lifecycle
+from hasched.state.admission import PLACEMENT_FIELDS, RUNNING_FIELDS, updated_spec
+from hasched.state.elements import waiting_state
+from hasched.state.lifecycle import noted, own_record, save, story_time, with_attempt
+from hasched.state.submit import check_reservation
+from hasched.state.txn import Refused, Txn
+
+MAX_SIGNALS = 16
+MAX_ATTEMPTS = 1000
+"""Bounds the record of a job that people, or the job itself, requeue again and again."""
+
+
+def _by(txn: Txn, verb: str) -> str:
+    return f"{verb} by {txn.user}" if txn.user else verb
+
+
+def _require(job: Job, states: frozenset[JobState] | set[JobState]) -> None:
+    if job.state not in states:
+        raise Refused("conflict", f"it has ended {job.state}" if job.state in ENDED else f"it is {job.state}")
+
+
+def _require_unstopped(job: Job) -> None:
+    if job.attempts[-1].stop is not None:
+        raise Refused("conflict", "it is being stopped")
+
+
+def _stop(txn: Txn, job: Job, order: Stop) -> int:
+    save(txn, noted(with_attempt(job, stop=order), txn.now, order.reason))
+    return 1
+
+
+def _cancel(txn: Txn, job: Job, _: Control) -> int:
+    if job.array is None:
+        _require(job, WAITING | LIVE)
+    if (attempt := job.live_attempt) is None:
+        return lifecycle.cancel_waiting(txn, job, _by(txn, "cancelled"))
+    if attempt.stop and attempt.stop.then == "cancel":
+        return 1
+    return _stop(txn, job, Stop("cancel", _by(txn, "cancelled"), txn.state.config.cluster.kill_grace))
+
+
+def _set_held(txn: Txn, job: Job, command: Control) -> int:
+    held = command.action == "hold"
+    state: JobState = "held" if held else "pending"
+    text = _by(txn, "held" if held else "released")
+    if job.array is None:
+        _require(job, {"pending"} if held else {"held"})
+        save(txn, noted(own_record(txn, job.id), txn.now, text, state=state, reason=""))
+        return 1
+    number = arrays.count(job.array.ready) + arrays.count(job.array.blocked)
+    if job.array.held == held or not number:
+        return 0
+    array = lifecycle.recounted(job.array, waiting_state(job.array), state, number)
+    lifecycle.save_array(txn, noted(job, txn.now, text, reason=""), replace(array, held=held))
+    return number
+
+
+def _requeue(txn: Txn, job: Job, _: Control) -> int:
+    text = _by(txn, "requeued")
+    if job.array is not None:
+        return _requeue_compact(txn, job, text)
+    _require(job, LIVE | ENDED)
+    if len(job.attempts) >= MAX_ATTEMPTS:
+        raise Refused("conflict", f"it has had {MAX_ATTEMPTS} attempts; submit it again")
+    if attempt := job.live_attempt:
+        if attempt.stop and attempt.stop.then in ("cancel", "requeue"):
+            raise Refused("conflict", "it is being stopped")
+        return _stop(txn, job, Stop("requeue", text, txn.state.config.cluster.kill_grace))
+    if job.parent and job.parent not in txn.state.jobs:
+        raise Refused("conflict", "its array has moved to the history; submit it again")
+    if job.id not in txn.state.jobs:
+        _require_unfollowing(txn.state.jobs[job.parent])
+    waits = _rejudged(txn, job).waits_for
+    fresh = replace(own_record(txn, job.id), exit_code=None, signal=None, reason="", retried=0, waits_for=waits)
+    save(txn, noted(fresh, txn.now, text, state="pending", ended=None))
+    return 1
+
+
+def _requeue_compact(txn: Txn, job: Job, text: str) -> int:
+    array = job.array
+    assert array is not None
+    if not (number := arrays.count(array.cancelled)):
+        return 0
+    _require_unfollowing(job)
+    held = array.held and bool(array.ready)
+    array = lifecycle.recounted(array, "cancelled", "held" if held else "pending", number)
+    array = replace(array, ready=arrays.union(array.ready, array.cancelled), cancelled=(), cancelled_for="", held=held)
+    lifecycle.save_array(txn, noted(_rejudged(txn, job), txn.now, text), array)
+    return number
+
+
+def _require_unfollowing(parent: Job) -> None:
+    if any(each.each for each in parent.spec.after):
+        raise Refused("conflict", "it was cancelled while it followed another array; submit it again")
+
+
+def _rejudged(txn: Txn, job: Job) -> Job:
+    """An ended job is told nothing, so what it never got to wait for is judged afresh."""
+    try:
+        waits, never = dependencies.unmet(txn.state, job.waits_for, {})
+    except Refused:
+        raise Refused("conflict", "a job that it depends on has moved to the history; submit it again") from None
+    if never:
+        raise Refused("conflict", never)
+    return dependencies.behind_namesake(txn.state, replace(job, waits_for=waits))
+
+
+def _suspend(txn: Txn, job: Job, _: Control) -> int:
+    if job.array is not None:
+        return 0
+    _require(job, LIVE)
+    _require_unstopped(job)
+    attempt = job.attempts[-1]
+    if attempt.suspension == "user":
+        raise Refused("conflict", "it is suspended")
+    since = story_time(job, txn.now) if attempt.suspended_at is None else attempt.suspended_at
+    job = with_attempt(job, suspension="user", suspended_at=since)
+    save(txn, noted(job, txn.now, _by(txn, "suspended"), state="suspended"))
+    return 1
+
+
+def _resume(txn: Txn, job: Job, _: Control) -> int:
+    if job.array is not None:
+        return 0
+    _require(job, {"suspended"})
+    _require_unstopped(job)
+    if job.attempts[-1].suspension != "user":
+        raise Refused("conflict", "it resumes by itself as soon as its CPUs are free")
+    save(txn, noted(with_attempt(job, suspension="resuming"), txn.now, _by(txn, "resume asked for")))
+    return 1
+
+
+def _signal(txn: Txn, job: Job, command: Control) -> int:
+    if job.array is not None:
+        return 0
+    _require(job, LIVE)
+    sent = job.attempts[-1].signals
+    signal = Signal(sent[-1].number + 1 if sent else 1, command.signal, command.to)
+    job = with_attempt(job, signals=(*sent[1 - MAX_SIGNALS :], signal))
+    save(txn, noted(job, txn.now, _by(txn, f"signal {command.signal} sent")))
+    return 1
+
+
+ACTIONS: dict[Action, Callable[[Txn, Job, Control], int]] = {
+    "cancel": _cancel,
+    "hold": _set_held,
+    "release": _set_held,
+    "requeue": _requeue,
+    "suspend": _suspend,
+    "resume": _resume,
+    "signal": _signal,
+}
+
+
+def update(txn: Txn, job: Job, command: Update) -> int:
+    changes = command.changes
+    _require(job, WAITING | LIVE)
+    if job.id != command.job and changes.keys() == {"throttle"}:
+        return 0
+    if job.live_attempt and (fixed := sorted(changes.keys() - RUNNING_FIELDS - {"throttle"})):
+        raise Refused("conflict", f"it has started, so its {', '.join(fixed)} can no longer change")
+    spec = txn.state.pool.spec(updated_spec(job, changes, txn.state.config, admin=txn.privileged))
+    if "reservation" in changes:
+        check_reservation(txn.state, spec, job.user)
+    if job.live_attempt is None and changes.keys() & PLACEMENT_FIELDS:
+        txn.void_decisions()
+    job = noted(own_record(txn, job.id), txn.now, _by(txn, f"{', '.join(sorted(changes))} updated"), spec=spec)
+    if "after" in changes:
+        job = dependencies.behind_namesake(txn.state, replace(job, waits_for=()))
+    if (array := job.array) is None:
+        save(txn, job)
+        return 1
+    if "after" in changes:
+        array = replace(array, ready=arrays.union(array.ready, array.blocked), blocked=(), awaits=())
+    if isinstance(throttle := changes.get("throttle"), int):
+        array = replace(array, throttle=throttle)
+    lifecycle.save_array(txn, job, array)
+    return 1

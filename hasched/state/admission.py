@@ -1,0 +1,154 @@
+"""Admission: from the spec that a user sent to the spec that is stored.
+
+It picks the queue, fills in the defaults of the config and checks the bounds. It needs only the config, so the API
+calls it too, to judge a job before committing it. The `-R` language is the scheduler's; two facts are read from it here.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from hasched.model.arrays import parse_array
+from hasched.model.config import Config, Queue, covers
+from hasched.model.errors import Invalid, nearest
+from hasched.model.jobs import Job, JobSpec, Needs
+from hasched.model.units import format_duration
+from hasched.state.txn import Refused, clip
+
+RUNNING_FIELDS = frozenset({"name", "comment", "priority", "time_limit", "retries", "mail_user", "mail_type"})
+"""What an update may change once a job has started."""
+PLACEMENT_FIELDS = frozenset({*Needs.__struct_fields__, "queue", "project", "time_limit", "begin"})
+WAITING_FIELDS = (
+    RUNNING_FIELDS
+    | PLACEMENT_FIELDS
+    | {"after", "on_lost", "launch", "warning", "chdir", "stdin", "stdout", "stderr", "append", "throttle"}
+)
+
+_RESERVES_MEMORY = re.compile(r"rusage\s*\[(?:[^\]]{0,1000}[:,\s])?mem\s*=", re.IGNORECASE)
+_PART_TASKS = re.compile(r"(?<![0-9])([0-9]{1,9})\s*\*\s*\{")
+_ALTERNATIVE = re.compile(r"\}\s*(?:@\s*[0-9.]+\s*)?\|\|")
+_ENCODE = msgspec.json.Encoder().encode
+_DECODE = msgspec.json.Decoder(JobSpec).decode
+
+
+def admit(spec: JobSpec, user: str, config: Config) -> JobSpec:
+    """The spec as it is stored, without environment and script. Raises `Refused`."""
+    if "\0" in "".join(spec.command):
+        raise Refused("invalid", "the command holds a NUL character, which no program can be given; remove it")
+    if spec.array:
+        try:
+            parse_array(spec.array)
+        except Invalid as error:
+            raise Refused("invalid", str(error)) from None
+    fields: dict[str, Any] = {"env": None, "script": None}
+    if not spec.name:
+        fields["name"] = spec.command[0].rpartition("/")[2][:256] or "job"
+    if not spec.project and user in config.users:
+        fields["project"] = config.users[user].project
+    if spec.qos:
+        if (qos := config.qos.get(spec.qos)) is None:
+            raise Refused("invalid", f"there is no qos {spec.qos!r}; {nearest(spec.qos, config.qos)}")
+        fields["queue"] = spec.queue or qos.queue
+        fields["priority"] = max(-(2**31), min(spec.priority + qos.priority, 2**31))
+    return _place(replace(spec, **fields), user, config)
+
+
+def updated_spec(job: Job, changes: dict[str, object], config: Config, *, admin: bool = False) -> JobSpec:
+    """The job's spec with `changes`, admitted again where they bear on that. Raises `Refused`."""
+    for name in changes:
+        if name not in WAITING_FIELDS:
+            raise Refused("invalid", f"{clip(name, 80)!r} cannot be updated; {nearest(name, WAITING_FIELDS)}")
+    if changes.get("after"):
+        raise Refused("invalid", "dependencies can only be cleared, with an empty list; submit a new job to add some")
+    fields = msgspec.to_builtins(job.spec) | {name: value for name, value in changes.items() if name != "throttle"}
+    spec = _checked(fields)
+    if job.live_attempt is None:
+        return _place(spec, job.user, config) if changes.keys() & PLACEMENT_FIELDS else spec
+    if spec.time_limit != job.spec.time_limit and not admin:
+        # Backfill started other jobs, and perhaps this one, on the promise of its limit.
+        limit = job.spec.time_limit
+        if limit is not None and (spec.time_limit is None or spec.time_limit > limit):
+            raise Refused("forbidden", f"job {job.id} has started, so only an admin may lengthen its time limit")
+    return spec
+
+
+def _checked(spec: object) -> JobSpec:
+    """A fresh copy, by way of its stored form: what could not be loaded again must never enter the state."""
+    try:
+        return _DECODE(_ENCODE(spec))
+    except msgspec.ValidationError as error:
+        raise Refused("invalid", f"the job is not valid: {error}") from None
+
+
+def _place(spec: JobSpec, user: str, config: Config) -> JobSpec:
+    if spec.tasks and spec.max_tasks and spec.tasks > spec.max_tasks:
+        raise Refused("invalid", f"the least task count, {spec.tasks}, is above the most, {spec.max_tasks}; swap them")
+    project = config.projects.get(spec.project)
+    if project and not covers(project.users, config.groups.users, user):
+        raise Refused("forbidden", f"{user} may not use project {spec.project!r}; ask an admin to add you to it")
+    refusals = []
+    for name in _candidates(spec, config):
+        try:
+            _check_bounds(spec, user, name, config)
+        except Refused as refused:
+            refusals.append(refused)
+        else:
+            return _checked(_with_defaults(spec, name, config.queues[name]))
+    raise Refused(refusals[0].code, "; ".join(each.message for each in refusals))
+
+
+def _candidates(spec: JobSpec, config: Config) -> list[str]:
+    if not spec.queue:
+        names = [name for name, queue in config.queues.items() if queue.default or len(config.queues) == 1]
+    else:
+        names = [name.strip() for name in spec.queue.split(",")]
+    if not names:
+        raise Refused("invalid", f"the cluster has no default queue; name one: {', '.join(config.queues)}")
+    for name in names:
+        if name not in config.queues:
+            raise Refused("invalid", f"there is no queue {name!r}; {nearest(name, config.queues)}")
+    return names
+
+
+def _check_bounds(spec: JobSpec, user: str, name: str, config: Config) -> None:
+    queue = config.queues[name]
+    if queue.users and not covers(queue.users, config.groups.users, user):
+        raise Refused("forbidden", f"{user} may not use queue {name!r}; choose another queue")
+    if queue.max_time and spec.time_limit and spec.time_limit > queue.max_time:
+        asked, most = format_duration(spec.time_limit), format_duration(queue.max_time)
+        raise Refused("invalid", f"the time limit {asked} is above the {most} that queue {name!r} allows; ask for less")
+    if queue.min_tasks == 1 and queue.max_tasks is None:
+        return
+    counts = _task_counts(spec)
+    if min(counts) < queue.min_tasks:
+        raise Refused("invalid", f"queue {name!r} needs at least {queue.min_tasks} tasks, not {min(counts)}")
+    if queue.max_tasks and max(counts) > queue.max_tasks:
+        raise Refused("invalid", f"queue {name!r} allows at most {queue.max_tasks} tasks, not {max(counts)}")
+
+
+def _task_counts(spec: JobSpec) -> list[int]:
+    """Every count that the job names."""
+    plain = spec.tasks or (spec.hosts or 1) * (spec.tasks_per_host or 1)
+    choices = [each for request in spec.requests for each in _ALTERNATIVE.split(request)]
+    compound = [total for each in choices if (total := sum(map(int, _PART_TASKS.findall(each))))]
+    return (compound or [plain]) + ([spec.max_tasks] if spec.max_tasks else [])
+
+
+def _with_defaults(spec: JobSpec, name: str, queue: Queue) -> JobSpec:
+    # `or None` also keeps out -0.0, which the pool would take for 0.0.
+    fields: dict[str, Any] = {"queue": name, "begin": spec.begin or None}
+    if spec.time_limit is None:
+        fields["time_limit"] = queue.default_time or queue.max_time or None
+    if (
+        queue.default_mem
+        and spec.mem_mb is None
+        and spec.mem_per_host_mb is None
+        and not any(map(_RESERVES_MEMORY.search, spec.requests))
+    ):
+        fields["mem_mb"] = queue.default_mem
+    if queue.cpus_per_gpu and spec.cpus is None and (spec.gpus or spec.gpus_per_host):
+        tasks_here = spec.tasks_per_host or -(-(spec.tasks or 1) // (spec.hosts or 1))
+        fields["cpus"] = spec.gpus * queue.cpus_per_gpu or -(-spec.gpus_per_host * queue.cpus_per_gpu // tasks_here)
+    return replace(spec, **fields)

@@ -1,0 +1,137 @@
+"""The end of an attempt: collecting its hosts' exits, and what then becomes of the job.
+
+One exit is *decisive*: the first to arrive that is a failure, or that comes from the host that runs the command of a
+`once` or `mpi` job. It settles the outcome, and the other hosts are told to stop. The job moves on only when every host
+has reported or is lost, since until then its processes may still hold the allocation.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hasched.model.cluster import Worker
+from hasched.model.jobs import Attempt, Exit, Job, JobState, Stop
+from hasched.state import lifecycle, notices, usage
+from hasched.state.lifecycle import noted, story_time, with_attempt
+from hasched.state.store import State
+from hasched.state.txn import Txn, clip
+
+MAX_RUN_SECONDS = 20 * 365 * 86400.0
+
+
+class _Verdict(NamedTuple):
+    state: JobState
+    reason: str = ""
+    again: bool = False
+    """A policy asks for another attempt; `state` holds if there may be none."""
+    retry: bool = False
+
+
+def open_share(state: State, id_: int, number: int, host: str) -> tuple[Job, str] | None:
+    """The job and the journal that may run it there, if that attempt is live and the host has yet to report."""
+    if id_ not in state.on_worker[host] or (attempt := state.jobs[id_].attempts[-1]).number != number:
+        return None
+    at = next(at for at, share in enumerate(attempt.allocation.shares) if share.host == host)
+    return state.jobs[id_], attempt.journals[at]
+
+
+def record_exit(txn: Txn, job: Job, exit_: Exit) -> None:
+    attempt = job.attempts[-1]
+    exit_ = replace(exit_, reason=clip(exit_.reason))
+    job = with_attempt(job, exits=(*attempt.exits, exit_))
+    if exit_.outcome == "host_failed":
+        _drain_sick(txn, exit_)
+    if len(attempt.exits) + 1 == len(attempt.allocation.shares):
+        _settle(txn, job)
+        return
+    if attempt.stop is None and _is_decisive(job, exit_):
+        lost = exit_.outcome in ("lost", "fenced", "stopped")
+        reason = f"its part on {exit_.host} {'was lost' if lost else 'has ended'}"
+        job = with_attempt(job, stop=Stop("lost" if lost else "finish", reason, txn.state.config.cluster.kill_grace))
+    lifecycle.save(txn, job)
+
+
+def drain(txn: Txn, worker: Worker, reason: str, by: str) -> None:
+    drained = replace(worker, drain=clip(reason), drained_by=by)
+    txn.put("workers", worker.name, drained)
+    if not worker.drain:
+        notices.host_drained(txn, drained)
+
+
+def _drain_sick(txn: Txn, exit_: Exit) -> None:
+    worker = txn.state.workers.get(exit_.host)
+    if worker and not worker.drain:
+        drain(txn, worker, f"job {exit_.job} could not start: {exit_.reason or 'the host failed'}", "")
+
+
+def _succeeded(exit_: Exit) -> bool:
+    return exit_.outcome == "exited" and exit_.exit_code == 0
+
+
+def _is_decisive(job: Job, exit_: Exit) -> bool:
+    if job.spec.launch == "each":
+        return not _succeeded(exit_)
+    if exit_.host == job.attempts[-1].allocation.shares[0].host:
+        return True
+    return exit_.outcome != "exited" or bool(exit_.exit_code)
+
+
+def _settle(txn: Txn, job: Job) -> None:
+    attempt = job.attempts[-1]
+    decisive = next((each for each in attempt.exits if _is_decisive(job, each)), attempt.exits[0])
+    verdict = _verdict(job, attempt.stop, decisive)
+    ended = story_time(job, _end_time(attempt, txn.now))
+    usage.charge_attempt(txn, job, ended)
+    suspended_for = attempt.suspended_for + ended - attempt.suspended_at if attempt.suspended_at else None
+    job = with_attempt(job, ended=ended)
+    if suspended_for is not None:
+        job = with_attempt(job, suspension="", suspended_at=None, suspended_for=suspended_for)
+    by_person = attempt.stop is not None and attempt.stop.then == "requeue"
+    reason = verdict.reason
+    if by_person or (verdict.again and attempt.number < txn.state.config.cluster.max_attempts):
+        retried = 0 if by_person else job.retried + verdict.retry
+        lifecycle.save(txn, noted(job, ended, f"back in the queue: {reason}", state="pending", retried=retried))
+        return
+    if verdict.again:
+        reason += f"; it has had {attempt.number} attempts, the most that max_attempts allows"
+    final = replace(job, state=verdict.state, exit_code=decisive.exit_code, signal=decisive.signal, ended=ended)
+    lifecycle.save(txn, replace(final, reason=clip(reason)))
+
+
+def _end_time(attempt: Attempt, now: float) -> float:
+    """By the workers' own measure where all have one, so that a late report or a wrong clock stretches nothing."""
+    lengths = [each.ran_for for each in attempt.exits if each.ran_for is not None]
+    if len(lengths) < len(attempt.exits):
+        return now
+    return attempt.started + min(max(lengths), MAX_RUN_SECONDS)
+
+
+def _verdict(job: Job, stop: Stop | None, exit_: Exit) -> _Verdict:
+    if stop and stop.then in ("cancel", "requeue"):
+        return _Verdict("cancelled", stop.reason)
+    # A victim that ended by itself before the order reached it keeps its own outcome.
+    if stop and stop.then == "preempt" and exit_.outcome == "stopped":
+        return _Verdict("failed", stop.reason, again=True)
+    if _succeeded(exit_):
+        return _Verdict("done")
+    where = f" on {exit_.host}" if len(job.attempts[-1].allocation.shares) > 1 else ""
+    match exit_.outcome:
+        case "timeout":
+            return _Verdict("timeout", exit_.reason or "it reached its time limit")
+        case "host_failed":
+            return _Verdict("failed", f"{exit_.host} could not start it: {exit_.reason or 'no reason given'}", True)
+        case "fenced":
+            return _Verdict("lost", exit_.reason or f"its lease ran out on {exit_.host}", again=True)
+        case "lost" | "stopped":
+            reason = exit_.reason or f"its processes on {exit_.host} were lost"
+            return _Verdict("lost", reason, again=job.spec.on_lost != "fail")
+    retry = job.retried < job.spec.retries
+    return _Verdict("failed", (exit_.reason or _failure(exit_)) + where, again=retry, retry=retry)
+
+
+def _failure(exit_: Exit) -> str:
+    if exit_.outcome != "exited":
+        return "it went over its memory" if exit_.outcome == "memory" else "it could not be launched"
+    if exit_.signal:
+        return f"killed by signal {exit_.signal}"
+    return "it ended with no known status" if exit_.exit_code is None else f"exit code {exit_.exit_code}"

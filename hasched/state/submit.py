@@ -1,0 +1,101 @@
+"""`Submit`: admits a batch of jobs, all or none, and gives them their ids.
+
+Ids are issued no faster than `ID_RATE`, after a burst. No real use comes near that, but it lets a restore tell from the
+clock alone how far the ids can have got since its backup.
+"""
+
+from hasched.model.arrays import parse_array
+from hasched.model.commands import Done, Submission, Submit
+from hasched.model.config import covers
+from hasched.model.errors import nearest
+from hasched.model.jobs import Array, Job, JobSpec, JobState
+from hasched.state import dependencies, lifecycle
+from hasched.state.admission import admit
+from hasched.state.elements import last_id
+from hasched.state.store import State
+from hasched.state.txn import Refused, Txn
+
+ID_RATE = 100_000
+"""For each second."""
+ID_BURST = 100_000_000
+
+
+def submit(txn: Txn, command: Submit) -> Done:
+    state = txn.state
+    if not command.jobs:
+        raise Refused("invalid", "there are no jobs in the request; send at least one")
+    if state.waiting + len(command.jobs) > (most := state.config.cluster.max_pending):
+        raise Refused("too_many", f"the cluster takes {most:,} waiting jobs (max_pending); wait, or submit an array")
+    first = next_id = state.next_id
+    ids = []
+    admitted: dict[JobSpec, JobSpec] = {}
+    for number, each in enumerate(command.jobs, 1):
+        try:
+            job = _add(txn, next_id, each, command, admitted)
+        except Refused as refused:
+            where = f"job {number} of {len(command.jobs)}: " if len(command.jobs) > 1 else ""
+            raise Refused(refused.code, where + refused.message) from None
+        ids.append(job.id)
+        next_id = last_id(job) + 1
+    debt = state.header.id_debt + (next_id - first)
+    if debt > ID_BURST:
+        wait = (debt - ID_BURST) / ID_RATE
+        raise Refused("too_many", f"job ids are being used up too fast; try again in {wait + 1:.0f} seconds")
+    txn.head(next_id=next_id, id_debt=debt)
+    return Done(ids=tuple(ids), count=len(ids))
+
+
+def _add(txn: Txn, id_: int, submission: Submission, command: Submit, admitted: dict[JobSpec, JobSpec]) -> Job:
+    state, asked = txn.state, submission.spec
+    if asked.env is not None or asked.script is not None:
+        raise Refused("invalid", "a job's environment and script must come as blobs")
+    if (spec := admitted.get(asked)) is None:
+        spec = admitted[asked] = state.pool.spec(admit(asked, txn.user, state.config))
+        check_reservation(state, spec, txn.user)
+    waiting: JobState = "held" if spec.hold else "pending"
+    waits, never = (
+        dependencies.unmet(state, tuple(each for each in spec.after if not each.each), command.archived)
+        if spec.after
+        else ((), "")
+    )
+    job = Job(
+        id=id_,
+        user=state.pool.share(txn.user),
+        spec=spec,
+        state=waiting,
+        submitted=txn.now,
+        env=submission.env and _keep_blob(txn, submission.env, command),
+        script=submission.script and _keep_blob(txn, submission.script, command),
+        waits_for=waits,
+        array=_new_array(id_, spec, waiting) if spec.array else None,
+    )
+    job = dependencies.behind_namesake(state, job)
+    txn.put("jobs", id_, job)
+    if spec.after:
+        dependencies.follow_arrays(txn, job, command)
+        if never:
+            lifecycle.cancel_waiting(txn, state.jobs[id_], never)
+    return job
+
+
+def _new_array(id_: int, spec: JobSpec, waiting: JobState) -> Array:
+    indexes = parse_array(spec.array)
+    ready = ((id_ + 1, id_ + indexes.size),)
+    return Array(indexes.size, indexes.throttle, ready=ready, counts={waiting: indexes.size}, held=spec.hold)
+
+
+def _keep_blob(txn: Txn, name: str, command: Submit) -> str:
+    if name not in txn.state.blobs:
+        if name not in command.blobs:
+            raise Refused("stale", "the job's environment or script is no longer stored; send it again")
+        txn.put("blobs", name, command.blobs[name])
+    return txn.state.pool.share(name)
+
+
+def check_reservation(state: State, spec: JobSpec, user: str) -> None:
+    if not (name := spec.reservation):
+        return
+    if (reservation := state.reservations.get(name)) is None:
+        raise Refused("invalid", f"there is no reservation {name!r}; {nearest(name, state.reservations)}")
+    if not reservation.users or not covers(reservation.users, state.config.groups.users, user):
+        raise Refused("forbidden", f"{user} may not use reservation {name!r}; ask an admin for one that names you")
