@@ -1,0 +1,168 @@
+"""What a leader knows of each worker besides the log, and what it does about silence.
+
+All of it is soft state that starts afresh with each term of leadership. The scheduler may use a worker only while it
+has a session that is ready. One that has not been heard for `lost_after` is declared lost. Its leases are renewed no
+more, and each is declared expired once it has certainly run out: a leader counts from its own last renewal, or else
+from its election, since no earlier leader can have renewed a heartbeat that was sent after that.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hasched.controller.replica import Replica
+from hasched.model.cluster import Value
+from hasched.model.commands import Call, Command, Expire, Lose, Result
+from hasched.model.events import Event, JobUsage, ResourceValues, WorkerSilence
+from hasched.model.launch import Key, Usage
+from hasched.model.link import Beat
+from hasched.state import State
+
+log = logging.getLogger(__name__)
+
+Feed = Callable[[list[Event]], None]
+
+LEASE_MARGIN = 2.0
+"""Seconds for the keeper to kill an attempt whose lease has run out."""
+CLOCK_RATE_MARGIN = 0.02
+MAX_GAUGES = 1024
+MAX_REASON = 1000
+
+
+class Peer(NamedTuple):
+    """A node, as its certificate names it."""
+
+    role: str
+    name: str
+    key: str = ""
+    expires: float | None = None
+
+
+def barred(state: State, name: str, key: str) -> str:
+    """Why a worker's certificate is no longer good, if it is not."""
+    enrollment = state.enrollments.get(name)
+    if enrollment and enrollment.revoked:
+        return f"the worker {name} has been revoked; enroll it again with `hasched join`"
+    if enrollment and enrollment.key and enrollment.key != key:
+        return f"the name {name} is enrolled with another key; revoke it, then use `hasched join`"
+    return ""
+
+
+@dataclass(slots=True)
+class Host:
+    name: str
+    heard: float
+    connected: bool = False
+    ready: bool = False
+    paused: str = ""
+    gauges: dict[str, Value] = field(default_factory=dict)
+    usage: dict[int, Usage] = field(default_factory=dict)
+    skew: float | None = None
+    cert_expires: float | None = None
+    rival_seen: float = -math.inf
+    renewed: dict[Key, float] = field(default_factory=dict)
+    expired: set[Key] = field(default_factory=set)
+    """Never to be renewed again, whatever became of the proposal that said so."""
+    verdict: "asyncio.Future[Result] | None" = None
+    """The last `Lose` or `Expire`. A session must not read the state while it is on its way into the log."""
+
+    @property
+    def usable(self) -> bool:
+        return self.ready and not self.paused
+
+    def leave(self, key: Key) -> None:
+        self.usage.pop(key[0], None)
+        self.renewed.pop(key, None)
+        self.expired.discard(key)
+
+
+class Hosts:
+    def __init__(self, replica: Replica, feed: Feed) -> None:
+        self._replica = replica
+        self._feed = feed
+        self.now = asyncio.get_running_loop().time
+        self.since = self.now()
+        self.known: dict[str, Host] = {}
+
+    def get(self, name: str) -> Host:
+        if (host := self.known.get(name)) is None:
+            host = self.known[name] = Host(name, self.since)
+        return host
+
+    @property
+    def beat(self) -> float:
+        """Seconds between heartbeats: several fit into the shortest of the times that they hold off."""
+        cluster = self._replica.state.config.cluster
+        return max(0.1, min(1.0, min(cluster.silent_after, cluster.lost_after, cluster.lease) / 4))
+
+    def soft_state(self) -> list[Event]:
+        wall = self._replica.wall()
+        events: list[Event] = []
+        for host in map(self.get, sorted(self._replica.state.workers)):
+            events += self._standing(host, wall)
+            events += _usage_events(host, host.usage.values(), wall)
+        return events
+
+    def announce(self, host: Host) -> None:
+        """Tells the scheduler whether it may use the host."""
+        if host.name in self._replica.state.workers:
+            self._feed(self._standing(host, self._replica.wall()))
+
+    def _standing(self, host: Host, wall: float) -> list[Event]:
+        values: list[Event] = [ResourceValues(wall, host.name, host.gauges, full=True)] if host.gauges else []
+        return [*values, WorkerSilence(wall, host.name, not host.usable)]
+
+    def take_beat(self, host: Host, beat: Beat, usage: list[Usage]) -> None:
+        wall = self._replica.wall()
+        host.skew = beat.wall - wall if math.isfinite(beat.wall) else None
+        changed = beat.gauges is not None
+        if beat.gauges is not None:
+            sound = [item for item in beat.gauges.items() if isinstance(item[1], str) or math.isfinite(item[1])]
+            host.gauges = dict(sound[:MAX_GAUGES])
+        if (paused := beat.paused[:MAX_REASON]) != host.paused:
+            log.warning("%s %s", host.name, f"takes no work: {paused}" if paused else "takes work again")
+            host.paused, changed = paused, True
+        if changed and host.ready:
+            self.announce(host)
+        if usage:
+            host.usage.update((each.job, each) for each in usage)
+            self._feed(_usage_events(host, usage, wall))
+
+    def judge(self) -> None:
+        """Proposes what has become true of workers that are away."""
+        state, now = self._replica.state, self.now()
+        lost_after = state.config.cluster.lost_after
+        for name in sorted(state.workers):
+            host, worker = self.get(name), state.workers[name]
+            if host.verdict and not host.verdict.done():
+                continue
+            if worker.state == "up" and not host.connected and now - host.heard >= lost_after:
+                log.warning("%s has been silent for %.0f s and is lost", name, now - host.heard)
+                self._decide(host, Lose(name))
+            elif worker.state == "lost":
+                self.expire(host, state.on_worker[name])
+
+    def expire(self, host: Host, jobs: Iterable[int]) -> None:
+        """Of these jobs, whose leases on the host nobody renews, gives up those that have certainly run out."""
+        state, now = self._replica.state, self.now()
+        over = []
+        for id_ in sorted(jobs):
+            attempt = state.jobs[id_].attempts[-1]
+            if attempt.lease is not None:
+                wait = attempt.lease * (1 + CLOCK_RATE_MARGIN) + LEASE_MARGIN
+                if now >= host.renewed.get((id_, attempt.number), self.since) + wait:
+                    over.append((id_, attempt.number))
+        if over:
+            log.warning("%d leases on %s have run out", len(over), host.name)
+            host.expired.update(over)
+            self._decide(host, Expire(host.name, tuple(over)))
+
+    def _decide(self, host: Host, command: Command) -> None:
+        host.verdict = self._replica.propose(Call(command))
+
+
+def _usage_events(host: Host, usage: Iterable[Usage], wall: float) -> list[Event]:
+    return [JobUsage(wall, each.job, host.name, {"mem": float(each.mem_mb)}) for each in usage]

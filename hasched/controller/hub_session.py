@@ -1,0 +1,282 @@
+"""The leader's side of one conversation with one agent, from its `Hello` until either hangs up.
+
+Messages are handled at once and in order. What has to wait for the log goes on in tasks that end with the session;
+if one of them finds the log unavailable, it hangs up, and the agent says everything again to whoever leads then.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Coroutine
+from functools import partial
+
+from msgspec.structs import replace
+
+from hasched.controller.hub_hosts import MAX_REASON, Hosts, Peer
+from hasched.controller.hub_orders import Mirror, Orders, journal_of
+from hasched.controller.replica import Replica, Unavailable
+from hasched.model.cluster import Facts
+from hasched.model.commands import Call, Command, Drain, Refusal, Register, Report, Result
+from hasched.model.launch import Failure, Key, Reply, Request
+from hasched.model.link import (
+    MAX_EXITS,
+    Answer,
+    Beat,
+    Committed,
+    ControllerEnd,
+    Echo,
+    Hello,
+    Port,
+    Question,
+    Ready,
+    Rejection,
+    Renewal,
+    Results,
+    Up,
+    Welcome,
+)
+
+log = logging.getLogger(__name__)
+
+MAX_QUESTIONS = 4096
+ANSWER_SECONDS = 15.0
+"""Allowed for an answer, beyond what the request itself may wait."""
+RETRY_SECONDS = 10.0
+LINGER_SECONDS = 1.0
+
+
+def reject(channel: ControllerEnd, reason: str, retry_after: float = RETRY_SECONDS, *, lasting: bool = True) -> None:
+    channel.send(Rejection(reason, retry_after, lasting))
+    # Hanging up at once could lose the message.
+    asyncio.get_running_loop().call_later(LINGER_SECONDS, channel.close, reason)
+
+
+class Session:
+    def __init__(
+        self, replica: Replica, hosts: Hosts, orders: Orders, peer: Peer, channel: ControllerEnd, hello: Hello
+    ) -> None:
+        self.peer, self.instance = peer, hello.instance
+        self.host = hosts.get(peer.name)
+        self.ended = False
+        self.challenged: float | None = None
+        """When another agent first asked for this name."""
+        self._replica, self._hosts, self._orders, self._channel = replica, hosts, orders, channel
+        self._journal, self._boot = hello.journal, hello.boot
+        self._mirror = Mirror(self.host, hello.journal, channel.send, self.close)
+        self._welcomed = False
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._reports: dict[asyncio.Future[Result], None] = {}
+        self._questions: dict[int, asyncio.Future[Reply]] = {}
+        self._question_ids = itertools.count(1)
+        self._drain = ""
+        """A reason that has to wait until the worker is registered."""
+        self._unrenewed: float | None = None
+        self._renewing = False
+        self._orphans: list[int] = []
+        """Jobs with a lease on this host under an earlier journal."""
+        self.host.connected, self.host.heard, self.host.cert_expires = True, hosts.now(), peer.expires
+        self._spawn(self._welcome(hello))
+
+    def close(self, reason: str) -> None:
+        self.end(reason)
+        self._channel.close(reason)
+
+    def reject(self, reason: str) -> None:
+        self.end(reason)
+        reject(self._channel, reason)
+
+    def end(self, reason: str) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        log.info("%s is disconnected: %s", self.host.name, reason)
+        self._orders.detach(self._mirror)
+        was_usable, self.host.connected, self.host.ready = self.host.usable, False, False
+        if was_usable:
+            self._hosts.announce(self.host)
+        for task in self._tasks:
+            task.cancel()
+        for answer in self._questions.values():
+            if not answer.done():
+                answer.set_result(Failure("unavailable", f"the worker {self.host.name} was disconnected"))
+
+    def take(self, message: Up) -> None:
+        if self.ended:
+            return
+        if not self._welcomed:
+            self.close("it spoke out of turn")
+            return
+        self.host.heard = self._hosts.now()
+        match message:
+            case Results():
+                self._take_results(message)
+            case Beat():
+                self._take_beat(message)
+            case Answer() if (answer := self._questions.get(message.id)) and not answer.done():
+                answer.set_result(message.reply)
+            case Port() if self._mirror.hold_of(message.job, message.attempt):
+                self._orders.set_port(message.job, message.attempt, message.port)
+                self._orders.refresh(())
+            case Ready():
+                self._spawn(self._register(message.facts))
+
+    def check_record(self) -> None:
+        """Starts over if the log no longer has the worker as this session registered it."""
+        if self.host.ready and not self._is_registered():
+            self.close("its record has changed")
+
+    def expire_orphans(self) -> None:
+        if self._orphans and (self.host.verdict is None or self.host.verdict.done()):
+            self._orphans = self._find_orphans()
+            self._hosts.expire(self.host, self._orphans)
+
+    async def call(self, request: Request) -> Reply:
+        name = self.host.name
+        if self.ended or not self._welcomed:
+            return Failure("unavailable", f"the worker {name} is connecting")
+        if len(self._questions) >= MAX_QUESTIONS:
+            return Failure("unavailable", f"the worker {name} has {MAX_QUESTIONS} requests open")
+        number = next(self._question_ids)
+        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        try:
+            self._channel.send(Question(number, request))
+            async with asyncio.timeout(getattr(request, "wait", 0.0) + ANSWER_SECONDS):
+                return await answer
+        except TimeoutError:
+            return Failure("unavailable", f"the worker {name} does not answer")
+        finally:
+            del self._questions[number]
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: "asyncio.Task[None]") -> None:
+        del self._tasks[task]
+        if not task.cancelled() and (error := task.exception()):
+            if not isinstance(error, Unavailable):
+                log.error("the session of %s failed", self.host.name, exc_info=error)
+            self.close(str(error))
+
+    async def _welcome(self, hello: Hello) -> None:
+        if self.host.verdict:
+            await asyncio.wait([self.host.verdict])
+        # Without the barrier, a deposed leader would have the agent kill attempts that it has not heard of.
+        await self._replica.barrier()
+        epoch, term = self._replica.state.epoch, self._replica.term
+        if (hello.epoch, hello.term) > (epoch, term):
+            self.reject(f"it has obeyed a later leader (epoch {hello.epoch}, term {hello.term})")
+            return
+        expected = self._orders.attach(self._mirror, hello.holdings if hello.epoch == epoch else ())
+        self._welcomed, self.host.heard = True, self._hosts.now()
+        self._channel.send(Welcome(epoch, term, expected, self._hosts.beat))
+        self._orders.refresh(list(self._mirror.holds), only=self._mirror)
+
+    async def _register(self, facts: Facts) -> None:
+        """A new boot loses every attempt that is still live, so the journalled exits must be in the log first."""
+        name = self.host.name
+        if self._reports:
+            await asyncio.wait(self._reports)
+        if not self._is_registered() or self._replica.state.workers[name].facts != facts:
+            registered = self._propose(Register(name, facts, self._journal, self._boot))
+            if self._drain:
+                self._report(Drain((name,), self._drain[:MAX_REASON]), (), self._drain)
+            if isinstance(result := await registered, Refusal):
+                self.reject(f"it cannot be registered: {result.message}")
+                return
+        if self._reports:
+            await asyncio.wait(self._reports)
+        if not self._is_registered():
+            self.close("its record has changed")
+            return
+        self._forget_ended_leases()
+        self._orphans = self._find_orphans()
+        self.host.ready = True
+        self._hosts.announce(self.host)
+        log.info("%s is connected, with %d attempts", name, len(self._mirror.holds))
+        missing = self._replica.state.on_worker[name].difference(self._mirror.holds)
+        self._orders.refresh(sorted(missing), only=self._mirror)
+
+    def _is_registered(self) -> bool:
+        worker = self._replica.state.workers.get(self.host.name)
+        return worker is not None and (worker.state, worker.journal, worker.boot) == ("up", self._journal, self._boot)
+
+    def _find_orphans(self) -> list[int]:
+        state, name = self._replica.state, self.host.name
+        unheld = state.on_worker[name].difference(self._mirror.holds)
+        return [id_ for id_ in unheld if journal_of(state.jobs[id_].attempts[-1], name) != self._journal]
+
+    def _forget_ended_leases(self) -> None:
+        """What ended while the worker was away was never released through a mirror."""
+        host, state = self.host, self._replica.state
+        live = {(id_, state.jobs[id_].attempts[-1].number) for id_ in state.on_worker[host.name]}
+        for key in {*host.renewed, *host.expired, *((each.job, each.attempt) for each in host.usage.values())} - live:
+            host.leave(key)
+
+    def _propose(self, command: Command) -> "asyncio.Future[Result]":
+        return self._replica.propose(Call(command))
+
+    def _take_results(self, results: Results) -> None:
+        name = self.host.name
+        if len(results.exits) > MAX_EXITS:
+            self.close(f"it sent more than {MAX_EXITS} exits at once")
+            return
+        if results.drain:
+            self._take_drain(results.drain)
+        exits, spent = [], []
+        for each in results.exits:
+            if hold := self._mirror.hold_of(each.job, each.attempt):
+                hold.reported = True
+                exits.append(replace(each, host=name, reason=each.reason[:MAX_REASON]))
+            else:
+                spent.append((each.job, each.attempt))
+        if exits:
+            self._report(Report(self._journal, tuple(exits)), tuple((each.job, each.attempt) for each in exits))
+        if spent:
+            self._channel.send(Committed(tuple(spent)))
+
+    def _take_drain(self, reason: str) -> None:
+        worker = self._replica.state.workers.get(self.host.name)
+        if worker is None:
+            self._drain = reason
+        elif worker.drain:
+            self._channel.send(Committed(drain=reason))
+        else:
+            log.warning("%s is drained: %s", worker.name, reason[:MAX_REASON])
+            self._report(Drain((worker.name,), reason[:MAX_REASON]), (), reason)
+
+    def _report(self, command: Command, keys: tuple[Key, ...], drain: str = "") -> None:
+        outcome = self._propose(command)
+        self._reports[outcome] = None
+        outcome.add_done_callback(partial(self._settle, Committed(keys, drain)))
+
+    def _settle(self, receipt: Committed, outcome: "asyncio.Future[Result]") -> None:
+        del self._reports[outcome]
+        if error := outcome.exception():
+            self.close(str(error))
+        elif any(self._mirror.hold_of(*key) for key in receipt.keys):
+            log.error("the log did not take a report of %s: %s", self.host.name, outcome.result())
+            self.reject("the log did not take its report")
+        elif not self.ended:
+            self._channel.send(receipt)
+
+    def _take_beat(self, beat: Beat) -> None:
+        self._channel.send(Echo(self._hosts.beat))
+        usage = [each for each in beat.usage if self._mirror.hold_of(each.job, each.attempt)]
+        self._hosts.take_beat(self.host, beat, usage)
+        if self._mirror.leases:
+            self._unrenewed = beat.sent
+            if not self._renewing:
+                self._renewing = True
+                self._spawn(self._renew())
+
+    async def _renew(self) -> None:
+        """The barrier begins after the heartbeat arrived, so no later leader had been elected when that was sent."""
+        while (sent := self._unrenewed) is not None:
+            self._unrenewed = None
+            await self._replica.barrier()
+            leases = {key: length for key, length in self._mirror.leases.items() if key not in self.host.expired}
+            self.host.renewed.update(dict.fromkeys(leases, self._hosts.now()))
+            self._channel.send(Renewal(sent, tuple(leases.items())))
+        self._renewing = False

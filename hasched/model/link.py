@@ -1,0 +1,188 @@
+"""What an agent and a controller say to each other, one MessagePack message to a WebSocket frame.
+
+An agent keeps a connection to every controller. Each controller sends a `Greeting`, and another whenever its standing
+changes, so the agent hears of an election from the winner, with no search and no new handshake. With the leader:
+
+    agent                               leader
+    Hello      what it holds       ->
+                                   <-   Welcome    what it should hold, read after a barrier
+    Results    exits, at any time  ->
+                                   <-   Committed
+    Ready      disowned are dead   ->
+                                   <-   Work       new attempts, and changes to held ones
+    Beat                           ->
+                                   <-   Echo, and a Renewal where it holds leases
+
+Nothing is repaired in place: on any doubt either side hangs up, and the next `Hello` starts from the facts. A reader
+ignores fields that it does not know, so one may be added with a default. Anything else needs a new `LINK_FORMAT`, and
+an agent then speaks the lower of its own and the controller's.
+"""
+
+from typing import Protocol
+
+from hasched.model.cluster import Facts, Value
+from hasched.model.jobs import Exit, Record
+from hasched.model.launch import Assignment, Key, Reply, Request, Usage, Wanted
+
+LINK_FORMAT = 1
+LINK_PATH = "/link"
+MAX_MESSAGE = 64 << 20
+MAX_EXITS = 500
+"""In one `Results`, which bounds the work of one log entry."""
+USER_HEADER = "X-Hasched-User"
+"""On a request that a worker relays: the percent-encoded name of the local user who made it."""
+
+
+class _Message(Record, frozen=True, tag_field="type"):
+    pass
+
+
+class Greeting(_Message, frozen=True, tag="greeting"):
+    format: int
+    name: str
+    leading: bool
+    epoch: int
+    term: int
+    controllers: tuple[str, ...] = ()
+    """Their link addresses, as far as this one knows."""
+
+
+class Rejection(_Message, frozen=True, tag="rejection"):
+    """In place of a `Welcome`, or at any time after it. The agent hangs up."""
+
+    reason: str
+    retry_after: float
+    lasting: bool = True
+    """False where waiting is likely to mend it."""
+
+
+class Welcome(_Message, frozen=True, tag="welcome"):
+    epoch: int
+    term: int
+    expected: tuple[Key, ...]
+    """The attempts that the log has as live in this journal."""
+    beat: float
+    """Seconds between heartbeats."""
+
+
+class Work(_Message, frozen=True, tag="work"):
+    assignments: tuple[Assignment, ...]
+    blobs: dict[str, str] = {}
+    """Environments and scripts by hash. The agent keeps them for the rest of the connection."""
+    evict: tuple[str, ...] = ()
+    """Blobs that the agent drops once it has passed these assignments on."""
+
+
+class Committed(_Message, frozen=True, tag="committed"):
+    """The log has these results and this reason for a drain, or has no use for them."""
+
+    keys: tuple[Key, ...] = ()
+    drain: str = ""
+
+
+class Echo(_Message, frozen=True, tag="echo"):
+    beat: float
+
+
+class Renewal(_Message, frozen=True, tag="renewal"):
+    sent: float
+    """That of the heartbeat from which the leases count."""
+    leases: tuple[tuple[Key, float], ...]
+
+
+class Question(_Message, frozen=True, tag="question"):
+    id: int
+    request: Request
+
+
+class Knock(_Message, frozen=True, tag="knock"):
+    """Asks for a `Greeting`, to learn that an idle connection still works."""
+
+
+class Holding(Record, frozen=True):
+    job: int
+    attempt: int
+    wanted: Wanted | None = None
+    """As last passed to the keeper. Unknown after the agent's restart."""
+    port: int = 0
+
+
+class Hello(_Message, frozen=True, tag="hello"):
+    format: int
+    instance: str
+    """Random for each agent process, to tell a reconnect from a second agent under the same name."""
+    journal: str
+    boot: str
+    epoch: int
+    term: int
+    """With `epoch`, the latest leader that the worker has obeyed."""
+    holdings: tuple[Holding, ...] = ()
+    """Of that epoch, ended or not."""
+
+
+class Ready(_Message, frozen=True, tag="ready"):
+    """Nothing runs here that should not, and every exit so far has been sent."""
+
+    facts: Facts
+
+
+class Results(_Message, frozen=True, tag="results"):
+    exits: tuple[Exit, ...] = ()
+    drain: str = ""
+    """Why the host must be drained, before these exits free it for more work."""
+
+
+class Port(_Message, frozen=True, tag="port"):
+    """From the first host of an attempt, for the others."""
+
+    job: int
+    attempt: int
+    port: int
+
+
+class Beat(_Message, frozen=True, tag="beat"):
+    sent: float
+    """By the worker's boot-time clock."""
+    wall: float
+    paused: str = ""
+    """Why the worker can start nothing now."""
+    gauges: dict[str, Value] | None = None
+    """All of them, where any has changed."""
+    usage: tuple[Usage, ...] = ()
+    """Those that have changed."""
+
+
+class Answer(_Message, frozen=True, tag="answer"):
+    id: int
+    reply: Reply
+
+
+Down = Greeting | Rejection | Welcome | Work | Committed | Echo | Renewal | Question
+Up = Knock | Hello | Ready | Results | Port | Beat | Answer
+
+
+class Closed(ConnectionError):
+    """The connection is over. The message says why."""
+
+
+class AgentEnd(Protocol):
+    """Messages arrive in order, or the connection breaks."""
+
+    def send(self, message: Up, /) -> None:
+        """Never waits and never fails: a broken connection shows in `receive`."""
+
+    async def receive(self) -> Down:
+        """Raises `Closed`."""
+
+    def close(self, reason: str) -> None:
+        """Ends a `receive` that is waiting, and all later ones. What has not left yet may be lost."""
+
+
+class ControllerEnd(Protocol):
+    """The mirror image of `AgentEnd`."""
+
+    def send(self, message: Down, /) -> None: ...
+
+    async def receive(self) -> Up: ...
+
+    def close(self, reason: str) -> None: ...
