@@ -2,13 +2,16 @@
 
 import json
 import os
+import random
 import signal
+import socket
 import subprocess
 import sys
 import time
 import tomllib
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -37,6 +40,16 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def free_port_run(count):
+    """The first of `count` consecutive free ports, below the range that the kernel gives to outgoing connections."""
+    for first in random.sample(range(10000, 15000 - count), 100):
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+    raise AssertionError("found no free ports")
 
 
 def clean_environment(**extra):

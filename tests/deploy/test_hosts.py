@@ -1,0 +1,214 @@
+"""A cluster as operators make one on plain hosts: `init`, TLS, join tokens, renewal and replacement."""
+
+import json
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from hasched import pki
+from hasched.authority import Authority
+from hasched.cli.deploy import init
+from hasched.client.config import load_config
+from hasched.client.transport import Transport
+from hasched.datadir import running_pid
+from hasched.model.errors import Invalid
+from tests.support.cluster import HASCHED, Cluster, free_port_run, wait_until
+
+
+class Hosts(Cluster):
+    """Nodes in the foreground, as systemd would run them."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.processes = {}
+
+    def init(self, *words):
+        self.run("init", "--dir", self.dir, *words)
+        self.transport = Transport(load_config(self.config_file), patience=60)
+
+    def start(self, name, *words, env=None):
+        with (self.dir / f"{name}.log").open("ab") as log:
+            command = [*HASCHED, *map(str, words)]
+            self.processes[name] = subprocess.Popen(command, env=self.env | (env or {}), stdout=log, stderr=log)
+
+    def start_controller(self, name, *words, folder=None, env=None):
+        self.start(name, "controller", "--dir", folder or self.dir / name, *words, env=env)
+
+    def join(self, name, token, *words):
+        url = self.transport.config.endpoints[-1].url
+        return self.run("join", url, "--token", token, "--name", name, "--dir", self.dir / name, *words, check=False)
+
+    def start_worker(self, name):
+        self.start(name, "worker", "--dir", self.dir / name, "--run-as", "self")
+        self.wait_for_worker(name)
+
+    def wait_for_worker(self, name):
+        wait_until(lambda: {"name": name, "state": "up"} in self.status()["workers"], f"{name} to be up")
+
+    def join_token(self):
+        return self.json("token", "create", "--role", "join")["secret"]
+
+    def stop(self, name):
+        process = self.processes.pop(name)
+        process.kill()
+        process.wait()
+
+    def roles(self):
+        return sorted(member["role"] for member in self.status()["controllers"])
+
+
+@contextmanager
+def hosts_in(folder):
+    hosts = Hosts(folder)
+    try:
+        yield hosts
+    finally:
+        for name in list(hosts.processes):
+            hosts.stop(name)
+        for lock in folder.glob("*/keeper.pid"):
+            if running_pid(lock.parent, lock.name):
+                hosts.kill(lock.parent.name, "keeper", signal.SIGTERM)
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    port = free_port_run(9)
+    with hosts_in(tmp_path_factory.mktemp("hosts")) as hosts:
+        hosts.init(f"c1=localhost:{port}", f"c2=127.0.0.1:{port + 3}", f"c3=127.0.0.3:{port + 6}")
+        hosts.start_controller("c1", "--bind", "127.0.0.1")
+        hosts.start_controller("c2", env={"HASCHED_CONTROLLER_LOG_FORMAT": "json"})
+        hosts.start_controller("c3")
+        hosts.token = hosts.join_token()
+        url = f"https://127.0.0.3:{port + 6}"
+        words = ("join", url, "--name", "node1", "--dir", hosts.dir / "node1", "--run")
+        hosts.start("node1", *words, env={"HASCHED_TOKEN": hosts.token, "HASCHED_WORKER_RUN_AS": "self"})
+        hosts.wait_for_worker("node1")
+        yield hosts
+
+
+def test_a_worker_that_joined_with_one_command_runs_a_job_over_tls(hosts):
+    assert hosts.run("run", "--", "printenv", "HASCHED_HOST").stdout == "node1\n"
+    assert all(member["url"].startswith("https://") for member in hosts.status()["controllers"])
+    assert not (hosts.dir / "node1" / pki.CA_KEY_FILE).exists()
+
+
+def test_logs_are_json_on_request_and_hold_no_secret(hosts):
+    lines = [json.loads(line) for line in (hosts.dir / "c2.log").read_text().splitlines()]
+    assert {line["node"] for line in lines} == {"c2"}
+    logs = "".join(path.read_text() for path in hosts.dir.glob("*.log"))
+    assert hosts.token not in logs
+    assert hosts.transport.config.token not in logs
+
+
+def test_a_join_needs_a_join_token_and_a_free_name(hosts, tmp_path):
+    user_token = hosts.json("token", "create", "--role", "user", "--user", "ada")["secret"]
+    for token in ("hs_wrong", user_token):
+        refused = hosts.join("node2", token)
+        assert refused.returncode != 0
+        assert "no join token of this cluster" in refused.stderr
+    taken = hosts.join("node1", hosts.token, "--dir", tmp_path)
+    assert taken.returncode != 0
+    assert "node1" in taken.stderr
+    assert not (tmp_path / pki.CERT_FILE).exists()
+
+
+def test_status_warns_of_an_expiring_certificate_until_it_is_renewed(hosts):
+    def warned(name):
+        return any(name in warning and "certificate" in warning for warning in hosts.status()["warnings"])
+
+    authority = Authority.load(hosts.dir / "c1")
+    authority.equip(hosts.dir / "c3", pki.Identity("controller", "c3"), ["127.0.0.3"], days=3)
+    authority.equip(hosts.dir / "node1", pki.Identity("worker", "node1"), days=3)
+    hosts.stop("node1")
+    hosts.start_worker("node1")
+    for name in ("c3", "node1"):
+        wait_until(lambda name=name: warned(name), f"a warning about {name}")
+        hosts.run("cert", "renew", "--dir", hosts.dir / name)
+        wait_until(lambda name=name: not warned(name), f"the warning about {name} to go")
+    assert hosts.transport.ask(hosts.transport.config.endpoints[2]).status == 200
+
+
+def test_a_revoked_worker_can_neither_renew_nor_work_until_it_joins_again(hosts):
+    assert hosts.join("node3", hosts.token).returncode == 0
+    hosts.start_worker("node3")
+    hosts.run("workers", "revoke", "node3")
+    wait_until(lambda: "revoked" in hosts.run("cert", "renew", "--dir", hosts.dir / "node3", check=False).stderr)
+    wait_until(lambda: "revoked" in (hosts.dir / "node3.log").read_text(), "the worker to say why")
+    hosts.stop("node3")
+    assert hosts.join("node3", hosts.token).returncode == 0
+    hosts.start_worker("node3")
+    assert hosts.run("run", "--only-hosts", "node3", "--", "printenv", "HASCHED_HOST").stdout == "node3\n"
+
+
+def test_a_dead_controller_is_replaced_at_a_new_address(hosts, tmp_path):
+    held = hosts.submit("--hold", "--", "true")
+    hosts.stop("c2")
+    shutil.rmtree(hosts.dir / "c2")
+    place = f"127.0.0.4:{free_port_run(3)}"
+    hosts.run("init", "--from", hosts.dir / "c1", "--dir", tmp_path, f"c2={place}")
+    assert not (tmp_path / "c2" / "raft.db").exists()
+
+    hosts.start_controller("c2", folder=tmp_path / "c2")
+
+    def replaced():
+        member = hosts.status()["controllers"][1]
+        return (member["url"], member["role"]) == (f"https://{place}", "follower")
+
+    wait_until(replaced, "c2 to follow from its new address")
+    hosts.run("leader", "transfer", "c2")
+    wait_until(lambda: hosts.leader() == "c2", "the others to forward to the new address")
+    hosts.run("release", held)
+    assert hosts.wait_for(held)["state"] == "done"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "host"), [(1, "127.0.0.1"), (5, "127.0.0.1"), (3, "[::1]")])
+def test_other_sizes_and_ipv6_outlive_a_minority(tmp_path, size, host):
+    if ":" in host and not has_ipv6():
+        pytest.skip("needs IPv6 on loopback")
+    port = free_port_run(3 * size)
+    with hosts_in(tmp_path) as hosts:
+        hosts.init(*(f"c{n + 1}={host}:{port + 3 * n}" for n in range(size)), "--worker", "w1")
+        for n in range(size):
+            hosts.start_controller(f"c{n + 1}")
+        hosts.start_worker("w1")
+        wait_until(lambda: hosts.roles() == ["follower"] * (size - 1) + ["leader"], "every member")
+        for _ in range(size // 2):
+            hosts.stop(hosts.leader())
+        assert hosts.run("run", "--", "echo", "alive").stdout == "alive\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ((), "name the controllers"),
+        (("a=h", "a=g"), "two controllers are named a"),
+        (("a=h:7700", "b=h:7701"), "at least 3 apart"),
+        (("../a=h",), "cannot name a node"),
+        (("a=h:port",), "not an address"),
+    ],
+)
+def test_a_bad_init_names_the_cause_and_writes_nothing(tmp_path, words, complaint):
+    with pytest.raises(Invalid, match=complaint):
+        init(["--dir", str(tmp_path / "new"), *words])
+    assert not list(tmp_path.glob("new/*"))
+
+
+def test_a_cluster_is_founded_once(tmp_path):
+    init(["--dir", str(tmp_path), "c1=localhost"])
+    before = (tmp_path / "c1" / "raft.db").read_bytes(), (tmp_path / "client.toml").read_text()
+    with pytest.raises(Invalid, match="founded once"):
+        init(["--dir", str(tmp_path), "c1=localhost"])
+    assert ((tmp_path / "c1" / "raft.db").read_bytes(), (tmp_path / "client.toml").read_text()) == before
