@@ -30,7 +30,7 @@ def _check(argv: list[str]) -> int:
     except ConfigError as error:
         from hasched.model.configfile import parse_config
 
-        parse_config(text)
+        parse_config(text, args.file)
         result = {"version": None, "changed": None, "diff": [], "warnings": [f"only the file was checked: {error}"]}
     return _report(result, f"{args.file} is valid" + (", and changes nothing" if result["changed"] is False else ""), args.json)
 

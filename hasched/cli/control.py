@@ -106,14 +106,8 @@ def _selector(transport: Transport, args: argparse.Namespace) -> Json:
 def _act(action: str, args: argparse.Namespace, extra: Json | None = None, linger: bool = False) -> int:
     if not any((args.ids, args.name, args.queue, args.state, args.user, args.mine, args.all_users)):
         raise Invalid(f"say which jobs: give ids, --name, --queue, --user or --mine (see 'hasched {action} --help')")
-    result: Json = {"ids": [], "count": 0, "skipped": {}}
     with Transport() as transport:
-        selector = _selector(transport, args) | (extra or {})
-        for start in range(0, len(args.ids) or 1, jobs.MAX_IDS):
-            answer = transport.json("POST", f"/v1/jobs/{action}", selector | {"ids": args.ids[start : start + jobs.MAX_IDS]})
-            result["ids"] += answer["ids"]
-            result["count"] += answer["count"]
-            result["skipped"] |= answer["skipped"]
+        result = jobs.control(transport, action, args.ids or None, _selector(transport, args) | (extra or {}))
         if linger and result["ids"]:
             with suppress(ClientError):  # The order is in the log, whatever becomes of this look at its effect.
                 if not jobs.poll(transport, result["ids"][: jobs.MAX_IDS], _LINGER, _LINGER)["finished"]:

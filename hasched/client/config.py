@@ -18,7 +18,7 @@ DEFAULT_SOCKET = "/run/hasched/socket"
 _KEYS = ("endpoints", "token", "ca")
 _MAX_FILE_BYTES = 1 << 16
 
-_URL = r"(?i)(https?)://(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::([0-9]{1,5}))?/?"
+_URL = r"(?i)(https?)://(?:\[([0-9a-f:.]+)\]|((?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?))(?::([0-9]{1,5}))?/?"
 _PLAIN = r'"[ !#-\[\]-~]*"'
 _PLAIN_LINE = rf"(?:#[ -~]*|([a-z]+) = ({_PLAIN}|\[[ \n]*(?:{_PLAIN},[ \n]*)*(?:{_PLAIN}[ \n]*)?\]))?\n"
 

@@ -31,3 +31,7 @@ class Unavailable(ClientError):
     def __init__(self, message: str, maybe_applied: bool = False) -> None:
         super().__init__(message)
         self.maybe_applied = maybe_applied
+
+
+class JobFailed(ClientError):
+    """The job of a `JobExecutor` ended without its function's result."""

@@ -34,6 +34,21 @@ def paged(
             return
 
 
+def control(transport: Transport, action: str, ids: Sequence[int | str] | None, conditions: Json | None = None) -> Json:
+    """Cancels, holds or otherwise acts on the jobs among `ids` that meet `conditions`. None stands for any id."""
+    result: Json = {"ids": [], "count": 0, "skipped": {}}
+    for chunk in [[]] if ids is None else _chunks(ids):
+        answer = transport.json("POST", f"/v1/jobs/{action}", (conditions or {}) | {"ids": chunk})
+        result["ids"] += answer["ids"]
+        result["count"] += answer["count"]
+        result["skipped"] |= answer["skipped"]
+    return result
+
+
+def _chunks(ids: Sequence[int | str]) -> list[list[int | str]]:
+    return [list(ids[start : start + MAX_IDS]) for start in range(0, len(ids), MAX_IDS)]
+
+
 def poll(transport: Transport, ids: Sequence[int | str], seconds: float, patience: float = LONG_PATIENCE) -> Json:
     """One long poll, which ends early once all these jobs have ended."""
     body = {"ids": list(ids), "timeout": seconds}
@@ -49,7 +64,7 @@ def wait(
 ) -> Json:
     """`finished`, `counts` and `jobs`, once all have ended or `timeout` has passed. `progress` is told twice a second."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    chunks = [ids[start : start + MAX_IDS] for start in range(0, len(ids), MAX_IDS)]
+    chunks = _chunks(ids)
     answers: list[Json] = [{"finished": False} for _ in chunks]
     while True:
         seconds = 0.5 if progress else _POLL

@@ -221,12 +221,11 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def array_indexes(text: str) -> str:
-    """Checks the form of `1-100:2,200%10`, which may be in brackets. The cluster checks the numbers."""
-    indexes = re.sub(r"^\[(.*)\](%.*)?$", r"\1\2", re.sub(r"\s*([,:%-])\s*", r"\1", text.strip()))
-    part = r"[0-9]+(?:-[0-9]+(?::[0-9]+)?)?"
-    if not re.fullmatch(rf"{part}(?:,{part})*(?:%[0-9]+)?", indexes):
-        raise Invalid(f"{text!r} is not a list of indexes; write it like 1-100, 1,5,9 or 0-1000:10%20")
-    return indexes
+    """Checked, and without spaces or brackets."""
+    from hasched.model.arrays import parse_array  # Only arrays pay for the import.
+
+    parse_array(text)
+    return re.sub(r"[\s\[\]]", "", text)
 
 
 def exports(words: Iterable[str]) -> Settings:

@@ -1,0 +1,183 @@
+"""What `Client` takes and gives. Memory is in MiB, durations in seconds, and times in seconds since the epoch."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, Literal, TypedDict, TypeVar
+
+from hasched.client.jobs import ENDED, Json
+from hasched.compat.options import job_ref
+from hasched.model.errors import Invalid, nearest
+from hasched.model.units import parse_duration, parse_moment, parse_size
+
+JobId = int | str
+"""An id, or `ID_INDEX` for an element of an array."""
+State = Literal["pending", "held", "running", "suspended", "done", "failed", "timeout", "cancelled", "lost"]
+Text = str | os.PathLike[str]
+Command = str | Sequence[Text]
+"""A program and its arguments. One string is a line for `sh -c`."""
+Size = int | str
+"""MiB, or text like `4G`."""
+R = TypeVar("R", "Job", "Outcome", "Why")
+
+
+class JobOptions(TypedDict, total=False):
+    """What a job may ask for: the fields of the API's job spec, some of them in friendlier forms too."""
+
+    tasks: int
+    max_tasks: int
+    cpus: int
+    mem: Size
+    gpus: int
+    hosts: int
+    tasks_per_host: int
+    mem_per_host: Size
+    gpus_per_host: int
+    gpu_percent: int
+    gpu_mem: Size
+    gpu_models: Sequence[str]
+    exclusive: bool
+    only_hosts: Sequence[str]
+    include_hosts: Sequence[str]
+    exclude_hosts: Sequence[str]
+    requests: Sequence[str]
+    host_policy: str
+    gpu_policy: str
+    exclusion_group: str
+    exclusion_scope: Literal["gpu", "host"]
+    reservation: str
+    script: str
+    env: Mapping[str, str] | None
+    cwd: Text
+    chdir: Text
+    umask: int
+    name: str
+    comment: str
+    queue: str
+    project: str
+    qos: str
+    priority: int
+    time_limit: float | str | timedelta
+    warning: Mapping[str, object]
+    begin: float | str | datetime
+    hold: bool
+    array: str | range
+    after: JobId | Iterable[JobId | Mapping[str, object]]
+    singleton: bool
+    retries: int
+    on_lost: Literal["fail", "requeue", "fence"]
+    launch: Literal["once", "each", "mpi"]
+    stdin: Text
+    stdout: Text
+    stderr: Text
+    append: bool
+    flavor: Literal["", "slurm", "lsf"]
+    mail_user: str
+    mail_type: str
+
+
+_SIZES = ("mem", "mem_per_host", "gpu_mem")
+_LISTS = ("gpu_models", "only_hosts", "include_hosts", "exclude_hosts", "requests")
+_KNOWN = frozenset({*JobOptions.__annotations__, "command", *(f"{size}_mb" for size in _SIZES)})
+
+
+def job_fields(options: Mapping[str, Any]) -> Json:
+    """The fields of a job spec, from `JobOptions` with a `command`."""
+    if not options.get("command"):
+        raise Invalid("a job needs a command, like ['echo', 'hello']")
+    fields: Json = {}
+    for key, value in options.items():
+        if key not in _KNOWN:
+            raise Invalid(f"there is no job option {key!r}; {nearest(key, _KNOWN)}")
+        if value is not None or key == "env":
+            fields[f"{key}_mb" if key in _SIZES else key] = _plain(key, value)
+    return fields
+
+
+def _plain(key: str, value: Any) -> object:
+    if key == "after":
+        jobs = [value] if isinstance(value, int | str) else value
+        return [dict(job) if isinstance(job, Mapping) else {"job": job_ref(str(job))} for job in jobs]
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, datetime):
+        return value.timestamp()
+    if isinstance(value, range):
+        if not value:
+            raise Invalid("the array is empty")
+        return f"{min(value[0], value[-1])}-{max(value[0], value[-1])}:{abs(value.step)}".removesuffix(":1")
+    if not isinstance(value, str):
+        return value
+    if key == "command":
+        return ["sh", "-c", value]
+    if key in _SIZES:
+        return parse_size(value)
+    if key in ("time_limit", "begin"):
+        return parse_duration(value) if key == "time_limit" else parse_moment(value)
+    return [value] if key in _LISTS else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """How a job ended, or where it stands."""
+
+    id: int
+    state: State
+    exit_code: int | None
+    signal: int | None
+    reason: str
+
+    @property
+    def ok(self) -> bool:
+        return self.state == "done"
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ENDED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Outcome):
+    """A job as it stood when it was read. `raw` is the API's whole answer."""
+
+    name: str
+    user: str
+    queue: str
+    project: str
+    attempt: int
+    hosts: tuple[str, ...]
+    submitted: float
+    started: float | None
+    ended: float | None
+    elapsed: float
+    parent: int | None
+    index: int | None
+    raw: Mapping[str, Any] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Why:
+    """Why a job waits. `code` and `text` are empty where it does not."""
+
+    job: int
+    state: State
+    code: str
+    text: str
+    details: Mapping[str, float | str]
+    position: int | None
+    estimated_start: float | None
+
+
+def record(kind: type[R], answer: Json) -> R:
+    """Fields that a later release adds to the answer are passed over."""
+    return kind(**{each.name: answer[each.name] for each in dataclasses.fields(kind)})
+
+
+def job_of(answer: Json) -> Job:
+    return record(Job, answer | {"hosts": tuple(share["host"] for share in answer["allocation"]), "raw": answer})
+
+
+def why_of(answer: Json) -> Why:
+    return record(Why, answer | (answer["reason"] or {"code": "", "text": "", "details": {}}))

@@ -1,0 +1,92 @@
+import tomllib
+
+import pytest
+import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hasched.client import config
+from hasched.client.errors import ConfigError
+from hasched.model.errors import Invalid
+
+CLEAN = 'endpoints = [\n    "http://127.0.0.1:1",\n    "https://[::1]:2",\n]\ntoken = "abc"\n'
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    for variable in ("HASCHED_CONFIG", "HASCHED_TOKEN", "HASCHED_SOCKET", "XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(config, "SITE_FILE", str(tmp_path / "site.toml"))
+    monkeypatch.setattr(config, "DEFAULT_SOCKET", str(tmp_path / "socket"))
+
+
+def write(path, text=CLEAN, encoding="utf-8"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode(encoding))
+    return path
+
+
+def test_the_order_of_the_files(tmp_path, monkeypatch):
+    with pytest.raises(ConfigError, match="hasched up"):
+        config.load_config()
+    for name in (".local/state/hasched/local/client.toml", "site.toml", ".config/hasched/client.toml"):
+        write(tmp_path / name)
+        assert config.load_config().source == str(tmp_path / name)
+    monkeypatch.setenv("HASCHED_CONFIG", str(tmp_path / "named.toml"))
+    with pytest.raises(ConfigError, match=r"cannot read .*named\.toml"):
+        config.load_config()
+
+
+def test_without_a_token_the_hosts_socket_is_used(tmp_path, monkeypatch):
+    write(tmp_path / "site.toml", 'endpoints = ["https://ctl:1"]\nca = "ca.pem"')
+    assert config.load_config().ca == str(tmp_path / "ca.pem")
+    (tmp_path / "socket").touch()
+    assert config.load_config().endpoints[0].path == str(tmp_path / "socket")
+    monkeypatch.setenv("HASCHED_TOKEN", "mine\n")
+    found = config.load_config()
+    assert (found.endpoints[0].url, found.token) == ("https://ctl:1", "mine")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "  \n", " # note\n"])
+def test_a_file_as_people_save_it(tmp_path, encoding, ending):
+    found = config.load_config(write(tmp_path / "c.toml", CLEAN.replace("\n", ending), encoding))
+    assert ([each.url for each in found.endpoints], found.token) == (["http://127.0.0.1:1", "https://[::1]:2"], "abc")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('endpoints = ["http://ctl1:7700"]', "unencrypted"),
+        ('endpoints = ["http://127.0.0.1.example.org:1"]', "unencrypted"),
+        ('endpoints = ["http://127.0.0.1@example.org"]', "not an endpoint"),
+        ('endpoints = ["ctl1:7700"]', "not an endpoint"),
+        ('endpoints = ["https://ctl1:99999"]', "not an endpoint"),
+        ('endpoints = ["https://ctl1..org"]', "not an endpoint"),
+        ('endpoints = "https://ctl1"', "must be a list"),
+        ('endpoint = ["https://ctl1"]', "did you mean 'endpoints'"),
+        ('endpoints = ["https://ctl1"]\ntoken = "a\\nb"', "copy it again"),
+        ('token = "a"\ntoken = "b"\n', "not valid TOML"),
+        ("", "must list the controllers"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, text, words):
+    with pytest.raises(ConfigError, match=f"c.toml: .*{words}"):
+        config.load_config(write(tmp_path / "c.toml", text))
+
+
+PIECES = st.sampled_from(["ca = ", "token = ", '"a"', '"b,]#"', '""', '"\\t"', '"', "[", "]", ",", "\n", " ", "#", "'a'"])
+TABLES = st.dictionaries(st.sampled_from(["ca", "token"]), st.text() | st.lists(st.text("ab\\\"', ")))
+
+
+@given(TABLES.map(tomli_w.dumps), st.lists(PIECES, max_size=3), st.integers(0, 40))
+def test_the_shortcut_reads_what_tomllib_reads(document, pieces, position):
+    text = document[:position] + "".join(pieces) + document[position:]
+    try:
+        expected = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        with pytest.raises(Invalid):
+            config.parse_toml(text)
+    else:
+        assert config.parse_toml(text) == expected
