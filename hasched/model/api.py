@@ -292,7 +292,7 @@ class Waited(Answer, frozen=True):
 class ControllerView(Answer, frozen=True):
     name: str
     role: str
-    """`leader`, `follower`, `candidate`, or `unreachable`."""
+    """`leader`, `follower`, `candidate`, `rejoining`, `down` (out of service) or `unreachable`."""
     term: int
     applied: int
     url: str
@@ -316,6 +316,8 @@ class SchedulerView(Answer, frozen=True):
     pid: int | None = None
     last_round_age: float | None = None
     restarts: int = 0
+    recording: str = ""
+    """`on`, `off`, or why it has stopped."""
 
 
 class Status(Answer, frozen=True):
@@ -363,6 +365,7 @@ class GpuView(Gpu, frozen=True, omit_defaults=False):
 
 class WorkerView(WorkerBrief, frozen=True):
     drain: str
+    """Why it takes no new work."""
     drained_by: str
     since: float
     cpus: int
@@ -382,10 +385,29 @@ class WorkerView(WorkerBrief, frozen=True):
     isolation: str
     version: str
     clock_skew: float | None
+    connected: bool
+    cert_expires: float | None
+
+
+class WorkersQuery(Request, frozen=True):
+    search: Name = ""
+    """Part of the name, in any case."""
+    limit: Annotated[int, Meta(ge=0)] | None = None
+
+
+class WorkerTotals(Answer, frozen=True):
+    """Over every worker that matches, beyond the limit too. A lost worker adds nothing to the capacities."""
+
+    workers: int
+    cpus: int
+    used_cpus: int
+    gpus: int
+    used_gpus: int
 
 
 class Workers(Answer, frozen=True):
     workers: tuple[WorkerView, ...]
+    totals: WorkerTotals
 
 
 class DrainRequest(Request, frozen=True):
@@ -468,6 +490,46 @@ class Digest(Answer, frozen=True):
     digest: str
 
 
+class Throughput(Answer, frozen=True):
+    """Jobs and array elements in each of a run of equal periods, as far back as the leader has seen."""
+
+    start: float
+    step: float
+    submitted: tuple[int, ...]
+    ended: tuple[int, ...]
+
+
+EventKind = Literal["job", "worker", "config", "tick"]
+
+
+class EventsQuery(Request, frozen=True):
+    kinds: tuple[EventKind, ...] = ("job", "worker", "config")
+    """A `tick` says only that something changed, at most once a second."""
+    user: Name = ""
+    """Only this user's jobs."""
+
+
+class JobEvent(JobOutcome, frozen=True):
+    name: str
+    user: str
+    queue: str
+    attempt: int
+    parent: int | None
+    index: int | None
+    counts: Counts | None
+    """Of an array's elements."""
+
+
+class WorkerEvent(Answer, frozen=True):
+    name: str
+    state: Literal["up", "lost", "removed"]
+    drain: str
+
+
+class ConfigEvent(Answer, frozen=True):
+    version: int
+
+
 # Config
 
 
@@ -530,7 +592,7 @@ class WhoAmI(Answer, frozen=True):
 
 
 class TokenRequest(Request, frozen=True):
-    """Anybody may make a token for themselves, of no higher role and no longer life than the one that they hold."""
+    """Any user may make a token for themselves, of no higher role, that lasts a day at most."""
 
     user: Name = ""
     """The caller, where empty."""

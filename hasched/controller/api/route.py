@@ -5,20 +5,26 @@ body and query are decoded. A handler returns its answer, or a response of its o
 raises `Invalid` (400), `Refused`, or the replica's `Unavailable` (503).
 """
 
+import re
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Self
 
 from aiohttp import web
 from msgspec import Struct
 
 from hasched.controller import service
-from hasched.controller.service import Caller
+from hasched.controller.api.metrics import Metrics
+from hasched.controller.parts import Parts
+from hasched.controller.service import Caller, Pacer, Refused
+from hasched.controller.service_cluster import ClusterViews
+from hasched.controller.service_events import Feed
+from hasched.controller.service_jobs import Jobs
+from hasched.controller.service_listing import Listing
+from hasched.controller.service_submit import Submitter
 from hasched.model.commands import Command, Done, RequestKey
 from hasched.model.jobs import Job
-
-if TYPE_CHECKING:
-    from hasched.controller.parts import Parts
 
 Access = Literal["public", "join", "viewer", "user", "admin"]
 """The least role. A `join` route takes join tokens and admins; a join token is good for nothing else."""
@@ -26,10 +32,45 @@ Access = Literal["public", "join", "viewer", "user", "admin"]
 REAUTHORIZE_EVERY = 3.0
 
 
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What outlasts a request, once for both ports."""
+
+    submitter: Submitter
+    jobs: Jobs
+    listing: Listing
+    cluster: ClusterViews
+    feed: Feed
+    metrics: Metrics
+    pacer: Pacer
+    """For costly reads."""
+    bulk: Pacer
+    """For large bodies, which must not queue behind readers."""
+    scrapes: Pacer
+    """For metrics, which need no token and so must not hold up those who have one."""
+
+    @classmethod
+    def of(cls, parts: Parts) -> Self:
+        replica, pacer = parts.replica, Pacer(time.thread_time)
+        jobs, cluster = Jobs(replica, parts.supervisor), ClusterViews(parts, pacer)
+        return cls(
+            submitter=Submitter(replica),
+            jobs=jobs,
+            listing=Listing(replica, jobs, pacer),
+            cluster=cluster,
+            feed=Feed(replica),
+            metrics=Metrics(parts, cluster),
+            pacer=pacer,
+            bulk=Pacer(time.thread_time),
+            scrapes=Pacer(time.thread_time),
+        )
+
+
 @dataclass(slots=True)
 class Context:
     request: web.Request
-    parts: "Parts"
+    parts: Parts
+    services: Services
     caller: Caller
     body: Any
     """Of the route's `body` type."""
@@ -48,7 +89,10 @@ class Context:
 
     async def job(self, *, own: bool = False) -> Job:
         """The job that `{id}` names, from memory or the history. With `own`, only for its owner or an admin."""
-        raise NotImplementedError
+        job = await self.services.jobs.find(self.param("id"))
+        if own and not self.caller.may_read(job.user):
+            raise Refused("forbidden", f"job {job.id} belongs to {job.user}; only they or an admin may do this")
+        return job
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,3 +116,10 @@ class Route:
     """Answered by the member that was asked, with no barrier."""
     steps: bool = False
     """Any worker with a live share of job `{id}` may relay this for the job's owner."""
+
+    @property
+    def writes(self) -> bool:
+        return self.method != "GET" and not self.reads
+
+    def matches(self, path: str) -> bool:
+        return bool(re.fullmatch(re.sub(r"\\{\w+\\}", "[^/]+", re.escape(self.path)), path))

@@ -1,0 +1,171 @@
+"""The routes of the cluster: its status, workers, queues, reservations and config."""
+
+from hasched.controller import service_cluster, service_config
+from hasched.controller.api.route import Context, Route
+from hasched.controller.replica import Unavailable
+from hasched.controller.service import Refused, first_result
+from hasched.model import api
+from hasched.model.commands import Audit, DeleteReservation, RemoveWorker
+from hasched.model.errors import nearest
+from hasched.state import digest as state_digest
+
+
+async def status(ctx: Context) -> api.Status:
+    return await ctx.services.cluster.status()
+
+
+async def throughput(ctx: Context) -> api.Throughput:
+    return ctx.services.feed.throughput()
+
+
+async def queues(ctx: Context) -> api.Queues:
+    return service_cluster.queues(ctx.parts.replica.state)
+
+
+async def limits(ctx: Context) -> api.Limits:
+    return api.Limits(limits=tuple(await ctx.parts.supervisor.limits()))
+
+
+async def resources(ctx: Context) -> api.Resources:
+    async with ctx.services.pacer:
+        return service_cluster.resources(ctx.parts.replica.state)
+
+
+async def workers(ctx: Context) -> api.Workers:
+    return await ctx.services.cluster.workers(ctx.query)
+
+
+async def drain(ctx: Context) -> api.Acknowledged:
+    reason = ctx.body.reason.strip() or "no reason given"
+    return await service_cluster.drain(ctx.parts.replica, ctx.caller, ctx.body.names, reason, ctx.key)
+
+
+async def resume(ctx: Context) -> api.Acknowledged:
+    return await service_cluster.drain(ctx.parts.replica, ctx.caller, ctx.body.names, "", ctx.key)
+
+
+async def remove_worker(ctx: Context) -> api.Acknowledged:
+    await ctx.commit(RemoveWorker(ctx.param("name")))
+    return api.Acknowledged(names=(ctx.param("name"),))
+
+
+async def revoke_worker(ctx: Context) -> api.Acknowledged:
+    return await service_cluster.revoke_worker(ctx.parts.replica, ctx.caller, ctx.param("name"), ctx.key)
+
+
+async def reservations(ctx: Context) -> api.Reservations:
+    return service_cluster.reservations(ctx.parts.replica.state)
+
+
+async def reserve(ctx: Context) -> api.ReservationView:
+    return await service_cluster.reserve(ctx.parts.replica, ctx.caller, ctx.body, ctx.key)
+
+
+async def unreserve(ctx: Context) -> api.Acknowledged:
+    await ctx.commit(DeleteReservation(ctx.param("name")))
+    return api.Acknowledged(names=(ctx.param("name"),))
+
+
+async def transfer(ctx: Context) -> api.Transferred:
+    replica, to = ctx.parts.replica, ctx.body.to
+    if to and to not in replica.members:
+        raise Refused("not_found", f"there is no controller {to!r}; {nearest(to, replica.members)}")
+    if len(replica.members) == 1 and not to:
+        raise Refused("conflict", f"{replica.name} is the only controller")
+    if to and not next(member.reachable for member in ctx.parts.members.views() if member.name == to):
+        raise Refused("conflict", f"{to} cannot be reached, so it cannot lead")
+    # A retry that reaches its heir must not hand over again.
+    if first_result(replica, ctx.caller.user, ctx.key) and not to:
+        return api.Transferred(leader=replica.name)
+    await ctx.commit(Audit("transfer", f"from {replica.name} to {to or 'the controller furthest ahead'}"))
+    try:
+        return api.Transferred(leader=await replica.transfer(to or None))
+    except Unavailable as error:
+        if replica.leading:
+            raise Refused("conflict", f"{replica.name} still leads: {error}") from None
+        raise Unavailable(str(error), maybe_applied=True) from None
+
+
+async def digest(ctx: Context) -> api.Digest:
+    replica = ctx.parts.replica
+    applied, hashing = replica.applied, state_digest(replica.state)
+    return api.Digest(name=replica.name, applied=applied, digest=await hashing)
+
+
+async def show_config(ctx: Context) -> api.ConfigView:
+    async with ctx.services.pacer:
+        return service_config.show(ctx.parts.replica.state, ctx.caller, ctx.query.version)
+
+
+async def config_history(ctx: Context) -> api.ConfigHistory:
+    return service_config.history(ctx.parts.replica.state)
+
+
+async def check_config(ctx: Context) -> api.ConfigResult:
+    return await service_config.check(ctx.parts, ctx.body)
+
+
+async def apply_config(ctx: Context) -> api.ConfigResult:
+    return await service_config.apply(ctx.parts, ctx.caller, ctx.body, ctx.key)
+
+
+async def rollback(ctx: Context) -> api.ConfigResult:
+    return await service_config.rollback(ctx.parts, ctx.caller, ctx.body, ctx.key)
+
+
+_ACK = api.Acknowledged
+ROUTES = [
+    Route("GET", "/v1/status", "viewer", status, "Show controllers, workers and job counts", answer=api.Status),
+    Route("GET", "/v1/throughput", "viewer", throughput, "Count recent submits and ends", answer=api.Throughput),
+    Route("GET", "/v1/queues", "viewer", queues, "List queues", answer=api.Queues),
+    Route("GET", "/v1/limits", "viewer", limits, "List limits and their use", answer=api.Limits),
+    Route("GET", "/v1/resources", "viewer", resources, "List resources and their use", answer=api.Resources),
+    Route("GET", "/v1/workers", "viewer", workers, "List workers", query=api.WorkersQuery, answer=api.Workers),
+    Route("POST", "/v1/workers/drain", "admin", drain, "Give workers no new jobs", api.DrainRequest, answer=_ACK),
+    Route("POST", "/v1/workers/resume", "admin", resume, "End the drain of workers", api.DrainRequest, answer=_ACK),
+    Route("DELETE", "/v1/workers/{name}", "admin", remove_worker, "Forget a worker", answer=_ACK),
+    Route("POST", "/v1/workers/{name}/revoke", "admin", revoke_worker, "Refuse a worker's certificate", answer=_ACK),
+    Route("GET", "/v1/reservations", "viewer", reservations, "List reservations", answer=api.Reservations),
+    Route(
+        "POST",
+        "/v1/reservations",
+        "admin",
+        reserve,
+        "Reserve hosts",
+        api.ReservationRequest,
+        answer=api.ReservationView,
+    ),
+    Route("DELETE", "/v1/reservations/{name}", "admin", unreserve, "Delete a reservation", answer=_ACK),
+    Route(
+        "POST",
+        "/v1/leader/transfer",
+        "admin",
+        transfer,
+        "Hand leadership over",
+        api.TransferRequest,
+        answer=api.Transferred,
+    ),
+    Route("GET", "/v1/digest", "admin", digest, "Hash this member's own state", answer=api.Digest, local=True),
+    Route("GET", "/v1/config", "viewer", show_config, "Show the config", query=api.ConfigQuery, answer=api.ConfigView),
+    Route("PUT", "/v1/config", "admin", apply_config, "Apply a config", api.ConfigRequest, answer=api.ConfigResult),
+    Route("GET", "/v1/config/history", "viewer", config_history, "List config versions", answer=api.ConfigHistory),
+    Route(
+        "POST",
+        "/v1/config/check",
+        "admin",
+        check_config,
+        "Check a config without applying it",
+        api.ConfigRequest,
+        answer=api.ConfigResult,
+        reads=True,
+    ),
+    Route(
+        "POST",
+        "/v1/config/rollback",
+        "admin",
+        rollback,
+        "Apply an earlier config again",
+        api.RollbackRequest,
+        answer=api.ConfigResult,
+    ),
+]

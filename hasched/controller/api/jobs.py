@@ -1,0 +1,114 @@
+"""The routes of jobs."""
+
+import asyncio
+from functools import partial
+
+from hasched.controller import service_jobs, service_views
+from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
+from hasched.model import api
+from hasched.model.commands import Action
+from hasched.model.jobs import ENDED
+
+_ACTIONS: dict[Action, str] = {
+    "cancel": "Cancel jobs",
+    "hold": "Keep waiting jobs from starting",
+    "release": "Let held jobs start",
+    "requeue": "Give jobs a further attempt",
+    "suspend": "Pause running jobs",
+    "resume": "Let suspended jobs go on",
+    "signal": "Send a signal to running jobs",
+}
+
+
+async def submit(ctx: Context) -> api.Submitted:
+    return await ctx.services.submitter.submit(ctx.caller, ctx.body, ctx.query, ctx.key)
+
+
+async def list_jobs(ctx: Context) -> api.JobPage:
+    return await ctx.services.listing.page(ctx.caller, ctx.query)
+
+
+async def history(ctx: Context) -> api.JobPage:
+    return await ctx.services.listing.page(ctx.caller, ctx.query, ENDED)
+
+
+async def show(ctx: Context) -> api.JobDetail:
+    job = await ctx.job()
+    reasons = await ctx.services.jobs.reasons([job])
+    return service_views.detail(job, ctx.caller, ctx.parts.replica.wall(), reasons.get(job.id))
+
+
+async def update(ctx: Context) -> api.JobDetail:
+    result = await ctx.services.submitter.update(ctx.caller, await ctx.job(own=True), ctx.body.changes, ctx.key)
+    await ctx.services.jobs.finish(result)
+    return await show(ctx)
+
+
+async def why(ctx: Context) -> api.WhyView:
+    return await ctx.services.jobs.why(await ctx.job())
+
+
+async def script(ctx: Context) -> api.ScriptView:
+    return ctx.services.jobs.script(await ctx.job(own=True))
+
+
+async def control(action: Action, ctx: Context) -> api.Controlled:
+    return await ctx.services.jobs.control(ctx.caller, action, ctx.body, ctx.key)
+
+
+async def wait(ctx: Context) -> api.Waited:
+    request: api.WaitRequest = ctx.body
+    service, loop = ctx.services.jobs, asyncio.get_running_loop()
+    deadline = loop.time() + min(request.timeout, api.MAX_WAIT)
+    jobs = await service.find_all(request.ids)
+    if left := [job.id for job in jobs if request.timeout and not service_jobs.reached(job, request.until)]:
+        while not await service.wait(left, request.until, min(REAUTHORIZE_EVERY, deadline - loop.time())):
+            await ctx.reauthorize()
+            if loop.time() >= deadline:
+                break
+        latest = await service.look_up([job.id for job in jobs])
+        jobs = [new or old for new, old in zip(latest, jobs, strict=True)]
+    return service_jobs.waited(jobs, request.until)
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/v1/jobs",
+        "user",
+        submit,
+        "Submit jobs, all or none",
+        api.SubmitRequest,
+        api.SubmitQuery,
+        api.Submitted,
+    ),
+    Route("GET", "/v1/jobs", "viewer", list_jobs, "List jobs", query=api.JobsQuery, answer=api.JobPage),
+    Route("GET", "/v1/history", "viewer", history, "List ended jobs", query=api.JobsQuery, answer=api.JobPage),
+    *(
+        Route(
+            "POST",
+            f"/v1/jobs/{action}",
+            "user",
+            partial(control, action),
+            summary,
+            api.ControlRequest,
+            answer=api.Controlled,
+        )
+        for action, summary in _ACTIONS.items()
+    ),
+    Route(
+        "POST",
+        "/v1/jobs/wait",
+        "viewer",
+        wait,
+        "Wait for jobs to end or to start",
+        api.WaitRequest,
+        answer=api.Waited,
+        reads=True,
+        slow=True,
+    ),
+    Route("GET", "/v1/jobs/{id}", "viewer", show, "Show a job and its story", answer=api.JobDetail),
+    Route("PATCH", "/v1/jobs/{id}", "user", update, "Change a job", api.UpdateRequest, answer=api.JobDetail),
+    Route("GET", "/v1/jobs/{id}/why", "viewer", why, "Say why a job waits", answer=api.WhyView),
+    Route("GET", "/v1/jobs/{id}/script", "user", script, "Show a job's script and environment", answer=api.ScriptView),
+]

@@ -1,0 +1,119 @@
+"""Tokens, the users that hosts vouch for, and the audit trail."""
+
+import base64
+import hmac
+
+import msgspec
+from msgspec.structs import replace
+
+from hasched import pki
+from hasched.controller.replica import Replica
+from hasched.controller.service import Caller, Refused, check_user_name, commit, first_result
+from hasched.controller.service_listing import parse_cursor
+from hasched.model.api import MAX_PAGE, AuditPage, AuditQuery, AuditView, NewToken, TokenRequest, Tokens, TokenView
+from hasched.model.cluster import Token
+from hasched.model.commands import CreateToken, RequestKey, RevokeToken
+from hasched.model.errors import Invalid
+from hasched.state import State
+
+OWN_TOKEN_SECONDS = 86_400.0
+"""Bounds what somebody can keep after their token is revoked, or their host no longer vouches for them."""
+MAX_OWN_TOKENS = 100
+
+
+def bearer(state: State, secret: str, now: float) -> Caller:
+    token = state.token_by_hash.get(pki.token_hash(secret))
+    if token is None:
+        raise Refused("unauthorized", "the token is unknown or was revoked; ask an admin for a new one")
+    if not _valid(token, now):
+        raise Refused("unauthorized", "the token has expired; get a new one")
+    return Caller(token.user, token.role, token)
+
+
+def _valid(token: Token, now: float) -> bool:
+    return token.expires is None or now < token.expires
+
+
+def relayed(state: State, host: str, user: str, steps_of: str | None, now: float) -> Caller:
+    """A local user whom a worker names. `steps_of` is the job, where the request is about a job's steps."""
+    if steps_of and steps_of.isascii() and steps_of.isdigit() and len(steps_of) <= 16:
+        id_ = int(steps_of)
+        if id_ in state.on_worker[host] and state.jobs[id_].user == user:
+            return Caller(user, "user", host=host)
+    enrollment = state.enrollments.get(host)
+    if not (enrollment and enrollment.vouch):
+        raise Refused("forbidden", f"{host} is not enrolled to vouch for its users; use a token")
+    is_admin = any(each.role == "admin" and each.user == user and _valid(each, now) for each in state.tokens.values())
+    if user == "root" or is_admin:
+        raise Refused("forbidden", f"a host cannot vouch for root or for an admin; {user} must use a token")
+    return Caller(check_user_name(user), "user", host=host)
+
+
+def _view(token: Token) -> TokenView:
+    return msgspec.convert(token, TokenView, from_attributes=True)
+
+
+def tokens(state: State, caller: Caller, now: float) -> Tokens:
+    mine = (each for each in state.tokens.values() if _manages(caller, each) and _valid(each, now))
+    return Tokens(tokens=tuple(map(_view, sorted(mine, key=lambda token: (token.created, token.id)))))
+
+
+def _manages(caller: Caller, token: Token) -> bool:
+    """A user's name may also stand on a stronger token, which the weaker one must not reach."""
+    return caller.admin or (token.user == caller.user and token.role in (caller.role, "viewer"))
+
+
+async def create_token(
+    replica: Replica, caller: Caller, request: TokenRequest, own_secret: str, key: RequestKey | None
+) -> NewToken:
+    now = replica.wall()
+    user = check_user_name(request.user or caller.user)
+    role = request.role
+    if request.vouch and role != "join":
+        raise Invalid("vouch: only a token of the role join can let a host vouch for its users")
+    expires = None if request.lifetime is None else now + request.lifetime
+    token, secret = pki.new_token(user, role, created=now, expires=expires, note=request.note, vouch=request.vouch)
+    if key and own_secret:
+        token, secret = _repeatable(token, own_secret, key)
+    result = first_result(replica, caller.user, key)
+    if result is None:
+        token = token if caller.admin else _own_token(replica.state, caller, token, now)
+        result = await commit(replica, caller, CreateToken(token), key)
+    if result.name != token.id or token.id not in replica.state.tokens:
+        raise Refused("conflict", f"an earlier try made the token {result.name}, whose secret is gone; make another")
+    return NewToken(**msgspec.structs.asdict(_view(replica.state.tokens[token.id])), secret=secret)
+
+
+def _repeatable(token: Token, own_secret: str, key: RequestKey) -> tuple[Token, str]:
+    """No secret is stored, yet a retry must show the same one. So it follows from the caller's own, and the key."""
+    digest = hmac.digest(own_secret.encode(errors="replace"), f"{key.key}\0{key.digest}".encode(), "sha256")
+    secret = "hs_" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
+    hashed = pki.token_hash(secret)
+    return replace(token, id=hashed[: len(token.id)], hash=hashed), secret
+
+
+def _own_token(state: State, caller: Caller, token: Token, now: float) -> Token:
+    if not _manages(caller, token):
+        raise Refused("forbidden", f"only an admin may make a token of the role {token.role} for {token.user}")
+    if sum(each.user == caller.user and _valid(each, now) for each in state.tokens.values()) >= MAX_OWN_TOKENS:
+        raise Refused("too_many", f"{caller.user} has {MAX_OWN_TOKENS} tokens already; revoke some")
+    bounds = (token.expires, now + OWN_TOKEN_SECONDS, caller.token and caller.token.expires)
+    return replace(token, expires=min(bound for bound in bounds if bound is not None))
+
+
+async def revoke_token(replica: Replica, caller: Caller, id_: str, key: RequestKey | None) -> None:
+    if first_result(replica, caller.user, key):
+        return
+    token = replica.state.tokens.get(id_)
+    if token is None or not _manages(caller, token):
+        raise Refused("not_found", f"you have no token with the id {id_[:12]!r}; `hasched token list` shows the ids")
+    await commit(replica, caller, RevokeToken(id_), key)
+
+
+def audit(state: State, query: AuditQuery) -> AuditPage:
+    newest = state.header.next_audit - 1
+    cursor = parse_cursor(query.cursor)
+    first = newest if cursor is None else min(newest, cursor - 1)
+    ids = [id_ for id_ in range(first, first - min(query.limit, MAX_PAGE), -1) if id_ in state.audit]
+    entries = tuple(msgspec.convert(state.audit[id_], AuditView, from_attributes=True) for id_ in ids)
+    return AuditPage(entries=entries, next=str(ids[-1]) if ids and ids[-1] - 1 in state.audit else None)

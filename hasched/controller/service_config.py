@@ -1,0 +1,124 @@
+"""Showing, checking, applying and rolling back the replicated config."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from hasched.controller.parts import Parts
+from hasched.controller.service import Caller, Refused, commit, first_result
+from hasched.core import plugins
+from hasched.core.admission import check_config
+from hasched.model.api import ConfigBrief, ConfigHistory, ConfigRequest, ConfigResult, ConfigView, RollbackRequest
+from hasched.model.commands import ApplyConfig, RequestKey
+from hasched.model.config import Config, ConfigVersion
+from hasched.model.configfile import diff_configs, parse_config, render_config
+from hasched.model.errors import Invalid
+from hasched.state import State
+
+_DEFAULTS = ConfigVersion(0, Config(), note="the built-in defaults")
+
+
+def _version(state: State, number: int) -> ConfigVersion:
+    if number and number not in state.configs:
+        raise Refused("not_found", f"no config version {number} is kept; `hasched config history` lists those that are")
+    return state.configs.get(number, _DEFAULTS)
+
+
+def show(state: State, caller: Caller, number: int | None) -> ConfigView:
+    kept = _version(state, state.config_version if number is None else number)
+    config, text = kept.config, kept.text
+    # Receivers' addresses and commands may hold secrets, and so may the operator's comments.
+    if not caller.admin:
+        config, text = replace(config, notify={}), ""
+    return ConfigView(
+        version=kept.version,
+        time=kept.time,
+        user=kept.user,
+        note=kept.note,
+        text=text or render_config(config),
+        config=_with_defaults(config),
+    )
+
+
+def _with_defaults(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    return {name: _with_defaults(item) for name, item in value.items()} if isinstance(value, dict) else value
+
+
+def history(state: State) -> ConfigHistory:
+    kept = [state.configs[number] for number in sorted(state.configs)]
+    return ConfigHistory(versions=msgspec.convert(kept, tuple[ConfigBrief, ...], from_attributes=True))
+
+
+async def check(parts: Parts, request: ConfigRequest) -> ConfigResult:
+    config = await _parse(request.text)
+    warnings = _vet(parts, config)
+    state = parts.replica.state
+    diff = tuple(diff_configs(state.config, config))
+    return ConfigResult(version=state.config_version, changed=bool(diff), diff=diff, warnings=warnings)
+
+
+async def apply(parts: Parts, caller: Caller, request: ConfigRequest, key: RequestKey | None) -> ConfigResult:
+    if first := first_result(parts.replica, caller.user, key):
+        return _result(parts.replica.state, first.version)
+    config = await _parse(request.text)
+    return await _apply(parts, caller, ApplyConfig(config, request.text, request.note, request.expected), key)
+
+
+async def rollback(parts: Parts, caller: Caller, request: RollbackRequest, key: RequestKey | None) -> ConfigResult:
+    state = parts.replica.state
+    if first := first_result(parts.replica, caller.user, key):
+        return _result(state, first.version)
+    if request.version is None and not state.config_version:
+        raise Refused("conflict", "no config has been applied yet, so there is none to go back to")
+    old = _version(state, state.config_version - 1 if request.version is None else request.version)
+    note = request.note or f"rollback to version {old.version}"
+    return await _apply(parts, caller, ApplyConfig(old.config, old.text, note, state.config_version), key)
+
+
+async def _parse(text: str) -> Config:
+    # A large file takes long enough to cost heartbeats.
+    return await asyncio.get_running_loop().run_in_executor(None, parse_config, text)
+
+
+async def _apply(parts: Parts, caller: Caller, command: ApplyConfig, key: RequestKey | None) -> ConfigResult:
+    warnings, before = _vet(parts, command.config), parts.replica.state.config_version
+    version = (await commit(parts.replica, caller, command, key)).version
+    if version == before:
+        return ConfigResult(version=version, changed=False, diff=(), warnings=warnings)
+    return _result(parts.replica.state, version, warnings)
+
+
+def _result(state: State, version: int, warnings: tuple[str, ...] = ()) -> ConfigResult:
+    old, new = (state.configs.get(number, _DEFAULTS).config for number in (version - 1, version))
+    diff = tuple(diff_configs(old, new))
+    return ConfigResult(version=version, changed=bool(diff), diff=diff, warnings=warnings)
+
+
+def _vet(parts: Parts, config: Config) -> tuple[str, ...]:
+    """Raises `Invalid` for a config that must be refused, and returns the warnings for one that need not be."""
+    check_config(config)
+    warnings = _check_plugins(parts, config)
+    for name, counts in sorted(parts.replica.state.queue_counts.items()):
+        if name not in config.queues:
+            warnings.append(f"the queue {name} is not in this config, but still has {sum(counts.values()):,} jobs")
+    return tuple(warnings)
+
+
+def _check_plugins(parts: Parts, config: Config) -> list[str]:
+    """Any controller may lead next, so each must be able to schedule under the config."""
+    current = plugins.required(parts.replica.state.config)
+    needed = [(kind, name) for kind, names in plugins.required(config).items() for name in names]
+    new = [name for kind, name in needed if name not in current.get(kind, ())]
+    warnings = []
+    for member in parts.members.views():
+        installed = member.info.plugins if member.reachable and member.info else None
+        if installed is None and new:
+            warnings.append(f"{member.name} could not be asked whether it has {', '.join(new)}")
+        for kind, name in needed:
+            if installed is not None and name not in installed.get(kind, ()):
+                raise Invalid(f"{member.name} lacks the plugin {name!r} ({kind}); install it there and restart it")
+    return warnings

@@ -1,0 +1,139 @@
+"""The recent past, for event streams and the throughput chart.
+
+Every member keeps it as it applies the log, and an event is named by its place in the log. So a client can go on from
+its last event with whichever member leads next. Only references to frozen rows are kept; events are made on demand.
+"""
+
+import asyncio
+from bisect import bisect_left
+from collections import deque
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+from hasched.controller.replica import Replica
+from hasched.controller.service_views import all_counts
+from hasched.model.api import Answer, ConfigEvent, EventKind, JobEvent, Throughput, WorkerEvent
+from hasched.model.cluster import Worker
+from hasched.model.errors import Invalid
+from hasched.model.jobs import ENDED, Job
+from hasched.state import Changes
+
+KEPT_EVENTS = 20_000
+STEP_SECONDS = 5
+KEPT_STEPS = 180
+_LEAST_STEPS = 24
+_WHOLE_ENTRY = 2**31
+
+
+class Position(NamedTuple):
+    """Just after event number `item` of the log entry `entry`."""
+
+    epoch: int
+    entry: int
+    item: int
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+
+def parse_position(text: str) -> Position:
+    words = text.strip().split("-")
+    if len(words) != 3 or not all(word.isascii() and word.isdigit() and len(word) < 20 for word in words):
+        raise Invalid("Last-Event-ID: give the id of an event, as it came")
+    return Position(*map(int, words))
+
+
+Row = Job | tuple[str, Worker | None] | int
+"""A job, a worker by name, or the version of a config."""
+
+
+class Feed:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._events: deque[tuple[int, int, Row]] = deque()
+        self._floor = (0, 0)
+        """Every event after this one is kept."""
+        self._totals: deque[tuple[int, int, int]] = deque(maxlen=KEPT_STEPS + 1)
+        """How many jobs had been submitted and had ended by the close of each step in which any changed."""
+        self._moved = asyncio.Event()
+        self.reloaded()
+        replica.listen(self)
+
+    def applied(self, index: int, changes: Changes) -> None:
+        # Replicas agree on what an entry changed, but not on the order in which they list it.
+        rows: list[Row] = [changes.jobs[id_] for id_ in sorted(changes.jobs)]
+        if changes.workers or changes.configs:
+            rows += [(name, changes.workers[name]) for name in sorted(changes.workers)]
+            rows += [version for version in sorted(changes.configs) if changes.configs[version]]
+        self._events.extend((index, item, row) for item, row in enumerate(rows))
+        while len(self._events) > KEPT_EVENTS:
+            self._floor = self._events.popleft()[:2]
+        if changes.jobs:
+            self._count(int(self._replica.wall()) // STEP_SECONDS)
+        self._moved.set()
+
+    def reloaded(self) -> None:
+        self._events.clear()
+        self._floor = (self._replica.applied, _WHOLE_ENTRY)
+        self._totals.clear()
+        self._count(int(self._replica.wall()) // STEP_SECONDS - 1)
+        self._moved.set()
+
+    def leadership(self, leading: bool) -> None:
+        self._moved.set()
+
+    def _count(self, step: int) -> None:
+        counts = self._replica.state.counts
+        while self._totals and self._totals[-1][0] >= step:
+            self._totals.pop()
+        self._totals.append((step, sum(counts.values()), sum(counts[state] for state in ENDED)))
+
+    async def moved(self) -> None:
+        self._moved.clear()
+        await self._moved.wait()
+
+    @property
+    def end(self) -> Position:
+        return Position(self._replica.state.epoch, self._replica.applied, _WHOLE_ENTRY)
+
+    def covers(self, position: Position) -> bool:
+        return position.epoch == self._replica.state.epoch and self._floor <= position[1:] <= self.end[1:]
+
+    def after(self, position: Position, most: int) -> list[tuple[Position, Row]]:
+        first = bisect_left(self._events, (position.entry, position.item + 1), key=lambda event: event[:2])
+        events = islice(self._events, first, first + most)
+        return [(Position(position.epoch, entry, item), row) for entry, item, row in events]
+
+    def throughput(self) -> Throughput:
+        """The step that is still open is left out, since it would read as a drop."""
+        now = int(self._replica.wall()) // STEP_SECONDS
+        first = max(now - KEPT_STEPS, min(now - _LEAST_STEPS, self._totals[0][0]))
+        submitted, ended = [0] * (now - first), [0] * (now - first)
+        for before, (step, all_, over) in pairwise(self._totals):
+            if first <= step < now:
+                submitted[step - first], ended[step - first] = max(0, all_ - before[1]), max(0, over - before[2])
+        return Throughput(start=first * STEP_SECONDS, step=STEP_SECONDS, submitted=tuple(submitted), ended=tuple(ended))
+
+
+def event_of(row: Row) -> tuple[EventKind, Answer]:
+    if isinstance(row, int):
+        return "config", ConfigEvent(version=row)
+    if isinstance(row, tuple):
+        name, worker = row
+        if worker is None:
+            return "worker", WorkerEvent(name=name, state="removed", drain="")
+        return "worker", WorkerEvent(name=name, state=worker.state, drain=worker.drain)
+    return "job", JobEvent(
+        id=row.id,
+        state=row.state,
+        exit_code=row.exit_code,
+        signal=row.signal,
+        reason=row.reason,
+        name=row.spec.name,
+        user=row.user,
+        queue=row.spec.queue,
+        attempt=row.attempts[-1].number if row.attempts else 0,
+        parent=row.parent or None,
+        index=row.index,
+        counts=all_counts(row.array.counts) if row.array else None,
+    )

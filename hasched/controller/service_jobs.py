@@ -1,0 +1,224 @@
+"""Finding jobs wherever they are, acting on them, and waiting for them.
+
+A job moves from memory to the history and never back, so a look-up that tries memory first cannot miss it.
+"""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from hasched.controller.history import History
+from hasched.controller.replica import Replica, Unavailable
+from hasched.controller.service import Caller, Refused, commit, first_result
+from hasched.controller.service_views import all_counts, known_reason, outcome
+from hasched.controller.supervisor import Supervisor
+from hasched.model.api import Controlled, ControlRequest, JobRef, ReasonView, ScriptView, Waited, WhyView
+from hasched.model.commands import Action, Control, Done, RequestKey, Selector
+from hasched.model.decisions import Why
+from hasched.model.errors import Invalid
+from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Job, JobState
+from hasched.model.units import parse_signal
+from hasched.state import Changes
+from hasched_storage.errors import StorageError
+
+T = TypeVar("T")
+
+# Queries share their threads with the writing of snapshots, which must always find one free.
+HISTORY_THREADS = 2
+_REFERENCES_A_TURN = 1000
+_REFERENCE = re.compile(r"([0-9]{1,16})(?:_([0-9]{1,12}))?")
+_BULK_WORK = 0
+"""No job has this id, so those who wait for bulk work are filed under it."""
+
+
+class Jobs:
+    def __init__(self, replica: Replica, supervisor: Supervisor) -> None:
+        self._replica = replica
+        self._supervisor = supervisor
+        self._threads = asyncio.Semaphore(HISTORY_THREADS)
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        replica.listen(self)
+
+    def applied(self, index: int, changes: Changes) -> None:
+        if self._watchers:
+            self._wake(self._watchers.keys() & changes.jobs.keys())
+            if changes.work:
+                self._wake([_BULK_WORK])
+
+    def reloaded(self) -> None:
+        self._wake(self._watchers)
+
+    def leadership(self, leading: bool) -> None:
+        self._wake(self._watchers)
+
+    def _wake(self, ids: Iterable[int]) -> None:
+        for id_ in ids:
+            for event in self._watchers.get(id_, ()):
+                event.set()
+
+    async def _change_of(self, *ids: int) -> None:
+        if not self._replica.leading:
+            raise Unavailable(self._replica.why_not_leading())
+        event = asyncio.Event()
+        for id_ in ids:
+            self._watchers.setdefault(id_, set()).add(event)
+        try:
+            await event.wait()
+        finally:
+            for id_ in ids:
+                self._watchers[id_].remove(event)
+                if not self._watchers[id_]:
+                    del self._watchers[id_]
+
+    async def from_history(self, query: Callable[[History], T]) -> T:
+        await self._threads.acquire()
+        running = asyncio.get_running_loop().run_in_executor(None, query, self._replica.history)
+        # A client that hangs up does not stop the thread, so the place is held until the query ends.
+        running.add_done_callback(lambda _: self._threads.release())
+        try:
+            return await asyncio.shield(running)
+        except StorageError as error:
+            raise Unavailable(f"{self._replica.name} cannot read its history: {error}") from None
+
+    async def look_up(self, references: Sequence[JobRef]) -> list[Job | None]:
+        found: list[Job | None] = []
+        for start in range(0, len(references), _REFERENCES_A_TURN):
+            if start:
+                await asyncio.sleep(0)
+            found += await self._look_up([_parse(each) for each in references[start : start + _REFERENCES_A_TURN]])
+        return found
+
+    async def _look_up(self, wanted: list[tuple[int, int | None]]) -> list[Job | None]:
+        state = self._replica.state
+        found = [state.job(id_) if index is None else state.element(id_, index) for id_, index in wanted]
+        gone = [at for at, job in enumerate(found) if job is None and 0 < wanted[at][0] < state.next_id]
+
+        def query(history: History) -> None:
+            for at in gone:
+                id_, index = wanted[at]
+                found[at] = history.job(id_) if index is None else history.element(id_, index)
+
+        if gone:
+            await self.from_history(query)
+        return found
+
+    async def find_all(self, references: Sequence[JobRef]) -> list[Job]:
+        jobs = []
+        for reference, job in zip(references, await self.look_up(references), strict=True):
+            if job is None:
+                id_, index = _parse(reference)
+                purged = index is None and 0 < id_ < self._replica.state.next_id
+                raise Refused("not_found", f"there is no job {reference}" + (" any more" if purged else ""))
+            jobs.append(job)
+        return jobs
+
+    async def find(self, reference: JobRef) -> Job:
+        return (await self.find_all([reference]))[0]
+
+    async def reasons(self, jobs: Iterable[Job]) -> dict[int, Why]:
+        """What the scheduler says of those that are pending; nothing while it is starting."""
+        ids = [job.id for job in jobs if job.state == "pending"]
+        if not ids or not self._supervisor.status().synced:
+            return {}
+        try:
+            return {why.job: why for why in await self._supervisor.why(ids)}
+        except Unavailable:
+            return {}
+
+    async def why(self, job: Job) -> WhyView:
+        waits = job.state in WAITING or bool(job.array and job.array.counts.get("pending"))
+        why = (await self._supervisor.why([job.id]))[0] if waits else Why(job.id, None)
+        reason = why.reason or known_reason(job)
+        return WhyView(
+            job=job.id,
+            state=job.state,
+            queue=job.spec.queue,
+            reason=ReasonView(reason.code, reason.text, reason.details) if reason else None,
+            position=why.position,
+            estimated_start=why.estimated_start,
+        )
+
+    def script(self, job: Job) -> ScriptView:
+        blobs = self._replica.state.blobs
+        if any(name and name not in blobs for name in (job.script, job.env)):
+            raise Refused("not_found", f"job {job.id} has moved to the history, which keeps no scripts or environments")
+        env = msgspec.json.decode(blobs[job.env], type=dict[str, str]) if job.env else None
+        return ScriptView(command=job.spec.command, script=blobs.get(job.script), env=env)
+
+    async def control(
+        self, caller: Caller, action: Action, request: ControlRequest, key: RequestKey | None = None
+    ) -> Controlled:
+        result = first_result(self._replica, caller.user, key)
+        if result is None:
+            signal = _signal(action, request)
+            command = Control(action, await self._selector(request), signal, request.to)
+            result = await commit(self._replica, caller, command, key)
+        await self.finish(result)
+        return Controlled(ids=result.ids, count=result.count, skipped=result.skipped)
+
+    async def _selector(self, request: ControlRequest) -> Selector:
+        parsed = [_parse(each) for each in request.ids]
+        ids = [id_ for id_, index in parsed if index is None]
+        if aliases := [each for each, (_, index) in zip(request.ids, parsed, strict=True) if index is not None]:
+            ids += [job.id for job in await self.find_all(aliases)]
+        selector = Selector(tuple(ids), request.user, request.name, request.queue, request.states)
+        if selector != Selector():
+            return selector
+        if not request.all:
+            raise Invalid("say which jobs: give ids, user, name, queue or states, or set all")
+        return Selector(states=tuple(state for state in TRANSITIONS if state not in ENDED))
+
+    async def finish(self, result: Done) -> None:
+        """A command over many jobs is acknowledged only once a read would show all that it did."""
+        try:
+            while result.work in self._replica.state.work:
+                await self._change_of(_BULK_WORK)
+        except Unavailable as error:
+            raise Unavailable(str(error), maybe_applied=True) from None
+
+    async def wait(self, ids: list[int], until: str, seconds: float) -> bool:
+        """Takes each job off `ids` once it has got there. False where the time ran out first."""
+        try:
+            async with asyncio.timeout(seconds):
+                while ids:
+                    job = self._replica.state.job(ids[-1])
+                    if job is None or reached(job, until):
+                        ids.pop()
+                    else:
+                        # An element without a record changes with its array.
+                        await self._change_of(*{job.id, job.parent or job.id})
+        except TimeoutError:
+            return False
+        return True
+
+
+def reached(job: Job, until: str) -> bool:
+    return job.state in ENDED if until == "ended" else job.state not in WAITING
+
+
+def waited(jobs: list[Job], until: str) -> Waited:
+    counts = Counter[JobState]()
+    for job in jobs:
+        counts.update(job.array.counts if job.array else (job.state,))
+    finished = all(reached(job, until) for job in jobs)
+    return Waited(finished=finished, counts=all_counts(counts), jobs=tuple(map(outcome, jobs)))
+
+
+def _parse(reference: JobRef) -> tuple[int, int | None]:
+    if isinstance(reference, int):
+        return reference, None
+    if not (match := _REFERENCE.fullmatch(reference)):
+        raise Invalid(f"{reference[:40]!r} is not a job id; write a number, or ID_INDEX for an element of an array")
+    return int(match[1]), None if match[2] is None else int(match[2])
+
+
+def _signal(action: Action, request: ControlRequest) -> str:
+    if action != "signal" and request.signal:
+        raise Invalid(f"signal: {action} takes none; use /v1/jobs/signal")
+    if action == "signal" and not request.signal:
+        raise Invalid("signal: name one, such as USR1")
+    return parse_signal(request.signal) if request.signal else ""

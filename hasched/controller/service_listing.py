@@ -1,0 +1,231 @@
+"""Pages of jobs, from memory and the history alike, in order of id.
+
+Each source gives its first matches after the cursor and the id up to which it has looked. A page holds what lies within
+the nearer of those two reaches, so nothing is skipped or repeated. Memory is read first: a job that moves meanwhile is
+then seen twice, not missed. The cursor is the last id that was looked at.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hasched.controller.history import History, HistoryFilter
+from hasched.controller.replica import Replica
+from hasched.controller.service import Caller, Pacer
+from hasched.controller.service_jobs import Jobs
+from hasched.controller.service_views import row
+from hasched.model.api import MAX_PAGE, JobPage, JobsQuery
+from hasched.model.arrays import Ranges
+from hasched.model.errors import Invalid
+from hasched.model.jobs import ENDED, LIVE, TRANSITIONS, WAITING, Job, JobState
+from hasched.state import State
+from hasched.state.elements import last_id, waiting_state
+
+MAX_SCANNED = 25_000
+# Making up the record of an element costs about as much as looking at this many.
+_ELEMENT_COST = 10
+_ALL = frozenset(TRANSITIONS)
+_SHORTHANDS = {"active": _ALL - ENDED, "ended": ENDED}
+_by_id = attrgetter("id")
+
+
+class _Found(NamedTuple):
+    jobs: list[Job]
+    reach: int | None
+    """The last id that was looked at; None where the source has no more."""
+
+
+def parse_cursor(cursor: str) -> int | None:
+    if cursor and not (cursor.isascii() and cursor.isdigit() and len(cursor) <= 16):
+        raise Invalid("cursor: give the `next` of the page before, as it came")
+    return int(cursor) if cursor else None
+
+
+class _Search:
+    def __init__(self, query: JobsQuery, within: frozenset[JobState]) -> None:
+        self.query = query
+        self.limit = min(query.limit, MAX_PAGE)
+        self.after = parse_cursor(query.cursor)
+        self.descending = query.order == "desc"
+        self.states = within
+        if query.state:
+            self.states &= {state for word in query.state for state in _SHORTHANDS.get(word, (word,))}
+        self._tests = list(_tests(query))
+
+    def matches(self, job: Job) -> bool:
+        # An array is listed under each state in which it still has work, and under the one in which it ended.
+        if job.state not in self.states and not (
+            job.array and not self.query.expand and any(job.array.counts.get(each) for each in self.states - ENDED)
+        ):
+            return False
+        return all(test(job) for test in self._tests)
+
+    def rest(self, first: int, last: int) -> tuple[int, int]:
+        """The part of a range of ids that is beyond the cursor."""
+        if self.after is None:
+            return first, last
+        return (first, min(last, self.after - 1)) if self.descending else (max(first, self.after + 1), last)
+
+    def take(self, candidates: Iterable[Job], state: State) -> _Found:
+        """An array and its elements stand for each other, so only one of the two kinds is listed."""
+        found, budget, expand = [], MAX_SCANNED, self.query.expand
+        for job in candidates:
+            if not (job.array if expand else job.parent) and self.matches(job):
+                found.append(job)
+            budget -= _ELEMENT_COST if expand and job.parent and job.id not in state.jobs else 1
+            if len(found) > self.limit or budget <= 0:
+                return _Found(found, job.id)
+        return _Found(found, None)
+
+    def join(self, sources: list[_Found]) -> _Found:
+        """Where two sources have a job, the earlier one's record is kept."""
+        reaches = [source.reach for source in sources if source.reach is not None]
+        reach = (max if self.descending else min)(reaches, default=None)
+        jobs = {job.id: job for source in reversed(sources) for job in source.jobs}
+        ids = sorted(jobs, reverse=self.descending)
+        if reach is not None:
+            ids = [id_ for id_ in ids if (id_ >= reach if self.descending else id_ <= reach)]
+        if len(ids) > self.limit:
+            ids, reach = ids[: self.limit], ids[self.limit - 1]
+        return _Found([jobs[id_] for id_ in ids], reach)
+
+
+def _tests(query: JobsQuery) -> Iterator[Callable[[Job], bool]]:
+    users, queues, names, projects = map(frozenset, (query.user, query.queue, query.name, query.project))
+    since, until, word = query.since, query.until, query.search.lower()
+    if users:
+        yield lambda job: job.user in users
+    if queues:
+        yield lambda job: job.spec.queue in queues
+    if names:
+        yield lambda job: job.spec.name in names
+    if projects:
+        yield lambda job: job.spec.project in projects
+    if since is not None:
+        yield lambda job: job.ended is None or job.ended >= since
+    if until is not None:
+        yield lambda job: job.submitted <= until
+    if query.host:
+        yield lambda job: _ran_on(job, query.host)
+    if word:
+        yield (
+            lambda job: (
+                word in f"{job.spec.name}\0{job.user}\0{job.spec.queue}\0{job.spec.project}".lower()
+                or word == str(job.id)
+            )
+        )
+
+
+def _ran_on(job: Job, host: str) -> bool:
+    ran = bool(job.attempts) and job.state not in WAITING
+    return ran and any(share.host == host for share in job.attempts[-1].allocation.shares)
+
+
+class Listing:
+    def __init__(self, replica: Replica, jobs: Jobs, pacer: Pacer) -> None:
+        self._replica = replica
+        self._jobs = jobs
+        self._pacer = pacer
+
+    async def page(self, caller: Caller, query: JobsQuery, within: frozenset[JobState] = _ALL) -> JobPage:
+        search = _Search(query, within)
+        found = await (self._named(search) if query.ids else self._range(search))
+        reasons = await self._jobs.reasons(found.jobs) if query.reasons else {}
+        async with self._pacer:
+            now = self._replica.wall()
+            rows = tuple(row(job, caller, now, reasons.get(job.id)) for job in found.jobs)
+        return JobPage(jobs=rows, next=None if found.reach is None else str(found.reach))
+
+    async def _range(self, search: _Search, array: Job | None = None) -> _Found:
+        """Among all jobs, or among the elements of one array."""
+        async with self._pacer:
+            state = self._replica.state
+            first, last = search.rest(array.id + 1, last_id(array)) if array else search.rest(1, state.next_id)
+            sources = [search.take(_candidates(state, search, first, last), state)]
+        if search.states & ENDED and state.header.archived and first <= last:
+            sources.append(await self._jobs.from_history(lambda history: _archived(history, search, array)))
+        return search.join(sources)
+
+    async def _named(self, search: _Search) -> _Found:
+        named = {job.id: job for job in await self._jobs.look_up(search.query.ids) if job}
+        plain, sources, count = [], [], 0
+        for job in sorted(named.values(), key=_by_id, reverse=search.descending):
+            spread = bool(job.array and search.query.expand)
+            first, last = search.rest(job.id + 1, last_id(job)) if spread else search.rest(job.id, job.id)
+            if first > last:
+                continue
+            if spread:
+                sources.append(await self._range(search, job))
+                count += len(sources[-1].jobs)
+                if count > search.limit or sources[-1].reach is not None:
+                    sources.append(_Found([], first if search.descending else last))
+                    break
+            elif search.matches(job):
+                plain.append(job)
+        return search.join([*sources, _Found(plain, None)])
+
+
+def _candidates(state: State, search: _Search, first: int, last: int) -> Iterator[Job]:
+    """The jobs in memory that could match, in order. Running and ended ones are few, and are found without a scan."""
+    down = search.descending
+    arrays = state.array_ids.irange(first, last, reverse=down)
+    few = len(state.finished) + len(state.live) <= MAX_SCANNED
+    if search.states & WAITING or not few:
+        records = state.jobs_between(first, last, reverse=down)
+    else:
+        ids = {id_ for _, _, id_ in state.finished} if search.states & ENDED else set()
+        ids |= state.live if search.states & LIVE else set()
+        ids = {id_ for id_ in ids if first <= id_ <= last and state.jobs[id_].array is None}
+        records = map(state.jobs.__getitem__, heapq.merge(sorted(ids, reverse=down), arrays, reverse=down))
+    if not search.query.expand or not state.array_ids:
+        return records
+    return heapq.merge(records, _compact(state, search, first, last), key=_by_id, reverse=down)
+
+
+def _compact(state: State, search: _Search, first: int, last: int) -> Iterator[Job]:
+    """The elements that have no record of their own. Each array comes too, so that passing over it counts as work."""
+    query, down = search.query, search.descending
+    around = state.array_of(first)
+    for id_ in state.array_ids.irange(around.id if around else first, last, reverse=down):
+        parent = state.jobs[id_]
+        assert parent.array
+        if not down and id_ >= first:
+            yield parent
+        # The elements share all that is searched for but their ids, and have no host.
+        fixed = _tests(replace(query, search="" if query.search.isdigit() else query.search))
+        if all(test(parent) for test in fixed):
+            groups = [parent.array.cancelled] if "cancelled" in search.states else []
+            if waiting_state(parent.array) in search.states:
+                groups += [parent.array.ready, parent.array.blocked]
+            ids = heapq.merge(*(_ids(ranges, first, last, down) for ranges in groups), reverse=down)
+            yield from filter(None, map(state.job, ids))
+        if down and id_ >= first:
+            yield parent
+
+
+def _ids(ranges: Ranges, first: int, last: int, down: bool) -> Iterator[int]:
+    for low, high in reversed(ranges) if down else ranges:
+        ids = range(max(low, first), min(high, last) + 1)
+        yield from reversed(ids) if down else ids
+
+
+def _archived(history: History, search: _Search, array: Job | None) -> _Found:
+    query = search.query
+    wanted = HistoryFilter(
+        states=tuple(sorted(search.states & ENDED)),
+        users=query.user,
+        queues=query.queue,
+        names=query.name,
+        projects=query.project,
+        parent=array.id if array else 0,
+        search=query.search,
+        since=query.since,
+        until=query.until,
+        elements=query.expand,
+    )
+    rows = history.page(wanted, after=search.after, limit=search.limit + 1, descending=search.descending)
+    jobs = [job for job in rows if not (job.array if query.expand else job.parent) and search.matches(job)]
+    return _Found(jobs, rows[-1].id if len(rows) > search.limit else None)

@@ -1,0 +1,179 @@
+"""From a client's jobs to one `Submit` command, and the checks that a change to a job shares with it.
+
+The state machine has the last word on queues, bounds and dependencies. What it cannot check, because that takes the
+request language or the history, is checked here first.
+"""
+
+import asyncio
+import hashlib
+
+import msgspec
+from msgspec.structs import replace
+
+from hasched import state as machine
+from hasched.controller.replica import Replica, Unavailable
+from hasched.controller.service import (
+    Caller,
+    Refused,
+    check_user_name,
+    check_values,
+    commit,
+    done,
+    explain,
+    first_result,
+)
+from hasched.core.admission import Admission
+from hasched.model.api import SubmitQuery, SubmitRequest, Submitted
+from hasched.model.commands import Audit, Call, Done, Refusal, RequestKey, Submission, Submit, Update
+from hasched.model.errors import Invalid
+from hasched.model.jobs import Job, JobSpec, Needs
+from hasched.model.units import parse_signal
+from hasched.state import Changes
+
+MAX_WARNINGS = 20
+_STALE_TRIES = 5
+_JOBS_A_TURN = 200
+_PLAIN = SubmitQuery()
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Submitter:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._admission: Admission | None = None
+        replica.listen(self)
+
+    def applied(self, index: int, changes: Changes) -> None:
+        if changes.workers or changes.configs:
+            self._admission = None
+
+    def reloaded(self) -> None:
+        self._admission = None
+
+    def leadership(self, leading: bool) -> None:
+        pass
+
+    async def submit(
+        self, caller: Caller, request: SubmitRequest, query: SubmitQuery = _PLAIN, key: RequestKey | None = None
+    ) -> Submitted:
+        user = _owner(caller, request.user)
+        try:
+            command, warnings = await self._prepare(request.jobs, user, query.strict)
+        except (Invalid, Refused):
+            if query.dry_run or (first := first_result(self._replica, user, key)) is None:
+                raise
+            return Submitted(ids=first.ids, warnings=())
+        if query.dry_run:
+            await self._replica.barrier()
+            return Submitted(ids=(), warnings=warnings)
+        on_behalf = user != caller.user and first_result(self._replica, user, key) is None
+        result = await self._commit(command, user, caller.admin, key)
+        if on_behalf:
+            detail = f"{len(result.ids)} for {user}, from job {result.ids[0]}"
+            self._replica.propose(Call(Audit("submit", detail), caller.user, admin=True))
+        return Submitted(ids=result.ids, warnings=warnings)
+
+    async def update(self, caller: Caller, job: Job, changes: dict[str, object], key: RequestKey | None) -> Done:
+        if first := first_result(self._replica, caller.user, key):
+            return first
+        if not changes:
+            raise Invalid("changes: name at least one field of the job, such as priority or time_limit")
+        check_values(changes, "changes")
+        if fields := {name: value for name, value in changes.items() if name != "throttle"}:
+            try:
+                msgspec.convert({"command": ["true"], **fields}, JobSpec)
+                spec = machine.updated_spec(job, fields, self._replica.state.config)
+            except msgspec.ValidationError as error:
+                raise Invalid(f"in the changes, {explain(error, JobSpec)}") from None
+            except machine.Refused as refusal:
+                raise Refused(refusal.code, refusal.message) from None
+            if spec.warning and "warning" in changes:
+                changes = {**changes, "warning": msgspec.to_builtins(_cleaned(spec).warning)}
+            if fields.keys() & Needs.__struct_fields__ or "queue" in fields:
+                self._fit(spec, job.user)
+        return await commit(self._replica, caller, Update(job.id, changes), key)
+
+    async def _prepare(self, specs: tuple[JobSpec, ...], user: str, strict: bool) -> tuple[Submit, tuple[str, ...]]:
+        blobs, jobs, warnings = _Blobs(), [], dict[str, str]()
+        for position, given in enumerate(specs):
+            # A request string that has not been seen before must be parsed, which costs as much as many plain jobs.
+            if position and (position % _JOBS_A_TURN == 0 or given.requests != specs[position - 1].requests):
+                await asyncio.sleep(0)
+            where = f"jobs[{position}]: " if len(specs) > 1 else ""
+            try:
+                spec = _cleaned(given)
+                warning = self._fit(machine.admit(spec, user, self._replica.state.config), user)
+                if warning and strict:
+                    raise Invalid(warning)
+                jobs.append(Submission(spec, blobs.environment(given.env), blobs.add(given.script)))
+            except Invalid as error:
+                raise Invalid(f"{where}{error}") from None
+            except machine.Refused as refusal:
+                raise Refused(refusal.code, f"{where}{refusal.message}") from None
+            if warning and len(warnings) < MAX_WARNINGS:
+                warnings.setdefault(warning, where + warning)
+        return Submit(tuple(jobs), blobs.texts), tuple(warnings.values())
+
+    def _fit(self, spec: JobSpec, user: str) -> str | None:
+        if self._admission is None:
+            self._admission = Admission(self._replica.state.config, self._replica.state.workers)
+        return self._admission.check(spec, user)
+
+    async def _commit(self, whole: Submit, user: str, admin: bool, key: RequestKey | None) -> Done:
+        """A blob or a dependency may leave memory before the command applies. It is then refused as stale."""
+        replica, command = self._replica, whole
+        if whole.blobs:
+            stored = replica.state.blobs
+            command = replace(whole, blobs={name: text for name, text in whole.blobs.items() if name not in stored})
+        depends = any(job.spec.after for job in whole.jobs)
+        for _ in range(_STALE_TRIES):
+            if depends:
+                command = await replica.history.stamp(replica.state, command)
+            result = await replica.commit(command, user, admin, key)
+            if not (isinstance(result, Refusal) and result.code == "stale"):
+                return done(result)
+            command = whole
+        raise Unavailable("the jobs that these depend on kept moving to the history")
+
+
+class _Blobs:
+    """Scripts and environments by content hash. The jobs of a batch mostly share them, so the last is remembered."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, str] = {}
+        self._last: tuple[dict[str, str] | None, str] = (None, "")
+
+    def add(self, text: str | None) -> str:
+        if text is None:
+            return ""
+        name = hashlib.sha256(text.encode()).hexdigest()
+        self.texts[name] = text
+        return name
+
+    def environment(self, env: dict[str, str] | None) -> str:
+        if env is None:
+            return ""
+        if env != self._last[0]:
+            if "" in env or "=" in "".join(env):
+                name = next(name for name in env if not name or "=" in name)
+                raise Invalid(f"env: {name[:80]!r} cannot be the name of a variable")
+            self._last = env, self.add(_encode(env).decode())
+        return self._last[1]
+
+
+def _owner(caller: Caller, named: str) -> str:
+    if not named or named == caller.user:
+        return caller.user
+    if not caller.admin:
+        raise Refused("forbidden", f"only an admin may submit for another user; you are {caller.user}")
+    return check_user_name(named)
+
+
+def _cleaned(spec: JobSpec) -> JobSpec:
+    """As it goes into the log: without its script and environment, and with the one spelling of its signal."""
+    if not spec.command[0]:
+        raise Invalid("command: the first word is empty; name a program")
+    if spec.warning:
+        spec = replace(spec, warning=replace(spec.warning, signal=parse_signal(spec.warning.signal)))
+    return spec if spec.env is None and spec.script is None else replace(spec, env=None, script=None)

@@ -1,0 +1,60 @@
+// Calls to the API. The token lives in this tab's session storage and travels only in a header, so no other site can
+// make the browser use it.
+
+const PATIENCE_MS = 30000;
+
+export const session = {
+  get token() {
+    return sessionStorage.getItem("token");
+  },
+  set token(value) {
+    if (value) sessionStorage.setItem("token", value);
+    else sessionStorage.removeItem("token");
+  },
+  caller: null,
+};
+
+export class Failure extends Error {
+  // A status of 0 means that the controller did not answer.
+  constructor(status, body) {
+    super(body?.error?.message ?? "the controller did not answer");
+    this.status = status;
+    this.body = body;
+  }
+}
+
+export async function request(path, { query = {}, body, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
+  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const headers = { Authorization: `Bearer ${session.token}` };
+  if (body) headers["Idempotency-Key"] = `auto-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
+  const options = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
+  const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options).catch(() => {
+    throw new Failure(0);
+  });
+  if (!response.ok) throw new Failure(response.status, await response.json().catch(() => null));
+  return response;
+}
+
+export const get = async (path, query) => (await request(path, { query })).json();
+export const post = async (path, body) => (await request(path, { body })).json();
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// Calls `changed` whenever the cluster's state moves, and whenever the stream ends, since that may be a failover.
+export async function watch(changed) {
+  for (;;) {
+    if (session.token && !document.hidden) {
+      try {
+        const reader = (await request("events", { query: { kinds: "tick" }, signal: null })).body.getReader();
+        // A browser allows few connections to one host, so a hidden tab gives its own up.
+        for (let piece; !document.hidden && !(piece = await reader.read()).done; ) {
+          if (new TextDecoder().decode(piece.value).includes("event:")) changed();
+        }
+        await reader.cancel();
+      } catch {
+        // The refresh that follows shows what is wrong.
+      }
+      changed();
+    }
+    await sleep(1000);
+  }
+}

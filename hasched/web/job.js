@@ -1,0 +1,84 @@
+// One job: what it asked for, its story, why it waits, its output, and a button to cancel it.
+
+import { get, post, session } from "./client.js";
+import { badge, card, dim, duration, fill, h, moment, notice, number, size } from "./dom.js";
+import { progress } from "./jobs.js";
+import { output } from "./output.js";
+
+const ACTIVE = ["pending", "held", "running", "suspended"];
+
+export function job(id, _, again) {
+  const [title, problem, body] = [h("div.row.grow"), h("div", { hidden: "" }), h("div.stack")];
+  const log = output(id);
+  const cancel = h("button.danger", { id: "cancel", hidden: "", onclick: cancelJob }, "Cancel job");
+
+  async function cancelJob() {
+    if (!confirm(`Cancel job ${id}?`)) return;
+    const refusal = await post("jobs/cancel", { ids: [id] }).then(
+      ({ skipped }) => Object.values(skipped)[0],
+      (error) => error.message,
+    );
+    problem.hidden = !refusal;
+    fill(problem, notice("red", "Not cancelled", refusal));
+    again();
+  }
+
+  async function refresh() {
+    const job = await get(`jobs/${id}`);
+    const why = ["pending", "held"].includes(job.state) && (await get(`jobs/${id}/why`).catch(() => null));
+    const { user, role } = session.caller;
+    const own = role === "admin" || (role === "user" && user === job.user);
+    fill(title, h("h1", {}, dim(`${job.label} `), job.name), badge(job.state), job.stopping && dim("stopping"));
+    fill(body, why?.reason && waiting(why), h("div.pair", {}, card("Details", facts(job)), card("Story", story(job))));
+    cancel.hidden = !own || !ACTIVE.includes(job.state);
+    if (own && job.attempt > 0) log.follow(job.attempt);
+  }
+
+  const node = h("div.stack", {}, h("div.row", {}, title, cancel), problem, body, log.node);
+  return { node, refresh, close: log.close };
+}
+
+function waiting({ reason, position, queue, estimated_start }) {
+  const place = position !== null && `It is number ${number(position)} in the queue ${queue}. `;
+  const start = estimated_start !== null && `Estimated start: ${moment(estimated_start)}.`;
+  return notice("amber", "Why it waits", reason.text, h("div.dim", {}, place, start));
+}
+
+function story(job) {
+  return h("ol.story", {}, job.story.map(({ time, text }) => h("li", {}, h("time", {}, moment(time)), text)));
+}
+
+const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+const counted = (count, noun) => count > 0 && `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const link = (id) => h("a", { href: `#/jobs/${id}` }, `${id} `);
+
+function share({ host, tasks, gpus }) {
+  const cards = gpus.length ? `, GPU ${gpus.map(({ index }) => index).join(" ")}` : "";
+  return `${host} (${counted(tasks, "task")}${cards})`;
+}
+
+function facts(job) {
+  const asked = [counted(job.tasks, "task"), counted(job.cpus, "CPU"), job.mem_mb && size(job.mem_mb), counted(job.gpus, "GPU")];
+  const rows = {
+    Command: h("code", {}, job.command.map(quote).join(" ")),
+    User: job.user,
+    Queue: job.queue,
+    Project: job.project,
+    Folder: job.cwd,
+    Resources: asked.filter(Boolean).join(", "),
+    Request: job.spec.requests.join("\n"),
+    Elements: job.array && h("a", { href: `#/jobs?ids=${job.id}&expand=1` }, progress(job.array)),
+    Array: job.parent && link(job.parent),
+    "Waits for": job.waits_for.length && job.waits_for.map((dependency) => link(dependency.job)),
+    Hosts: job.allocation.map(share).join("\n"),
+    "Ran for": job.started !== null && duration(job.elapsed),
+    "Time limit": job.time_limit && duration(job.time_limit),
+    "Exit code": job.exit_code !== null && String(job.exit_code),
+    Reason: !["pending", "held"].includes(job.state) && job.reason,
+    "Peak memory": job.peak_mem_mb && size(job.peak_mem_mb),
+    "CPU time": job.cpu_seconds && duration(job.cpu_seconds),
+    Comment: job.comment,
+  };
+  const given = Object.entries(rows).filter(([, value]) => value);
+  return h("dl", {}, given.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+}
