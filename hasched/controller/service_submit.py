@@ -19,7 +19,6 @@ from hasched.controller.service import (
     check_values,
     commit,
     done,
-    explain,
     first_result,
 )
 from hasched.core.admission import Admission
@@ -29,6 +28,7 @@ from hasched.model.errors import Invalid
 from hasched.model.jobs import Job, JobSpec, Needs
 from hasched.model.units import parse_signal
 from hasched.state import Changes
+from hasched.state.submit import check_reservation
 
 MAX_WARNINGS = 20
 _STALE_TRIES = 5
@@ -65,7 +65,7 @@ class Submitter:
                 raise
             return Submitted(ids=first.ids, warnings=())
         if query.dry_run:
-            await self._replica.barrier()
+            await self._rehearse(request.jobs, user)
             return Submitted(ids=(), warnings=warnings)
         on_behalf = user != caller.user and first_result(self._replica, user, key) is None
         result = await self._commit(command, user, caller.admin, key)
@@ -82,10 +82,7 @@ class Submitter:
         check_values(changes, "changes")
         if fields := {name: value for name, value in changes.items() if name != "throttle"}:
             try:
-                msgspec.convert({"command": ["true"], **fields}, JobSpec)
-                spec = machine.updated_spec(job, fields, self._replica.state.config)
-            except msgspec.ValidationError as error:
-                raise Invalid(f"in the changes, {explain(error, JobSpec)}") from None
+                spec = machine.updated_spec(job, fields, self._replica.state.config, admin=caller.admin)
             except machine.Refused as refusal:
                 raise Refused(refusal.code, refusal.message) from None
             if spec.warning and "warning" in changes:
@@ -96,6 +93,7 @@ class Submitter:
 
     async def _prepare(self, specs: tuple[JobSpec, ...], user: str, strict: bool) -> tuple[Submit, tuple[str, ...]]:
         blobs, jobs, warnings = _Blobs(), [], dict[str, str]()
+        checked: dict[JobSpec, str | None] = {}
         for position, given in enumerate(specs):
             # A request string that has not been seen before must be parsed, which costs as much as many plain jobs.
             if position and (position % _JOBS_A_TURN == 0 or given.requests != specs[position - 1].requests):
@@ -103,8 +101,9 @@ class Submitter:
             where = f"jobs[{position}]: " if len(specs) > 1 else ""
             try:
                 spec = _cleaned(given)
-                warning = self._fit(machine.admit(spec, user, self._replica.state.config), user)
-                if warning and strict:
+                if spec not in checked:
+                    checked[spec] = self._fit(machine.admit(spec, user, self._replica.state.config), user)
+                if (warning := checked[spec]) and strict:
                     raise Invalid(warning)
                 jobs.append(Submission(spec, blobs.environment(given.env), blobs.add(given.script)))
             except Invalid as error:
@@ -114,6 +113,18 @@ class Submitter:
             if warning and len(warnings) < MAX_WARNINGS:
                 warnings.setdefault(warning, where + warning)
         return Submit(tuple(jobs), blobs.texts), tuple(warnings.values())
+
+    async def _rehearse(self, specs: tuple[JobSpec, ...], user: str) -> None:
+        """Checks what only a real submit would otherwise find out."""
+        await self._replica.barrier()
+        state = self._replica.state
+        for spec in specs:
+            if unknown := [each.job for each in spec.after if each.job >= state.next_id]:
+                raise Invalid(f"after: there is no job {unknown[0]}")
+            try:
+                check_reservation(state, spec, user)
+            except machine.Refused as refusal:
+                raise Refused(refusal.code, refusal.message) from None
 
     def _fit(self, spec: JobSpec, user: str) -> str | None:
         if self._admission is None:

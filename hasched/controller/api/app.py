@@ -111,7 +111,7 @@ class Server:
         size = (request.content_length or MAX_BODY) if request.body_exists else 0
         if size > MAX_BODY:
             raise bodies.too_large()
-        if route.access == "public" and route.local:
+        if route.access == "public" and route.local and not route.body:
             # Probes must be answered however busy the member is.
             return await self._serve(request, route, link)
         if not link and route.access != "public" and not access.bearer(request):
@@ -195,7 +195,8 @@ class Server:
         return access.authorize(request, route, self._replica, link=link)
 
     async def _reauthorize(self, request: web.Request, route: Route, link: bool) -> None:
-        await self._replica.barrier()
+        if not route.local:
+            await self._replica.barrier()
         self._authorize(request, route, link)
 
 

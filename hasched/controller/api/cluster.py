@@ -1,5 +1,7 @@
 """The routes of the cluster: its status, workers, queues, reservations and config."""
 
+import asyncio
+
 from hasched.controller import service_cluster, service_config
 from hasched.controller.api.route import Context, Route
 from hasched.controller.replica import Unavailable
@@ -88,8 +90,8 @@ async def transfer(ctx: Context) -> api.Transferred:
 
 async def digest(ctx: Context) -> api.Digest:
     replica = ctx.parts.replica
-    applied, hashing = replica.applied, state_digest(replica.state)
-    return api.Digest(name=replica.name, applied=applied, digest=await hashing)
+    applied, rows = replica.applied, replica.state.capture()
+    return api.Digest(name=replica.name, applied=applied, digest=await asyncio.to_thread(state_digest, rows))
 
 
 async def show_config(ctx: Context) -> api.ConfigView:
