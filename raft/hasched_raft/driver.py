@@ -182,6 +182,9 @@ class Driver:
             return
         self._announced = view
         log.info("%s is %s in term %d; leader: %s", self.member.context.name, view[0], view[2], view[1] or "none")
+        self._call_back()
+
+    def _call_back(self) -> None:
         if self._on_change is not None:
             try:
                 self._on_change()

@@ -36,16 +36,16 @@ class Following:
         )
 
     def on_append(self, leader: str, append: Append) -> None:
-        context = self._context
+        context, journal = self._context, self._context.journal
         news = self._skip_held(append)
         accepted = news is None or context.library.append(leader, news)
         if accepted:
             self._verified = (append.term, max(self._matched(), append.prev_index + len(append.entries)))
         self.hear(leader, append.commit)
         index = self._matched() if accepted else self._resume_after(append)
-        context.outbox.post(
-            leader, Ack(append.term, accepted, index, append.epoch, context.boot, context.journal.rejoining)
-        )
+        last = (journal.last_index, journal.last_term)
+        ack = Ack(append.term, accepted, index, append.epoch, context.boot, journal.rejoining, last)
+        context.outbox.post(leader, ack)
 
     def _skip_held(self, append: Append) -> Append | None:
         """The append without the entries that are here already; None if that is all of them."""

@@ -135,7 +135,9 @@ class Leadership:
                 progress.in_flight.popleft()
                 progress.probe_at = now + self._context.timing.election_min
         elif ack.epoch == progress.epoch:
-            self.resume(peer, after=ack.index)
+            last_index, last_term = ack.last
+            is_only_behind = self._context.journal.term_at(last_index) == last_term
+            self.resume(peer, after=max(ack.index, last_index) if is_only_behind else ack.index)
 
     def _raise_match(self, peer: str, index: int) -> None:
         library = self._context.library

@@ -46,6 +46,8 @@ class Ack(_Message, tag=4, frozen=True):
     epoch: int
     boot: int
     rejoining: bool
+    last: tuple[int, int] = (0, 0)
+    """Index and term of its last entry. If the leader has that too, the logs match up to there."""
 
 
 class PreVote(_Message, tag=5, frozen=True):

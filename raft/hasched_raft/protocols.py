@@ -107,6 +107,7 @@ class Machine(Protocol):
         """Verify the finished sink, publish it durably and load it; or raise, with nothing changed.
 
         `apply` is not called meanwhile, and goes on after `position`. Raise Halt if the old state is gone too.
+        A save of the old state that is still under way must not land on top of the new snapshot.
         """
 
 

@@ -87,17 +87,18 @@ def create_database(path: Path, kind: Format, fill: Callable[[Connection], objec
                 kind.metadata.create_all(connection)
                 if fill is not None:
                     fill(connection)
+            engine.dispose()
+            # Closing folds the WAL into the file, and gives up silently when it cannot.
+            if _side_file(draft, "-wal").exists():
+                raise StorageError(f"cannot finish writing {path}; check the free space on its disk")
+            # SQLite would replay a WAL left by an earlier file of this name into the new one.
+            remove_database(path)
+            sync_path(draft)
+            draft.rename(path)
+            sync_path(path.parent)
         finally:
             engine.dispose()
-        # Closing folds the WAL into the file, and gives up silently when it cannot.
-        if _side_file(draft, "-wal").exists():
             remove_database(draft)
-            raise StorageError(f"cannot finish writing {path}; check the free space on its disk")
-        # SQLite would replay a WAL left by an earlier file of this name into the new one.
-        remove_database(path)
-        sync_path(draft)
-        draft.rename(path)
-        sync_path(path.parent)
 
 
 def open_database(path: Path, kind: Format, *, read_only: bool = False) -> Engine:
@@ -119,10 +120,12 @@ def open_database(path: Path, kind: Format, *, read_only: bool = False) -> Engin
 def stored_version(path: Path, kind: Format) -> int:
     """The format version of a file that this release can read. Writes nothing."""
     with translate_errors(path):
-        path.stat()
+        size, has_wal = path.stat().st_size, _side_file(path, "-wal").exists()
         # Without a WAL the header is current, and "immutable" keeps SQLite from making side files.
-        options = "mode=ro" if _side_file(path, "-wal").exists() else "immutable=1"
-        with closing(_connect(path, options)) as connection:
+        with closing(_connect(path, "mode=ro" if has_wal else "immutable=1")) as connection:
+            # SQLite would fill up a last page that is cut short with zeros.
+            if not has_wal and size % connection.execute("PRAGMA page_size").fetchone()[0]:
+                raise Corrupt(f"{path} is damaged or cut short, or is not a {kind.name}")
             application_id = connection.execute("PRAGMA application_id").fetchone()[0]
             version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if application_id != kind.application_id or version < 1:
@@ -204,9 +207,13 @@ def _engine(path: Path, *, read_only: bool) -> Engine:
 
     # Parameters hold users' data, which must stay out of error messages.
     engine = create_engine("sqlite://", creator=connect, poolclass=QueuePool, hide_parameters=True)
-    # Left to itself, the driver would run reads and schema changes outside any transaction.
-    event.listen(engine, "begin", lambda connection: connection.connection.driver_connection.execute("BEGIN"))
+    event.listen(engine, "begin", _begin)
     return engine
+
+
+def _begin(connection: Connection) -> None:
+    """Left to itself, the driver would run reads and schema changes outside any transaction."""
+    connection.connection.cursor().execute("BEGIN")
 
 
 def _migrate(engine: Engine, kind: Format, version: int) -> None:
