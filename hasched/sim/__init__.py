@@ -1,0 +1,1 @@
+"""The simulated driver of the scheduler core: replay, what-if runs, their reports and the REPL."""

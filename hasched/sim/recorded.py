@@ -1,0 +1,141 @@
+"""Turns a recording back into the workload behind it, so that another policy can be tried on it.
+
+What users and hosts did is kept, at its recorded time. What the scheduler did is dropped, but for how long each job
+ran. A job runs once, for as long as its last attempt did.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hasched.model import arrays
+from hasched.model.events import (
+    Claimed,
+    Event,
+    FairUsageChanged,
+    JobChanged,
+    JobEnded,
+    JobUsage,
+    SlimJob,
+)
+from hasched.model.jobs import Dependency
+from hasched.sim.runs import Step
+from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
+
+
+class _Life(Struct):
+    arrived: float
+    first: SlimJob
+    last: SlimJob
+    original: bool
+    """It was there when the recording began."""
+    waited_for: set[int]
+    released: float | None = None
+    """When its dependencies were met."""
+    started: float | None = None
+    ended: float | None = None
+    failed: bool = False
+
+    @property
+    def run_time(self) -> float | None:
+        return None if self.started is None or self.ended is None else max(0.0, self.ended - self.started)
+
+
+class _Reading:
+    def __init__(self) -> None:
+        self.timeline: list[Happening] = []
+        self.lives: dict[int, _Life] = {}
+        self.start: float | None = None
+        self.now = 0.0
+
+    def observe(self, step: Step) -> None:
+        original = self.start is None
+        self.now = max(self.now, step.time)
+        if original and step.events:
+            self.start = self.now
+        if step.fresh:
+            kept = {event.job.id for event in step.events if isinstance(event, JobChanged)}
+            for job_id in self.lives.keys() - kept:
+                if self.lives[job_id].ended is None:
+                    self._job_ended(JobEnded(self.now, job_id, "done"), self.now)
+        for event in step.events:
+            self._take(event, self.now if step.fresh else max(min(event.time, self.now), self.start or 0.0), original)
+
+    def _take(self, event: Event, time: float, original: bool) -> None:
+        if isinstance(event, JobChanged):
+            self._job_changed(event.job, time, original)
+        elif isinstance(event, JobEnded):
+            self._job_ended(event, time)
+        elif not isinstance(event, Claimed | JobUsage) and (original or not isinstance(event, FairUsageChanged)):
+            self.timeline.append(replace(event, time=time))
+
+    def _job_changed(self, job: SlimJob, time: float, original: bool) -> None:
+        life = self.lives.setdefault(job.id, _Life(time, job, job, original, set()))
+        if job.allocation is None and life.started is None and _choices(job) != _choices(life.last):
+            self.timeline.append(Amendment(time, job))
+        life.waited_for.update(job.waits_for)
+        if life.last.waits_for and not job.waits_for:
+            life.released = time
+        life.last, life.ended = job, None
+        life.started = job.started if job.started is not None else life.started
+
+    def _job_ended(self, event: JobEnded, time: float) -> None:
+        if life := self.lives.get(event.id):
+            life.ended, life.failed = time, event.state != "done"
+            if life.started is None and life.first.elements is None:
+                self.timeline.append(Cancellation(time, event.id))
+
+    def arrivals(self) -> Iterator[Arrival | Cancellation]:
+        children: dict[int, dict[int, _Life]] = {}
+        for job_id, life in self.lives.items():
+            if life.first.parent in self.lives and not life.original:
+                children.setdefault(life.first.parent, {})[job_id] = life
+        for job_id, life in sorted(self.lives.items()):
+            if life.first.elements is not None:
+                yield (array := self._array(life, children.get(job_id, {})))
+                if life.ended is not None and not array.job.elements:
+                    yield Cancellation(life.ended, job_id)
+            elif job_id not in children.get(life.first.parent, ()):
+                job = life.first if life.original else _unstarted(life.first)
+                elapsed = 0.0 if life.started is None else self.now - life.started
+                yield Arrival(life.arrived, job, life.run_time, {}, self._after(life), life.failed, elapsed)
+
+    def _array(self, life: _Life, children: dict[int, _Life]) -> Arrival:
+        """Its elements are those that ran or still wait. Those that were cancelled first are left out."""
+        left = (life.last.elements or ()) if life.ended is None else ()
+        taken = [job_id for job_id, child in children.items() if child.started is not None or child.ended is None]
+        times = {job_id: time for job_id in taken if (time := children[job_id].run_time) is not None}
+        job = replace(life.first, elements=arrays.union(left, arrays.from_ids(taken)))
+        typical = sum(times.values()) / len(times) if times else None
+        return Arrival(life.arrived, job, typical, times, self._after(life))
+
+    def _after(self, life: _Life) -> tuple[Dependency, ...]:
+        """A recording does not say what a job waited for, only for whom. One freed early waited for a start."""
+
+        def early(other: int) -> bool:
+            ended = self.lives[other].ended if other in self.lives else 0.0
+            return life.released is not None and (ended is None or ended > life.released)
+
+        return tuple(Dependency(other, "started" if early(other) else "ended") for other in sorted(life.waited_for))
+
+
+def _choices(job: SlimJob) -> tuple[object, ...]:
+    return job.state, job.queue, job.needs, job.priority, job.time_limit, job.begin, job.throttle, job.project
+
+
+def _unstarted(job: SlimJob) -> SlimJob:
+    if job.allocation is None:
+        return job
+    return replace(
+        job, state="pending", attempt=job.attempt - 1, allocation=None, started=None, suspension="", stopping=False
+    )
+
+
+def workload_of(steps: Iterable[Step]) -> Workload:
+    reading = _Reading()
+    for step in steps:
+        reading.observe(step)
+    facts = [each for each in reading.timeline if not isinstance(each, Amendment | Cancellation)]
+    changes = [each for each in reading.timeline if isinstance(each, Amendment | Cancellation)]
+    return Workload([*facts, *reading.arrivals(), *changes])

@@ -1,0 +1,241 @@
+"""Reads a scenario: a cluster config with `[[workers]]`, `[[jobs]]` and `[[events]]` added. Time starts at 0."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from hasched.core.admission import Admission
+from hasched.model.arrays import parse_array
+from hasched.model.cluster import Facts, Gpu, Reservation, Value, Worker
+from hasched.model.config import Config, Mebibytes, Seconds, Section
+from hasched.model.configfile import config_from_document, with_settings
+from hasched.model.errors import Invalid, nearest
+from hasched.model.events import ConfigChanged, ReservationChanged, SlimJob, WorkerChanged
+from hasched.model.jobs import Count, Dependency, JobSpec, Needs, needs_of
+from hasched.model.tomlfile import Document, Key, from_document, load_document, refuse
+from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
+
+MAX_WORKERS = 100_000
+MAX_JOBS = 2_000_000
+Few = Annotated[int, Meta(ge=0, le=1024)]
+
+
+class WorkerEntry(Section, frozen=True, kw_only=True):
+    name: str = "w"
+    count: Count | None = None
+    """With it, the workers are NAME1, NAME2 and so on."""
+    at: Seconds = 0.0
+    cpus: Count
+    mem: Mebibytes | None = None
+    gpus: Few = 0
+    gpu_model: str = ""
+    gpu_mem: Mebibytes = 16384
+    numa: Annotated[int, Meta(ge=1, le=1024)] = 1
+    tags: tuple[str, ...] = ()
+    attributes: dict[str, Value] = {}
+    resources: dict[str, float] = {}
+
+
+class JobEntry(Section, frozen=True, kw_only=True):
+    name: str = ""
+    at: Seconds = 0.0
+    count: Count = 1
+    every: Seconds = 0.0
+    run: Seconds | None = None
+    fails: bool = False
+    user: str = "user"
+    queue: str = ""
+    project: str = ""
+    priority: int = 0
+    time_limit: Seconds | None = None
+    begin: Seconds | None = None
+    hold: bool = False
+    array: str = ""
+    after: tuple[str, ...] = ()
+    after_on: Literal["done", "failed", "ended", "started"] = "done"
+    tasks: Count | None = None
+    max_tasks: Count | None = None
+    cpus: Count | None = None
+    mem: Mebibytes | None = None
+    gpus: Few = 0
+    hosts: Count | None = None
+    tasks_per_host: Count | None = None
+    mem_per_host: Mebibytes | None = None
+    gpus_per_host: Few = 0
+    gpu_percent: Annotated[int, Meta(ge=1, le=100)] | None = None
+    gpu_mem: Mebibytes | None = None
+    gpu_models: tuple[str, ...] = ()
+    exclusive: bool = False
+    only_hosts: tuple[str, ...] = ()
+    include_hosts: tuple[str, ...] = ()
+    exclude_hosts: tuple[str, ...] = ()
+    request: str = ""
+    host_policy: str = ""
+    gpu_policy: str = ""
+    exclusion_group: str = ""
+    exclusion_scope: Literal["gpu", "host"] = "host"
+    reservation: str = ""
+
+
+class EventEntry(Section, frozen=True, kw_only=True):
+    at: Seconds
+    drain: tuple[str, ...] = ()
+    lose: tuple[str, ...] = ()
+    resume: tuple[str, ...] = ()
+    hold: tuple[str, ...] = ()
+    release: tuple[str, ...] = ()
+    cancel: tuple[str, ...] = ()
+    set: tuple[str, ...] = ()
+
+
+class ReservationEntry(Section, frozen=True, kw_only=True):
+    name: str
+    start: Seconds
+    end: Seconds
+    hosts: tuple[str, ...]
+    users: tuple[str, ...] = ()
+
+
+class _Entries(Section, frozen=True):
+    workers: tuple[WorkerEntry, ...] = ()
+    jobs: tuple[JobEntry, ...] = ()
+    events: tuple[EventEntry, ...] = ()
+    reservations: tuple[ReservationEntry, ...] = ()
+
+
+def read_scenario(text: str, name: str) -> Workload:
+    document = load_document(text, name)
+    try:
+        return _Scenario(document).workload()
+    except Invalid as error:
+        raise Invalid(f"{name}: {error}") from None
+
+
+class _Scenario:
+    def __init__(self, document: Document) -> None:
+        for key in document:
+            if key not in (known := _Entries.__struct_fields__ + Config.__struct_fields__):
+                raise refuse((key,), f"unknown key; {nearest(key, known)}")
+        own = {key: document.pop(key) for key in _Entries.__struct_fields__ if key in document}
+        self._entries = from_document(own, _Entries)
+        self._config = config_from_document(document)
+        self._workers: dict[str, WorkerChanged] = {}
+        self._jobs: dict[str, list[SlimJob]] = {}
+        self._next_id = 1
+
+    def workload(self) -> Workload:
+        if not self._entries.workers:
+            raise Invalid("a scenario needs workers; add a [[workers]] table with cpus = N")
+        if sum(entry.count or 1 for entry in self._entries.workers) > MAX_WORKERS:
+            raise Invalid(f"a scenario has at most {MAX_WORKERS:,} workers")
+        if sum(entry.count for entry in self._entries.jobs) > MAX_JOBS:
+            raise Invalid(f"a scenario has at most {MAX_JOBS:,} jobs, counting an array as one")
+        for position, entry in enumerate(self._entries.workers):
+            self._add_workers(entry, ("workers", position))
+        timeline: list[Happening] = [ConfigChanged(0.0, 1, self._config), *self._workers.values()]
+        timeline += self._reservations()
+        admission = Admission(self._config, {name: joined.worker for name, joined in self._workers.items()})
+        for position, job in enumerate(self._entries.jobs):
+            timeline += self._arrivals(job, ("jobs", position), admission)
+        for position, event in sorted(enumerate(self._entries.events), key=lambda pair: pair[1].at):
+            timeline += self._happenings(event, ("events", position))
+        return Workload(timeline, {job.id: name for name, jobs in self._jobs.items() if name for job in jobs})
+
+    def _add_workers(self, entry: WorkerEntry, key: Key) -> None:
+        if entry.numa > entry.cpus:
+            raise refuse((*key, "numa"), "there are more NUMA nodes than CPUs")
+        cuts = [entry.cpus * node // entry.numa for node in range(entry.numa + 1)]
+        facts = Facts(
+            cpus=entry.cpus,
+            mem_mb=4096 * entry.cpus if entry.mem is None else entry.mem,
+            gpus=tuple(Gpu(n, entry.gpu_model, entry.gpu_mem, n * entry.numa // entry.gpus) for n in range(entry.gpus)),
+            numa=tuple(tuple(range(cuts[n], cuts[n + 1])) for n in range(entry.numa)) if entry.numa > 1 else (),
+            tags=entry.tags,
+            attributes=entry.attributes,
+            resources=entry.resources,
+        )
+        for name in [f"{entry.name}{n + 1}" for n in range(entry.count)] if entry.count else [entry.name]:
+            if name in self._workers:
+                raise refuse((*key, "name"), f"there is a worker {name!r} already; give each table a name of its own")
+            self._workers[name] = WorkerChanged(entry.at, Worker(name, facts))
+
+    def _worker(self, name: str, key: Key) -> Worker:
+        if name not in self._workers:
+            raise refuse(key, f"unknown worker {name!r}; {nearest(name, self._workers)}")
+        return self._workers[name].worker
+
+    def _named(self, names: tuple[str, ...], key: Key) -> Iterator[SlimJob]:
+        for name in names:
+            if not name or name not in self._jobs:
+                raise refuse(key, f"no job above is named {name!r}; {nearest(name, filter(None, self._jobs))}")
+            yield from self._jobs[name]
+
+    def _reservations(self) -> Iterator[Happening]:
+        for position, entry in enumerate(self._entries.reservations):
+            key = ("reservations", position)
+            if entry.end <= entry.start:
+                raise refuse((*key, "end"), "must come after start")
+            hosts = tuple(self._worker(name, (*key, "hosts")).name for name in entry.hosts)
+            yield ReservationChanged(0.0, Reservation(entry.name, entry.start, entry.end, hosts, entry.users))
+
+    def _arrivals(self, entry: JobEntry, key: Key, admission: Admission) -> Iterator[Arrival]:
+        after = tuple(Dependency(job.id, entry.after_on) for job in self._named(entry.after, (*key, "after")))
+        if entry.queue and entry.queue not in self._config.queues:
+            raise refuse((*key, "queue"), f"unknown queue {entry.queue!r}; {nearest(entry.queue, self._config.queues)}")
+        try:
+            spec = _spec(entry)
+            admission.check(spec, entry.user)
+            indexes = parse_array(entry.array) if entry.array else None
+        except (Invalid, msgspec.ValidationError) as error:
+            raise refuse(key, str(error)) from None
+        needs = needs_of(spec)
+        for number in range(entry.count):
+            job_id = self._next_id
+            self._next_id += 1 + (indexes.size if indexes else 0)
+            job = SlimJob(
+                id=job_id,
+                user=entry.user,
+                queue=entry.queue,
+                submitted=entry.at + number * entry.every,
+                needs=needs,
+                state="held" if entry.hold else "pending",
+                project=entry.project,
+                priority=entry.priority,
+                time_limit=spec.time_limit,
+                begin=entry.begin,
+                elements=((job_id + 1, job_id + indexes.size),) if indexes else None,
+                throttle=indexes.throttle if indexes else 0,
+            )
+            self._jobs.setdefault(entry.name, []).append(job)
+            yield Arrival(job.submitted, job, entry.run, after=after, fails=entry.fails)
+
+    def _happenings(self, entry: EventEntry, key: Key) -> Iterator[Happening]:
+        if entry.set:
+            try:
+                self._config = with_settings(self._config, entry.set)
+            except Invalid as error:
+                raise refuse((*key, "set"), str(error).removeprefix("--set ")) from None
+            yield ConfigChanged(entry.at, 0, self._config)
+        for name in entry.drain:
+            yield WorkerChanged(entry.at, replace(self._worker(name, (*key, "drain")), drain="by the scenario"))
+        for name in entry.lose:
+            yield WorkerChanged(entry.at, replace(self._worker(name, (*key, "lose")), state="lost"))
+        for name in entry.resume:
+            yield WorkerChanged(entry.at, self._worker(name, (*key, "resume")))
+        for job in self._named(entry.hold, (*key, "hold")):
+            yield Amendment(entry.at, replace(job, state="held"))
+        for job in self._named(entry.release, (*key, "release")):
+            yield Amendment(entry.at, replace(job, state="pending"))
+        for job in self._named(entry.cancel, (*key, "cancel")):
+            yield Cancellation(entry.at, job.id)
+
+
+def _spec(entry: JobEntry) -> JobSpec:
+    """Through msgspec, for the bounds that a real submission meets."""
+    fields = {name: getattr(entry, name) for name in Needs.__struct_fields__ if name in JobEntry.__struct_fields__}
+    fields |= {"mem_mb": entry.mem, "mem_per_host_mb": entry.mem_per_host, "gpu_mem_mb": entry.gpu_mem}
+    fields |= {"requests": (entry.request,) if entry.request else (), "time_limit": entry.time_limit}
+    return msgspec.convert(fields | {"command": ("true",), "queue": entry.queue, "priority": entry.priority}, JobSpec)
