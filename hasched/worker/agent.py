@@ -1,0 +1,329 @@
+"""The agent: it stands between the leader and the keeper, and keeps nothing that it could not ask them for again.
+
+`Agent.run` follows the keeper, and starts another when it dies. `Agent.serve` is one session with one leader. A session
+ends on any doubt, the keeper's death included, and the next begins by reconciling. The agent does no I/O of its own.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from hasched.model import link
+from hasched.model.cluster import Facts, Value
+from hasched.model.jobs import Exit
+from hasched.model.launch import Key, Usage, Wanted
+from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Greeting, Rejection
+from hasched.worker.keeper import protocol as keeper
+from hasched.worker.keeper.link import KeeperGone, KeeperLink
+from hasched.worker.keeper.protocol import Held, boot_time
+from hasched.worker.reconcile import reconcile
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 2.0
+"""Seconds without a word from the leader that end a session. It doubles while sessions keep ending so."""
+MAX_PATIENCE = 32.0
+USAGE_SECONDS = 3.0
+KEEPER_PATIENCE = 10.0
+MAX_KEEPER_PAUSE = 10.0
+
+
+@dataclass(slots=True)
+class _Session:
+    channel: AgentEnd
+    beat: float = 1.0
+    quiet: float = 0.0
+    """Counted in heartbeats, so that a pause of this process is not held against the leader."""
+    epoch: int | None = None
+    """Known from the `Welcome` on."""
+    dying: set[Key] | None = None
+    """The disowned attempts that `Ready` waits for."""
+    blobs: dict[str, str] = field(default_factory=dict)
+    gauges: dict[str, Value] | None = None
+    usage: dict[Key, Usage] = field(default_factory=dict)
+    """With `gauges`: what the leader has been told."""
+
+
+class Agent:
+    def __init__(
+        self,
+        keeper_link: KeeperLink,
+        facts: Facts,
+        *,
+        wall: Callable[[], float] = time.time,
+        clock: Callable[[], float] = boot_time,
+        rng: random.Random | None = None,
+    ) -> None:
+        """`clock` must be the one by which the keeper ends leases."""
+        self.gauges: dict[str, Value] = {}
+        """Replaced, never changed in place."""
+        self.keeper: keeper.Hello | None = None
+        """Set while there is a keeper."""
+        self._link, self._facts, self._wall, self._clock = keeper_link, facts, wall, clock
+        self._instance = f"{(rng or random.SystemRandom()).getrandbits(64):016x}"
+        self._has_keeper = asyncio.Event()
+        self._obeyed = (0, 0)
+        self._held: dict[Key, Held] = {}
+        self._wanted: dict[Key, Wanted] = {}
+        self._owners: dict[int, str] = {}
+        self._usage: tuple[Usage, ...] = ()
+        self._drain = ""
+        """A reason for a drain that the log does not have yet."""
+        self._pauses: dict[str, str] = {}
+        self._patience = PATIENCE
+        self._session: _Session | None = None
+
+    @property
+    def in_step(self) -> bool:
+        """Whether it has a leader and holds nothing that it should not."""
+        return self._session is not None and self._session.epoch is not None and self._session.dying is None
+
+    def owner_of(self, job: int) -> str | None:
+        """Of a job that is held here."""
+        return self._owners.get(job)
+
+    def pause(self, source: str, reason: str) -> None:
+        """The worker takes no work for as long as any source gives a reason."""
+        if reason == self._pauses.get(source, ""):
+            return
+        if reason:
+            log.warning("taking no work: %s", reason)
+            self._pauses[source] = reason
+        else:
+            log.info("no longer so: %s", self._pauses.pop(source))
+        self._beat()
+
+    def condemn(self, reason: str) -> None:
+        """Has the host drained, and gives back the attempts whose command has not started."""
+        self._report((), reason)
+        self._link.send(keeper.Abort(reason))
+
+    async def run(self) -> None:
+        """Raises `KeeperGone` only if the very first keeper cannot start."""
+        watch = asyncio.create_task(self._watch_usage())
+        try:
+            self._adopt(await self._link.connect())
+            pause = 0.0
+            while True:
+                began = asyncio.get_running_loop().time()
+                await self._follow_keeper(pause)
+                brief = asyncio.get_running_loop().time() - began < pause + MAX_KEEPER_PAUSE
+                pause = min(pause * 2 or 0.05, MAX_KEEPER_PAUSE) if brief else 0.0
+        finally:
+            watch.cancel()
+            self._link.close()
+
+    async def _follow_keeper(self, pause: float) -> None:
+        try:
+            if self.keeper is None:
+                await asyncio.sleep(pause)
+                self._adopt(await self._link.connect())
+            while True:
+                self._take_news(await self._link.receive())
+        except KeeperGone as error:
+            log.error("%s; starting another", error)
+            self.keeper = None
+            self._has_keeper.clear()
+            if session := self._session:
+                self._session = None
+                session.channel.close("the keeper has ended")
+
+    def _adopt(self, hello: keeper.Hello) -> None:
+        self.keeper = hello
+        self._obeyed = hello.epoch, hello.term
+        self._held = {each.key: each for each in hello.held}
+        self._wanted, self._owners, self._usage = {}, {}, ()
+        self._drain = hello.sick or _drain_of(hello.held) or self._drain
+        self._has_keeper.set()
+
+    def _take_news(self, news: keeper.News) -> None:
+        match news:
+            case keeper.Ended():
+                self._take_ended(news.held)
+            case keeper.Sick():
+                self._report((), news.reason)
+            case keeper.Started() if held := self._held.get((news.job, news.attempt)):
+                self._held[held.key] = replace(held, port=news.port)
+                self._send(link.Port(news.job, news.attempt, news.port))
+
+    def _take_ended(self, ended: Sequence[Held]) -> None:
+        session = self._session
+        dying = session.dying if session and session.dying else set()
+        self._held.update((each.key, each) for each in ended)
+        owned = [each for each in ended if each.key not in dying]
+        for each in owned:
+            if each.port:
+                self._send(link.Port(each.job, each.attempt, each.port))
+        self._report([each.exit for each in owned if each.exit], _drain_of(ended))
+        if dead := [each.key for each in ended if each.key in dying]:
+            dying.difference_update(dead)
+            self._forget(dead)
+            self._ready_if_clean()
+
+    def _send(self, message: link.Up) -> None:
+        """Without a leader it is dropped: the next session starts from what is held."""
+        if self._session and self._session.epoch is not None:
+            self._session.channel.send(message)
+
+    def _report(self, exits: Sequence[Exit], drain: str) -> None:
+        if drain:
+            self._drain = drain
+            self._send(link.Results(drain=drain))
+        for start in range(0, len(exits), MAX_EXITS):
+            self._send(link.Results(tuple(exits[start : start + MAX_EXITS])))
+
+    def _forget(self, keys: Iterable[Key]) -> None:
+        if not (known := tuple(key for key in keys if key in self._held)):
+            return
+        for key in known:
+            del self._held[key]
+            self._wanted.pop(key, None)
+            # The job's next attempt may have come here before this one's result was acknowledged.
+            if (key[0], key[1] + 1) not in self._held:
+                self._owners.pop(key[0], None)
+        self._link.send(keeper.Forget(known))
+
+    async def serve(self, channel: AgentEnd, greeting: Greeting) -> Rejection:
+        """One session with the controller that claims to lead. Raises `Closed`, unless either side refuses the other."""
+        while self.keeper is None:
+            await self._has_keeper.wait()
+        if refusal := self._outdated(greeting.epoch, greeting.term):
+            return refusal
+        session = self._session = _Session(channel)
+        channel.send(self._hello(self.keeper, greeting))
+        tasks = {asyncio.create_task(self._keep_beating(session)): None}
+        try:
+            while True:
+                message = await channel.receive()
+                session.quiet = 0.0
+                if isinstance(message, link.Question):
+                    tasks[task := asyncio.create_task(self._answer(channel, message))] = None
+                    task.add_done_callback(tasks.pop)
+                elif refusal := self._take(session, message):
+                    return refusal
+        finally:
+            self._session = None
+            for task in tasks:
+                task.cancel()
+
+    def _outdated(self, epoch: int, term: int) -> Rejection | None:
+        if (epoch, term) >= self._obeyed:
+            return None
+        obeyed = f"epoch {self._obeyed[0]}, term {self._obeyed[1]}"
+        return Rejection(f"it leads in epoch {epoch}, term {term}, and this worker has obeyed {obeyed}", 1.0)
+
+    def _hello(self, journal: keeper.Hello, greeting: Greeting) -> link.Hello:
+        epoch, term = self._obeyed
+        holdings = tuple(
+            link.Holding(each.job, each.attempt, self._wanted.get(key), each.port)
+            for key, each in self._held.items()
+            if each.epoch == epoch
+        )
+        spoken = min(LINK_FORMAT, greeting.format)
+        return link.Hello(spoken, self._instance, journal.journal, journal.boot, epoch, term, holdings)
+
+    def _take(self, session: _Session, message: link.Down) -> Rejection | None:
+        match message:
+            case Rejection():
+                return message
+            case link.Welcome():
+                if refusal := self._outdated(message.epoch, message.term):
+                    return refusal
+                self._take_welcome(session, message)
+            case _ if session.epoch is None:
+                raise Closed("the controller spoke out of turn")
+            case link.Work():
+                self._take_work(session, message)
+            case link.Committed():
+                self._forget(message.keys)
+                self._drain = "" if message.drain == self._drain else self._drain
+            case link.Echo():
+                session.beat = message.beat
+                self._patience = max(PATIENCE, self._patience - message.beat / 4)
+            case link.Renewal():
+                self._link.send(keeper.Renew(tuple((key, message.sent + length) for key, length in message.leases)))
+        return None
+
+    def _take_welcome(self, session: _Session, welcome: link.Welcome) -> None:
+        if (welcome.epoch, welcome.term) != self._obeyed:
+            self._obeyed = welcome.epoch, welcome.term
+            self._link.send(keeper.Obey(*self._obeyed))
+        plan = reconcile(self._held.values(), welcome.epoch, welcome.expected)
+        session.epoch, session.beat, session.dying = welcome.epoch, welcome.beat, set(plan.kill)
+        if plan.kill:
+            log.warning("killing %d attempts that the cluster has given up", len(plan.kill))
+            self._link.send(keeper.Disown(plan.kill))
+        self._forget(plan.forget)
+        self._beat()
+        for each in self._held.values():
+            if each.port and each.epoch == welcome.epoch:
+                self._send(link.Port(each.job, each.attempt, each.port))
+        self._report(plan.report, self._drain)
+        self._ready_if_clean()
+
+    def _ready_if_clean(self) -> None:
+        if self.keeper and self._session and self._session.dying == set():
+            self._session.dying = None
+            said = self.keeper
+            facts = replace(
+                self._facts, isolation=said.isolation, only_user=said.only_user, refuses_root=said.refuses_root
+            )
+            self._send(link.Ready(facts))
+
+    def _take_work(self, session: _Session, work: link.Work) -> None:
+        session.blobs.update(work.blobs)
+        blobs, needs_lease = {}, False
+        for each in work.assignments:
+            if each.key not in self._held:
+                self._held[each.key] = Held(each.job, each.attempt, each.epoch)
+                blobs |= {name: session.blobs[name] for name in (each.env, each.script) if name in session.blobs}
+                needs_lease |= each.lease is not None
+            self._wanted[each.key], self._owners[each.job] = each.wanted, each.user
+        self._link.send(keeper.Assign(work.assignments, blobs))
+        for name in work.evict:
+            session.blobs.pop(name, None)
+        if needs_lease:
+            self._beat()
+
+    async def _answer(self, channel: AgentEnd, question: link.Question) -> None:
+        channel.send(link.Answer(question.id, await self._link.call(question.request)))
+
+    def _beat(self) -> None:
+        if (session := self._session) is None or session.epoch is None:
+            return
+        gauges = None if self.gauges is session.gauges else self.gauges
+        usage = {(each.job, each.attempt): each for each in self._usage}
+        changed = tuple(each for key, each in usage.items() if session.usage.get(key) != each)
+        session.gauges, session.usage = self.gauges, usage
+        session.channel.send(link.Beat(self._clock(), self._wall(), "; ".join(self._pauses.values()), gauges, changed))
+
+    async def _keep_beating(self, session: _Session) -> None:
+        while True:
+            await asyncio.sleep(session.beat)
+            if session.quiet + session.beat > self._patience:
+                break
+            session.quiet += session.beat
+            self._beat()
+        session.channel.close(f"the leader has been silent for {self._patience:.0f} s")
+        # A leader that is only slow, or behind a slow network, must get through in the end.
+        self._patience = min(2 * self._patience, MAX_PATIENCE)
+
+    async def _watch_usage(self) -> None:
+        """Also finds a keeper that has stopped without dying, which would swallow all work."""
+        while True:
+            await asyncio.sleep(USAGE_SECONDS)
+            try:
+                async with asyncio.timeout(KEEPER_PATIENCE):
+                    self._usage = await self._link.usage() if self._held else ()
+                self.pause("keeper", "")
+            except TimeoutError:
+                self.pause("keeper", "the keeper does not answer")
+
+
+def _drain_of(held: Iterable[Held]) -> str:
+    return next((each.drain for each in held if each.drain), "")

@@ -1,0 +1,102 @@
+"""The agent's process: settings, the lock on the folder, and the parts wired together.
+
+Ending it, by any signal, leaves the keeper and its jobs running for the next agent to take up.
+"""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+from collections.abc import Coroutine
+from functools import partial
+from pathlib import Path
+
+from hasched import pki
+from hasched.datadir import holds_folder, lock_folder
+from hasched.logs import set_up_logging
+from hasched.model.errors import Invalid
+from hasched.version import __version__
+from hasched.worker.agent import Agent
+from hasched.worker.dial import Dialler, recall_addresses, remember_addresses
+from hasched.worker.finder import Finder
+from hasched.worker.keeper.link import KeeperGone, SocketLink
+from hasched.worker.monitor import Monitor
+from hasched.worker.relay import Relay, listening
+from hasched.worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+FOLDER_CHECK_SECONDS = 1.0
+DESCRIPTORS = 65_536
+
+Work = Coroutine[None, None, object]
+
+
+async def run_worker(folder: Path, settings: WorkerSettings) -> None:
+    name = _certified_name(folder, settings)
+    lock = lock_folder(folder)
+    set_up_logging(name, settings.log_format, settings.log_level)
+    _raise_descriptor_limit()
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        dialler = Dialler(folder)
+        await stack.enter_async_context(dialler.http)
+        path = settings.socket_path(folder)
+        listener = stack.enter_context(listening(path)) if path else None
+        agent, works = (None, []) if settings.login_only else _assemble(name, folder, settings)
+        finder = Finder(
+            settings.controllers,
+            dialler.dial,
+            agent.serve if agent else None,
+            remembered=recall_addresses(folder),
+            remember=None if settings.pin_addresses else partial(remember_addresses, folder),
+        )
+        if listener:
+            works.append(Relay(name, finder, dialler, agent, runs_as_self=settings.run_as == "self").serve(listener))
+        log.info("hasched %s %s", __version__, "runs jobs" if agent else "serves local users")
+        try:
+            await _first_of([*works, finder.run(), _watch_folder(folder, lock), stop.wait()])
+        except KeeperGone as error:
+            raise Invalid(str(error)) from None
+    log.info("stopped; running jobs go on" if agent else "stopped")
+
+
+def _certified_name(folder: Path, settings: WorkerSettings) -> str:
+    who, _ = pki.read_certificate(folder / pki.CERT_FILE)
+    if who is None or who.role != "worker" or settings.name not in ("", who.name):
+        whose = f"the worker {settings.name}" if settings.name else "a worker"
+        raise Invalid(f"{folder / pki.CERT_FILE} is not the certificate of {whose}; `hasched join` gets one")
+    return who.name
+
+
+def _assemble(name: str, folder: Path, settings: WorkerSettings) -> tuple[Agent, list[Work]]:
+    offer = settings.offer()
+    agent = Agent(SocketLink(folder, settings.for_keeper(name, folder, offer)), offer)
+    return agent, [Monitor(agent, settings, folder, offer.gpus).run(), agent.run()]
+
+
+def _raise_descriptor_limit() -> None:
+    """Each step of a wide job takes connections through the local socket."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
+
+
+async def _watch_folder(folder: Path, lock: int) -> None:
+    while holds_folder(folder, lock):
+        await asyncio.sleep(FOLDER_CHECK_SECONDS)
+    raise Invalid(f"{folder} was deleted or replaced under this worker")
+
+
+async def _first_of(works: list[Work]) -> None:
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in ended:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

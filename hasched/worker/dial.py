@@ -1,0 +1,100 @@
+"""The agent's way to the controllers' link ports: WebSockets and relayed requests, over mutual TLS."""
+
+import contextlib
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from hasched import pki
+from hasched.channel import Channel
+from hasched.datadir import write_file
+from hasched.model.errors import Invalid
+from hasched.model.link import LINK_PATH, MAX_MESSAGE, AgentEnd, Down
+from hasched.settings import split_address
+
+log = logging.getLogger(__name__)
+
+ADDRESS_FILE = "controllers.json"
+
+_decoder: msgspec.msgpack.Decoder[Down] = msgspec.msgpack.Decoder(Down)
+
+
+class Dialler:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tls = pki.client_context(folder)
+        self._stamp = self._certificate_stamp()
+        # Names are looked up at every dial, since a controller may come back at another address.
+        self.http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+
+    @property
+    def tls(self) -> ssl.SSLContext:
+        """With the certificate that is on disk now, so that a renewal needs no restart."""
+        if (stamp := self._certificate_stamp()) != self._stamp:
+            # Caught between its key and its certificate, it is tried again next time.
+            with contextlib.suppress(Invalid):
+                self._tls, self._stamp = pki.client_context(self._folder), stamp
+        return self._tls
+
+    def _certificate_stamp(self) -> list[int] | None:
+        try:
+            return [(self._folder / name).stat().st_mtime_ns for name in (pki.CA_FILE, pki.CERT_FILE, pki.KEY_FILE)]
+        except OSError:
+            return None
+
+    @contextlib.asynccontextmanager
+    async def dial(self, address: str) -> AsyncIterator[AgentEnd]:
+        try:
+            socket = await self.http.ws_connect(f"https://{address}{LINK_PATH}", ssl=self.tls, max_msg_size=MAX_MESSAGE)
+        except (aiohttp.ClientError, ValueError) as error:
+            raise ConnectionError(explain(error)) from None
+        async with Channel(socket, _decoder) as channel:
+            yield channel
+
+
+def explain(error: Exception) -> str:
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            return (
+                f"its certificate is not a controller's of this cluster, or a clock is wrong: {error.certificate_error}"
+            )
+        case aiohttp.ClientSSLError() | aiohttp.WSServerHandshakeError() | aiohttp.ClientResponseError():
+            return "it does not answer as a controller's link port does; check the setting `controllers`"
+        case aiohttp.ClientConnectorError():
+            return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror or error)
+        case aiohttp.ServerDisconnectedError() | aiohttp.ClientOSError():
+            return "it hung up; if that goes on, this worker's certificate has expired or is of another cluster"
+    return str(error) or type(error).__name__
+
+
+class _Remembered(msgspec.Struct):
+    format: int
+    controllers: tuple[str, ...]
+
+
+def recall_addresses(folder: Path) -> tuple[str, ...]:
+    """Only a hint, so a file that cannot be read counts as empty."""
+    try:
+        addresses = msgspec.json.decode((folder / ADDRESS_FILE).read_bytes(), type=_Remembered).controllers
+        for address in addresses:
+            split_address(address)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return ()
+    return addresses
+
+
+def remember_addresses(folder: Path, addresses: tuple[str, ...]) -> None:
+    try:
+        write_file(folder / ADDRESS_FILE, msgspec.json.encode(_Remembered(1, addresses)))
+    except OSError as error:
+        log.warning("cannot save the controllers' addresses: %s", error.strerror)

@@ -1,0 +1,119 @@
+"""Watches the host for the agent: gauges and sensors, room on the disks, descriptors, and cards that vanish.
+
+A shortage pauses the worker until it passes. A vanished card drains it until an operator resumes it. Whatever can
+hang on a sick disk or driver runs in a thread, so heartbeats go on.
+"""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import resource
+from collections.abc import Sequence
+from pathlib import Path
+
+from hasched.model.cluster import Gpu, Value
+from hasched.model.errors import Invalid
+from hasched.worker.agent import Agent
+from hasched.worker.facts import missing_gpus
+from hasched.worker.sensors import Gauges, run_sensor
+from hasched.worker.settings import WorkerSettings, words
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 2.0
+GPU_SECONDS = 15.0
+SPARE_DESCRIPTORS = 32
+SPARE_INODES = 100
+MEMORY_STEP = 0.02
+UTILISATION_STEP = 0.05
+"""Smaller moves are not passed on, since each one costs the scheduler a round."""
+
+
+class Monitor:
+    def __init__(self, agent: Agent, settings: WorkerSettings, folder: Path, gpus: tuple[Gpu, ...]) -> None:
+        self._agent, self._settings, self._gpus = agent, settings, gpus
+        self._folders = [folder, *([folder / settings.scratch_dir] if settings.scratch_dir else [])]
+        self._gauges = Gauges()
+        self._built_in = self._gauges.read()
+        self._sensed: list[dict[str, Value]] = [{} for _ in settings.sensors]
+        self._publish()
+        agent.pause("host", self._shortage())
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for place, command in enumerate(self._settings.sensors):
+                tasks.create_task(self._sense(place, words(command)))
+            if any(gpu.uuid for gpu in self._gpus):
+                tasks.create_task(self._watch_gpus())
+            while True:
+                await asyncio.sleep(CHECK_SECONDS)
+                self._agent.pause("host", await asyncio.to_thread(self._shortage))
+                with contextlib.suppress(OSError):
+                    if moved(self._built_in, reading := self._gauges.read()):
+                        self._built_in = reading
+                        self._publish()
+
+    def _publish(self) -> None:
+        """A sensor may replace a built-in gauge."""
+        self._agent.gauges = {name: value for each in (self._built_in, *self._sensed) for name, value in each.items()}
+
+    def _shortage(self) -> str:
+        least = self._settings.mebibytes("min_free_disk")
+        processes = {"agent": os.getpid()} | ({"keeper": keeper.pid} if (keeper := self._agent.keeper) else {})
+        found = [short_of_disk(folder, least) for folder in self._folders]
+        found += [short_of_descriptors(role, pid) for role, pid in processes.items()]
+        return "; ".join(filter(None, found))
+
+    async def _sense(self, place: int, command: Sequence[str]) -> None:
+        problem = ""
+        while True:
+            try:
+                values, problem = await run_sensor(command, self._settings.seconds("script_timeout")), ""
+            except Invalid as error:
+                # A stale value could go on attracting jobs.
+                values = {}
+                if problem != (problem := str(error)):
+                    log.warning("%s; its values are withdrawn", problem)
+            if values != self._sensed[place]:
+                self._sensed[place] = values
+                self._publish()
+            await asyncio.sleep(self._settings.seconds("sensor_interval"))
+
+    async def _watch_gpus(self) -> None:
+        while True:
+            await asyncio.sleep(GPU_SECONDS)
+            check = asyncio.ensure_future(asyncio.to_thread(missing_gpus, self._gpus))
+            while not (await asyncio.wait([check], timeout=self._settings.seconds("script_timeout")))[0]:
+                self._agent.condemn("the GPU driver does not answer")
+            if reason := check.result():
+                self._agent.condemn(reason)
+
+
+def moved(old: dict[str, Value], new: dict[str, Value]) -> bool:
+    steps = {"mem": max(MEMORY_STEP * float(old["mem"]), 16), "ut": UTILISATION_STEP}
+    return any(abs(float(new[name]) - float(old[name])) >= step for name, step in steps.items())
+
+
+def short_of_disk(folder: Path, least_mb: int) -> str:
+    try:
+        disk = os.statvfs(next(each for each in (folder, *folder.parents) if each.exists()))
+    except OSError as error:
+        return f"{folder} cannot be read: {error.strerror}"
+    if disk.f_flag & os.ST_RDONLY:
+        return f"the disk of {folder} is read-only"
+    if disk.f_blocks and disk.f_bavail * disk.f_frsize < least_mb << 20:
+        return f"the disk of {folder} has less than {least_mb} MiB free"
+    if disk.f_files and disk.f_favail < SPARE_INODES:
+        return f"the disk of {folder} is out of inodes"
+    return ""
+
+
+def short_of_descriptors(role: str, pid: int) -> str:
+    try:
+        limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+        short = limit - len(os.listdir(f"/proc/{pid}/fd")) < SPARE_DESCRIPTORS
+    except OSError as error:
+        short = error.errno in (errno.EMFILE, errno.ENFILE)
+    return f"the {role} is short of file descriptors; raise its limit" if short else ""

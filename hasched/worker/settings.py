@@ -1,0 +1,184 @@
+"""What one worker is told at its start: whom to dial, what to offer, and how to run jobs."""
+
+import math
+import os
+import shlex
+import socket
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from hasched.logs import LogFormat, LogLevel
+from hasched.model.cluster import Facts, Gpu, Value
+from hasched.model.errors import Invalid
+from hasched.model.units import parse_duration, parse_size
+from hasched.settings import split_address
+from hasched.worker import facts
+from hasched.worker.keeper.protocol import KeeperSettings
+
+SYSTEM_SOCKET = "/run/hasched/socket"
+MAX_GPUS = 1024
+
+Command = str | tuple[str, ...]
+"""A list of words, or one string that is split as a shell would split it. No shell runs it."""
+Duration = str | float
+"""Seconds, or text such as `5m`."""
+Size = str | int
+"""MiB, or text such as `64G`."""
+
+
+class DeclaredGpu(Struct, frozen=True, forbid_unknown_fields=True):
+    index: Annotated[int, Meta(ge=0, lt=MAX_GPUS)] | None = None
+    model: str = "made-up"
+    mem_mb: Annotated[int, Meta(ge=0)] = 16_384
+    numa: Annotated[int, Meta(ge=0)] | None = None
+    links: tuple[int, ...] = ()
+
+
+class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: Annotated[str, Meta(description="this worker's name; it must be that of its certificate")] = ""
+    controllers: Annotated[tuple[str, ...], Meta(min_length=1, description="HOST:PORT of controllers' link ports")]
+    pin_addresses: Annotated[bool, Meta(description="dial only the listed controllers, never learned ones")] = False
+    address: Annotated[str, Meta(description="where tasks on other hosts reach this one; the host's name")] = ""
+    login_only: Annotated[bool, Meta(description="run no jobs; only serve the socket for local users")] = False
+    socket: Annotated[str, Meta(description="the path of the socket for local users, or `off`")] = ""
+
+    cpus: Annotated[int, Meta(ge=0, le=1_000_000, description="CPUs to offer; 0 detects them")] = 0
+    mem: Annotated[Size, Meta(description="memory to offer, as in 64G; 0 detects it")] = 0
+    gpus: Annotated[
+        int | tuple[DeclaredGpu, ...] | None, Meta(description="a number or a list of cards, instead of those detected")
+    ] = None
+    numa: Annotated[int, Meta(ge=0, description="a number of equal NUMA nodes; 0 detects them")] = 0
+    tags: Annotated[tuple[str, ...], Meta(description="words that a request can select")] = ()
+    attributes: Annotated[dict[str, Value], Meta(description="static values, as in rack=r1,ssd=true")] = {}
+    resources: Annotated[dict[str, float], Meta(description="capacities of counted resources, as in scratch=500")] = {}
+    sensors: Annotated[tuple[Command, ...], Meta(description="commands that print NAME=VALUE lines")] = ()
+    sensor_interval: Annotated[Duration, Meta(description="between runs of each sensor")] = 30.0
+
+    run_as: Annotated[Literal["submitter", "self"], Meta(description="`self` runs every job as this user")] = (
+        "submitter"
+    )
+    allow_root: Annotated[bool, Meta(description="run the jobs that root submits")] = False
+    cgroup: Annotated[str, Meta(description="auto, off, or the path of a delegated cgroup")] = "auto"
+    scratch_dir: Annotated[str, Meta(description="for jobs' scripts and scratch folders")] = ""
+    prolog: Annotated[Command, Meta(description="a command to run before each attempt")] = ""
+    epilog: Annotated[Command, Meta(description="a command to run after each attempt")] = ""
+    health_check: Annotated[Command, Meta(description="a command whose failure drains the host")] = ""
+    health_interval: Annotated[Duration, Meta(description="between health checks")] = 300.0
+    script_timeout: Annotated[Duration, Meta(description="for a prolog, epilog, health check or sensor")] = 60.0
+    min_free_disk: Annotated[Size, Meta(description="with less, the worker takes no work")] = 100
+    output_limit: Annotated[Size, Meta(description="output kept of each stream of an attempt")] = 64
+    total_output_limit: Annotated[Size, Meta(description="output kept of all attempts")] = 4096
+    output_retention: Annotated[Duration, Meta(description="how long output is kept")] = 7 * 86400.0
+
+    log_format: Annotated[LogFormat, Meta(description="plain or json")] = "plain"
+    log_level: Annotated[LogLevel, Meta(description="debug, info, warning or error")] = "info"
+
+    def __post_init__(self) -> None:
+        for address in self.controllers:
+            split_address(address)
+        for name in ("sensor_interval", "health_interval", "script_timeout", "output_retention"):
+            self.seconds(name)
+        for name in ("mem", "min_free_disk", "output_limit", "total_output_limit"):
+            self.mebibytes(name)
+        for command in (self.prolog, self.epilog, self.health_check):
+            words(command)
+        if not all(map(words, self.sensors)):
+            raise Invalid("a sensor is empty; give its command")
+        for name, value in (*self.attributes.items(), *self.resources.items()):
+            if isinstance(value, float) and not math.isfinite(value):
+                raise Invalid(f"{name} must be a finite number")
+        if negative := [name for name, amount in self.resources.items() if amount < 0]:
+            raise Invalid(f"the resource {negative[0]} cannot have a negative capacity")
+        self._declared_gpus()
+
+    def seconds(self, name: str) -> float:
+        value = getattr(self, name)
+        try:
+            seconds = parse_duration(value) if isinstance(value, str) else float(value)
+        except Invalid as error:
+            raise Invalid(f"{name}: {error}") from None
+        if not 0 < seconds < math.inf:
+            raise Invalid(f"{name} must be above zero")
+        return seconds
+
+    def mebibytes(self, name: str) -> int:
+        value = getattr(self, name)
+        try:
+            size = parse_size(value) if isinstance(value, str) else int(value)
+        except Invalid as error:
+            raise Invalid(f"{name}: {error}") from None
+        if size < 0:
+            raise Invalid(f"{name} cannot be negative")
+        return size
+
+    def socket_path(self, folder: Path) -> Path | None:
+        """By default the host's well-known one, where this worker is the host's own: root, and not a local cluster's."""
+        if self.socket:
+            return None if self.socket == "off" else folder / self.socket
+        return Path(SYSTEM_SOCKET) if os.geteuid() == 0 and self.run_as == "submitter" else folder / "socket"
+
+    def offer(self) -> Facts:
+        """What is declared, with the rest detected. Blocks."""
+        found = facts.detect(self.cpus or None, self.mebibytes("mem") or None, self._declared_gpus(), self.numa or None)
+        address = self.address or socket.gethostname()
+        return replace(found, tags=self.tags, attributes=self.attributes, resources=self.resources, address=address)
+
+    def for_keeper(self, name: str, folder: Path, offer: Facts) -> KeeperSettings:
+        return KeeperSettings(
+            name=name,
+            cpus=offer.cpus,
+            cores=facts.core_order(),
+            gpus=len(offer.gpus),
+            run_as=self.run_as,
+            allow_root=self.allow_root,
+            socket=str(self.socket_path(folder) or ""),
+            cgroup=self.cgroup,
+            scratch_dir=self.scratch_dir and str(folder / self.scratch_dir),
+            prolog=words(self.prolog),
+            epilog=words(self.epilog),
+            health_check=words(self.health_check),
+            script_timeout=self.seconds("script_timeout"),
+            health_interval=self.seconds("health_interval"),
+            output_mb=max(self.mebibytes("output_limit"), 1),
+            total_output_mb=max(self.mebibytes("total_output_limit"), 1),
+            output_retention=self.seconds("output_retention"),
+            log_format=self.log_format,
+        )
+
+    def _declared_gpus(self) -> tuple[Gpu, ...] | None:
+        if self.gpus is None:
+            return None
+        count = self.gpus if isinstance(self.gpus, int) else len(self.gpus)
+        if not 0 <= count <= MAX_GPUS:
+            raise Invalid(f"gpus must be from 0 to {MAX_GPUS}")
+        spread = facts.made_up_gpus(count, numa_nodes=self.numa)
+        if isinstance(self.gpus, int):
+            return spread
+        cards = sorted(
+            (
+                Gpu(
+                    default.index if card.index is None else card.index,
+                    card.model,
+                    card.mem_mb,
+                    default.numa if card.numa is None else card.numa,
+                    links=card.links,
+                )
+                for card, default in zip(self.gpus, spread, strict=True)
+            ),
+            key=lambda card: card.index,
+        )
+        if len({card.index for card in cards}) < count:
+            raise Invalid("two gpus have the same index")
+        if any(len(card.links) not in (0, count) for card in cards):
+            raise Invalid(f"the links of a gpu must have one number for each of the {count} cards")
+        return tuple(cards)
+
+
+def words(command: Command) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(command)) if isinstance(command, str) else command
+    except ValueError as error:
+        raise Invalid(f"cannot split the command {command!r}: {str(error).lower()}") from None
