@@ -115,7 +115,7 @@ class Deployment:
                 self.equip_controller(folder / name, name)
                 found_member(folder / name, self.cluster_id, state)
             for name in workers:
-                self._equip_worker(folder / name, name)
+                self.equip_worker(folder / name, name)
             shutil.copy(folder / names[0] / CA_FILE, folder / CA_FILE)
             write_client_file(folder / "client.toml", [m.url for m in self.members.values()], token, CA_FILE)
         except BaseException:
@@ -132,9 +132,9 @@ class Deployment:
         )
         write_file(folder / "controller.toml", tomli_w.dumps(msgspec.to_builtins(settings)))
 
-    def _equip_worker(self, folder: Path, name: str) -> None:
+    def equip_worker(self, folder: Path, name: str) -> None:
         check_node_name(name)
-        folder.mkdir(mode=0o700)
+        folder.mkdir(mode=0o700, parents=True)
         self.authority.equip(folder, Identity("worker", name))
         settings = {"name": name, "controllers": [member.link for member in self.members.values()]}
         write_file(folder / "worker.toml", tomli_w.dumps(settings))

@@ -1,7 +1,7 @@
 """Admission: from the spec that a user sent to the spec that is stored.
 
 It picks the queue, fills in the defaults of the config and checks the bounds. It needs only the config, so the API
-calls it too, to judge a job before committing it. The `-R` language is the scheduler's; two facts are read from it here.
+calls it too, to judge a job before committing it. The `-R` language is left to the scheduler.
 """
 
 import re
@@ -27,8 +27,6 @@ WAITING_FIELDS = (
 )
 
 _RESERVES_MEMORY = re.compile(r"rusage\s*\[(?:[^\]]{0,1000}[:,\s])?mem\s*=", re.IGNORECASE)
-_PART_TASKS = re.compile(r"(?<![0-9])([0-9]{1,9})\s*\*\s*\{")
-_ALTERNATIVE = re.compile(r"\}\s*(?:@\s*[0-9.]+\s*)?\|\|")
 _ENCODE = msgspec.json.Encoder().encode
 _DECODE = msgspec.json.Decoder(JobSpec).decode
 
@@ -121,19 +119,14 @@ def _check_bounds(spec: JobSpec, user: str, name: str, config: Config) -> None:
         raise Refused("invalid", f"the time limit {asked} is above the {most} that queue {name!r} allows; ask for less")
     if queue.min_tasks == 1 and queue.max_tasks is None:
         return
-    counts = _task_counts(spec)
-    if min(counts) < queue.min_tasks:
-        raise Refused("invalid", f"queue {name!r} needs at least {queue.min_tasks} tasks, not {min(counts)}")
-    if queue.max_tasks and max(counts) > queue.max_tasks:
-        raise Refused("invalid", f"queue {name!r} allows at most {queue.max_tasks} tasks, not {max(counts)}")
-
-
-def _task_counts(spec: JobSpec) -> list[int]:
-    """Every count that the job names."""
-    plain = spec.tasks or (spec.hosts or 1) * (spec.tasks_per_host or 1)
-    choices = [each for request in spec.requests for each in _ALTERNATIVE.split(request)]
-    compound = [total for each in choices if (total := sum(map(int, _PART_TASKS.findall(each))))]
-    return (compound or [plain]) + ([spec.max_tasks] if spec.max_tasks else [])
+    # The task count of a compound request is known only to the scheduler's own admission check.
+    if any("{" in request for request in spec.requests) and spec.tasks is None:
+        return
+    least = spec.tasks or (spec.hosts or 1) * (spec.tasks_per_host or 1)
+    if least < queue.min_tasks:
+        raise Refused("invalid", f"queue {name!r} needs at least {queue.min_tasks} tasks, not {least}; ask for more")
+    if queue.max_tasks and (tasks := spec.max_tasks or least) > queue.max_tasks:
+        raise Refused("invalid", f"queue {name!r} allows at most {queue.max_tasks} tasks, not {tasks}; ask for fewer")
 
 
 def _with_defaults(spec: JobSpec, name: str, queue: Queue) -> JobSpec:

@@ -14,8 +14,7 @@ MILLIONTHS = 1_000_000
 
 
 def millionths(amount: float) -> int:
-    """Rounds down, so amounts that fit a capacity still fit it."""
-    return int(amount * MILLIONTHS)
+    return round(amount * MILLIONTHS)
 
 
 def tally(counter: dict[K, int], key: K, step: int) -> None:

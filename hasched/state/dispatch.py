@@ -5,6 +5,7 @@ and for the current config. The first decision that no longer holds starts a new
 flight and makes the scheduler drop all that it had charged tentatively.
 """
 
+import math
 from collections import Counter
 
 from msgspec.structs import replace
@@ -118,7 +119,8 @@ def _why_not_fit(state: State, job: Job, allocation: Allocation) -> str | None:
 
 
 def _fits(used: int, amount: float, capacity: float | None) -> bool:
-    return amount == 0 or (amount > 0 and (capacity is None or used + millionths(amount) <= capacity * MILLIONTHS + 1))
+    room = math.inf if capacity is None else capacity * MILLIONTHS + 0.5
+    return amount == 0 or (amount > 0 and used + millionths(amount) <= room)
 
 
 def _lacks(worker: Worker, used: Used, job: Job, share: Share, config: Config) -> str | None:

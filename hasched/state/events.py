@@ -23,9 +23,10 @@ def _needs(values: tuple[object, ...]) -> Needs:
     return Needs(**dict(zip(Needs.__struct_fields__, values, strict=True)))  # type: ignore[arg-type]
 
 
-def slim(job: Job) -> SlimJob:
+def slim(job: Job, jobs: dict[int, Job]) -> SlimJob:
     """For a job that has not ended."""
     spec = job.spec
+    parent = jobs.get(job.parent) if job.parent else None
     lean = SlimJob(
         id=job.id,
         user=job.user,
@@ -40,6 +41,7 @@ def slim(job: Job) -> SlimJob:
         waits_for=tuple(each.job for each in job.waits_for[:MAX_WAITS]) if job.waits_for else (),
         attempt=len(job.attempts),
         parent=job.parent,
+        throttle=parent.array.throttle if parent and parent.array else 0,
     )
     if array := job.array:
         followed = () if array.ready else tuple(each.dependency.job for each in array.awaits[:MAX_WAITS])
@@ -62,7 +64,7 @@ def events_of(state: State, changes: Changes) -> list[Event]:
     told = list(_cluster_events(changes, time))
     for id_, job in changes.jobs.items():
         if job.ended is None:
-            told.append(JobChanged(time, slim(job)))
+            told.append(JobChanged(time, slim(job, state.jobs)))
         elif id_ not in before or before[id_].ended is None:
             told.append(JobEnded(time, id_, job.state))
     told += (events.WorkerRemoved(time, name) for name, worker in changes.workers.items() if worker is None)
@@ -79,7 +81,7 @@ def snapshot_events(state: State) -> Iterator[Event]:
         yield from _cluster_events(rows, time)
         for id_ in ids:
             if (job := rows.jobs[id_]).ended is None:
-                yield JobChanged(time, slim(job))
+                yield JobChanged(time, slim(job, rows.jobs))
         yield from _claim_event(rows, time)
 
     return consume()

@@ -98,11 +98,13 @@ def apply_calls(
 ) -> tuple[list[Result], Changes]:
     """`time` is the leader's wall clock, and `elapsed` its monotonic seconds since its last entry."""
     header, time, elapsed = state.header, float(time), max(0.0, float(elapsed))
+    steady = header.steady_time or time
     state.header = replace(
         header,
+        entries=header.entries + 1,
         time=time,
         clock=header.clock + elapsed,
-        steady_time=min(time, header.steady_time + CATCH_UP * elapsed) if header.steady_time else time,
+        steady_time=max(steady, min(time, steady + CATCH_UP * elapsed)),
         id_debt=max(0.0, header.id_debt - submit.ID_RATE * elapsed),
     )
     txn = Txn(state)

@@ -31,12 +31,14 @@ class Retention(Record, frozen=True):
 
 class Header(Record, frozen=True):
     epoch: int = 1
+    entries: int = 0
+    """How many have been applied."""
     time: float = 0.0
     """The wall clock of the last entry's leader. It may step back."""
     clock: float = 0.0
     """Monotonic seconds, summed through the log."""
     steady_time: float = 0.0
-    """Follows `time`, but gains on `clock` only slowly, so that a leader far in the future purges nothing."""
+    """Follows `time`, but never back and only so fast, so that a leader far in the future purges nothing."""
     retention: Retention = Retention()
     next_id: int = 1
     id_debt: float = 0.0

@@ -19,7 +19,7 @@ MAX_SPENT_NOTICES = 5000
 
 def purge(txn: Txn, command: Purge) -> Done:
     header, cluster = txn.state.header, txn.state.config.cluster
-    since = max(0.0, min(command.before, header.steady_time - cluster.retention))
+    since = max(0.0, min(command.before, min(txn.now, header.steady_time) - cluster.retention))
     txn.head(retention=Retention(since, cluster.max_history, header.clock))
     return Done()
 
