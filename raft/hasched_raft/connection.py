@@ -28,6 +28,8 @@ class Hello(msgspec.Struct, frozen=True):
     name: str
     session: str
     """Differs with each start of the sender."""
+    members: list[str] = []
+    """Sorted. Members that disagree on this would disagree on what a majority is."""
 
 
 class Owner(Protocol):

@@ -14,6 +14,7 @@ from typing import Any
 
 from hasched_raft import messages
 from hasched_raft.applier import Applier
+from hasched_raft.errors import Halt
 from hasched_raft.journal import Write
 from hasched_raft.leading import Leadership
 from hasched_raft.member import Effects, Member
@@ -151,7 +152,7 @@ class Driver:
 
     def _begin_write(self, write: Write) -> None:
         writing = self._loop.run_in_executor(self._disk, self._store.write, write.state, write.entries)
-        self._watch(writing, then=self.member.saved)
+        self._watch(writing, then=self.member.saved, may_fail=True)
 
     def _serve(self, now: float) -> None:
         if self.applier.has_work:
@@ -194,7 +195,7 @@ class Driver:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._watch(self._loop.create_task(work), then=lambda: None)
 
-    def _watch(self, work: asyncio.Future[None], then: Callable[[], None]) -> None:
+    def _watch(self, work: asyncio.Future[None], then: Callable[[], None], may_fail: bool = False) -> None:
         def finished(_: object) -> None:
             self._background.remove(work)
             error = asyncio.CancelledError() if work.cancelled() else work.exception()
@@ -203,14 +204,15 @@ class Driver:
             elif work.cancelled():
                 self._halt("this member has stopped")
             else:
-                self._fail(error)
+                self._fail(error, may_fail)
 
         self._background.append(work)
         work.add_done_callback(finished)
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException, foreseen: bool = False) -> None:
         if self.running:
-            log.error("%s stops taking part: %s", self.member.context.name, error, exc_info=error)
+            trace = None if foreseen or isinstance(error, Halt) else error
+            log.error("%s stops taking part: %s", self.member.context.name, error, exc_info=trace)
             self.failure = error
             self._halt(f"this member has failed: {error}")
             self.failed.set()

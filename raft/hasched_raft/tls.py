@@ -65,7 +65,7 @@ class TlsNetwork:
     ) -> None:
         if server_ssl.verify_mode != ssl.CERT_REQUIRED or client_ssl.verify_mode != ssl.CERT_REQUIRED:
             raise ValueError("both TLS contexts must have verify_mode = ssl.CERT_REQUIRED")
-        self._hello = Hello([WIRE_VERSION], cluster_id, name, secrets.token_hex(8))
+        self._hello = Hello([WIRE_VERSION], cluster_id, name, secrets.token_hex(8), sorted({name, *peers}))
         self._bind = bind
         self._peers = {peer: _Peer(address) for peer, address in sorted(peers.items()) if peer != name}
         self._server_ssl = server_ssl
@@ -222,6 +222,8 @@ class TlsNetwork:
             return f"{owner} belongs to cluster {hello.cluster!r}, not to {self._hello.cluster!r}"
         if owner not in self._peers:
             return f"{owner} is not one of the other members"
+        if hello.members and hello.members != self._hello.members:
+            return f"{owner} lists the members {hello.members}, not {self._hello.members}"
         if WIRE_VERSION not in hello.versions:
             return f"{owner} speaks wire versions {hello.versions}, and this release speaks {WIRE_VERSION}"
         return None

@@ -110,6 +110,14 @@ async def test_a_new_leader_serves_no_read_before_it_knows_what_is_committed(clu
     assert await read
 
 
+@simulated(timing=Timing(request=0.5))
+async def test_a_read_that_is_not_confirmed_fails_at_its_deadline(cluster):
+    await cluster.elect("a")
+    cluster.isolate("a")
+    with pytest.raises(NotLeader, match="could not confirm in time"):
+        await cluster["a"].read_barrier()
+
+
 @simulated()
 async def test_a_handover_under_load_leaves_no_outcome_unknown(cluster):
     await cluster.elect("a")

@@ -12,7 +12,9 @@ from contextlib import suppress
 import pytest
 
 from hasched_raft import Limits, RaftError
-from tests.raft.cluster import require, simulate
+from hasched_raft.following import Following
+from hasched_raft.leading import Leadership
+from tests.raft.cluster import Violation, require, simulate
 
 FAULT_SECONDS = 20
 QUICK_SEEDS = 8
@@ -160,6 +162,18 @@ def test_a_few_seeds(size):
     assert sum(len(cluster.referee.acknowledged) for cluster in clusters) > 50 * QUICK_SEEDS
     assert sum(len(cluster.referee.leaders) for cluster in clusters) > 2 * QUICK_SEEDS
     assert size == 1 or any(machine.installs for cluster in clusters for machine in cluster.every_machine)
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [(Following, "_safe_commit", lambda self, commit: commit), (Leadership, "confirmed_round", 10**9)],
+    ids=["unverified commits", "unconfirmed reads"],
+)
+def test_the_schedules_find_a_planted_fault(patch, monkeypatch):
+    monkeypatch.setattr(*patch)
+    with pytest.raises(Violation):
+        for seed in range(100):
+            run(3, seed)
 
 
 @pytest.mark.slow

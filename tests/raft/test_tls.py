@@ -137,11 +137,17 @@ async def test_a_host_name_is_looked_up_for_each_dial(bench, monkeypatch):
 
 @pytest.mark.parametrize(
     ("theirs", "reason"),
-    [("cluster", "belongs to cluster 'two'"), ("name", "certificate is for worker"), ("authority", "verify failed")],
+    [
+        ("cluster", "belongs to cluster 'two'"),
+        ("name", "certificate is for worker"),
+        ("authority", "verify failed"),
+        ("members", "lists the members"),
+    ],
 )
 async def test_a_peer_that_is_not_the_member_is_refused_with_a_reason(bench, tmp_path, theirs, reason):
     options = {
         "cluster": {"cluster": "two"},
+        "members": {"peers": bench.addresses | {"c": free_address()}},
         "name": {"contexts": bench.authority.contexts("worker")},
         "authority": {"contexts": Authority(tmp_path / "other").contexts("b", trusting=bench.authority)},
     }
