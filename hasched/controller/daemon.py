@@ -30,7 +30,7 @@ from hasched.model.errors import Invalid
 from hasched.scheduler.launch import Options, ProcessLauncher
 from hasched.settings import Address, join_address, load_settings, split_address
 from hasched.version import __version__
-from hasched_raft import Limits, TlsNetwork
+from hasched_raft import Halt, Limits, TlsNetwork
 from hasched_storage.errors import StorageError
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
     gc.set_threshold(20_000, 20, 100)
     try:
         uvloop.run(_Daemon(folder, settings, lock).run())
-    except StorageError as error:
+    except (StorageError, Halt) as error:
         raise Invalid(str(error)) from None
     return 0
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Coroutine
 from typing import Protocol
 
 from hasched.controller.history import History
-from hasched.state import Changes, State, apply
-from hasched_raft import LogStore, Position, SnapshotSink, SnapshotSource
+from hasched.state import Changes, NewerEntry, State, apply
+from hasched_raft import Halt, LogStore, Position, SnapshotSink, SnapshotSource
 from hasched_storage.errors import Corrupt, StorageError
 
 log = logging.getLogger(__name__)
@@ -60,9 +60,14 @@ class Machine:
         self._busy: list[asyncio.Task[None]] = []
 
     def apply(self, index: int, term: int, data: bytes) -> object:
-        results, changes = apply(self._state, data) if data else ([], None)
+        try:
+            results, changes = apply(self._state, data) if data else ([], None)
+        except NewerEntry as error:
+            raise Halt(str(error)) from None
         self.position = Position(index, term)
         if changes is not None:
+            for fault in changes.faults:
+                log.error("a command of entry %d failed and was undone: %s", index, fault)
             self._disk.note(changes)
             self._unsaved.merge(changes)
         self._behind.set()
