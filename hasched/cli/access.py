@@ -20,7 +20,11 @@ def whoami(argv: list[str]) -> int:
         print_json(me)
     else:
         known = [(key, me[key]) for key in ("user", "role", "token")]
-        more = [("expires", views.moment(me["expires"])), ("vouched by", me["host"]), ("config", transport.config.source)]
+        more = [
+            ("expires", views.moment(me["expires"])),
+            ("vouched by", me["host"]),
+            ("config", transport.config.source),
+        ]
         print_fields(known + more)
     return 0
 
@@ -56,7 +60,11 @@ def _list(argv: list[str]) -> int:
 
     def row(each: Json) -> Json:
         role = each["role"] + ("+vouch" if each["vouch"] else "")
-        return {"role": role, "created": views.moment(each["created"]), "expires": views.moment(each["expires"]) or "never"}
+        return {
+            "role": role,
+            "created": views.moment(each["created"]),
+            "expires": views.moment(each["expires"]) or "never",
+        }
 
     args = Parser("token list", "List tokens, without their secrets.", "hasched token list", json=True).parse_args(argv)
     with Transport() as transport:

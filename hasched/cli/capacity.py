@@ -36,7 +36,18 @@ def queues(argv: list[str]) -> int:
         } | {state: queue["jobs"].get(state, 0) for state in states}
 
     states = ("pending", "held", "running", "suspended")
-    headers = ("name", "state", "priority", *states, "default_time", "max_time", "tasks", "hosts", "users", "description")
+    headers = (
+        "name",
+        "state",
+        "priority",
+        *states,
+        "default_time",
+        "max_time",
+        "tasks",
+        "hosts",
+        "users",
+        "description",
+    )
     return _list("queues", "List the queues with their jobs and bounds. The default one has a *.", argv, row, headers)
 
 
@@ -49,7 +60,13 @@ def limits(argv: list[str]) -> int:
             "cap": amount(use["cap"]) + (f"({use['percent']:g}%)" if use["percent"] else ""),
         }
 
-    return _list("limits", "Show each limit's counters against their caps.", argv, row, ("limit", "for", "resource", "used", "cap"))
+    return _list(
+        "limits",
+        "Show each limit's counters against their caps.",
+        argv,
+        row,
+        ("limit", "for", "resource", "used", "cap"),
+    )
 
 
 def resources(argv: list[str]) -> int:
@@ -76,7 +93,8 @@ def _list_workers(argv: list[str]) -> int:
             "mem": f"{format_size(worker['used_mem_mb'])}/{format_size(worker['mem_mb'])}",
             "gpus": f"{worker['used_gpus']}/{len(worker['gpus'])}" if worker["gpus"] else "",
             "resources": [f"{name}={used.get(name, 0):g}/{total:g}" for name, total in worker["resources"].items()],
-            "note": worker["drain"] and worker["drain"] + (f" ({worker['drained_by']})" if worker["drained_by"] else ""),
+            "note": worker["drain"]
+            and worker["drain"] + (f" ({worker['drained_by']})" if worker["drained_by"] else ""),
         }
 
     headers = ("name", "state", "jobs", "cpus", "mem", "gpus", "resources", "tags", "isolation", "version", "note")
@@ -144,7 +162,11 @@ def _list_reservations(argv: list[str]) -> int:
     """List the reservations."""
 
     def row(each: Json) -> Json:
-        return {"start": views.moment(each["start"]), "end": views.moment(each["end"]), "users": each["users"] or "nobody"}
+        return {
+            "start": views.moment(each["start"]),
+            "end": views.moment(each["end"]),
+            "users": each["users"] or "nobody",
+        }
 
     args = Parser("reservation list", "List the reservations.", "hasched reservation list", json=True).parse_args(argv)
     with Transport() as transport:
@@ -172,7 +194,9 @@ def _create_reservation(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if not args.duration:
         raise Invalid("--duration must be above zero")
-    body = {key: getattr(args, key) for key in ("start", "duration", "hosts", "users")} | {"name": args.name or args.word}
+    body = {key: getattr(args, key) for key in ("start", "duration", "hosts", "users")} | {
+        "name": args.name or args.word
+    }
     with Transport() as transport:
         answer = transport.json("POST", "/v1/reservations", wire(body))
     return print_outcome(answer, answer["name"], args.json)

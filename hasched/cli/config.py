@@ -32,17 +32,23 @@ def _check(argv: list[str]) -> int:
 
         parse_config(text, args.file)
         result = {"version": None, "changed": None, "diff": [], "warnings": [f"only the file was checked: {error}"]}
-    return _report(result, f"{args.file} is valid" + (", and changes nothing" if result["changed"] is False else ""), args.json)
+    return _report(
+        result, f"{args.file} is valid" + (", and changes nothing" if result["changed"] is False else ""), args.json
+    )
 
 
 def _apply(argv: list[str]) -> int:
     """Make a file the cluster's config, and show the difference."""
-    parser = Parser("config apply", _apply.__doc__ or "", "hasched config apply cluster.toml --note 'gpu queue'", json=True)
+    parser = Parser(
+        "config apply", _apply.__doc__ or "", "hasched config apply cluster.toml --note 'gpu queue'", json=True
+    )
     parser.add_argument("file", metavar="FILE", help="TOML; - is standard input")
     parser.add_argument("--note", type=to_wire, default="", metavar="TEXT", help="kept in the history")
     parser.add_argument("--if-version", type=amount, metavar="N", help="only if this version is still the current one")
     args = parser.parse_args(argv)
-    result = _send(args.file, "PUT", "/v1/config", {"text": _read(args.file), "note": args.note, "expected": args.if_version})
+    result = _send(
+        args.file, "PUT", "/v1/config", {"text": _read(args.file), "note": args.note, "expected": args.if_version}
+    )
     return _report(result, _now_current(result), args.json)
 
 
@@ -105,7 +111,11 @@ def _send(file: str, method: str, path: str, body: Json, key: str | None = None)
 
 
 def _now_current(result: Json) -> str:
-    return f"applied as version {result['version']}" if result["changed"] else f"no change from version {result['version']}"
+    return (
+        f"applied as version {result['version']}"
+        if result["changed"]
+        else f"no change from version {result['version']}"
+    )
 
 
 def _report(result: Json, verdict: str, as_json: bool) -> int:

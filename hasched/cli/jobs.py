@@ -77,7 +77,9 @@ def history(argv: list[str]) -> int:
     bounded = not (args.limit or args.all or args.json or args.csv or args.quiet)
     with Transport() as transport:
         query = _query(transport, args) | {"state": args.state, "order": "desc"}
-        shown = _print(_rows(transport, "/v1/history", query, args, _HISTORY_ROWS if bounded else args.limit), _HISTORY, args)
+        shown = _print(
+            _rows(transport, "/v1/history", query, args, _HISTORY_ROWS if bounded else args.limit), _HISTORY, args
+        )
     if bounded and len(shown) >= _HISTORY_ROWS:
         note(f"These are the last {_HISTORY_ROWS}; --all shows every one.")
     return 0
@@ -107,7 +109,9 @@ def _parser(command: str, description: str, example: str) -> Parser:
 
 
 def _query(transport: Transport, args: argparse.Namespace) -> dict[str, object]:
-    query = {key: getattr(args, key) for key in ("queue", "project", "name", "host", "search", "since", "until", "expand")}
+    query = {
+        key: getattr(args, key) for key in ("queue", "project", "name", "host", "search", "since", "until", "expand")
+    }
     me = [transport.json("GET", "/v1/whoami")["user"]] if args.mine else []
     return query | {"user": (args.user or []) + me}
 

@@ -65,7 +65,7 @@ def print_listing(
     worded: Callable[[dict[str, Any]], dict[str, Any]],
     as_json: bool,
 ) -> None:
-    """The rows in `answer[field]`. A column shows the row's field of its name, unless `worded` gives one in its place."""
+    """The rows in `answer[field]`. A column shows the field of its name, from `worded` or else from the row."""
     if as_json:
         print_json(answer)
     else:

@@ -91,7 +91,9 @@ def _print_own_views(transport: Transport, reason: str, as_json: bool) -> None:
 
 
 def leader(argv: list[str]) -> int:
-    return run_action("leader", {"show": _show_leader, "transfer": _transfer}, argv, "hasched leader transfer c2", "show")
+    return run_action(
+        "leader", {"show": _show_leader, "transfer": _transfer}, argv, "hasched leader transfer c2", "show"
+    )
 
 
 def _show_leader(argv: list[str]) -> int:
@@ -103,7 +105,9 @@ def _show_leader(argv: list[str]) -> int:
 
 def _transfer(argv: list[str]) -> int:
     """Hand the leadership to another controller."""
-    parser = Parser("leader transfer", "Hand over, and print the new leader's name.", "hasched leader transfer c2", json=True)
+    parser = Parser(
+        "leader transfer", "Hand over, and print the new leader's name.", "hasched leader transfer c2", json=True
+    )
     parser.add_argument("name", nargs="?", default="", metavar="NAME", help="by default the one furthest ahead")
     parser.add_argument("--to", default="", metavar="NAME", help="the same")
     args = parser.parse_args(argv)

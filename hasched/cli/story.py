@@ -40,7 +40,9 @@ def show(argv: list[str]) -> int:
 
 
 def why(argv: list[str]) -> int:
-    parser = Parser("why", "Say why a job waits, its place in the queue and when it may start.", "hasched why 42", json=True)
+    parser = Parser(
+        "why", "Say why a job waits, its place in the queue and when it may start.", "hasched why 42", json=True
+    )
     parser.add_argument("id", type=job_id, metavar="ID")
     args = parser.parse_args(argv)
     with Transport() as transport:
@@ -74,7 +76,9 @@ def _print_private(private: Json, script: bool, env: bool) -> None:
 
 
 def _print_job(job: Json, answer: Json | None) -> None:
-    asked = {key: value for key, value in job["spec"].items() if key not in _SAID_ELSEWHERE and _USUAL.get(key) != value}
+    asked = {
+        key: value for key, value in job["spec"].items() if key not in _SAID_ELSEWHERE and _USUAL.get(key) != value
+    }
     print_fields([*_facts(job, answer), *views.spec_fields(asked)])
     if job["allocation"]:
         print(f"\nAllocation of attempt {job['attempt']}:")

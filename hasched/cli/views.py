@@ -76,4 +76,7 @@ def spec_fields(spec: Json) -> Iterator[tuple[str, object]]:
     for key in sorted(spec, key=lambda key: (key != "command", key in ("cwd", "umask", "submit_host"))):
         value = spec[key]
         if value or (key in ("mem_per_host_mb", "umask") and value is not None):
-            yield key.removesuffix("_mb").replace("_", " "), _SPEC_FORMATS[key](value) if key in _SPEC_FORMATS else value
+            yield (
+                key.removesuffix("_mb").replace("_", " "),
+                _SPEC_FORMATS[key](value) if key in _SPEC_FORMATS else value,
+            )

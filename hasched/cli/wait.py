@@ -29,7 +29,9 @@ def main(argv: list[str]) -> int:
         return wait_for(transport, list(dict.fromkeys(args.ids)), args.timeout, args.json)
 
 
-def wait_for(transport: Transport, ids: Sequence[int | str], timeout: float | None = None, as_json: bool = False) -> int:
+def wait_for(
+    transport: Transport, ids: Sequence[int | str], timeout: float | None = None, as_json: bool = False
+) -> int:
     transport.on_outage = lambda reason: warn(f"{reason}; still waiting")
     with _progress_bar() as progress:
         waited = jobs.wait(transport, ids, timeout, progress)

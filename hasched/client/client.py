@@ -78,11 +78,13 @@ class Client:
     ) -> builtins.list[int]:
         """Submits commands, or mappings of a `command` and options of their own, and returns the ids in order.
 
-        They go in batches of up to 1,000, each all or none. If one fails, the error's `submitted` holds the earlier ids.
+        They go in batches of up to 1,000, each all or none. An error's `submitted` holds the ids of earlier ones.
         """
         if isinstance(jobs, str | Mapping):
             raise Invalid("submit_many takes a list of jobs; for one, use submit")
-        return self._submit(({**options, **(job if isinstance(job, Mapping) else {"command": job})} for job in jobs), key)
+        return self._submit(
+            ({**options, **(job if isinstance(job, Mapping) else {"command": job})} for job in jobs), key
+        )
 
     def _submit(self, jobs: Iterable[Mapping[str, Any]], key: str | None) -> builtins.list[int]:
         around = surroundings()
@@ -120,7 +122,7 @@ class Client:
     def wait(self, ids: Iterable[JobId], timeout: float | None = None) -> builtins.list[Outcome]: ...
 
     def wait(self, ids: JobId | Iterable[JobId], timeout: float | None = None) -> Outcome | builtins.list[Outcome]:
-        """Waits until a job has ended, or all of several, and tells how. Raises `TimeoutError` after `timeout` seconds."""
+        """Waits until a job has ended, or all of several, and tells how. Raises `TimeoutError` after `timeout`."""
         waited = jobs.wait(self._transport, _listed(ids), timeout)
         if not waited["finished"]:
             raise TimeoutError(f"not all jobs have ended after {timeout} s: {waited['counts']}")

@@ -68,10 +68,14 @@ class JobExecutor(Executor):
     Cancelling a future whose job has not started cancels the job.
     """
 
-    def __init__(self, client: Client | None = None, *, python: str | None = None, **options: Unpack[JobOptions]) -> None:
+    def __init__(
+        self, client: Client | None = None, *, python: str | None = None, **options: Unpack[JobOptions]
+    ) -> None:
         for key in _NOT_FOR_CALLS:
             if key in options:
-                raise Invalid(f"an executor cannot take {key!r}: each call is one process, and its output is the result")
+                raise Invalid(
+                    f"an executor cannot take {key!r}: each call is one process, and its output is the result"
+                )
         self._client = client or Client()
         self._python = python or sys.executable
         self._options = options
@@ -195,6 +199,8 @@ def _script(function: object, args: tuple[object, ...], kwargs: dict[str, object
     call = cloudpickle.dumps((function, args, kwargs))
     packed = zlib.compress(pickle.dumps(([str(path) for path in sys.path], call), 4), 1)
     if len(packed) > MAX_CALL_BYTES:
-        raise Invalid(f"the call is larger than {MAX_CALL_BYTES >> 20} MiB, pickled and packed; let it load its own data")
+        raise Invalid(
+            f"the call is larger than {MAX_CALL_BYTES >> 20} MiB, pickled and packed; let it load its own data"
+        )
     payload = base64.encodebytes(packed).decode()
     return f"#!/bin/sh\nexec \"$1\" -c {shlex.quote(_RUNNER)} <<'END-OF-CALL'\n{payload}END-OF-CALL\n"

@@ -62,7 +62,7 @@ def wait(
     timeout: float | None = None,
     progress: Callable[[Counter[str]], None] | None = None,
 ) -> Json:
-    """`finished`, `counts` and `jobs`, once all have ended or `timeout` has passed. `progress` is told twice a second."""
+    """`finished`, `counts` and `jobs`, once all have ended or at `timeout`. `progress` is told twice a second."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     chunks = _chunks(ids)
     answers: list[Json] = [{"finished": False} for _ in chunks]

@@ -126,7 +126,9 @@ _WORKING = [
     Option("-x", "whole hosts", fixed(exclusive=True)),
     Option("-m HOSTS", "hosts or groups to choose from", _hosts),
     Option("-U NAME", "a reservation", field("reservation")),
-    Option("-q LIST", "the first of these queues that admits the job", lambda text: {"queue": ",".join(word_list(text))}),
+    Option(
+        "-q LIST", "the first of these queues that admits the job", lambda text: {"queue": ",".join(word_list(text))}
+    ),
     Option("-P NAME", "the project", field("project")),
     Option("-sp N", "the priority", field("priority", priority)),
     Option("-W TIME", "the time limit; `10:00` is ten hours", field("time_limit", parse_time)),
@@ -145,7 +147,9 @@ _WORKING = [
     Option("-oo FILE", "overwrites", _file("stdout", False)),
     Option("-e FILE", "appends standard error", _file("stderr", True)),
     Option("-eo FILE", "overwrites", _file("stderr", False)),
-    Option("-env LIST", "`all`, `none`, `NAME` and `NAME=VALUE`", lambda text: exports(map(str.strip, text.split(",")))),
+    Option(
+        "-env LIST", "`all`, `none`, `NAME` and `NAME=VALUE`", lambda text: exports(map(str.strip, text.split(",")))
+    ),
     Option("-K", "waits for the job to end", fixed(wait=True)),
 ]
 _IGNORED = [

@@ -42,7 +42,11 @@ def _time_limit(text: str) -> Settings:
 def _warning(text: str) -> Settings:
     rest, _, target = text.partition("/")
     name, _, before = rest.partition("@")
-    return {"signal": parse_signal(name), "before": parse_duration(before or "60"), "to": signal_target(target or "all")}
+    return {
+        "signal": parse_signal(name),
+        "before": parse_duration(before or "60"),
+        "to": signal_target(target or "all"),
+    }
 
 
 def _after(on: str, each: bool = False) -> Effect:
@@ -109,7 +113,9 @@ SECTIONS = {
         Option("--after-failed IDS", "once they have ended in any other way", _after("failed"), adds=True),
         Option("--after-any IDS", "once they have ended", _after("ended"), adds=True),
         Option("--after-started IDS", "once they have started", _after("started"), adds=True),
-        Option("--after-each IDS", "each element once its twin in these arrays is done", _after("done", True), adds=True),
+        Option(
+            "--after-each IDS", "each element once its twin in these arrays is done", _after("done", True), adds=True
+        ),
         Option("--singleton", "once your earlier jobs of this name have ended", fixed(singleton=True)),
     ],
     "running": [
@@ -140,7 +146,9 @@ SECTIONS = {
     ],
 }
 SUBMISSION = [
-    Option("--key KEY", "repeating the submission with this key, within a day, makes no second job", field("key", _key)),
+    Option(
+        "--key KEY", "repeating the submission with this key, within a day, makes no second job", field("key", _key)
+    ),
     Option("--strict", "refuse a job that no known host could ever fit", fixed(strict=True)),
     Option("--user USER", "submit for this user (admins)", field("user")),
     Option("--dry-run", "print the job as it was understood, and submit nothing", fixed(dry_run=True)),

@@ -117,10 +117,9 @@ class Dialect:
                 return longer.popitem()[1], value if equals else None
         elif f"-{name}" in self._by_name:
             raise Invalid(f"unknown option {name}; did you mean '-{name}'?")
-        elif option := self._by_name.get(word[:2]):
-            # LSF has options of several letters after one dash, so `-nosuch` must not read as `-n osuch`.
-            if self.getopt or (option.value and not (self.flavor and word[2].isalpha())):
-                return word[:2], word[2:]
+        elif word[:2] in self._by_name and (self.flavor != "lsf" or not word[2].isalpha()):
+            # LSF has options of several letters after one dash, so there `-nosuch` must not read as `-n osuch`.
+            return word[:2], word[2:]
         raise Invalid(f"unknown option {name}; {nearest(name, self._by_name)}")
 
 

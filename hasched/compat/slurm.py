@@ -46,7 +46,9 @@ def parse_time(text: str) -> float | None:
         raise Invalid(f"{text!r} is not a time limit; write minutes, MM:SS, HH:MM:SS, D-HH or D-HH:MM:SS")
     parts = [int(part) for part in found[2].split(":")]
     units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return float(int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))) or None
+    return (
+        float(int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))) or None
+    )
 
 
 def _nodes(text: str) -> Settings:
@@ -119,7 +121,11 @@ def _signal(text: str) -> Settings:
     if not found:
         raise Invalid(f"{text!r} is not [B:]SIGNAL[@SECONDS]")
     before = max(whole(0, 65535)(found[3] or "60"), 1)
-    return {"signal": parse_signal(found[2]), "before": before, "to": "main" if "B" in (found[1] or "").upper() else "steps"}
+    return {
+        "signal": parse_signal(found[2]),
+        "before": before,
+        "to": "main" if "B" in (found[1] or "").upper() else "steps",
+    }
 
 
 def _begin(text: str) -> float:
@@ -177,13 +183,17 @@ _WORKING = [
     Option("-A --account NAME", "the project", field("project")),
     Option("-q --qos NAME", "mapped by `[qos.NAME]` in the config", field("qos")),
     Option("--priority N", "the priority", field("priority", priority)),
-    Option("--nice [=N]", "lowers the priority, by 100 unless given", lambda text: {"priority": -priority(text or "100")}),
+    Option(
+        "--nice [=N]", "lowers the priority, by 100 unless given", lambda text: {"priority": -priority(text or "100")}
+    ),
     Option("-t --time TIME", "the time limit, to the second; `10:00` is ten minutes", field("time_limit", parse_time)),
     Option("--signal [B:]SIGNAL[@SECONDS]", "to the steps, or with `B:` to the script", field("warning", _signal)),
     Option("-b --begin TIME", "the begin time", field("begin", _begin)),
     Option("-H --hold", "submits it held", fixed(hold=True)),
     Option("-a --array INDEXES", "an array", field("array", array_indexes)),
-    Option("-d --dependency LIST", "`after`, `afterok`, `afternotok`, `afterany`, `aftercorr`, `singleton`", _dependency),
+    Option(
+        "-d --dependency LIST", "`after`, `afterok`, `afternotok`, `afterany`, `aftercorr`, `singleton`", _dependency
+    ),
     Option("--requeue", "runs again when its host is lost (the default)", fixed(on_lost="requeue")),
     Option("--no-requeue", "ends as lost instead", fixed(on_lost="fail")),
     Option("-J --job-name NAME", "the name", field("name")),
@@ -220,7 +230,9 @@ _IGNORED = [
     *ignored("it is a wish, and the job may run without it", "--prefer TAGS", "--switches N", "--use-min-nodes"),
     *ignored("jobs share hosts, but never CPUs", "-s --oversubscribe --share"),
     *ignored("a job starts on all its hosts and ends when one is lost", "--wait-all-nodes N", "-k --no-kill [=off]"),
-    *ignored("jobs get the submitter's variables and the worker's limits", "--get-user-env [=MODE]", "--propagate [=LIMITS]"),
+    *ignored(
+        "jobs get the submitter's variables and the worker's limits", "--get-user-env [=MODE]", "--propagate [=LIMITS]"
+    ),
     *ignored("there is nothing more to tell or to skip", "-v --verbose", "--ignore-pbs"),
 ]
 _REFUSED = [
@@ -232,11 +244,15 @@ _REFUSED = [
     *refused("the network's layout is not known", "--contiguous", "--network SPEC"),
     *refused("use -N, or --host-policy spread in a #HASCHED line", "--spread-job"),
     *refused("every task gets CPUs of its own", "-O --overcommit"),
-    *refused("define a counted resource and use --gres", "--tmp SIZE", "--tres-per-task LIST", "--bb SPEC", "--bbf FILE"),
+    *refused(
+        "define a counted resource and use --gres", "--tmp SIZE", "--tres-per-task LIST", "--bb SPEC", "--bbf FILE"
+    ),
     *refused("use --nodelist or --constraint", "-F --nodefile FILE", "--batch TAGS", "--cluster-constraint TAGS"),
     *refused("use --time and --begin", "--deadline TIME"),
     *refused("use --export", "--export-file FILE"),
     *refused("a job runs as its submitter", "--uid USER", "--gid GROUP", "--mcs-label LABEL"),
-    *refused("hosts are used as they are", "--reboot", "--delay-boot TIME", "--container PATH", "--container-image NAME"),
+    *refused(
+        "hosts are used as they are", "--reboot", "--delay-boot TIME", "--container PATH", "--container-image NAME"
+    ),
 ]
 SLURM = Dialect("#SBATCH", "slurm", [*_WORKING, *_IGNORED, *_REFUSED], getopt=True)

@@ -19,7 +19,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path != "/healthz":
             fake.requests.append(request)
         fake.thawed.wait()
-        reply = (200, {}) if self.path == "/healthz" else fake.reply(request)
+        reply = (200, fake.health) if self.path == "/healthz" else fake.reply(request)
         if isinstance(reply, bytes):
             self.wfile.write(reply)
             self.close_connection = True
@@ -50,6 +50,7 @@ class FakeController:
             self.server.socket = tls.wrap_socket(self.server.socket, server_side=True)
         self.url = f"unix:{path}" if path else f"http{'s' * bool(tls)}://127.0.0.1:{self.server.server_address[1]}"
         self.leader = ""
+        self.health = {}
         self.requests = []
         self.reply = lambda request: (200, {"from": self.url})
         self.thawed = threading.Event()

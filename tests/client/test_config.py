@@ -76,7 +76,9 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, words):
         config.load_config(write(tmp_path / "c.toml", text))
 
 
-PIECES = st.sampled_from(["ca = ", "token = ", '"a"', '"b,]#"', '""', '"\\t"', '"', "[", "]", ",", "\n", " ", "#", "'a'"])
+PIECES = st.sampled_from(
+    ["ca = ", "token = ", '"a"', '"b,]#"', '""', '"\\t"', '"', "[", "]", ",", "\n", " ", "#", "'a'"]
+)
 TABLES = st.dictionaries(st.sampled_from(["ca", "token"]), st.text() | st.lists(st.text("ab\\\"', ")))
 
 

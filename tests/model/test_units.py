@@ -26,7 +26,9 @@ def test_durations(text, seconds):
     assert units.parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "-5s", "1h30", "1,5h", "10:00", "nan", "inf", "1e3", "5 months", "1 0m", "1:99:00"])
+@pytest.mark.parametrize(
+    "text", ["", "-5s", "1h30", "1,5h", "10:00", "nan", "inf", "1e3", "5 months", "1 0m", "1:99:00"]
+)
 def test_a_duration_with_no_single_reading_is_refused(text):
     with pytest.raises(Invalid):
         units.parse_duration(text)
