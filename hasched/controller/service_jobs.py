@@ -6,7 +6,7 @@ A job moves from memory to the history and never back, so a look-up that tries m
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -23,6 +23,7 @@ from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Job, JobState
 from hasched.model.units import parse_signal
 from hasched.state import Changes
+from hasched.state.elements import element_id
 from hasched_storage.errors import StorageError
 
 T = TypeVar("T")
@@ -93,17 +94,18 @@ class Jobs:
         return found
 
     async def _look_up(self, wanted: list[tuple[int, int | None]]) -> list[Job | None]:
+        arrays = await self._by_id({id_ for id_, index in wanted if index is not None})
+        ids = [
+            id_ if index is None else (element_id(arrays[id_], index) or 0) if id_ in arrays else 0
+            for id_, index in wanted
+        ]
+        return list(map((await self._by_id(ids)).get, ids))
+
+    async def _by_id(self, ids: Collection[int]) -> dict[int, Job]:
         state = self._replica.state
-        found = [state.job(id_) if index is None else state.element(id_, index) for id_, index in wanted]
-        gone = [at for at, job in enumerate(found) if job is None and 0 < wanted[at][0] < state.next_id]
-
-        def query(history: History) -> None:
-            for at in gone:
-                id_, index = wanted[at]
-                found[at] = history.job(id_) if index is None else history.element(id_, index)
-
-        if gone:
-            await self.from_history(query)
+        found = {id_: job for id_ in ids if (job := state.job(id_))}
+        if gone := [id_ for id_ in ids if id_ not in found and 0 < id_ < state.next_id]:
+            found |= await self.from_history(lambda history: history.jobs(gone))
         return found
 
     async def find_all(self, references: Sequence[JobRef]) -> list[Job]:

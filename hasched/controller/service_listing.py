@@ -22,7 +22,7 @@ from hasched.model.arrays import Ranges
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, LIVE, TRANSITIONS, WAITING, Job, JobState
 from hasched.state import State
-from hasched.state.elements import last_id, waiting_state
+from hasched.state.elements import compact_element, last_id, waiting_state
 
 MAX_SCANNED = 25_000
 # Making up the record of an element costs about as much as looking at this many.
@@ -145,6 +145,9 @@ class Listing:
             state = self._replica.state
             first, last = search.rest(array.id + 1, last_id(array)) if array else search.rest(1, state.next_id)
             sources = [search.take(_candidates(state, search, first, last), state)]
+            if array and array.array and array.id not in state.jobs:
+                ids = _ids(array.array.cancelled, first, last, search.descending)
+                sources.append(search.take(filter(None, (compact_element(array, id_) for id_ in ids)), state))
         if search.states & ENDED and state.header.archived and first <= last:
             sources.append(await self._jobs.from_history(lambda history: _archived(history, search, array)))
         return search.join(sources)
@@ -220,12 +223,14 @@ def _archived(history: History, search: _Search, array: Job | None) -> _Found:
         queues=query.queue,
         names=query.name,
         projects=query.project,
-        parent=array.id if array else 0,
+        parent=array.id if array else None,
+        host=query.host,
         search=query.search,
         since=query.since,
         until=query.until,
         elements=query.expand,
     )
     rows = history.page(wanted, after=search.after, limit=search.limit + 1, descending=search.descending)
-    jobs = [job for job in rows if not (job.array if query.expand else job.parent) and search.matches(job)]
+    # Elements that were cancelled together have no rows there, so their array stands for them.
+    jobs = [job for job in rows if not (query.expand and job.array and not job.array.cancelled)]
     return _Found(jobs, rows[-1].id if len(rows) > search.limit else None)

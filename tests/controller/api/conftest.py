@@ -16,6 +16,8 @@ def held(cluster):
     """Submits one held job, and returns its id."""
 
     def submit(user="", **spec):
-        return cluster.api("POST", "/v1/jobs", {"user": user, "jobs": [{"command": ["true"], "hold": True, **spec}]})["ids"][0]
+        return cluster.api("POST", "/v1/jobs", {"user": user, "jobs": [{"command": ["true"], "hold": True, **spec}]})[
+            "ids"
+        ][0]
 
     return submit

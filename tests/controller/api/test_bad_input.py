@@ -25,7 +25,10 @@ BAD_SUBMITS = {
     "command as text": (job(command="true"), "jobs[0].command: expected `array`, got `str`"),
     "empty program": (job(command=[""]), "the first word is empty"),
     "unknown field": (job(time_limt=5), "unknown field 'time_limt'; did you mean 'time_limit'?"),
-    "unknown inner field": (job(after=[{"job": 1, "eech": True}]), "jobs[0].after[0]: unknown field 'eech'; did you mean 'each'?"),
+    "unknown inner field": (
+        job(after=[{"job": 1, "eech": True}]),
+        "jobs[0].after[0]: unknown field 'eech'; did you mean 'each'?",
+    ),
     "unknown word": (job(on_lost="requeu"), "did you mean 'requeue'?"),
     "a flag as a number": (job(cpus=True), "jobs[0].cpus: expected `int | null`, got `bool`"),
     "negative": (job(cpus=-1), "jobs[0].cpus: expected `int` >= 1"),

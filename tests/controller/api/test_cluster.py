@@ -56,7 +56,11 @@ def test_a_config_is_checked_applied_and_rolled_back(cluster):
     checked = cluster.api("POST", "/v1/config/check", {"text": text})
     assert (checked["version"], checked["diff"]) == (version, ['~ scheduler.picker: "fcfs" -> "priority"'])
     applied = cluster.api("PUT", "/v1/config", {"text": text}, key=f"config {version}")
-    assert applied == checked | {"version": version + 1} == cluster.api("PUT", "/v1/config", {"text": text}, key=f"config {version}")
+    assert (
+        applied
+        == checked | {"version": version + 1}
+        == cluster.api("PUT", "/v1/config", {"text": text}, key=f"config {version}")
+    )
     assert cluster.api("GET", "/v1/config")["text"] == text
 
     assert cluster.api("POST", "/v1/config/rollback")["version"] == version + 2
@@ -90,7 +94,9 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(cluster, h
     assert described == {(route.method, route.path) for route in ROUTES}
 
     job = held(array="1-3")
-    readable = [r for r in ROUTES if r.method == "GET" and isinstance(r.answer, type) and not r.slow and r.path != "/v1/join"]
+    readable = [
+        r for r in ROUTES if r.method == "GET" and isinstance(r.answer, type) and not r.slow and r.path != "/v1/join"
+    ]
     for route in readable:
         status, answer, _ = cluster.http("GET", route.path.format(id=job))
         schema = document["paths"][route.path]["get"]["responses"]["200"]["content"]["application/json"]["schema"]

@@ -64,7 +64,10 @@ def test_a_follower_leaves_a_frozen_leader_and_the_woken_one_says_nothing_stale(
         token = cluster.api("POST", "/v1/tokens", {"user": "alice"})["secret"]
     finally:
         cluster.kill(leader, signum=signal.SIGCONT)
-    assert until_answered(lambda: cluster.http("GET", f"/v1/jobs/{job}", to=leader, token=token))[1]["state"] == "cancelled"
+    assert (
+        until_answered(lambda: cluster.http("GET", f"/v1/jobs/{job}", to=leader, token=token))[1]["state"]
+        == "cancelled"
+    )
 
 
 def test_a_handover_that_is_retried_happens_once(cluster):
@@ -95,7 +98,9 @@ def test_jobs_in_the_history_are_listed_found_and_depended_on(cluster):
     cluster.api("POST", "/v1/jobs/cancel", {"name": "old"})
     ids = [array, first] + [id_ for _ in range(11) for id_ in submit(cluster, 1000, name="old")]
     cluster.api("POST", "/v1/jobs/cancel", {"name": "old"})
-    wait_until(lambda: "history" in str(cluster.api("POST", "/v1/jobs/cancel", {"ids": [first]})), "jobs to be archived")
+    wait_until(
+        lambda: "history" in str(cluster.api("POST", "/v1/jobs/cancel", {"ids": [first]})), "jobs to be archived"
+    )
 
     for order in ("asc", "desc"):
         listed, cursor = [], ""
@@ -122,7 +127,9 @@ async def test_overload_is_shed_while_submits_go_on_and_no_election_is_held(clus
             return response.status, response.headers.get("Retry-After")
 
     async with aiohttp.ClientSession(headers=bearer(cluster.token), connector=aiohttp.TCPConnector(limit=0)) as session:
-        polls = asyncio.gather(*(send("GET", "/v1/jobs?state=held&limit=1000") for _ in range(MAX_IN_FLIGHT["read"] + 300)))
+        polls = asyncio.gather(
+            *(send("GET", "/v1/jobs?state=held&limit=1000") for _ in range(MAX_IN_FLIGHT["read"] + 300))
+        )
         submits = []
         while not polls.done():
             submits.append(await send("POST", "/v1/jobs", {"jobs": [HELD]}))

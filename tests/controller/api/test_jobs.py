@@ -11,7 +11,9 @@ def ids_of(cluster, path="/v1/jobs", **query):
 
 def test_a_job_through_a_follower_with_its_story(cluster):
     follower = cluster.followers()[0]
-    status, answer, headers = cluster.http("POST", "/v1/jobs", {"jobs": [{"command": ["sh", "-c", "exit 3"]}]}, to=follower)
+    status, answer, headers = cluster.http(
+        "POST", "/v1/jobs", {"jobs": [{"command": ["sh", "-c", "exit 3"]}]}, to=follower
+    )
     assert (status, answer["warnings"]) == (200, [])
     assert headers["X-Hasched-Leader"] == cluster.http("GET", "/healthz")[1]["url"]
 

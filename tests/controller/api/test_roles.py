@@ -173,7 +173,9 @@ def test_a_user_makes_only_weaker_and_shorter_tokens(cluster, new_token):
     def create(secret, **body):
         return cluster.http("POST", "/v1/tokens", body, token=secret)
 
-    assert [create(own["secret"], **body)[0] for body in ({"role": "admin"}, {"role": "join"}, {"user": "bob"})] == [403] * 3
+    assert [create(own["secret"], **body)[0] for body in ({"role": "admin"}, {"role": "join"}, {"user": "bob"})] == [
+        403
+    ] * 3
     child = create(own["secret"], role="viewer", lifetime=10**6)[1]
     assert child["expires"] == own["expires"]
     lasting = create(new_token("bob")["secret"])[1]

@@ -25,7 +25,9 @@ def ask(cluster, name, method, path, body=None, headers=None, certificate=None):
     with closing(connect(cluster, name, certificate)) as connection:
         connection.request(method, path, None if body is None else json.dumps(body), headers or {})
         response = connection.getresponse()
-        return response.status, json.load(response) if response.headers.get_content_type() == "application/json" else None
+        return response.status, json.load(
+            response
+        ) if response.headers.get_content_type() == "application/json" else None
 
 
 @contextmanager
