@@ -97,7 +97,7 @@ def _own_token(state: State, caller: Caller, token: Token, now: float) -> Token:
         raise Refused("forbidden", f"only an admin may make a token of the role {token.role} for {token.user}")
     if sum(each.user == caller.user and _valid(each, now) for each in state.tokens.values()) >= MAX_OWN_TOKENS:
         raise Refused("too_many", f"{caller.user} has {MAX_OWN_TOKENS} tokens already; revoke some")
-    bounds = (token.expires, now + OWN_TOKEN_SECONDS, caller.token and caller.token.expires)
+    bounds = (token.expires, now + OWN_TOKEN_SECONDS, caller.token.expires if caller.token else None)
     return replace(token, expires=min(bound for bound in bounds if bound is not None))
 
 

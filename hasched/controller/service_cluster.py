@@ -237,7 +237,7 @@ def _gpus(state: State, worker: Worker) -> tuple[api.GpuView, ...]:
 def queues(state: State) -> api.Queues:
     """A queue that has left the config is listed, closed, for as long as it has jobs."""
     removed = Queue(open=False, description="no longer in the config")
-    known = state.config.queues | {name: removed for name in sorted(state.queue_counts.keys() - state.config.queues)}
+    known = state.config.queues | dict.fromkeys(sorted(state.queue_counts.keys() - state.config.queues), removed)
     rows = [
         {**msgspec.structs.asdict(queue), "name": name, "jobs": all_counts(state.queue_counts.get(name, {}))}
         for name, queue in known.items()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -16,8 +16,6 @@ from hasched.model.api import MAX_BODY, MAX_DEPTH, Error, Failure
 from hasched.model.errors import Invalid, nearest
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T", bound=Struct)
 
 BODY_SECONDS = 30.0
 RETRY_AFTER = "1"
@@ -73,11 +71,11 @@ async def read_body(request: web.Request) -> bytes:
 
 
 @cache
-def _decoder(kind: type[T]) -> msgspec.json.Decoder[T]:
+def _decoder(kind: type[Struct]) -> msgspec.json.Decoder[Struct]:
     return msgspec.json.Decoder(kind)
 
 
-def decode_body(data: bytes, kind: type[T]) -> T:
+def decode_body(data: bytes, kind: type[Struct]) -> Struct:
     try:
         if data.startswith(_BYTE_ORDER_MARKS):
             data = data.decode("utf-8-sig" if data[0] == 0xEF else "utf-16").encode()
@@ -109,11 +107,11 @@ def query_fields(kind: type[Struct]) -> dict[str, inspect.Type]:
 
 
 @cache
-def _empty(kind: type[T]) -> T:
+def _empty(kind: type[Struct]) -> Struct:
     return msgspec.convert({}, kind)
 
 
-def decode_query(request: web.Request, kind: type[T]) -> T:
+def decode_query(request: web.Request, kind: type[Struct]) -> Struct:
     """An empty value counts as not given, but for a flag, which it sets."""
     try:
         if not request.query_string:

@@ -1,0 +1,248 @@
+"""Request logic against the real state machine, with no network and no raft."""
+
+import asyncio
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hasched.controller import service_access, service_config, service_events, service_listing
+from hasched.controller.replica import Unavailable
+from hasched.controller.service import Caller, Pacer, Refused
+from hasched.controller.service_events import Feed
+from hasched.controller.service_jobs import Jobs
+from hasched.controller.service_listing import Listing
+from hasched.controller.service_submit import Submitter
+from hasched.core import plugins
+from hasched.model.api import ConfigRequest, ControlRequest, JobsQuery, SubmitRequest
+from hasched.model.cluster import Facts
+from hasched.model.commands import Call, Claim, Continue, Control, Decide, Done, Register, Selector
+from hasched.model.decisions import Dispatch
+from hasched.model.errors import Invalid
+from hasched.model.jobs import Allocation, JobSpec, Share
+from hasched.state import State, apply_calls, upkeep
+
+ADMIN = Caller("root", "admin")
+
+
+class ListedHistory(dict):
+    def page(self, wanted, after, limit, descending):
+        ids = [id_ for id_ in sorted(self, reverse=descending) if wanted.matches(self[id_])]
+        return [self[id_] for id_ in ids if after is None or (id_ < after if descending else id_ > after)][:limit]
+
+    def jobs(self, ids):
+        return {id_: self[id_] for id_ in ids if id_ in self}
+
+
+class LoneReplica:
+    """Applies each call at once."""
+
+    def __init__(self):
+        self.state, self.history, self.listeners = State(), ListedHistory(), []
+        self.applied, self.now, self.leading = 0, 1000.0, True
+        self.before_commit = lambda: None
+        self.listen = self.listeners.append
+
+    def wall(self):
+        return self.now
+
+    def why_not_leading(self):
+        return "deposed"
+
+    def apply(self, command, user="", admin=False, key=None):
+        (result,), changes = apply_calls(self.state, self.now, 0.0, [Call(command, user, admin, key)])
+        self.history.update(changes.archived)
+        self.applied += 1
+        for listener in self.listeners:
+            listener.applied(self.applied, changes)
+        return result
+
+    async def commit(self, *call, **options):
+        self.before_commit()
+        return self.apply(*call, **options)
+
+    async def submit(self, user="alice", count=1, **fields):
+        request = SubmitRequest(jobs=(JobSpec(command=("true",), **fields),) * count)
+        return (await Submitter(self).submit(Caller(user, "user"), request)).ids
+
+    def start(self, job, host="w1"):
+        self.apply(Register(host, Facts(1000, 1000), "journal", "boot"))
+        claim = self.apply(Claim("c1")).version
+        dispatch = Dispatch(job, 1, Allocation((Share(host, 1, 1),)))
+        return self.apply(Decide(claim, 0, self.state.config_version, (dispatch,)))
+
+    def everything(self):
+        return [job for id_ in range(1, self.state.next_id) if (job := self.state.job(id_) or self.history.get(id_))]
+
+
+@pytest.fixture
+def keep_three(monkeypatch):
+    monkeypatch.setattr(upkeep, "KEEP_ENDED", 3)
+
+
+submissions = st.tuples(st.sampled_from(["alice", "bob"]), st.sampled_from(["", "", "1-4"]), st.booleans())
+queries = st.builds(
+    JobsQuery,
+    state=st.lists(st.sampled_from(["pending", "held", "running", "cancelled"]), max_size=2).map(tuple),
+    user=st.sampled_from([(), ("bob",)]),
+    ids=st.just(()) | st.lists(st.integers(1, 30), max_size=6).map(tuple),
+    expand=st.booleans(),
+    order=st.sampled_from(["asc", "desc"]),
+    limit=st.integers(1, 6),
+)
+
+
+def expected_ids(replica, query):
+    def in_state(job):
+        working = job.array and any(job.array.counts.get(state) for state in query.state if state != "cancelled")
+        return not query.state or job.state in query.state or working
+
+    def listed(job):
+        if query.ids:
+            return (job.id in query.ids or (query.expand and job.parent in query.ids)) and not (
+                query.expand and job.array
+            )
+        return not (job.array if query.expand else job.parent)
+
+    jobs = [
+        job for job in replica.everything() if listed(job) and in_state(job) and job.user in (query.user or job.user)
+    ]
+    return sorted((job.id for job in jobs), reverse=query.order == "desc")
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(submissions, min_size=4, max_size=12),
+    st.lists(st.tuples(st.booleans(), st.integers(1, 30)), max_size=20),
+    queries,
+    st.sampled_from([1, 3, 25, 1000]),
+)
+async def test_pages_hold_each_matching_job_once_and_in_order(keep_three, monkeypatch, jobs, acts, query, scanned):
+    monkeypatch.setattr(service_listing, "MAX_SCANNED", scanned)
+    replica = LoneReplica()
+    for user, array, hold in jobs:
+        await replica.submit(user, array=array, hold=hold)
+    for start, id_ in acts:
+        if (job := replica.state.job(id_)) and not job.array:
+            replica.start(id_) if start else replica.apply(Control("cancel", Selector((id_,))))
+    # An array that has left memory is listed otherwise; a test on a live cluster covers that.
+    if query.expand and any(job.array for job in replica.history.values()):
+        return
+
+    listing, seen, cursor = Listing(replica, Jobs(replica, None), Pacer()), [], ""
+    for _ in range(200):
+        page = await listing.page(ADMIN, msgspec.structs.replace(query, cursor=cursor))
+        assert len(page.jobs) <= query.limit
+        seen += [job.id for job in page.jobs]
+        if (cursor := page.next) is None:
+            break
+    assert (seen, cursor) == (expected_ids(replica, query), None)
+
+
+async def test_a_page_that_finds_nothing_stops_at_its_bound(monkeypatch):
+    monkeypatch.setattr(service_listing, "MAX_SCANNED", 10)
+    replica = LoneReplica()
+    await replica.submit(count=25)
+    page = await Listing(replica, Jobs(replica, None), Pacer()).page(ADMIN, JobsQuery(search="absent"))
+    assert (page.jobs, page.next) == ((), "10")
+
+
+async def test_a_blob_that_leaves_memory_just_before_the_commit_is_sent_again(keep_three):
+    replica = LoneReplica()
+    await replica.submit(script="shared")
+    await replica.submit(count=5)
+
+    def end_the_others():
+        replica.before_commit = lambda: None
+        replica.apply(Control("cancel", Selector(user="alice")))
+        assert not replica.state.blobs
+
+    replica.before_commit = end_the_others
+    (job,) = await replica.submit(script="shared")
+    assert Jobs(replica, None).script(replica.state.jobs[job]).script == "shared"
+
+
+async def test_a_bulk_command_that_outlives_its_leader_says_that_it_may_have_applied():
+    replica = LoneReplica()
+    for _ in range(5):
+        await replica.submit(count=1000)
+    jobs = Jobs(replica, None)
+    cancelling = asyncio.create_task(jobs.control(ADMIN, "cancel", ControlRequest(all=True)))
+    await asyncio.sleep(0)
+    replica.apply(Continue())
+    await asyncio.sleep(0)
+    assert replica.state.work and not cancelling.done()
+
+    replica.leading = False
+    jobs.leadership(False)
+    with pytest.raises(Unavailable) as raised:
+        await cancelling
+    assert raised.value.maybe_applied
+
+
+async def test_a_plain_worker_relays_only_for_the_steps_of_its_own_jobs():
+    replica = LoneReplica()
+    (here,), (elsewhere,), (waiting,) = [await replica.submit("root") for _ in range(3)]
+    assert isinstance(replica.start(here, "w1"), Done) and isinstance(replica.start(elsewhere, "w2"), Done)
+
+    assert service_access.relayed(replica.state, "w1", "root", str(here), 0) == Caller("root", "user", host="w1")
+    for user, job in (("alice", here), ("root", elsewhere), ("root", waiting), ("root", None), ("root", f"{here}_1")):
+        with pytest.raises(Refused, match="not enrolled to vouch"):
+            service_access.relayed(replica.state, "w1", user, job and str(job), 0)
+
+
+async def test_the_feed_says_when_it_no_longer_reaches_back(monkeypatch):
+    monkeypatch.setattr(service_events, "KEPT_EVENTS", 4)
+    replica = LoneReplica()
+    feed = Feed(replica)
+    start = feed.end
+    await replica.submit(count=4)
+    (first, _), (second, _) = feed.after(start, 2)
+    assert feed.covers(start)
+
+    await replica.submit(count=2)
+    assert [feed.covers(each) for each in (start, first, second)] == [False, False, True]
+    assert [job.id for _, job in feed.after(second, 10)] == [3, 4, 5, 6]
+    feed.reloaded()
+    assert not feed.covers(second) and feed.covers(feed.end)
+
+
+async def test_throughput_counts_elements_in_the_steps_that_have_closed():
+    replica = LoneReplica()
+    feed = Feed(replica)
+    await replica.submit(array="1-10")
+    replica.now += 10
+    replica.apply(Control("cancel", Selector((2, 3))))
+    replica.now += 5
+    await replica.submit()
+    chart = feed.throughput()
+    assert (chart.submitted[-4:], chart.ended[-4:]) == ((0, 10, 0, 0), (0, 0, 0, 2))
+    assert chart.start + chart.step * len(chart.ended) == replica.now
+
+
+async def test_a_config_needs_its_plugins_on_every_reachable_controller():
+    def parts(c2):
+        views = [
+            SimpleNamespace(name=name, reachable=bool(has), info=SimpleNamespace(plugins=has))
+            for name, has in (("c1", plugins.available()), ("c2", c2))
+        ]
+        return SimpleNamespace(replica=LoneReplica(), members=SimpleNamespace(views=lambda: views))
+
+    request = ConfigRequest(text="[scheduler]\npicker = 'fairshare'")
+    with pytest.raises(Invalid, match="c2 lacks the plugin 'fairshare'"):
+        await service_config.check(parts(plugins.available() | {"pickers": ["fcfs"]}), request)
+    assert (await service_config.check(parts(None), request)).warnings == (
+        "c2 could not be asked whether it has fairshare",
+    )
+
+
+async def test_the_pacer_rests_for_as_long_as_each_piece_took():
+    loop, ticks = asyncio.get_running_loop(), iter([0.0, 0.05, 0.0, 0.0])
+    pacer = Pacer(lambda: next(ticks))
+    began = loop.time()
+    async with pacer:
+        pass
+    async with pacer:
+        assert loop.time() - began >= 0.049
