@@ -137,7 +137,8 @@ class Session:
         if len(self._questions) >= MAX_QUESTIONS:
             return Failure("unavailable", f"the worker {name} has {MAX_QUESTIONS} requests open")
         number = next(self._question_ids)
-        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._questions[number] = answer
         try:
             self._channel.send(Question(number, request))
             async with asyncio.timeout(getattr(request, "wait", 0.0) + ANSWER_SECONDS):

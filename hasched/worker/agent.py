@@ -189,7 +189,7 @@ class Agent:
         self._link.send(keeper.Forget(known))
 
     async def serve(self, channel: AgentEnd, greeting: Greeting) -> Rejection:
-        """One session with the controller that claims to lead. Raises `Closed`, unless either side refuses the other."""
+        """One session with a controller that claims to lead. Raises `Closed`, unless either refuses the other."""
         while self.keeper is None:
             await self._has_keeper.wait()
         if refusal := self._outdated(greeting.epoch, greeting.term):
@@ -277,7 +277,8 @@ class Agent:
 
     def _take_work(self, session: _Session, work: link.Work) -> None:
         session.blobs.update(work.blobs)
-        blobs, needs_lease = {}, False
+        blobs: dict[str, str] = {}
+        needs_lease = False
         for each in work.assignments:
             if each.key not in self._held:
                 self._held[each.key] = Held(each.job, each.attempt, each.epoch)

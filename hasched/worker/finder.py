@@ -2,7 +2,7 @@
 
 There is a connection to every controller: those of the settings, those remembered, and those that any of them names.
 Whichever claims the lead in the latest epoch and term is served, and the one before it is hung up on. So a leader that
-freezes costs no timeout here; its successor speaks up. Idle connections are knocked on, briskly while no leader is known.
+freezes costs no timeout here; its successor speaks up. Idle connections are knocked on, briskly while none leads.
 """
 
 import asyncio

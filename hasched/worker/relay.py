@@ -34,7 +34,7 @@ NAME_SECONDS = 60.0
 
 _REQUEST_HEADERS = ("Accept", "Authorization", "Content-Type", "Idempotency-Key", "Last-Event-ID")
 _HOP_HEADERS = frozenset({"connection", "keep-alive", "transfer-encoding", "date", "server"})
-_STEPS = re.compile(r"/v1/jobs/([0-9]{1,16})/steps(?:/|\Z)")
+_STEPS = re.compile(r"/v1/jobs/([0-9]{1,16})/(?:steps/|hosts\Z)")
 
 
 class Relay:
@@ -46,7 +46,7 @@ class Relay:
     async def serve(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         server = web.Server(self._handle, access_log=None, handler_cancellation=True)
-        connections: dict[int, list[web.RequestHandler[web.BaseRequest]]] = {}
+        connections: dict[int, list[web.RequestHandler]] = {}
         while True:
             try:
                 connection, _ = await loop.sock_accept(listener)

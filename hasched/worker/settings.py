@@ -115,7 +115,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return size
 
     def socket_path(self, folder: Path) -> Path | None:
-        """By default the host's well-known one, where this worker is the host's own: root, and not a local cluster's."""
+        """The well-known path is the default only for a host's own worker: root's, and not a local cluster's."""
         if self.socket:
             return None if self.socket == "off" else folder / self.socket
         return Path(SYSTEM_SOCKET) if os.geteuid() == 0 and self.run_as == "submitter" else folder / "socket"

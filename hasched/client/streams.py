@@ -1,0 +1,218 @@
+"""Reading a job's output, and running further commands, its steps, inside it. Standard library only.
+
+Every read and write names a byte offset and is simply repeated when it fails, so a failover loses and doubles nothing.
+All calls block; they may be made from several threads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from hasched.client.errors import NotFound
+from hasched.client.http import Response
+from hasched.client.jobs import ENDED, Json
+from hasched.client.submission import job_path, wire
+from hasched.client.transport import LONG_PATIENCE, Transport, decode
+
+STREAMS = ("stdout", "stderr")
+MAIN_STEP = "main"
+"""The command of a job that was submitted as `interactive`."""
+MAX_CHUNK = 1 << 20
+POLL = 20.0
+_POLL_MARGIN = 20.0
+_RECHECK = 0.5
+"""Between looks at a job that has finished writing and is about to end or to be requeued."""
+
+
+def placement(
+    transport: Transport, job: int | str, *, attempt: int | None = None, until: str = "started", wait: float = 0.0
+) -> Json:
+    """The job's `state` and outcome, and the `hosts` of an attempt, by default the last. Works inside the job too.
+
+    With `wait` it first waits up to so long until the job has `started` or `ended`, and rides out an outage.
+    """
+    query = {"attempt": attempt, "until": until, "wait": wait}
+    timeout, patience = (wait + _POLL_MARGIN, LONG_PATIENCE) if wait else (None, None)
+    answer: Json = transport.json("GET", job_path(job, "/hosts"), None, query, None, timeout, patience)
+    return answer
+
+
+def attempts(transport: Transport, now: Json, first: int) -> Iterator[Json]:
+    """The placement of each attempt from number `first` on, as it starts, until the job has ended.
+
+    `now` is a placement of the job. It is kept up to date, so it has the outcome in the end.
+    """
+    number = max(first, 1)
+    while number <= now["attempts"] or now["state"] not in ENDED:
+        if number <= now["attempts"]:
+            yield dict(now) if number == now["attempt"] else placement(transport, now["job"], attempt=number)
+            number += 1
+        elif now["live"]:
+            now.update(placement(transport, now["job"], until="ended", wait=_RECHECK))
+        else:
+            now.update(placement(transport, now["job"], wait=POLL))
+
+
+class Chunk(NamedTuple):
+    data: bytes
+    offset: int
+    dropped: int
+    """Bytes before `data` that the worker no longer has."""
+
+
+@dataclass
+class Reader:
+    """A place in one stream of one attempt on one host. A negative `offset` counts from the end."""
+
+    transport: Transport
+    job: int
+    attempt: int
+    host: str
+    stream: str = "stdout"
+    rank: int | None = None
+    offset: int = 0
+    hold: bool = False
+    """Slows the job rather than miss output."""
+    size: int = 0
+    ended: bool = False
+
+    def read(self, wait: float = 0.0) -> Chunk:
+        """What follows, which may be nothing. With `wait` it waits so long for more, and rides out an outage."""
+        query = {name: getattr(self, name) for name in ("attempt", "host", "stream", "rank", "offset", "hold")}
+        timeout, patience = wait + _POLL_MARGIN, LONG_PATIENCE if wait else None
+        answer = self.transport.raw(
+            "GET", job_path(self.job, "/logs"), None, query | {"wait": wait}, None, timeout, patience
+        )
+        start = int(_fact(answer, "offset"))
+        chunk = Chunk(answer.body, start, max(start - self.offset, 0) if self.offset >= 0 else 0)
+        self.offset, self.size = start + len(answer.body), int(_fact(answer, "size"))
+        self.ended = _fact(answer, "ended") == "true"
+        return chunk
+
+    def chunks(self, *, follow: bool = False) -> Iterator[Chunk]:
+        """Up to the stream's end with `follow`; otherwise up to where it had got at the first read."""
+        goal = None
+        while not self.ended and (follow or goal is None or self.offset < goal):
+            chunk = self.read(POLL if follow else 0.0)
+            goal = self.size if goal is None else goal
+            if chunk.data or chunk.dropped:
+                yield chunk
+            elif not follow:
+                return
+
+
+def readers(transport: Transport, place: Json, streams: Sequence[str] = STREAMS, host: str = "") -> list[Reader]:
+    """One for each place where the attempt writes one of `streams`, on `host` or on any."""
+    found = []
+    for stream in streams:
+        pattern = place[stream].replace("%%", "")
+        if stream == "stderr" and place["stdout"] and place["stderr"] in ("", place["stdout"]):
+            if "stdout" not in streams:
+                found += readers(transport, place, ["stdout"], host)
+            continue
+        each, by_task = place["launch"] == "each", _has_field(pattern, "t")
+        everywhere = each and (not pattern or by_task or _has_field(pattern, "Nn"))
+        firsts = itertools.accumulate((share["tasks"] for share in place["hosts"]), initial=0)
+        for order, (share, first) in enumerate(zip(place["hosts"], firsts, strict=False)):
+            if share["host"] == host if host else everywhere or order == 0:
+                ranks = range(first, first + share["tasks"]) if each and by_task else (None,)
+                found += [Reader(transport, place["job"], place["attempt"], share["host"], stream, r) for r in ranks]
+    return found
+
+
+def _has_field(pattern: str, letters: str) -> bool:
+    return any(part.lstrip("0123456789")[:1] in tuple(letters) for part in pattern.split("%")[1:])
+
+
+def read_output(transport: Transport, job: int | str, stream: str = "stdout", follow: bool = False) -> Iterator[bytes]:
+    """One stream of the job's last attempt, host after host. With `follow`, on through later attempts to its end."""
+    now = placement(transport, job)
+    for place in attempts(transport, now, now["attempt"]) if follow else [now]:
+        for reader in readers(transport, place, [stream]):
+            try:
+                yield from (chunk.data for chunk in reader.chunks(follow=follow))
+            except NotFound:
+                # Its host was lost, and the job may go on elsewhere.
+                if not follow:
+                    raise
+
+
+class Step:
+    """One command on one host of a running attempt. It ends with the job at the latest.
+
+    `Step(...).start(command)` starts a new one; `Step(..., MAIN_STEP)` is the command of an interactive job. Its output
+    must be read, or it is held up.
+    """
+
+    def __init__(self, transport: Transport, job: int, attempt: int, host: str, name: str = "") -> None:
+        self.host = host
+        self.ended = False
+        self.exit_code: int | None = None
+        """As a shell reports it. Still None after the end where no process's status is known."""
+        self.signal: int | None = None
+        self.reason = ""
+        """Why it could not start."""
+        self._transport = transport
+        self._path = job_path(job, f"/steps/{name or os.urandom(12).hex()}")
+        self._where = {"attempt": attempt, "host": host}
+        self._read = dict.fromkeys(STREAMS, 0)
+        self._written = 0
+        self._signals = itertools.count(1)
+
+    def start(self, command: Sequence[str], **fields: Any) -> Step:
+        """`fields` are those of `hasched.model.launch.StepSpec`, such as `env`, `cwd`, `rank`, `input` and `pty`."""
+        self._call("PUT", "", wire({"command": list(command), **fields}))
+        return self
+
+    def read(self, wait: float = POLL) -> tuple[bytes, bytes]:
+        """The next stdout and stderr, perhaps both empty. Sets `ended` and the outcome with the last of them."""
+        answer = self._call("GET", "/output", None, self._read | {"wait": wait})
+        cut = int(_fact(answer, "stdout-length"))
+        pieces = answer.body[:cut], answer.body[cut:]
+        for stream, piece in zip(STREAMS, pieces, strict=True):
+            self._read[stream] = int(_fact(answer, f"{stream}-offset")) + len(piece)
+        if _fact(answer, "ended") == "true":
+            code, signal = _fact(answer, "exit-code"), _fact(answer, "signal")
+            self.exit_code, self.signal = int(code) if code else None, int(signal) if signal else None
+            self.ended, self.reason = True, _fact(answer, "reason")
+        return pieces
+
+    def output(self) -> Iterator[tuple[str, bytes]]:
+        """Each piece of output with the name of its stream, until the step has ended."""
+        while not self.ended:
+            yield from (pair for pair in zip(STREAMS, self.read(), strict=True) if pair[1])
+
+    def write(self, data: bytes, *, close: bool = False) -> bool:
+        """Returns once the step has all of `data`, and with `close` end-of-file. False if it takes no more input."""
+        start = self._written
+        while True:
+            piece = data[self._written - start :][:MAX_CHUNK]
+            last = self._written + len(piece) == start + len(data)
+            query = {"offset": self._written, "close": close and last, "wait": POLL}
+            state = decode(self._call("POST", "/input", piece, query))
+            if state["received"] > self._written + len(piece):
+                # Another client has written before this one, and none of `piece` counted as new.
+                start += state["received"] - self._written
+            self._written = state["received"]
+            if state["closed"] or (self._written == start + len(data) and (last or not close)):
+                return not state["closed"]
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._call("POST", "/control", {"rows": rows, "columns": columns})
+
+    def send_signal(self, name: str) -> None:
+        """To the step's process group."""
+        self._call("POST", "/control", {"signal": name, "number": next(self._signals)})
+
+    def _call(self, method: str, tail: str, body: object, query: Mapping[str, object] | None = None) -> Response:
+        target, query = self._path + tail, {**self._where, **(query or {})}
+        return self._transport.raw(method, target, body, query, "", POLL + _POLL_MARGIN, LONG_PATIENCE)
+
+
+def _fact(answer: Response, name: str) -> str:
+    return unquote(answer.headers.get(f"x-hasched-{name}", ""))
