@@ -47,7 +47,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "workers": ("cli.capacity:workers", "list, drain, resume, remove or revoke workers"),
         "limits": ("cli.capacity:limits", "show the limits and their use"),
         "resources": ("cli.capacity:resources", "show the resources and their use"),
-        "events": ("cli.status:events", "follow what happens"),
+        "events": ("cli.events:main", "follow what happens"),
         "dashboard": ("cli.dashboard:main", "print a link that signs you in to the dashboard"),
         "whoami": ("cli.access:whoami", "show who the cluster takes you for"),
     },

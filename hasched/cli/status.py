@@ -1,18 +1,17 @@
-"""`status`, `leader` and `events`: the controllers, and what they see happen."""
+"""`status` and `leader`: the controllers, and which of them leads."""
 
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from hasched.cli import views
-from hasched.cli.output import note, print_fields, print_json, print_table, warn
+from hasched.cli.output import print_fields, print_json, print_table, warn
 from hasched.cli.parsing import Parser, run_action
 from hasched.client.config import Endpoint
 from hasched.client.errors import ClientError, Unavailable
 from hasched.client.jobs import Json
-from hasched.client.transport import LONG_PATIENCE, Transport, decode
+from hasched.client.transport import Transport, decode
 from hasched.model.text import printable
 
 _ELECTION = 3.0

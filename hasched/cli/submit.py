@@ -9,10 +9,10 @@ import sys
 
 from hasched.cli.output import note, print_json, warn
 from hasched.client.errors import ConfigError, Unavailable
-from hasched.client.submission import complete, job_path, resolve_elements, send, surroundings, wire
+from hasched.client.submission import complete, job_path, send, surroundings, wire
 from hasched.client.transport import Transport
 from hasched.compat.native import NATIVE, SECTIONS, SUBMISSION
-from hasched.compat.options import Dialect, Layer, Option, Settings, fixed, job_ref
+from hasched.compat.options import Dialect, Layer, Option, Settings, amount, field, fixed, job_ref
 from hasched.compat.spec import translate
 from hasched.model.errors import Invalid
 
@@ -20,6 +20,15 @@ _HELP = Option("-h --help", "show this help", fixed(help=True))
 _JSON = Option("--json", "print JSON", fixed(json=True))
 _WAIT = Option("--wait", "wait for the job, and exit 0 only if it ends done", fixed(wait=True))
 _PTY = Option("--pty", "give the command a terminal", fixed(pty=True))
+_THROTTLE = Option("--throttle N", "how many elements of the array run at once; 0 is any", field("throttle", amount))
+_NO_DEPENDENCIES = Option("--no-dependencies", "stop waiting for other jobs", fixed(after=[]))
+_UNSET = {
+    "mem_mb": {"mem_per_host_mb": None},
+    "mem_per_host_mb": {"mem_mb": None},
+    "gpus": {"gpus_per_host": 0},
+    "gpus_per_host": {"gpus": 0},
+}
+"""An amount that an update gives by task replaces one that was given by host, and the other way round."""
 
 _SUBMIT_HELP = """usage: hasched submit [OPTIONS] (SCRIPT [ARG...] | -- COMMAND [ARG...])
 
@@ -94,7 +103,7 @@ def run(argv: list[str]) -> int:
 
 
 def update(argv: list[str]) -> int:
-    extra = [_JSON, _HELP]
+    extra = [_THROTTLE, _NO_DEPENDENCIES, _JSON, _HELP]
     dialect, line = NATIVE.extended(*extra), Layer()
     words = _scan("update", dialect, argv, line)
     leftovers = _scan("update", dialect, words[1:], line)
@@ -110,8 +119,9 @@ def update(argv: list[str]) -> int:
         warn(warning)
     if changes.get("chdir"):
         changes["chdir"] = os.path.abspath(changes["chdir"])
+    for key in _UNSET.keys() & changes.keys():
+        changes = _UNSET[key] | changes
     with Transport() as transport:
-        resolve_elements(transport, changes)
         job = transport.json("PATCH", job_path(job_ref(words[0])), {"changes": wire(changes)})
     if as_json:
         print_json(job)

@@ -72,7 +72,7 @@ def wire(value: Any) -> Any:
     return [wire(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def resolve_elements(transport: Transport, spec: dict[str, Any]) -> None:
+def _resolve_elements(transport: Transport, spec: dict[str, Any]) -> None:
     """Turns each `ID_INDEX` among a job's dependencies into that element's own id."""
     for dependency in spec.get("after", ()):
         if isinstance(dependency.get("job"), str):
@@ -113,7 +113,7 @@ def _batches(transport: Transport, specs: Iterable[dict[str, Any]]) -> Iterator[
     batch: list[str] = []
     size = 0
     for spec in specs:
-        resolve_elements(transport, spec)
+        _resolve_elements(transport, spec)
         text = json.dumps(spec, separators=(",", ":"), sort_keys=True)
         if len(text) > MAX_BATCH_BYTES:
             raise Invalid(f"a job with its script and environment may take {MAX_BATCH_BYTES >> 20} MiB; this is larger")

@@ -127,11 +127,17 @@ class Transport:
         return response
 
     def stream(
-        self, path: str, query: Query | None = None, timeout: float | None = None, patience: float | None = None
+        self,
+        path: str,
+        query: Query | None = None,
+        timeout: float | None = None,
+        patience: float | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> tuple[Response, Iterator[bytes]]:
         """A GET whose body comes in pieces, `timeout` apart at most. If it breaks off, they end in `Unavailable`."""
         request = self._request("GET", path, None, query, None, timeout or _TIMEOUT)
         request.streamed = True
+        request.headers |= {name: _header_value(value, f"the {name}") for name, value in (headers or {}).items()}
         connection, response = self._perform(request, patience)
 
         def pieces() -> Iterator[bytes]:
@@ -176,9 +182,7 @@ class Transport:
     ) -> _Request:
         headers = {"Authorization": f"Bearer {self.config.token}"} if self.config.token else {}
         if method != "GET" and key != "":
-            if key and not (key.isascii() and key.isprintable() and key == key.strip()):
-                raise Invalid(f"the request key {key!r} must be printable ASCII, with no space at either end")
-            headers["Idempotency-Key"] = key or f"auto-{os.urandom(16).hex()}"
+            headers["Idempotency-Key"] = _header_value(key or f"auto-{os.urandom(16).hex()}", "the request key")
         data = b""
         if body is not None:
             headers["Content-Type"] = "application/json"
@@ -380,6 +384,12 @@ def _error_in(response: Response, endpoint: Endpoint) -> dict[str, Any]:
         return error | {"message": str(error["message"])}
     except (ValueError, LookupError, TypeError):
         return {"message": f"{endpoint.url} answered with HTTP status {response.status}"}
+
+
+def _header_value(text: str, what: str) -> str:
+    if not (text.isascii() and text.isprintable() and text == text.strip()):
+        raise Invalid(f"{what} {text!r} must be printable ASCII, with no space at either end")
+    return text
 
 
 def _cause(error: Exception) -> str:

@@ -1,0 +1,33 @@
+"""The docs list the options that the code has. `python -m tests.compat.test_option_docs` prints the table."""
+
+from itertools import groupby
+from pathlib import Path
+
+from hasched.compat.lsf import LSF
+from hasched.compat.native import NATIVE, SUBMISSION
+from hasched.compat.slurm import SLURM
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def option_table():
+    rows = ["| Dialect | Option | Treatment | Notes |", "|---|---|---|---|"]
+    for name, dialect in (("Slurm", SLURM), ("LSF", LSF)):
+        for (treatment, note), options in groupby(dialect.options, lambda option: (option.treatment, option.note)):
+            names = ", ".join(f"`{each}`" for option in options for each in option.names)
+            rows.append(f"| {name} | {names} | {treatment} | {note} |")
+    return "\n".join(rows)
+
+
+def test_the_table_of_slurm_and_lsf_options_is_current():
+    assert f"\n\n{option_table()}\n\n" in (DOCS / "compat.md").read_text() + "\n"
+
+
+def test_every_option_of_our_own_is_documented():
+    page = (DOCS / "jobs.md").read_text()
+    names = [name for option in NATIVE.options + SUBMISSION for name in option.names]
+    assert [name for name in names if f"`{name}`" not in page and f"`{name} " not in page] == []
+
+
+if __name__ == "__main__":
+    print(option_table())
