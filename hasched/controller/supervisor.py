@@ -166,8 +166,8 @@ class Supervisor:
         self._silence = 0
         try:
             child = self._child = await self._launcher.launch()
-        except OSError as error:
-            return f"could not be started ({error})"
+        except OSError as cause:
+            return f"could not be started ({cause})"
         feed = Feed(child.send)
         works = (self._listen(child, feed), feed.run(), self._watch(feed), self._keep_claiming(feed))
         tasks = [asyncio.create_task(work) for work in works]
@@ -286,7 +286,8 @@ class Supervisor:
         if self._feed is None:
             raise Unavailable("the scheduler is starting; try again in a moment")
         self._asked = number = self._asked + 1
-        question = self._questions[number] = asyncio.get_running_loop().create_future()
+        question: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._questions[number] = question
         self._feed.send(Ask(number, why, limits))
         try:
             async with asyncio.timeout(ANSWER_WITHIN):

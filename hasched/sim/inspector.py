@@ -75,7 +75,7 @@ class Inspector:
             return [host.name for host in self._core.hosts()]
         if topic == "resource":
             return [resource.name for resource in self._core.resources()]
-        return list({"queue": self._core.config.queues, "limit": self._core.config.limits}.get(topic, ()))
+        return list(getattr(self._core.config, f"{topic}s")) if topic in ("queue", "limit") else []
 
     def _summary(self, _: str) -> Output:
         now = self._core.summary()
