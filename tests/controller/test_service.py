@@ -22,7 +22,7 @@ from hasched.model.commands import Call, Claim, Continue, Control, Decide, Done,
 from hasched.model.decisions import Dispatch
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Allocation, JobSpec, Share
-from hasched.state import State, apply_calls, upkeep
+from hasched.state import State, apply_calls, store
 
 ADMIN = Caller("root", "admin")
 
@@ -79,7 +79,7 @@ class LoneReplica:
 
 @pytest.fixture
 def keep_three(monkeypatch):
-    monkeypatch.setattr(upkeep, "KEEP_ENDED", 3)
+    monkeypatch.setattr(store, "KEEP_ENDED", 3)
 
 
 submissions = st.tuples(st.sampled_from(["alice", "bob"]), st.sampled_from(["", "", "1-4"]), st.booleans())
