@@ -92,10 +92,10 @@ def _fields(cls: type[msgspec.Struct]) -> dict[str, tuple[inspect.Type, str]]:
     assert isinstance(info, inspect.StructType)
     fields = {}
     for field in info.fields:
-        kind, help_text = field.type, ""
-        if isinstance(kind, inspect.Metadata):
-            kind, help_text = kind.type, (kind.extra_json_schema or {}).get("description", "")
-        fields[field.name] = kind, help_text
+        if isinstance(field.type, inspect.Metadata):
+            fields[field.name] = field.type.type, (field.type.extra_json_schema or {}).get("description", "")
+        else:
+            fields[field.name] = field.type, ""
     return fields
 
 

@@ -1,6 +1,7 @@
 """`hasched up` and `hasched down`."""
 
 import argparse
+import json
 import os
 import shlex
 import subprocess
@@ -111,7 +112,7 @@ def _readiness(cluster: LocalCluster, transport: Transport) -> tuple[str, str]:
     try:
         for name, endpoint in zip(CONTROLLERS, transport.config.endpoints, strict=True):
             if (answer := transport.ask(endpoint, "/readyz", timeout=2.0)).status != 200:
-                return "", f"{name} says {answer.body.decode(errors='replace')}"
+                return "", f"{name}: {json.loads(answer.body).get('problem')}"
         status = transport.json("GET", "/v1/status")
         connected = {
             worker["name"] for worker in transport.json("GET", "/v1/workers")["workers"] if worker["connected"]

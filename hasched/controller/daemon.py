@@ -36,6 +36,7 @@ from hasched_storage.errors import StorageError
 log = logging.getLogger(__name__)
 
 HAND_OVER_SECONDS = 3.0
+HAND_OVER_CHECK_SECONDS = 0.1
 FOLDER_CHECK_SECONDS = 2.0
 BACKLOG = 2048
 
@@ -151,10 +152,17 @@ class _Daemon:
             raise _cannot_listen(address, error) from error
 
     async def _hand_over(self, replica: Replica) -> None:
-        if replica.role == "leader" and any(peer.connected for peer in replica.peers()):
-            with suppress(Unavailable, TimeoutError):
-                async with asyncio.timeout(HAND_OVER_SECONDS):
-                    log.info("handed over to %s", await replica.transfer())
+        if replica.role != "leader":
+            return
+        handing_over = asyncio.create_task(replica.transfer())
+        # When the whole cluster is being stopped there is soon nobody to wait for.
+        for _ in range(round(HAND_OVER_SECONDS / HAND_OVER_CHECK_SECONDS)):
+            if handing_over.done() or not any(peer.connected for peer in replica.peers()):
+                break
+            await asyncio.wait([handing_over], timeout=HAND_OVER_CHECK_SECONDS)
+        handing_over.cancel()
+        with suppress(Unavailable, asyncio.CancelledError):
+            log.info("handed over to %s", await handing_over)
 
     def _load_certificates(self) -> None:
         folder, settings = self._folder, self._settings
