@@ -70,7 +70,6 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "cert": ("cli.deploy:cert", "show or renew certificates"),
         "controller": ("controller.daemon:main", "run a controller"),
         "worker": ("cli.worker:main", "run a worker"),
-        "compat": ("compat.install:main", "install sbatch, squeue, bsub and the rest"),
         "completion": ("cli.completion:main", "print the completion script for bash, zsh or fish"),
     },
 }
@@ -109,8 +108,8 @@ def _complain(program: str, message: str) -> None:
 
 def _drop_output() -> None:
     """The interpreter flushes at exit, and would report the same failure again."""
-    if sys.stdout is not None and sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if sys.stdout is sys.__stdout__:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def dispatch(argv: list[str]) -> int:
@@ -128,10 +127,9 @@ def dispatch(argv: list[str]) -> int:
 
 
 def _find(name: str) -> Command:
-    command: Command
     if name in COMMANDS:
         module, _, function = COMMANDS[name].partition(":")
-        command = getattr(__import__(f"hasched.{module}", fromlist=[function]), function)
+        command: Command = getattr(__import__(f"hasched.{module}", fromlist=[function]), function)
         return command
     added = added_commands()
     if name not in added:

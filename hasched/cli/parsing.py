@@ -2,7 +2,8 @@
 
 import argparse
 from collections.abc import Callable, Mapping
-from typing import NoReturn, TypeVar
+from itertools import takewhile
+from typing import Any, NoReturn, TypeVar
 
 from hasched.client.jobs import STATES
 from hasched.compat.options import job_ref, whole
@@ -24,14 +25,22 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # An abbreviation would stop working when a later release adds an option.
         )
+        self._given_options: list[str] = []
         if json:
             self.add_argument("--json", action="store_true", help="print JSON")
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._given_options = [
+            word.partition("=")[0] for word in takewhile("--".__ne__, args or ()) if word[:2] == "--"
+        ]
+        return super().parse_known_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
-        unknown = message.removeprefix("unrecognized arguments: ")
-        if unknown != message and unknown.startswith("--"):
-            option = unknown.split()[0].partition("=")[0]
-            message = f"unknown option {option}; {nearest(option, self._option_string_actions)}"
+        # A misspelt option is the cause of whatever argparse then says about the word after it.
+        for option in self._given_options:
+            if option not in self._option_string_actions:
+                message = f"unknown option {option}; {nearest(option, self._option_string_actions)}"
+                break
         raise Invalid(f"{message} (see '{self.prog} --help')")
 
 

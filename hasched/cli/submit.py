@@ -20,9 +20,10 @@ _HELP = Option("-h --help", "show this help", fixed(help=True))
 _JSON = Option("--json", "print JSON", fixed(json=True))
 _WAIT = Option("--wait", "wait for the job, and exit 0 only if it ends done", fixed(wait=True))
 _PTY = Option("--pty", "give the command a terminal", fixed(pty=True))
+_PIPE = Option("--pipe", "pass standard input on to the command", fixed(pipe=True))
 _THROTTLE = Option("--throttle N", "how many elements of the array run at once; 0 is any", field("throttle", amount))
 _NO_DEPENDENCIES = Option("--no-dependencies", "stop waiting for other jobs", fixed(after=[]))
-_UNSET = {
+_UNSET: dict[str, Settings] = {
     "mem_mb": {"mem_per_host_mb": None},
     "mem_per_host_mb": {"mem_mb": None},
     "gpus": {"gpus_per_host": 0},
@@ -81,7 +82,7 @@ def submit(argv: list[str]) -> int:
 
 
 def run(argv: list[str]) -> int:
-    extra = [_PTY, *SUBMISSION, _HELP]
+    extra = [_PTY, _PIPE, *SUBMISSION, _HELP]
     line = Layer()
     words = _scan("run", NATIVE.extended(*extra), argv, line)
     if line.settings.get("help"):
@@ -90,9 +91,7 @@ def run(argv: list[str]) -> int:
         raise Invalid("nothing to run: give a command after -- (see 'hasched run --help')")
     if "array" in line.settings:
         raise Invalid("run shows the output of one job; for an array use 'hasched submit --wait'")
-    spec, switches = _understand([Layer({"command": words}), line])
-    if switches.get("pty"):
-        spec["interactive"] = "pty"
+    spec, switches = _understand([Layer({"command": words} | _interaction(line.settings)), line])
     if switches.get("dry_run"):
         return _dry_run(spec, switches)
     from hasched.cli.streams import attach
@@ -100,6 +99,15 @@ def run(argv: list[str]) -> int:
     with Transport() as transport:
         ids, _ = _send(transport, spec, switches)
         return attach(transport, ids[0])
+
+
+def _interaction(switches: Settings) -> Settings:
+    if not switches.get("pty"):
+        return {"interactive": "pipe"} if switches.get("pipe") else {}
+    from hasched.cli.terminal import terminal_size
+
+    size = terminal_size()
+    return {"interactive": "pty", "variables": [f"HASCHED_PTY_SIZE={size[0]}x{size[1]}"] if size else []}
 
 
 def update(argv: list[str]) -> int:

@@ -7,6 +7,7 @@ variables play no part.
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Callable, Iterator
 
@@ -170,7 +171,7 @@ def _length(text: str | bytes, base: int) -> int:
 
 def _connect(endpoint: Endpoint, timeout: float) -> socket.socket:
     if endpoint.path:
-        return _dial(socket.AF_UNIX, endpoint.path, timeout)
+        return _dial_path(endpoint.path, timeout)
     failure = OSError(f"{endpoint.host} is not a loopback address here")
     # As bytes, the name needs no IDNA codec, which is slow to import.
     for family, _, _, _, address in socket.getaddrinfo(endpoint.host.encode(), endpoint.port, type=socket.SOCK_STREAM):
@@ -180,6 +181,15 @@ def _connect(endpoint: Endpoint, timeout: float) -> socket.socket:
             except OSError as error:
                 failure = error
     raise failure
+
+
+def _dial_path(path: str, timeout: float) -> socket.socket:
+    """By way of its folder's descriptor, since a socket's address holds only 107 bytes."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        return _dial(socket.AF_UNIX, f"/proc/self/fd/{folder}/{os.path.basename(path)}", timeout)
+    finally:
+        os.close(folder)
 
 
 def _dial(family: int, address: str | tuple[object, ...], timeout: float) -> socket.socket:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from hasched.compat.options import Layer, Settings
 from hasched.model.errors import Invalid
 
-SWITCHES = ("key", "strict", "user", "dry_run", "json", "help", "wait", "pty", "wrap", "parsable", "quiet")
+SWITCHES = ("key", "strict", "user", "dry_run", "json", "help", "wait", "pty", "pipe", "wrap", "parsable", "quiet")
 """Settings that are for the command, and no part of the job."""
 _RIVALS = (
     ("memory", ("mem_mb", "mem_per_host_mb", "mem_per_cpu", "mem_per_gpu", "mem_limit")),

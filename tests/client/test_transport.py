@@ -177,8 +177,11 @@ def test_threads_get_their_own_answers(make):
         assert list(pool.map(lambda path: transport.json("GET", path), paths)) == paths
 
 
-def test_a_unix_socket(make, tmp_path):
-    controller = make(path=tmp_path / "s")
+def test_a_unix_socket_at_a_path_too_long_for_an_address(make, tmp_path, monkeypatch):
+    (tmp_path / ("x" * 120)).mkdir()
+    monkeypatch.chdir(tmp_path / ("x" * 120))
+    controller = make(path="socket")
+    controller.url = f"unix:{tmp_path}/{'x' * 120}/socket"
     assert connect(controller).json("GET", "/x")["from"] == controller.url
 
 
