@@ -100,6 +100,10 @@ class Referee:
         if not condition:
             self.complaints.append(complaint)
 
+    def speak(self):
+        if self.complaints:
+            raise Violation(self.complaints[0])
+
     def applied(self, name, index, entry):
         if index == len(self.chosen) + 1:
             self.chosen.append(entry)
@@ -107,9 +111,6 @@ class Referee:
             what = "an acknowledged entry was lost" if index in self.acknowledged else "replicas diverged"
             self.complaints.append(f"{what}: {name} applied another entry {index}")
         self.expect(entry[1] not in self.refused, f"the refused proposal {entry[1]} was applied")
-
-    def refusal(self, data):
-        self.refused.add(data)
 
     def elected(self, name, term):
         self.expect(self.leaders.setdefault(term, name) == name, f"two leaders in term {term}")
@@ -251,7 +252,7 @@ class Cluster:
         if future.cancelled():
             return
         if isinstance(future.exception(), NotLeader | Overloaded):
-            referee.refusal(data)
+            referee.refused.add(data)
         elif future.exception() is None:
             index, term = future.result()
             referee.acknowledged[index] = (term, data)
@@ -281,6 +282,7 @@ class Cluster:
     async def until(self, condition, what, seconds=30, every=0.01):
         deadline = self.now + seconds
         while not (value := condition()):
+            self.referee.speak()
             require(self.now < deadline, f"no progress: waited in vain for {what}")
             await asyncio.sleep(every)
         return value
@@ -335,7 +337,7 @@ def simulate(scenario, names="abc", seed=0, **options):
         finally:
             await cluster.close()
             # What the referee saw first is the cause of whatever else went wrong.
-            require(not cluster.referee.complaints, "".join(cluster.referee.complaints[:1]))
+            cluster.referee.speak()
 
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         runner.run(main())

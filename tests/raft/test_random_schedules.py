@@ -136,13 +136,13 @@ class Storm:
         asyncio.get_running_loop().work_delay = lambda: 0.001
         cluster.heal()
         await self.restart()
+        await cluster.until(lambda: all(task.done() for task in self.tasks), "every caller to get an answer")
         await asyncio.sleep(2)
         await cluster.settle()
         leader = await cluster.leader()
         await cluster.commit(leader)
         require(await cluster.read(leader), "no progress: the leader cannot serve a read")
         await cluster.settle()
-        await cluster.until(lambda: all(task.done() for task in self.tasks), "every caller to get an answer")
 
 
 async def storm(cluster):
@@ -164,6 +164,7 @@ def test_a_few_seeds(size):
     assert size == 1 or any(machine.installs for cluster in clusters for machine in cluster.every_machine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "patch",
     [(Following, "_safe_commit", lambda self, commit: commit), (Leadership, "confirmed_round", 10**9)],
