@@ -82,6 +82,8 @@ def main(argv: list[str] | None = None) -> int:
 
 def guarded(program: str, command: Command, argv: list[str]) -> int:
     """Runs a command, and turns what users can mend into a message and an exit code."""
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # A terminal in a narrow locale still gets every row.
     try:
         try:
             return command(argv)
@@ -113,8 +115,6 @@ def _drop_output() -> None:
 
 
 def dispatch(argv: list[str]) -> int:
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")  # A terminal in a narrow locale still gets every row.
     if not argv or argv in (["-h"], ["--help"], ["help"]):
         print(_overview(), file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
