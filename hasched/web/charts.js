@@ -11,14 +11,15 @@ function roundUp(value) {
 
 // Each of `series` is {name, tone, values}, with a value for each of `times`.
 export function lines(label, times, series) {
-  const top = roundUp(Math.max(1, ...series.flatMap(({ values }) => values)));
+  const top = roundUp(Math.max(0.02, ...series.flatMap(({ values }) => values)));
   const x = (index) => (LEFT + ((WIDTH - LEFT - RIGHT) * index) / (times.length - 1)).toFixed(1);
   const y = (value) => (HEIGHT - BOTTOM - ((HEIGHT - TOP - BOTTOM) * value) / top).toFixed(1);
   const grid = [0, top / 2, top].map((value) => [
     svg("line", { class: "grid", x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
     svg("text", { x: LEFT - 8, y: y(value), dy: 4, "text-anchor": "end" }, number(value)),
   ]);
-  const clock = { timeStyle: times.at(-1) - times[0] < 600 ? "medium" : "short" };
+  const span = times.at(-1) - times[0];
+  const clock = span > 86400 ? { month: "short", day: "numeric" } : { timeStyle: span < 600 ? "medium" : "short" };
   const marks = [0, 1, 2, 3, 4].map((quarter) => {
     const index = Math.round((quarter * (times.length - 1)) / 4);
     return svg("text", { x: x(index), y: HEIGHT - 4, "text-anchor": "middle" }, moment(times[index], clock));

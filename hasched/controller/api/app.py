@@ -27,7 +27,7 @@ from hasched.model.errors import Invalid, nearest
 
 ELECTION_SECONDS = 2.0
 RETRY_SECONDS = 0.1
-MAX_IN_FLIGHT = {"read": 512, "write": 2048, "stream": 2048}
+MAX_IN_FLIGHT = {"read": 512, "write": 2048, "stream": 8192}
 MAX_BYTES_IN_FLIGHT = 128 * 2**20
 _LARGE_BODY = 64 * 1024
 _STARTED = web.RequestKey("started", bool)
@@ -61,11 +61,15 @@ class Server:
             app.router.add_route(route.method, route.path, self._handler(route, link))
         if link:
             app.router.add_route("GET", "/link", link_handler(self._parts.hub))
+            app.on_shutdown.append(self._close_links)
         else:
             app.on_cleanup.append(lambda _: self._forwarder.close())
         app.router.add_route("*", "/{path:(?s:.*)}", _no_route)
         app.on_response_prepare.append(self._on_prepare)
         return app
+
+    async def _close_links(self, _: web.Application) -> None:
+        self._parts.hub.close()
 
     async def _on_prepare(self, request: web.Request, response: web.StreamResponse) -> None:
         request[_STARTED] = True

@@ -30,6 +30,8 @@ LEAST_ROLE = {
         POST /v1/jobs  PATCH /v1/jobs/{id}  GET /v1/jobs/{id}/script  GET /v1/jobs/{id}/logs
         POST /v1/jobs/cancel  POST /v1/jobs/hold  POST /v1/jobs/release  POST /v1/jobs/requeue
         POST /v1/jobs/suspend  POST /v1/jobs/resume  POST /v1/jobs/signal
+        GET /v1/jobs/{id}/hosts  PUT /v1/jobs/{id}/steps/{step}  GET /v1/jobs/{id}/steps/{step}/output
+        POST /v1/jobs/{id}/steps/{step}/input  POST /v1/jobs/{id}/steps/{step}/control
         GET /v1/tokens  POST /v1/tokens  DELETE /v1/tokens/{token}
     """,
     "admin": """
@@ -125,6 +127,27 @@ def test_the_link_port_needs_a_certificate(cluster):
 def test_a_plain_worker_cannot_vouch(cluster, host):
     options = {"headers": {USER_HEADER: "alice"}, "certificate": host("plain-host", vouch=False)}
     assert let_through(cluster, cluster.leader(), **options) == routes_of("nobody")
+
+
+def test_a_plain_worker_reaches_only_the_steps_of_a_job_that_runs_on_it(cluster):
+    (job,) = cluster.api(
+        "POST", "/v1/jobs", {"user": "alice", "jobs": [{"command": ["sleep", "60"], "only_hosts": ["w1"]}]}
+    )["ids"]
+    cluster.wait_for(job, "running")
+
+    def reach(folder, user):
+        options = {"job": job, "headers": {USER_HEADER: user}, "certificate": folder}
+        return {path for _, path in let_through(cluster, cluster.leader(), **options) - routes_of("nobody")}
+
+    step = "/v1/jobs/{id}/steps/{step}"
+    assert reach(cluster.dir / "w1", "alice") == {
+        "/v1/jobs/{id}/hosts",
+        step,
+        f"{step}/output",
+        f"{step}/input",
+        f"{step}/control",
+    }
+    assert reach(cluster.dir / "w1", "bob") == reach(cluster.dir / "w2", "alice") == set()
 
 
 def test_a_vouching_host_gives_the_role_user_to_ordinary_users_until_it_is_revoked(cluster, host, new_token):
