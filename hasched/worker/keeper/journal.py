@@ -4,17 +4,16 @@ After a failed write or sync the file's content is unknown, so it is rewritten w
 given up to make room for that, and the host counts as unfit until the reserve is back.
 """
 
-import asyncio
 import contextlib
 import logging
 import os
 import secrets
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hasched.datadir import write_file
 from hasched.worker.keeper.records import Ledger, Line, encode, replay
+from hasched.worker.keeper.waiting import Threads
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Journal:
         self._ledger = ledger
         self._synced = synced
         self._stalled = stalled
-        self._thread = ThreadPoolExecutor(1, "journal")
+        self._thread = Threads(1, ready=1)
         self._descriptor = -1
         self._growth = 0
         self._written = 0
@@ -95,7 +94,7 @@ class Journal:
                 self._reached(self._written)
         elif self._written > self._durable and not self._broken:
             self._syncing, ticket = True, self._written
-            done = asyncio.get_running_loop().run_in_executor(self._thread, os.fdatasync, self._descriptor)
+            done = self._thread.run(lambda: os.fdatasync(self._descriptor))
             done.add_done_callback(lambda done: self._after_sync(done.exception(), ticket))
 
     def _after_sync(self, error: BaseException | None, ticket: int) -> None:

@@ -130,7 +130,8 @@ class SocketLink:
         if not self._writer:
             return None
         number = next(self._ids)
-        future = self._asked[number] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[Answer | None] = asyncio.get_running_loop().create_future()
+        self._asked[number] = future
         try:
             self.send(Ask(number, request))
             return await future

@@ -1,0 +1,82 @@
+"""Starts a keeper: `python -m hasched.worker.keeper FOLDER`, with its settings as JSON on standard input.
+
+It detaches, puts right whatever it inherited that its jobs must not, and closes its standard output once it has
+written there either `ready` or why it cannot start.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import msgspec
+
+from hasched.datadir import lock_folder
+from hasched.logs import set_up_logging
+from hasched.model.errors import Invalid
+from hasched.worker.keeper import procfs
+from hasched.worker.keeper.daemon import Keeper
+from hasched.worker.keeper.protocol import PID_FILE, KeeperSettings
+
+PR_SET_CHILD_SUBREAPER = 36
+DESCRIPTORS = 16_384
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]).absolute()
+    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=KeeperSettings)
+    if os.fork():
+        os._exit(0)
+    _settle_in()
+    set_up_logging(f"{settings.name}/keeper", settings.log_format)
+    # The standard loop, because libuv wants to reap children itself.
+    asyncio.run(_keep(folder, settings))
+
+
+async def _keep(folder: Path, settings: KeeperSettings) -> None:
+    try:
+        keeper = Keeper(folder, settings, lock_folder(folder, PID_FILE))
+        await keeper.listen()
+    except (Invalid, OSError) as error:
+        _say(str(error))
+        os._exit(1)
+    _say("ready")
+    gc.freeze()
+    await keeper.run()
+    # A thread may hang on a file server for good.
+    os._exit(0)
+
+
+def _settle_in() -> None:
+    os.setsid()
+    os.chdir("/")
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    # Python ignores these two for itself, and both ways of spawning restore them.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
+    procfs.keep_spares()
+    # Forked children only make system calls, and take no lock that another thread could hold.
+    warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, os.fsencode(text))
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 1)
+    os.close(nothing)
+
+
+if __name__ == "__main__":
+    main()

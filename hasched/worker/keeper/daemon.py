@@ -1,0 +1,364 @@
+"""The keeper's loop: it serves one agent at a time, feeds the machine, carries out its effects, and keeps watch."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import socket
+from collections.abc import Coroutine
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hasched.model.launch import LAUNCH_FORMAT, Failure, Key, Usage
+from hasched.version import __version__
+from hasched.worker.keeper import procfs
+from hasched.worker.keeper.families import kill_leftovers
+from hasched.worker.keeper.host import Host
+from hasched.worker.keeper.journal import Journal, load_ledger
+from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Result, Send, Write
+from hasched.worker.keeper.protocol import (
+    PID_FILE,
+    SOCKET_FILE,
+    Abort,
+    Answer,
+    Ask,
+    Configure,
+    Hello,
+    KeeperSettings,
+    News,
+    Order,
+    Sick,
+    boot_time,
+    frame,
+    read_frame,
+)
+from hasched.worker.keeper.records import Accepted
+from hasched.worker.keeper.requests import Requests
+from hasched.worker.keeper.run import Run, hook_variables, mebibytes
+from hasched.worker.keeper.waiting import Bell, Threads
+
+log = logging.getLogger(__name__)
+
+WATCH_EVERY = 1.0
+SAMPLE_EVERY = 0.5
+TIDY_EVERY = 60.0
+KILL_PATIENCE = 10.0
+REPEAT_SICK_AFTER = 30.0
+
+_decoder: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Decoder(Configure | Order | Ask)
+
+
+class Keeper:
+    def __init__(self, folder: Path, settings: KeeperSettings, lock: int) -> None:
+        """Blocks until whatever an earlier keeper left running is dead. Raises `Invalid` or `OSError`."""
+        self._folder = folder
+        self._lock = lock
+        self._loop = asyncio.get_running_loop()
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._bell = Bell()
+        self._reconfigured = asyncio.Event()
+        self._runs: dict[Key, Run] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._agent: asyncio.StreamWriter | None = None
+        self._flush_due = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = inf
+        self._told_sick: dict[str, float] = {}
+        self._threads = Threads(2, ready=2)
+        self._ending = ""
+        self._sick_at_start = ""
+        ledger = load_ledger(folder)
+        self._host = host = Host(folder, settings, ledger.id, self._spawned)
+        self._lost = [line for line in ledger.accepted.values() if line.boot == self._boot]
+        survivors = kill_leftovers(ledger, self._boot, host.token, host.hierarchy, KILL_PATIENCE)
+        drain = f"processes of an earlier keeper cannot be killed: {survivors[:8]}" if survivors else ""
+        self._machine = Machine(settings.name, self._boot, ledger, drain)
+        self._journal = Journal(folder, ledger, self._synced, self._stalled)
+        self._requests = Requests(host, self._machine, self._runs, self._bell)
+
+    async def listen(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, self._end, "the worker was shut down")
+        self._loop.add_signal_handler(signal.SIGHUP, lambda: None)
+        epilogs = await asyncio.gather(*map(self._late_epilog, self._lost))
+        self._sick_at_start = next(filter(None, epilogs), "")
+        self._flush()
+        await self._bell.within(KILL_PATIENCE, lambda: self._machine.settled)
+        self._server = await asyncio.start_unix_server(self._serve, sock=_bind(self._folder), limit=1 << 20)
+        log.info(
+            "keeper %s started with journal %s; isolation: %s",
+            __version__,
+            self._machine.ledger.id,
+            self._host.isolation,
+        )
+
+    async def run(self) -> None:
+        """Returns when the keeper has ended its jobs."""
+        for duty in (self._watch, self._sample, self._tidy, self._check_health):
+            self._start(duty())
+        await self._bell.until(lambda: self._ending)
+        log.info("ending: %s", self._ending)
+        self._server.close()
+        self._machine.close(self._ending, boot_time())
+        self._flush()
+        epilog = self._host.settings.script_timeout if self._host.settings.epilog else 0.0
+        await self._bell.within(KILL_PATIENCE + epilog, lambda: self._machine.settled)
+        self._flush()
+        if self._agent:
+            with contextlib.suppress(OSError):
+                await asyncio.wait_for(self._agent.drain(), 1.0)
+        workspace = self._host.workspace
+        if not workspace.root.is_relative_to(self._folder):
+            if self._is_deleted():
+                shutil.rmtree(workspace.root, ignore_errors=True)
+            workspace.remove_if_unused()
+
+    def _end(self, reason: str) -> None:
+        self._ending = self._ending or reason
+        self._bell.ring()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            # A keeper that cannot trust its own state makes way: the next one kills its jobs and reports them lost.
+            log.critical("the keeper has met a fault of its own", exc_info=error)
+            os._exit(1)
+
+    def _spawned(self, key: Key, pid: int) -> None:
+        self._machine.spawned(key, pid, boot_time())
+        self._changed()
+
+    def _synced(self, ticket: int) -> None:
+        self._machine.synced(ticket, boot_time())
+        self._changed()
+
+    def _stalled(self, reason: str) -> None:
+        self._machine.stalled(reason, boot_time())
+        self._changed()
+
+    def _changed(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _tick(self) -> None:
+        self._timer_due = inf
+        self._machine.tick(boot_time())
+        self._flush()
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        for effect in self._machine.take():
+            self._perform(effect)
+        self._bell.ring()
+        if (due := self._machine.next_due()) < self._timer_due:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_due = self._loop.call_later(max(0.0, due - boot_time()), self._tick), due
+
+    def _perform(self, effect: Effect) -> None:
+        match effect:
+            case Write():
+                self._journal.append(effect.lines, effect.ticket)
+            case Launch():
+                run = self._runs[effect.assignment.key] = Run(self._host, self._machine, effect, self._changed)
+                self._start(self._carry_out(run))
+            case Send() | Halt() | Pause() if effect.key not in self._runs:
+                pass
+            case Send():
+                self._runs[effect.key].send(effect.signal, effect.to)
+            case Halt():
+                self._runs[effect.key].halt(effect.signal)
+            case Pause():
+                self._runs[effect.key].pause(effect.paused)
+            case _:
+                self._tell(effect)
+
+    async def _carry_out(self, run: Run) -> None:
+        trouble = self._journal.trouble
+        result = (
+            run.conclude(Result("host_failed", reason=trouble, drain=trouble)) if trouble else await run.carry_out()
+        )
+        del self._runs[run.job.key]
+        self._requests.retire(run)
+        self._machine.gone(run.job.key, result, boot_time())
+        self._changed()
+        run.bell.ring()
+
+    async def _late_epilog(self, lost: Accepted) -> str:
+        settings = self._host.settings
+        if not settings.epilog:
+            return ""
+        variables = hook_variables(settings.name, lost.job, lost.attempt, lost.user)
+        return await self._host.hooks.run("epilog", settings.epilog, variables, settings.script_timeout)
+
+    def _tell(self, message: Hello | News | Answer) -> None:
+        if self._agent and not self._agent.is_closing():
+            self._agent.write(frame(message))
+
+    def _tell_sick(self, reason: str) -> None:
+        now = boot_time()
+        self._told_sick = {said: at for said, at in self._told_sick.items() if now - at < REPEAT_SICK_AFTER}
+        if reason and reason not in self._told_sick:
+            log.warning("the host is unfit: %s", reason)
+            self._told_sick[reason] = now
+            self._tell(Sick(reason))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            while True:
+                body = await read_frame(reader)
+                message = _decoder.decode(body)
+                if isinstance(message, Configure):
+                    self._greet(message.settings, writer)
+                elif writer is not self._agent:
+                    return
+                elif isinstance(message, Ask):
+                    self._start(self._answer(message, writer))
+                else:
+                    self._machine.receive(message, boot_time())
+                    self._flush()
+        except msgspec.DecodeError as error:
+            log.error("the agent sent what this keeper cannot read: %s", error)
+        except OSError:
+            pass
+        finally:
+            writer.close()
+
+    def _greet(self, settings: KeeperSettings, writer: asyncio.StreamWriter) -> None:
+        # News from before the greeting is in the greeting.
+        self._flush()
+        if self._agent and self._agent is not writer:
+            self._agent.close()
+        self._agent = writer
+        if settings != self._host.settings:
+            self._host.configure(settings)
+            self._reconfigured.set()
+        accounts, ledger = self._host.accounts, self._machine.ledger
+        hello = Hello(
+            journal=ledger.id,
+            boot=self._boot,
+            held=self._machine.held(),
+            epoch=ledger.epoch,
+            term=ledger.term,
+            isolation=self._host.isolation,
+            only_user=accounts.only_user,
+            refuses_root=accounts.switches and not settings.allow_root,
+            sick=self._journal.trouble or self._host.unhealthy or self._sick_at_start,
+            pid=os.getpid(),
+            version=__version__,
+            format=LAUNCH_FORMAT,
+        )
+        self._sick_at_start = ""
+        self._tell(hello)
+
+    async def _answer(self, ask: Ask, writer: asyncio.StreamWriter) -> None:
+        if ask.request:
+            try:
+                answer = Answer(ask.id, await self._requests.answer(ask.request))
+            except Exception:
+                # No question is worth the jobs that would be lost with the keeper.
+                log.exception("cannot answer a request about job %d", ask.request.job)
+                answer = Answer(ask.id, Failure("invalid", "the worker could not make sense of the request"))
+        else:
+            answer = Answer(ask.id, usage=tuple(map(_usage, self._runs.values())))
+        if writer is self._agent:
+            self._tell(answer)
+
+    def _is_deleted(self) -> bool:
+        try:
+            return self._journal.deleted or not os.path.samestat(os.stat(self._folder / PID_FILE), os.fstat(self._lock))
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_EVERY)
+            if self._is_deleted():
+                self._end("the worker's folder was deleted")
+            else:
+                self._journal.tend()
+            procfs.keep_spares()
+            self._host.tracker.adopt()
+            spool = self._host.spool
+            for reason in [self._journal.trouble, spool.trouble, *(run.tend() for run in self._runs.values())]:
+                self._tell_sick(reason)
+            spool.trouble = ""
+            spool.expire()
+            # The loop's timers stand still while the host sleeps, and leases do not.
+            self._machine.tick(boot_time())
+            self._flush()
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_EVERY)
+            self._requests.expire()
+            if not self._is_deleted():
+                with contextlib.suppress(OSError):
+                    self._host.workspace.mend()
+                await self._expire_scratch()
+
+    async def _expire_scratch(self) -> None:
+        live, retention = [run.job for run in self._runs.values()], self._host.settings.output_retention
+        await self._threads.run(lambda: self._host.workspace.expire(retention, live))
+
+    async def _sample(self) -> None:
+        while True:
+            await self._bell.until(lambda: self._runs)
+            await asyncio.sleep(SAMPLE_EVERY)
+            for run in list(self._runs.values()):
+                if run.family.roots and await self._is_over_memory(run) and self._runs.get(run.job.key) is run:
+                    self._machine.kill(run.job.key, run.over_memory(), boot_time())
+                    self._flush()
+                await asyncio.sleep(0)
+
+    async def _is_over_memory(self, run: Run) -> bool:
+        family, limit = run.family, run.job.share.mem_mb << 20
+        used = family.look()
+        if family.cgroup and family.cgroup.limits_memory:
+            family.note_memory(family.cgroup.memory())
+            return family.cgroup.ran_out_of_memory()
+        if limit and used > limit:
+            # Resident sets count mapped files, and shared pages once for each process.
+            used = await self._threads.run(lambda: sum(map(procfs.own_memory, family.seen)))
+        family.note_memory(used)
+        return 0 < limit < used
+
+    async def _check_health(self) -> None:
+        while True:
+            if failure := await self._host.check_health():
+                self._told_sick.pop(failure, None)
+                self._tell_sick(failure)
+                self._machine.receive(Abort(failure), boot_time())
+                self._flush()
+            self._reconfigured.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._reconfigured.wait(), self._host.settings.health_interval)
+
+
+def _usage(run: Run) -> Usage:
+    family = run.family
+    return Usage(*run.job.key, mebibytes(family.memory), mebibytes(family.peak_memory), round(family.cpu_seconds, 2))
+
+
+def _bind(folder: Path) -> socket.socket:
+    """Only the keeper's own user can connect."""
+    (folder / SOCKET_FILE).unlink(missing_ok=True)
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        listener = socket.socket(socket.AF_UNIX)
+        os.fchmod(listener.fileno(), 0o600)
+        listener.bind(f"/proc/self/fd/{descriptor}/{SOCKET_FILE}")
+    finally:
+        os.close(descriptor)
+    return listener

@@ -1,0 +1,118 @@
+"""A process's environment: the submitter's, less what described a parent job, plus what describes this one. No I/O."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import msgspec
+
+from hasched.model.errors import Invalid
+from hasched.model.text import to_bytes, to_wire
+from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.flavors import FLAVORS, LSF, SLURM, STALE_PREFIXES, Table, Task, bounded, cards
+from hasched.worker.keeper.mpi import LAUNCHER_VARIABLES
+from hasched.worker.keeper.procfs import MARKER
+from hasched.worker.keeper.spawn import DEFAULT_PATH
+
+Env = dict[bytes, bytes]
+
+
+@dataclass(slots=True)
+class Site:
+    """What the host adds to every process of one attempt."""
+
+    fixed: dict[str, str]
+    defaults: dict[str, str]
+    """Set only where the user has not."""
+    path: str = ""
+    """A folder to append to PATH."""
+
+
+def _task_cards(task: Task) -> str | None:
+    gpus, tasks = task.job.share.gpus, task.job.share.tasks
+    if not task.ranked or not gpus or len(gpus) % tasks:
+        return None
+    each = len(gpus) // tasks
+    return ",".join(str(gpu.index) for gpu in gpus[task.local_rank % tasks * each :][:each])
+
+
+OWN: Table = {
+    "HASCHED_JOB_ID": lambda task: task.job.job,
+    "HASCHED_ATTEMPT": lambda task: task.job.attempt,
+    "HASCHED_EPOCH": lambda task: task.job.epoch,
+    "HASCHED_CLUSTER": lambda task: task.job.cluster or None,
+    "HASCHED_JOB_NAME": lambda task: task.job.name or None,
+    "HASCHED_JOB_QUEUE": lambda task: task.job.queue or None,
+    "HASCHED_SUBMIT_DIR": lambda task: task.job.cwd or None,
+    "HASCHED_ARRAY_ID": lambda task: task.job.element and task.job.element.array,
+    "HASCHED_ARRAY_INDEX": lambda task: task.job.element and task.job.element.index,
+    "HASCHED_HOST": lambda task: task.job.share.host,
+    "HASCHED_HOSTS": lambda task: bounded(",".join(peer.host for peer in task.job.peers)),
+    "HASCHED_TASKS_PER_HOST": lambda task: bounded(",".join(str(peer.tasks) for peer in task.job.peers)),
+    "HASCHED_NHOSTS": lambda task: len(task.job.peers),
+    "HASCHED_HOST_RANK": lambda task: task.job.host_rank,
+    "HASCHED_NTASKS": lambda task: task.size,
+    "HASCHED_RANK": lambda task: task.rank,
+    "HASCHED_LOCAL_RANK": lambda task: task.local_rank,
+    "HASCHED_LOCAL_NTASKS": lambda task: task.job.share.tasks,
+    "HASCHED_CPUS": lambda task: task.job.share.cpus,
+    "HASCHED_MEM_MB": lambda task: task.job.share.mem_mb or None,
+    "HASCHED_GPUS": lambda task: cards(task.job) or None,
+    "HASCHED_TASK_GPUS": _task_cards,
+    "HASCHED_STEP": lambda task: task.step or None,
+}
+
+RANKED: Table = {
+    "RANK": lambda task: task.rank,
+    "WORLD_SIZE": lambda task: task.size,
+    "LOCAL_RANK": lambda task: task.local_rank,
+    "LOCAL_WORLD_SIZE": lambda task: task.job.share.tasks,
+    "GROUP_RANK": lambda task: task.job.host_rank,
+}
+
+_OF_A_JOB = {*OWN, *SLURM, *LSF, MARKER, "HASCHED_JOB_DIR", "HASCHED_WORK_DIR", "HASCHED_HOSTFILE"}
+_INSIDE_A_JOB = {*RANKED, *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"}
+"""Names that users also set themselves, which are stale only where the submitter was a job."""
+
+
+@functools.lru_cache(maxsize=32)
+def submitted(text: str) -> Env:
+    """From the stored JSON object. The result is shared, and must not be changed."""
+    try:
+        values = msgspec.json.decode(text, type=dict[str, str])
+    except msgspec.DecodeError as error:
+        raise Invalid(f"the job's stored environment cannot be read: {error}") from None
+    stale = _OF_A_JOB | _INSIDE_A_JOB if values.keys() & {"HASCHED_JOB_ID", "SLURM_JOB_ID", "LSB_JOBID"} else _OF_A_JOB
+    return encoded(
+        {name: value for name, value in values.items() if not (name in stale or name.startswith(STALE_PREFIXES))}
+    )
+
+
+def encoded(values: dict[str, str]) -> Env:
+    for name, value in values.items():
+        if "\0" in name or "\0" in value:
+            raise Invalid(f"the variable {name!r} holds a zero byte, which no process can be given")
+    return {to_bytes(name): to_bytes(value) for name, value in values.items() if name and "=" not in name}
+
+
+def login(account: Account) -> Env:
+    values = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
+    values |= {"PATH": DEFAULT_PATH, "LANG": os.environ.get("LANG", "C.UTF-8")}
+    return encoded({name: to_wire(value) for name, value in values.items()})
+
+
+def of_task(base: Env, task: Task, site: Site) -> Env:
+    values = dict(site.fixed)
+    env = encoded(site.defaults) | base
+    for table in (OWN, FLAVORS[task.job.flavor], RANKED if task.ranked else {}):
+        for name, rule in table.items():
+            if (value := rule(task)) is not None:
+                values[name] = str(value)
+            elif task.step:
+                # A step's base may come from a process on another host.
+                env.pop(name.encode(), None)
+    env |= encoded(values)
+    path = env.setdefault(b"PATH", DEFAULT_PATH.encode())
+    if site.path and (folder := to_bytes(site.path)) not in path.split(b":"):
+        env[b"PATH"] = path + b":" + folder
+    return env

@@ -1,0 +1,215 @@
+"""Which processes belong to which attempt, so that none outlives it.
+
+The keeper is a subreaper: a process whose parent ends becomes the keeper's child, however it has detached itself. An
+attempt's processes are therefore some of the keeper's children, its roots, and all that descend from them; when it has
+no root, it has no process. An orphan is placed by its cgroup, by having been seen before, by the marker in its
+environment, or by its session. One that hides all four is killed once every attempt that could have made it is ending.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from hasched.model.launch import Key
+from hasched.worker.keeper import procfs
+from hasched.worker.keeper.cgroups import Cgroup, Hierarchy
+from hasched.worker.keeper.records import Ledger
+from hasched.worker.keeper.waiting import Bell
+
+HOOK_MARKER = "hook"
+"""In the environment of prologs and the like, whose daemons are left alone."""
+MAX_SESSIONS = 4096
+
+
+@dataclass(eq=False)
+class Family:
+    key: Key
+    marker: str
+    uid: int
+    born: float
+    bell: Bell
+    cgroup: Cgroup | None = None
+    roots: set[int] = field(default_factory=set)
+    sessions: dict[int, None] = field(default_factory=dict)
+    seen: dict[int, float] = field(default_factory=dict)
+    """The start time of each member at the last look."""
+    reaped_cpu: float = 0.0
+    cpu_seconds: float = 0.0
+    memory: int = 0
+    peak_memory: int = 0
+
+    def members(self) -> list[int]:
+        """Parents before their children."""
+        return _with_descendants([*self.roots, *(self.cgroup.members() if self.cgroup else ())])
+
+    def signal(self, number: int) -> None:
+        if number == signal.SIGKILL and self.cgroup:
+            self.cgroup.kill()
+        reached: set[int] = set()
+        # KILL and STOP end a process's forking, so a few passes reach every child that was on its way.
+        for _ in range(8 if number in (signal.SIGKILL, signal.SIGSTOP) else 1):
+            if not (fresh := [pid for pid in self.members() if pid not in reached]):
+                break
+            reached.update(fresh)
+            send(fresh, number)
+        if number == signal.SIGKILL:
+            # A process that keeps forking and exiting can outrun the passes, but not a signal to its group.
+            send((-group for root in self.roots if (group := _own_group(root))), number)
+
+    def look(self) -> int:
+        """Takes a sample. Returns the sum of the resident sets, which is no less than the memory in use."""
+        members = [found for pid in self.members() if (found := procfs.stat(pid))]
+        self.seen = {member.pid: member.started for member in members}
+        counted = self.cgroup.cpu_seconds() if self.cgroup else 0.0
+        self.cpu_seconds = max(self.cpu_seconds, counted, self.reaped_cpu + sum(each.cpu_seconds for each in members))
+        return sum(member.resident for member in members)
+
+    def note_memory(self, used: int) -> None:
+        self.memory, self.peak_memory = used, max(self.peak_memory, used)
+
+
+class Tracker:
+    def __init__(self, note: Callable[[Key, int], None]) -> None:
+        """`note` hears of each new root, so that a later keeper can find it."""
+        self._note = note
+        self._pid = os.getpid()
+        self._families: dict[str, Family] = {}
+        self._owners: dict[int, Family | None] = {}
+        self._strays: dict[int, set[Family]] = {}
+
+    def add(self, family: Family) -> None:
+        self._families[family.marker] = family
+
+    def remove(self, family: Family) -> None:
+        del self._families[family.marker]
+
+    def own(self, pid: int, family: Family | None) -> None:
+        """A child of the keeper. With no family it is the keeper's own business, and is left alone."""
+        self._strays.pop(pid, None)
+        if (earlier := self._owners.get(pid)) and earlier is not family:
+            earlier.roots.discard(pid)
+            earlier.bell.ring()
+        self._owners[pid] = family
+        if family:
+            family.roots.add(pid)
+            family.sessions[pid] = None
+            if len(family.sessions) > MAX_SESSIONS:
+                del family.sessions[next(iter(family.sessions))]
+            self._note(family.key, pid)
+
+    def knows(self, pid: int) -> bool:
+        return pid in self._owners
+
+    def reaped(self, pid: int, usage: resource.struct_rusage) -> None:
+        self._strays.pop(pid, None)
+        if family := self._owners.pop(pid, None):
+            family.roots.discard(pid)
+            family.reaped_cpu += usage.ru_utime + usage.ru_stime
+            family.cpu_seconds = max(family.cpu_seconds, family.reaped_cpu)
+            # A child's peak starts at the size of the keeper that it was forked from.
+            if usage.ru_maxrss > 1.25 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+                family.peak_memory = max(family.peak_memory, usage.ru_maxrss << 10)
+            family.bell.ring()
+
+    def adopt(self) -> None:
+        """Places the orphans that have come since the last call. The kernel gives them to the main thread."""
+        for pid in procfs.children(self._pid, self._pid):
+            if pid not in self._owners and pid not in self._strays and (found := procfs.stat(pid)):
+                self._place(found)
+
+    def release(self, family: Family) -> None:
+        """The family is being killed: it takes along each stray that no other attempt could have made."""
+        for pid, suspects in list(self._strays.items()):
+            if suspects == {family}:
+                self.own(pid, family)
+            else:
+                suspects.discard(family)
+
+    def _place(self, process: procfs.Stat) -> None:
+        uid, marker = procfs.real_uid(process.pid), procfs.marker(process.pid)
+        older = [each for each in self._families.values() if each.born <= process.started + 2 / procfs.TICKS]
+        # A marker is believed only of the job's own user.
+        suspects = [each for each in older if each.uid == uid] or older
+        place = procfs.cgroup(process.pid).split("/")
+        clues: tuple[Iterable[Family], ...] = (
+            (each for each in older if each.cgroup and each.cgroup.path.name in place),
+            (each for each in older if each.seen.get(process.pid) == process.started),
+            (each for each in suspects if each.marker == marker),
+            (each for each in older if process.session in each.sessions),
+        )
+        if family := next((each for clue in clues for each in clue), None):
+            self.own(process.pid, family)
+        elif marker == HOOK_MARKER and uid == os.getuid():
+            self.own(process.pid, None)
+        elif len(suspects) == 1:
+            self.own(process.pid, suspects[0])
+        elif suspects:
+            self._strays[process.pid] = set(suspects)
+        else:
+            send(_with_descendants([process.pid]), signal.SIGKILL)
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    """A negative id names a process group."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _own_group(pid: int) -> int:
+    """Zero for a child that has not yet left the keeper's process group."""
+    try:
+        group = os.getpgid(pid)
+    except OSError:
+        return 0
+    return 0 if group == os.getpgrp() else group
+
+
+def _with_descendants(pids: list[int]) -> list[int]:
+    found = list(dict.fromkeys(pids))
+    known = set(found)
+    for pid in found:
+        fresh = [child for child in procfs.children(pid) if child not in known]
+        known.update(fresh)
+        found.extend(fresh)
+    return found
+
+
+def kill_leftovers(ledger: Ledger, boot: str, token: str, hierarchy: Hierarchy | None, patience: float) -> list[int]:
+    """Kills what an earlier keeper of this folder left running. Blocks, and returns the processes that will not die."""
+    recorded = {
+        line.pid: line.seen
+        for key, accepted in ledger.accepted.items()
+        if accepted.boot == boot
+        for line in ledger.spawned.get(key, ())
+    }
+    groups = hierarchy.existing() if hierarchy else []
+    deadline = time.monotonic() + patience
+    while (found := _leftovers(recorded, token, groups)) and time.monotonic() < deadline:
+        # Stopped first, or a child whose parent dies could slip away before it has been listed.
+        send(found, signal.SIGSTOP)
+        for group in groups:
+            group.kill()
+        send(_with_descendants(found), signal.SIGKILL)
+        time.sleep(0.02)
+    for group in groups:
+        group.remove()
+    return found
+
+
+def _leftovers(recorded: dict[int, float], token: str, groups: list[Cgroup]) -> list[int]:
+    processes = {each.pid: each for each in procfs.everything()}
+    # An id that has been given out again belongs to a process that started after the recorded one was seen.
+    leaders = {pid for pid, seen in recorded.items() if pid not in processes or processes[pid].started <= seen}
+    grouped = {pid for group in groups for pid in group.members()}
+    return [
+        pid
+        for pid, each in processes.items()
+        if pid != os.getpid()
+        and (each.state != "Z" or len(procfs.threads(pid)) > 1)
+        and (pid in leaders or each.session in leaders or pid in grouped or procfs.marker(pid).endswith(f".{token}"))
+    ]

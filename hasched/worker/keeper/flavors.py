@@ -1,0 +1,138 @@
+"""The variables of Slurm and LSF, for jobs that came through `sbatch` or `bsub`. A value of None leaves one unset."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from hasched.model.launch import Assignment
+from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.patterns import job_name
+
+MAX_LIST = 100_000
+"""The kernel takes no variable over 128 kB, so a longer list of hosts is left out."""
+
+
+class Task(NamedTuple):
+    """One process's place in an attempt."""
+
+    job: Assignment
+    account: Account
+    rank: int
+    local_rank: int
+    size: int
+    ranked: bool = False
+    """It is one of `size` alike tasks, not a script that starts them."""
+    step: str = ""
+
+
+Table = dict[str, Callable[[Task], object]]
+
+
+def host_list(hosts: Iterable[str]) -> str:
+    """Slurm's short form, `n[1-3,7]`, in the order given."""
+    parts = []
+    split = [(match[1], match[2]) if (match := re.fullmatch(r"(.*?)([0-9]+)", host)) else (host, "") for host in hosts]
+    for (stem, numbered), group in itertools.groupby(split, lambda pair: (pair[0], bool(pair[1]))):
+        numbers = [number for _, number in group]
+        if not numbered or len(numbers) == 1:
+            parts += [stem + number for number in numbers]
+            continue
+        runs: list[list[str]] = []
+        for number in numbers:
+            if runs and str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])) == number:
+                runs[-1].append(number)
+            else:
+                runs.append([number])
+        parts.append(f"{stem}[{','.join(run[0] if len(run) == 1 else f'{run[0]}-{run[-1]}' for run in runs)}]")
+    return ",".join(parts)
+
+
+def _counts(numbers: Iterable[int]) -> str:
+    """As in `3,1(x2)`."""
+    runs = [(number, len(list(same))) for number, same in itertools.groupby(numbers)]
+    return ",".join(str(number) if count == 1 else f"{number}(x{count})" for number, count in runs)
+
+
+def bounded(text: str) -> str | None:
+    return text if len(text) <= MAX_LIST else None
+
+
+def cards(job: Assignment) -> str:
+    return ",".join(dict.fromkeys(str(gpu.index) for gpu in job.share.gpus))
+
+
+def _of_array(name: str) -> Callable[[Task], object]:
+    return lambda task: getattr(task.job.element, name, None)
+
+
+def _nodes(task: Task) -> str | None:
+    return bounded(host_list(peer.host for peer in task.job.peers))
+
+
+def _tasks_per_node(task: Task) -> int | None:
+    counts = {peer.tasks for peer in task.job.peers}
+    return counts.pop() if len(counts) == 1 and task.size == task.job.tasks else None
+
+
+SLURM: Table = {
+    "SLURM_JOB_ID": lambda task: task.job.job,
+    "SLURM_JOBID": lambda task: task.job.job,
+    "SLURM_JOB_NAME": lambda task: job_name(task.job),
+    "SLURM_JOB_USER": lambda task: task.job.user,
+    "SLURM_JOB_UID": lambda task: task.account.uid,
+    "SLURM_JOB_GID": lambda task: task.account.gid,
+    "SLURM_JOB_ACCOUNT": lambda task: task.job.project or None,
+    "SLURM_JOB_PARTITION": lambda task: task.job.queue,
+    "SLURM_JOB_QOS": lambda task: task.job.qos or "normal",
+    "SLURM_CLUSTER_NAME": lambda task: task.job.cluster,
+    "SLURM_SUBMIT_DIR": lambda task: task.job.cwd or None,
+    "SLURM_SUBMIT_HOST": lambda task: task.job.submit_host or None,
+    "SLURM_RESTART_COUNT": lambda task: task.job.attempt - 1 or None,
+    "SLURM_JOB_NODELIST": _nodes,
+    "SLURM_NODELIST": _nodes,
+    "SLURM_JOB_NUM_NODES": lambda task: len(task.job.peers),
+    "SLURM_NNODES": lambda task: len(task.job.peers),
+    "SLURM_NTASKS": lambda task: task.size,
+    "SLURM_NPROCS": lambda task: task.size,
+    "SLURM_NTASKS_PER_NODE": _tasks_per_node,
+    "SLURM_TASKS_PER_NODE": lambda task: _counts(peer.tasks for peer in task.job.peers),
+    "SLURM_JOB_CPUS_PER_NODE": lambda task: _counts(peer.cpus for peer in task.job.peers),
+    "SLURM_CPUS_ON_NODE": lambda task: task.job.share.cpus,
+    "SLURM_CPUS_PER_TASK": lambda task: task.job.cpus_per_task or None,
+    "SLURM_MEM_PER_NODE": lambda task: task.job.share.mem_mb or None,
+    "SLURM_JOB_GPUS": lambda task: cards(task.job) or None,
+    "SLURM_GPUS_ON_NODE": lambda task: len({gpu.index for gpu in task.job.share.gpus}) or None,
+    "SLURMD_NODENAME": lambda task: task.job.share.host,
+    "SLURM_NODEID": lambda task: task.job.host_rank,
+    "SLURM_PROCID": lambda task: task.rank,
+    "SLURM_LOCALID": lambda task: task.local_rank,
+    "SLURM_ARRAY_JOB_ID": _of_array("array"),
+    "SLURM_ARRAY_TASK_ID": _of_array("index"),
+    "SLURM_ARRAY_TASK_COUNT": _of_array("count"),
+    "SLURM_ARRAY_TASK_MIN": _of_array("first"),
+    "SLURM_ARRAY_TASK_MAX": _of_array("last"),
+    "SLURM_ARRAY_TASK_STEP": _of_array("step"),
+}
+
+LSF: Table = {
+    "LSB_JOBID": lambda task: task.job.element.array if task.job.element else task.job.job,
+    "LSB_JOBINDEX": lambda task: task.job.element.index if task.job.element else 0,
+    "LSB_JOBINDEX_END": _of_array("last"),
+    "LSB_JOBINDEX_STEP": _of_array("step"),
+    "LSB_JOBNAME": lambda task: job_name(task.job),
+    "LSB_QUEUE": lambda task: task.job.queue,
+    "LSB_PROJECT_NAME": lambda task: task.job.project or "default",
+    "LSB_SUB_HOST": lambda task: task.job.submit_host or None,
+    "LS_SUBCWD": lambda task: task.job.cwd or None,
+    "LSB_DJOB_NUMPROC": lambda task: task.job.tasks,
+    "LSB_MAX_NUM_PROCESSORS": lambda task: task.job.tasks,
+    "LSB_HOSTS": lambda task: bounded(" ".join(peer.host for peer in task.job.peers for _ in range(peer.tasks))),
+    "LSB_MCPU_HOSTS": lambda task: bounded(" ".join(f"{peer.host} {peer.tasks}" for peer in task.job.peers)),
+    "LSB_RESTART": lambda task: "Y" if task.job.attempt > 1 else None,
+}
+
+FLAVORS: dict[str, Table] = {"": {}, "slurm": SLURM, "lsf": LSF}
+
+STALE_PREFIXES = ("SLURM_STEP", "SLURM_SRUN_", "SLURM_CPU_BIND", "SLURM_TOPOLOGY_", "SLURM_MEM_PER_", "LSB_DJOB_")
+"""Of further variables that describe a parent job or step."""

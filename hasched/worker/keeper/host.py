@@ -1,0 +1,82 @@
+"""The parts of a keeper that all its attempts share."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from hasched.model.launch import Assignment, Key
+from hasched.worker.keeper.accounts import Accounts
+from hasched.worker.keeper.cgroups import open_hierarchy
+from hasched.worker.keeper.families import Tracker
+from hasched.worker.keeper.hooks import Hooks
+from hasched.worker.keeper.protocol import KeeperSettings
+from hasched.worker.keeper.spawn import Spawner
+from hasched.worker.keeper.spool import Spool
+from hasched.worker.keeper.workspace import Workspace, choose_root
+
+PORTS = range(20_000, 30_000)
+"""Below those that the kernel gives to outgoing connections."""
+
+
+class Host:
+    def __init__(self, folder: Path, settings: KeeperSettings, journal: str, note: Callable[[Key, int], None]) -> None:
+        self.settings = settings
+        # The same for every keeper of this folder, even after the folder has been deleted.
+        place = f"{os.readlink('/proc/self/ns/pid')} {folder.resolve()}"
+        self.token = hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
+        self.nothing = os.open(os.devnull, os.O_RDWR)
+        self.accounts = Accounts(settings)
+        self.hierarchy = open_hierarchy(settings.cgroup, self.token)
+        self.tracker = Tracker(note)
+        self.spawner = Spawner(self.tracker)
+        self.hooks = Hooks(self.spawner, self.accounts.own, self.nothing)
+        self.spool = Spool(folder / "output", settings)
+        self.workspace = Workspace(choose_root(folder, settings.scratch_dir, journal, self.accounts.switches))
+        self.unhealthy = ""
+        """Why the last health check failed."""
+        self.ports: set[int] = set()
+        self._allowed = tuple(sorted(os.sched_getaffinity(0)))
+
+    @property
+    def isolation(self) -> str:
+        if not self.hierarchy:
+            return "process groups"
+        return "cgroup v2" if "memory" in self.hierarchy.controllers else "cgroup v2, memory polled"
+
+    def configure(self, settings: KeeperSettings) -> None:
+        self.settings = self.spool.settings = settings
+
+    def real_cores(self, offered: tuple[int, ...]) -> tuple[int, ...]:
+        real = self.settings.cores or self._allowed
+        return tuple(sorted({real[core % len(real)] for core in offered}))
+
+    def take_port(self, job: Assignment) -> int:
+        """One that is free now, and that no other attempt here has been given."""
+        first = likeliest_port(job)
+        for step in range(100):
+            port = PORTS[(first - PORTS.start + step) % len(PORTS)]
+            if port not in self.ports and _is_free(port):
+                self.ports.add(port)
+                return port
+        return first
+
+    async def check_health(self) -> str:
+        argv, timeout = self.settings.health_check, self.settings.script_timeout
+        variables = {"HASCHED_HOST": self.settings.name}
+        self.unhealthy = await self.hooks.run("health check", argv, variables, timeout) if argv else ""
+        return self.unhealthy
+
+
+def likeliest_port(job: Assignment) -> int:
+    return PORTS[(job.job * 7 + job.attempt) % len(PORTS)]
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True

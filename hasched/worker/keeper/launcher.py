@@ -1,0 +1,242 @@
+"""Turns an assignment into processes: their command, environment, folder and files, or the reason why not."""
+
+import errno
+import os
+import sysconfig
+from dataclasses import dataclass
+
+from hasched.model.errors import Invalid
+from hasched.model.launch import Assignment, StepSpec
+from hasched.model.text import to_bytes, to_wire
+from hasched.worker.keeper import environment, mpi
+from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.families import Family
+from hasched.worker.keeper.flavors import Task, cards
+from hasched.worker.keeper.host import Host
+from hasched.worker.keeper.machine import Launch, Result
+from hasched.worker.keeper.patterns import expand
+from hasched.worker.keeper.procfs import MARKER
+from hasched.worker.keeper.spawn import Child, OutputFile, Plan, SpawnError, on_path
+from hasched.worker.keeper.waiting import Bell
+
+DEFAULT_SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+_SCRIPTS = sysconfig.get_path("scripts")
+_INSTALLED_IN = os.fsencode(_SCRIPTS) if os.path.exists(f"{_SCRIPTS}/hasched") else None
+
+
+class LaunchError(Exception):
+    def __init__(self, result: Result) -> None:
+        super().__init__(result.reason)
+        self.result = result
+
+
+def host_failure(error: OSError | SpawnError) -> Result:
+    hints = {errno.EMFILE: "descriptors", errno.ENFILE: "descriptors", errno.EAGAIN: "processes"}
+    said = error.strerror if isinstance(error, OSError) else str(error)
+    reason = f"the worker cannot start jobs: {said}"
+    if hint := hints.get(error.errno or 0):
+        reason = f"the worker is out of {hint}: {said}"
+    return Result("host_failed", reason=reason, drain=reason)
+
+
+@dataclass(slots=True)
+class Streams:
+    """The descriptors that a process gets where it names no file."""
+
+    stdin: int
+    stdout: int
+    stderr: int
+    terminal: bool = False
+
+
+def working_folder(job: Assignment, account: Account) -> str:
+    return os.path.join(job.cwd or to_wire(account.home), job.chdir) if job.chdir else job.cwd or to_wire(account.home)
+
+
+class Launcher:
+    def __init__(self, host: Host, launch: Launch, account: Account, family: Family, port: int) -> None:
+        """Writes the attempt's files. Raises `Invalid` or `OSError`."""
+        self._host = host
+        self._job = job = launch.assignment
+        self._account = account
+        self._family = family
+        self._base = environment.login(account) if launch.env is None else environment.submitted(launch.env)
+        self._argv = _words(job.command)
+        self._folder = working_folder(job, account)
+        self._note = b""
+        self._opened: set[str] = set()
+        self.used_workspace = False
+        self.site = self._describe(port)
+        self._write_files(launch.script)
+
+    async def start_task(self, local_rank: int, streams: Streams) -> Child:
+        job, rank = self._job, self._job.first_rank + local_rank
+        task = Task(job, self._account, rank, local_rank, job.tasks, ranked=job.launch == "each")
+        plan = self._plan(self._argv, environment.of_task(self._base, task, self.site), task, streams)
+        if mpi.wraps(job, self._argv):
+            # A Python environment that has its own MPI need not be on PATH.
+            beside = [os.path.dirname(self._argv[0]) + b"/mpiexec"] if self._argv[0].startswith(b"/") else []
+            plan.argv = mpi.launcher_command(job)
+            plan.programs = [*on_path(b"mpiexec", plan.env), *on_path(b"mpirun", plan.env), *beside]
+        if job.stdin:
+            plan.stdin = to_bytes(expand(job.stdin, job, rank))
+        if job.stdout:
+            plan.stdout = plan.stderr = self._task_file(job.stdout, rank)
+        if job.stderr and job.stderr != job.stdout:
+            plan.stderr = self._task_file(job.stderr, rank)
+        return await self._spawn(plan, self._family.bell, announce=local_rank == 0)
+
+    async def start_step(self, name: str, spec: StepSpec, streams: Streams, bell: Bell) -> Child:
+        job, ranked = self._job, spec.rank is not None
+        rank = job.first_rank if spec.rank is None else spec.rank
+        task = Task(job, self._account, rank, spec.local_rank, spec.size or job.tasks, ranked, name)
+        base = self._base if spec.env is None else environment.encoded(spec.env)
+        env = environment.of_task(base, task, self.site) | environment.encoded(spec.extra_env)
+        plan = self._plan(_words(spec.command), env, task, streams)
+        if spec.stdout:
+            plan.stdout = plan.stderr = _step_file(spec.stdout, spec, task)
+        if spec.stderr and spec.stderr != spec.stdout:
+            plan.stderr = _step_file(spec.stderr, spec, task)
+        return await self._spawn(plan, bell, first_choice=spec.cwd)
+
+    def _describe(self, port: int) -> environment.Site:
+        job, settings, workspace = self._job, self._host.settings, self._host.workspace
+        defaults = {"MASTER_ADDR": job.address or job.peers[0].host, "MASTER_PORT": str(port)}
+        site = environment.Site({MARKER: self._family.marker}, defaults)
+        if settings.socket:
+            site.fixed["HASCHED_SOCKET"] = settings.socket
+        if job.share.gpus or settings.gpus:
+            # NVML numbers cards by bus, and CUDA only when told to.
+            site.fixed |= {"CUDA_VISIBLE_DEVICES": cards(job), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        if _INSTALLED_IN not in self._base.get(b"PATH", b"").split(b":"):
+            site.path = to_wire(str(workspace.commands))
+        if mpi.applies(job):
+            folder = to_wire(str(workspace.job_folder(job)))
+            site.fixed |= mpi.path_variables(folder, to_wire(str(workspace.agent)))
+            site.fixed |= {"HASCHED_JOB_DIR": folder, "HASCHED_HOSTFILE": f"{folder}/hosts"}
+            site.fixed |= {"LSB_DJOB_HOSTFILE": f"{folder}/hosts"} if job.flavor == "lsf" else {}
+            site.defaults |= mpi.DEFAULTS
+            if self._account.uid == 0:
+                site.defaults |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        return site
+
+    def _write_files(self, script: str | None) -> None:
+        job, workspace = self._job, self._host.workspace
+        files = mpi.host_files(job) if mpi.applies(job) else {}
+        if script is not None:
+            name = os.fsdecode(os.path.basename(self._argv[0])[-200:])
+            name = "script" if name in ("", ".", "..", "-", "task", *files) else name
+            files[name] = text = to_bytes(script.removeprefix("\ufeff"))
+            self._argv = [*_interpreter(text), os.fsencode(workspace.job_folder(job) / name), *self._argv[1:]]
+        if mpi.wraps(job, self._argv):
+            files["task"] = mpi.task_script(self._argv)
+        if files:
+            self.used_workspace = True
+            try:
+                workspace.put(job, self._account, files)
+            except OSError:
+                workspace.clear(job)
+                raise
+
+    def _plan(self, argv: list[bytes], env: environment.Env, task: Task, streams: Streams) -> Plan:
+        cores, tasks = self._job.share.cores, self._job.share.tasks
+        if task.ranked and len(cores) >= tasks:
+            place = task.local_rank % tasks
+            cores = cores[place * len(cores) // tasks : (place + 1) * len(cores) // tasks]
+        return Plan(
+            argv,
+            env,
+            b"",
+            streams.stdin,
+            streams.stdout,
+            streams.stderr,
+            self._account,
+            umask=self._job.umask,
+            cores=self._host.real_cores(cores) if cores else (),
+            terminal=streams.terminal,
+        )
+
+    def _task_file(self, pattern: str, rank: int) -> OutputFile:
+        """Of the tasks that share a file, only the first empties it. Rank 0 starts before all others, on any host."""
+        job = self._job
+        path = expand(pattern, job, rank)
+        first = path not in self._opened and (rank == 0 or path != expand(pattern, job, 0, host_rank=0))
+        self._opened.add(path)
+        return OutputFile(to_bytes(path), truncate=first and not job.append and job.attempt == 1)
+
+    async def _spawn(self, plan: Plan, bell: Bell, announce: bool = False, first_choice: str = "") -> Child:
+        """Tries the folder asked for, then the job's, then a scratch folder."""
+        if any(b"\0" in path for path in _paths(plan)) or "\0" in first_choice + self._folder:
+            raise Invalid("a file or folder name holds a zero byte")
+        while True:
+            folder = first_choice or self._folder
+            plan.folder = plan.env[b"PWD"] = to_bytes(folder)
+            if self._job.launch == "mpi":
+                plan.env[b"HASCHED_WORK_DIR"] = plan.folder
+            plan.note = self._note if announce else b""
+            try:
+                return await self._host.spawner.spawn(plan, self._family, bell.ring)
+            except SpawnError as error:
+                scratch = to_wire(str(self._host.workspace.scratch_folder(self._job)))
+                if error.stage != "folder" or (not first_choice and (self._job.chdir or folder == scratch)):
+                    raise LaunchError(_explain(error, plan)) from None
+                if not first_choice:
+                    self._move_to_scratch(scratch, error)
+                first_choice = ""
+
+    def _move_to_scratch(self, scratch: str, error: SpawnError) -> None:
+        self.used_workspace = True
+        self._host.workspace.make_scratch(self._job, self._account)
+        self._folder = scratch
+        if self._job.cwd:
+            host = self._job.share.host
+            self._note = to_bytes(
+                f"hasched: cannot enter {self._job.cwd} on {host} ({error}); running in scratch folder {scratch}\n"
+            )
+
+
+def _words(command: tuple[str, ...]) -> list[bytes]:
+    if any("\0" in word for word in command):
+        raise Invalid("the command holds a zero byte, which no process can be given")
+    if not command[0]:
+        raise Invalid("the command's first word is empty")
+    return [to_bytes(word) for word in command]
+
+
+def _interpreter(script: bytes) -> list[bytes]:
+    """As the kernel reads the first line. Doing it here works on a file system that is mounted `noexec`."""
+    words = script.partition(b"\n")[0][2:].strip().split(None, 1) if script.startswith(b"#!") else []
+    if any(b"\0" in word for word in words):
+        raise Invalid("the script's first line holds a zero byte")
+    return words or [DEFAULT_SHELL]
+
+
+def _step_file(pattern: str, spec: StepSpec, task: Task) -> OutputFile:
+    """A step's tasks start in no order, so a file that they share is never emptied."""
+    path = expand(pattern, task.job, task.rank, step=task.step)
+    alone = not task.ranked or task.size == 1 or path != expand(pattern, task.job, task.rank + 1, step=task.step)
+    return OutputFile(to_bytes(path), truncate=alone and not spec.append)
+
+
+def _paths(plan: Plan) -> list[bytes]:
+    files = [each.path for each in (plan.stdout, plan.stderr) if isinstance(each, OutputFile)]
+    return [*files, plan.stdin] if isinstance(plan.stdin, bytes) else files
+
+
+def _explain(error: SpawnError, plan: Plan) -> Result:
+    def shown(path: object) -> str:
+        return to_wire(os.fsdecode(path if isinstance(path, bytes) else getattr(path, "path", b"")))[:1000]
+
+    if error.host_at_fault:
+        return host_failure(error)
+    if error.stage == "command":
+        missing = error.errno == errno.ENOENT
+        said = "command not found" if missing and b"/" not in plan.argv[0] else str(error)
+        return Result("launch_failed", 127 if missing else 126, reason=f"cannot run {shown(plan.argv[0])}: {said}")
+    what = {
+        "folder": f"enter the folder {shown(plan.folder)}",
+        "stdin": f"read the input file {shown(plan.stdin)}",
+        "stdout": f"write the output file {shown(plan.stdout)}",
+        "stderr": f"write the error file {shown(plan.stderr)}",
+    }
+    return Result("launch_failed", reason=f"cannot {what[error.stage]}: {error}")

@@ -1,0 +1,91 @@
+"""What makes MPI start its ranks through the workers instead of ssh: host files, variables, and two small scripts.
+
+MPI calls the agent like rsh, and the agent runs the words as a step on that host. Under `--launch mpi` each rank then
+goes through a script that its own host wrote, because the command's script and folder differ from host to host.
+"""
+
+import shlex
+from collections.abc import Sequence
+
+from hasched.model.launch import Assignment
+
+LAUNCHERS = (b"mpiexec", b"mpirun", b"mpiexec.hydra", b"orterun", b"prterun")
+
+AGENT_SCRIPT = """#!/bin/sh
+# Called like rsh: HOST WORDS...
+while [ "${1#-}" != "$1" ]; do shift; done
+host=$1
+shift
+exec "${0%/*}/hasched" exec --host "$host" -- /bin/sh -c "$*"
+"""
+
+_TASK_SCRIPT = """HASCHED_RANK=${PMI_RANK:-${OMPI_COMM_WORLD_RANK:-${PMIX_RANK:-0}}}
+HASCHED_LOCAL_RANK=${MPI_LOCALRANKID:-${OMPI_COMM_WORLD_LOCAL_RANK:-0}}
+export HASCHED_RANK HASCHED_LOCAL_RANK
+unset HASCHED_STEP
+cd "$HASCHED_WORK_DIR" || exit
+"""
+
+_PATHS = {
+    "HYDRA_LAUNCHER_EXEC": "{agent}",
+    "HYDRA_HOST_FILE": "{folder}/hosts.hydra",
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC": "{agent}",
+    "I_MPI_HYDRA_HOST_FILE": "{folder}/hosts.hydra",
+    "OMPI_MCA_plm_rsh_agent": "{agent}",
+    "OMPI_MCA_orte_default_hostfile": "{folder}/hosts.slots",
+    "PRTE_MCA_plm_ssh_agent": "{agent}",
+    "PRTE_MCA_prte_default_hostfile": "{folder}/hosts.slots",
+}
+
+DEFAULTS = {
+    "HYDRA_LAUNCHER": "rsh",
+    # The next three, and `ras` below, keep MPI from looking for the Slurm or LSF that the variables suggest.
+    "HYDRA_RMK": "user",
+    "OMPI_MCA_plm": "rsh",
+    "PRTE_MCA_plm": "ssh",
+    # Hydra would otherwise give every rank the first host's variables, its cards among them.
+    "HYDRA_ENV": "none",
+    "I_MPI_HYDRA_BOOTSTRAP": "rsh",
+    "OMPI_MCA_ras": "^slurm,lsf",
+    "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
+    "OMPI_MCA_orte_keep_fqdn_hostnames": "1",
+    # Open MPI binds from the first core up, whichever jobs share the host.
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_ras": "^slurm,lsf",
+    "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
+    "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+LAUNCHER_VARIABLES = (*_PATHS, *DEFAULTS)
+
+
+def applies(job: Assignment) -> bool:
+    return job.launch == "mpi" or job.tasks > 1
+
+
+def host_files(job: Assignment) -> dict[str, bytes]:
+    return {
+        "hosts": "".join(f"{peer.host}\n" * peer.tasks for peer in job.peers).encode(),
+        "hosts.hydra": "".join(f"{peer.host}:{peer.tasks}\n" for peer in job.peers).encode(),
+        "hosts.slots": "".join(f"{peer.host} slots={peer.tasks}\n" for peer in job.peers).encode(),
+    }
+
+
+def path_variables(folder: str, agent: str) -> dict[str, str]:
+    return {name: value.format(folder=folder, agent=agent) for name, value in _PATHS.items()}
+
+
+def wraps(job: Assignment, argv: Sequence[bytes]) -> bool:
+    """A command that is itself a launcher runs as it is."""
+    return job.launch == "mpi" and argv[0].rpartition(b"/")[2] not in LAUNCHERS
+
+
+def task_script(argv: Sequence[bytes]) -> bytes:
+    words = shlex.join(word.decode("latin-1") for word in argv)
+    return f"{_TASK_SCRIPT}exec {words}\n".encode("latin-1")
+
+
+def launcher_command(job: Assignment) -> list[bytes]:
+    task = b'exec /bin/sh "$HASCHED_JOB_DIR/task"'
+    return [b"mpiexec", b"-n", b"%d" % job.tasks, b"-wdir", b"/", b"/bin/sh", b"-c", task]

@@ -1,0 +1,111 @@
+"""Facts about single processes, from /proc. A process may vanish at any point, which reads as nothing."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+TICKS = os.sysconf("SC_CLK_TCK")
+PAGE = os.sysconf("SC_PAGE_SIZE")
+MARKER = "HASCHED_ATTEMPT_ID"
+
+_HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
+_spares: list[int] = []
+
+
+class Stat(NamedTuple):
+    pid: int
+    state: str
+    parent: int
+    session: int
+    cpu_seconds: float
+    """With that of the children which it has reaped."""
+    started: float
+    """On the boot-time clock, rounded down to a tick."""
+    resident: int
+
+
+def keep_spares() -> None:
+    """Holds a few descriptors, to be given up so that a keeper that has run out can still find and kill processes."""
+    with contextlib.suppress(OSError):
+        while len(_spares) < 8:
+            _spares.append(os.open(os.devnull, os.O_RDONLY))
+
+
+def _attempt(action: Callable[[str], T], path: str) -> T | None:
+    try:
+        return action(path)
+    except OSError as error:
+        if error.errno != errno.EMFILE or not _spares:
+            return None
+    os.close(_spares.pop())
+    try:
+        return _attempt(action, path)
+    finally:
+        keep_spares()
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def read(path: str) -> bytes:
+    return _attempt(_read, path) or b""
+
+
+def threads(pid: int) -> list[str]:
+    return _attempt(os.listdir, f"/proc/{pid}/task") or []
+
+
+def stat(pid: int) -> Stat | None:
+    # The command's name comes in brackets and may hold anything, brackets too.
+    words = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not words:
+        return None
+    cpu = sum(map(int, words[11:15])) / TICKS
+    return Stat(
+        pid, words[0].decode(), int(words[1]), int(words[3]), cpu, int(words[19]) / TICKS, int(words[21]) * PAGE
+    )
+
+
+def everything() -> Iterator[Stat]:
+    return filter(None, (stat(int(name)) for name in _attempt(os.listdir, "/proc") or () if name.isdigit()))
+
+
+def children(pid: int, thread: int | None = None) -> list[int]:
+    """Those of one thread, or of all."""
+    if not _HAS_CHILDREN_FILES:
+        return [each.pid for each in everything() if each.parent == pid] if thread in (None, pid) else []
+    parents = threads(pid) if thread is None else [str(thread)]
+    return [int(child) for each in parents for child in read(f"/proc/{pid}/task/{each}/children").split()]
+
+
+def marker(pid: int) -> str:
+    prefix = f"\0{MARKER}=".encode()
+    return (b"\0" + read(f"/proc/{pid}/environ")).partition(prefix)[2].partition(b"\0")[0].decode(errors="replace")
+
+
+def real_uid(pid: int) -> int | None:
+    words = read(f"/proc/{pid}/status").partition(b"\nUid:")[2].split(maxsplit=1)
+    return int(words[0]) if words else None
+
+
+def cgroup(pid: int | str) -> str:
+    """The process's place in the version 2 hierarchy."""
+    return os.fsdecode((b"\n" + read(f"/proc/{pid}/cgroup")).partition(b"\n0::")[2].partition(b"\n")[0])
+
+
+def own_memory(pid: int) -> int:
+    """Bytes that the kernel cannot drop, with shared pages split between their users. Slow for a large process."""
+    sizes = {
+        words[0]: int(words[1]) << 10
+        for words in map(bytes.split, read(f"/proc/{pid}/smaps_rollup").splitlines()[1:])
+        if len(words) == 3
+    }
+    if b"Pss_Anon:" in sizes:
+        return sizes[b"Pss_Anon:"] + sizes.get(b"Pss_Shmem:", 0)
+    return sizes.get(b"Pss:") or (found.resident if (found := stat(pid)) else 0)

@@ -1,0 +1,228 @@
+"""Answers to what clients ask of an attempt: its output, and its steps. A request may wait; none holds up another."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import stat
+import time
+from typing import Literal
+
+import msgspec
+
+from hasched.model.errors import Invalid
+from hasched.model.launch import (
+    MAIN_STEP,
+    Assignment,
+    ControlStep,
+    Failure,
+    Key,
+    Output,
+    ReadOutput,
+    ReadStep,
+    Reply,
+    Request,
+    StartStep,
+    WriteStep,
+)
+from hasched.model.text import to_bytes, to_wire
+from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.families import send
+from hasched.worker.keeper.host import Host
+from hasched.worker.keeper.launcher import working_folder
+from hasched.worker.keeper.machine import Machine
+from hasched.worker.keeper.patterns import expand
+from hasched.worker.keeper.run import Run
+from hasched.worker.keeper.spawn import become_user, read_to_end
+from hasched.worker.keeper.spool import stream_name
+from hasched.worker.keeper.steps import Step, signal_number
+from hasched.worker.keeper.waiting import Bell
+
+MAX_LIVE_STEPS = 1024
+MAX_STEPS = 40_000
+"""Of one attempt, over its life: the ids of those that have ended are kept, so that none starts twice."""
+STEPS_KEPT_FOR = 900.0
+"""An ended step's output waits this long for its reader, who retries for less."""
+MAX_UNREAD = 256 << 20
+MAX_ENDED_RUNS = 1000
+MAX_FILE_READERS = 128
+FILE_PATIENCE = 10.0
+FILE_POLL = 0.2
+
+_file_reply: msgspec.msgpack.Decoder[Output | Failure] = msgspec.msgpack.Decoder(Output | Failure)
+
+
+class Requests:
+    def __init__(self, host: Host, machine: Machine, runs: dict[Key, Run], bell: Bell) -> None:
+        """`bell` rings when an attempt comes or goes."""
+        self._host = host
+        self._machine = machine
+        self._runs = runs
+        self._bell = bell
+        self._ended: dict[Key, tuple[float, Run]] = {}
+        self._file_readers = 0
+
+    def retire(self, run: Run) -> None:
+        """Keeps an ended attempt's steps for their readers."""
+        if run.steps:
+            self._ended[run.job.key] = time.monotonic(), run
+            if len(self._ended) > MAX_ENDED_RUNS:
+                del self._ended[next(iter(self._ended))]
+
+    def expire(self) -> None:
+        before = time.monotonic() - STEPS_KEPT_FOR
+        self._ended = {key: kept for key, kept in self._ended.items() if kept[0] > before}
+        runs = [*self._runs.values(), *(run for _, run in self._ended.values())]
+        unread = [step for run in runs for step in run.steps.values() if step.ended_at is not None and step.unread]
+        total = 0
+        for step in sorted(unread, key=lambda step: -(step.ended_at or 0)):
+            total += step.unread
+            if total > MAX_UNREAD or (step.ended_at or 0) < before:
+                step.discard()
+
+    async def answer(self, request: Request) -> Reply:
+        key = request.job, request.attempt
+        # A client may hear that the job runs before this host does.
+        patience = 5.0 if isinstance(request, StartStep | ControlStep) else request.wait
+        began = time.monotonic()
+        await self._bell.within(patience, lambda: key in self._runs or self._machine.standing(key) == "ended")
+        run = self._runs.get(key) or (self._ended[key][1] if key in self._ended else None)
+        if run and run.job.epoch != self._machine.ledger.epoch:
+            run = None
+        if run and request.user and request.user != run.job.user:
+            return Failure("forbidden", f"job {request.job} belongs to {run.job.user}")
+        try:
+            if isinstance(request, ReadOutput):
+                wait = max(0.0, request.wait - (time.monotonic() - began))
+                return await self._output(msgspec.structs.replace(request, wait=wait), self._runs.get(key))
+            if run:
+                return await self._step(request, run)
+        except OSError as error:
+            return Failure("unavailable", f"the worker cannot answer now: {error.strerror}")
+        if self._machine.standing(key) == "ended":
+            return Failure("not_found", f"job {request.job} has ended on {self._machine.host}")
+        return Failure("unavailable", f"job {request.job} has not started on {self._machine.host} yet")
+
+    async def _step(self, request: StartStep | ReadStep | WriteStep | ControlStep, run: Run) -> Reply:
+        if isinstance(request, StartStep):
+            await run.bell.within(5.0, lambda: run.ready or run.ending)
+            started = run.steps.get(request.step) or self._start_step(request, run)
+            return started.state() if isinstance(started, Step) else started
+        if (step := run.steps.get(request.step)) is None:
+            return Failure("not_found", f"job {request.job} has no step {request.step} on {self._machine.host}")
+        if isinstance(request, ReadStep):
+            return await step.read(request)
+        if isinstance(request, WriteStep):
+            return await step.write(request)
+        if request.signal and signal_number(request.signal) is None:
+            return Failure("invalid", f"{request.signal!r} is not a signal")
+        return step.control(request)
+
+    def _start_step(self, request: StartStep, run: Run) -> Step | Failure:
+        if request.step == MAIN_STEP:
+            return Failure("invalid", f"the step id {MAIN_STEP!r} is taken by the job's own command; choose another")
+        if run.ending:
+            return Failure("conflict", f"job {request.job} is ending on {self._machine.host}")
+        if not run.ready:
+            return Failure("unavailable", f"job {request.job} has not started on {self._machine.host} yet")
+        if run.paused:
+            return Failure("conflict", f"job {request.job} is suspended; resume it first")
+        if len(run.steps) >= MAX_STEPS or run.live_steps >= MAX_LIVE_STEPS:
+            return Failure(
+                "too_many", f"a job may have {MAX_LIVE_STEPS} steps at once on a host, and {MAX_STEPS} in all"
+            )
+        return run.start_step(request.step, request.spec)
+
+    async def _output(self, request: ReadOutput, run: Run | None) -> Output | Failure:
+        key, spool = (request.job, request.attempt), self._host.spool
+        job = request.named or (run.job if run else None)
+        if job and (job.stdout or (job.stderr and request.stream == "stderr")):
+            return await self._named(request, job, run)
+        name = stream_name(self._machine.ledger.epoch, *key, request.stream)
+        if run:
+            if request.hold and request.offset >= 0:
+                run.output[request.stream].hold(request.offset)
+                run.resume_output()
+            await run.bell.within(
+                request.wait, lambda: spool.size(name) > max(request.offset, 0) or key not in self._runs
+            )
+        output = spool.read(name, request.offset, request.limit)
+        standing = self._machine.standing(key)
+        over = standing == "ended" or (standing == "unknown" and output.size > 0)
+        return msgspec.structs.replace(output, ended=over and output.offset + len(output.data) >= output.size)
+
+    async def _named(self, request: ReadOutput, job: Assignment, run: Run | None) -> Output | Failure:
+        if request.stream == "stderr" and job.stderr in ("", job.stdout):
+            # It went into the file of standard output, and is read there.
+            return Output(ended=True)
+        try:
+            account = await self._host.accounts.of(job.user, self._host.settings.allow_root)
+        except Invalid as error:
+            return Failure("forbidden", str(error))
+        rank = job.first_rank if request.rank is None else request.rank
+        name = expand(job.stdout if request.stream == "stdout" else job.stderr, job, rank)
+        scratch = self._host.workspace.scratch_folder(job)
+        path = os.path.join(to_wire(str(scratch)) if scratch.exists() else working_folder(job, account), name)
+        if run and not await run.bell.within(request.wait, lambda: run.started or run.ending):
+            return Output(offset=max(request.offset, 0), path=path)
+        if not run and self._machine.standing(job.key) == "live":
+            # What the file holds until the job has opened it is from an earlier job.
+            return Output(offset=max(request.offset, 0), path=path)
+        reply = await self._read_file(path, account, request, run)
+        if isinstance(reply, Output) and not run and reply.offset + len(reply.data) >= reply.size:
+            return msgspec.structs.replace(reply, ended=True)
+        return reply
+
+    async def _read_file(self, path: str, account: Account, request: ReadOutput, run: Run | None) -> Output | Failure:
+        """In a child that is the job's user, and that watches the file for as long as the job may add to it."""
+        if self._file_readers >= MAX_FILE_READERS:
+            return Failure("unavailable", "too many output files are being read on this host")
+        wait = request.wait if run else 0.0
+
+        def work(pipe: int) -> None:
+            become_user(account)
+            reply = _watch_file(path, request, wait)
+            with open(pipe, "wb") as file:
+                file.write(msgspec.msgpack.encode(reply))
+
+        def reaped() -> None:
+            self._file_readers -= 1
+
+        child, pipe = self._host.spawner.fork(work, (), None, reaped)
+        self._file_readers += 1
+        reading, bell = asyncio.create_task(read_to_end(pipe)), run.bell if run else Bell()
+        reading.add_done_callback(lambda _: bell.ring())
+        try:
+            await bell.within(wait + FILE_PATIENCE, lambda: reading.done() or (run and run.job.key not in self._runs))
+        finally:
+            if not reading.done() and child.status is None:
+                send([child.pid], signal.SIGKILL)
+        if reading.done():
+            with contextlib.suppress(msgspec.DecodeError):
+                return _file_reply.decode(reading.result())
+        elif run and run.job.key not in self._runs:
+            return await self._read_file(path, account, request, None)
+        return Failure("unavailable", f"reading {path} on {self._machine.host} takes too long")
+
+
+def _watch_file(path: str, request: ReadOutput, wait: float) -> Output | Failure:
+    deadline = time.monotonic() + wait
+    while True:
+        reply = _read_part(path, request)
+        if isinstance(reply, Failure) or reply.data or time.monotonic() >= deadline:
+            return reply
+        time.sleep(FILE_POLL)
+
+
+def _read_part(path: str, request: ReadOutput) -> Output | Failure:
+    try:
+        # Opening anything else may have effects, or wait for good.
+        if not stat.S_ISREG(os.stat(to_bytes(path)).st_mode):
+            return Output(offset=max(request.offset, 0), path=path)
+        with open(to_bytes(path), "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            offset = min(request.offset, size) if request.offset >= 0 else max(0, size + request.offset)
+            return Output(os.pread(file.fileno(), min(request.limit, size - offset), offset), offset, size, path=path)
+    except (OSError, ValueError) as error:
+        code: Literal["forbidden", "not_found"] = "forbidden" if isinstance(error, PermissionError) else "not_found"
+        return Failure(code, f"cannot read {path}: {getattr(error, 'strerror', error)}")

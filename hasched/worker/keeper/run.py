@@ -1,0 +1,350 @@
+"""One attempt on this host, from its prolog to its epilog. The machine decides when it is signalled and stopped."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from hasched.model.errors import Invalid
+from hasched.model.launch import MAIN_STEP, StepSpec, Stream
+from hasched.model.units import format_size
+from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.families import Family, send
+from hasched.worker.keeper.flavors import cards
+from hasched.worker.keeper.host import Host, likeliest_port
+from hasched.worker.keeper.launcher import Launcher, LaunchError, Streams, host_failure
+from hasched.worker.keeper.machine import Launch, Machine, Result, Target
+from hasched.worker.keeper.pipes import Tap
+from hasched.worker.keeper.protocol import boot_time
+from hasched.worker.keeper.spawn import Child
+from hasched.worker.keeper.spool import Spooled, stream_name
+from hasched.worker.keeper.steps import Step, signal_number
+from hasched.worker.keeper.waiting import Bell
+
+log = logging.getLogger(__name__)
+
+STRAGGLERS = 1.0
+"""How long a step's output is still read after its process has ended, while something else holds the pipe."""
+UNKILLABLE_AFTER = 60.0
+
+
+class Run:
+    def __init__(self, host: Host, machine: Machine, launch: Launch, changed: Callable[[], None]) -> None:
+        """`changed` is called after each input to the machine."""
+        self.job = job = launch.assignment
+        self.bell = Bell()
+        self.family = Family(job.key, f"{job.epoch}.{job.job}.{job.attempt}.{host.token}", -1, boot_time(), self.bell)
+        self.steps: dict[str, Step] = {MAIN_STEP: Step()} if job.interactive and job.host_rank == 0 else {}
+        self.output: dict[Stream, Spooled] = {
+            stream: Spooled(host.spool, stream_name(job.epoch, *job.key, stream)) for stream in ("stdout", "stderr")
+        }
+        self.ready = False
+        """Steps may start, unless it is ending."""
+        self.started = False
+        self.ending = False
+        self.paused = False
+        self._host = host
+        self._machine = machine
+        self._launch = launch
+        self._changed = changed
+        self._launcher: Launcher | None = None
+        self._account = host.accounts.own
+        self._tasks: list[Child] = []
+        self._taps: list[Tap] = []
+        self._stepping: set[asyncio.Task[None]] = set()
+        self._port = 0
+        self._halt: int | None = None
+        self._killed_at: float | None = None
+
+    @property
+    def live_steps(self) -> int:
+        return len(self._stepping)
+
+    async def carry_out(self) -> Result:
+        result, prepared = Result(), False
+        try:
+            self._account = await self._host.accounts.of(self.job.user, self._host.settings.allow_root)
+            if self._host.unhealthy and (failure := await self._host.check_health()):
+                return self.conclude(Result("host_failed", reason=failure, drain=failure))
+            prepared = True
+            if failure := await self._hook("prolog", self._host.settings.prolog):
+                result = Result("host_failed", reason=failure, drain=failure)
+            elif not self.ending:
+                result = await self._execute()
+        except (Invalid, OSError) as error:
+            result = _failure(error)
+        self.conclude(result)
+        if prepared:
+            outcome = {"HASCHED_EXIT_CODE": "" if result.exit_code is None else str(result.exit_code)}
+            result.drain = await self._hook("epilog", self._host.settings.epilog, outcome) or result.drain
+        return result
+
+    def send(self, name: str, to: Target) -> None:
+        if (number := signal_number(name)) is None:
+            log.warning("job %d: this host has no signal %s", self.job.job, name)
+        elif to == "main":
+            send((task.pid for task in self._tasks if task.status is None), number)
+        elif to == "steps":
+            for step_name, step in self.steps.items():
+                if step_name != MAIN_STEP:
+                    step.signal(number)
+        else:
+            self._signal_all(number)
+
+    def halt(self, name: str) -> None:
+        self.ending, self._halt = True, signal_number(name) or signal.SIGTERM
+        self.bell.ring()
+        if self._halt == signal.SIGKILL:
+            self._kill()
+        else:
+            self._signal_all(self._halt)
+            # A process that somebody has stopped could not act on the signal.
+            self._signal_all(signal.SIGCONT)
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        self._signal_all(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def start_step(self, name: str, spec: StepSpec) -> Step:
+        step = self.steps[name] = Step()
+        step.resize(spec.rows, spec.columns)
+        task = asyncio.create_task(self._run_step(name, spec, step))
+        self._stepping.add(task)
+        task.add_done_callback(self._stepping.discard)
+        task.add_done_callback(lambda _: self.bell.ring())
+        return step
+
+    def resume_output(self) -> None:
+        for tap in self._taps:
+            tap.resume()
+
+    def tend(self) -> str:
+        """Called every second. Returns why the host is unfit, if this attempt shows that it is."""
+        self.resume_output()
+        for step in self.steps.values():
+            if step.taps and step.ended_at is not None:
+                step.close_taps(only_finished=True)
+            for tap in step.taps:
+                tap.resume()
+        self.bell.ring()
+        if self._killed_at is None or not (self.family.roots or self._launcher):
+            return ""
+        self._kill()
+        stuck = time.monotonic() - self._killed_at > UNKILLABLE_AFTER
+        return f"processes of job {self.job.job} cannot be killed: {sorted(self.family.roots)[:8]}" if stuck else ""
+
+    def over_memory(self) -> Result:
+        return Result("memory", reason=f"it used more than its memory limit of {format_size(self.job.share.mem_mb)}")
+
+    async def _hook(self, kind: str, argv: tuple[str, ...], more: dict[str, str] | None = None) -> str:
+        if not argv:
+            return ""
+        job = self.job
+        variables = hook_variables(job.share.host, job.job, job.attempt, job.user)
+        variables |= {"HASCHED_JOB_QUEUE": job.queue, "HASCHED_GPUS": cards(job), **(more or {})}
+        timeout = self._host.settings.script_timeout
+        return await self._host.hooks.run(
+            kind, argv, variables, timeout, self.bell, lambda: kind == "prolog" and self.ending
+        )
+
+    def conclude(self, result: Result) -> Result:
+        self.ending = True
+        self._machine.over(self.job.key, boot_time())
+        if main := self.steps.get(MAIN_STEP):
+            main.finish(result.exit_code, result.signal, result.reason)
+        for step in self.steps.values():
+            step.close_taps()
+        return result
+
+    async def _execute(self) -> Result:
+        self._machine.began(self.job.key, boot_time())
+        self._changed()
+        self.family.uid = self._account.uid
+        self._host.tracker.add(self.family)
+        try:
+            await self._start()
+            await self._wait()
+            result = self._result()
+        except (LaunchError, Invalid, OSError) as error:
+            result = _failure(error)
+            if self._tasks and result.outcome == "host_failed":
+                # Some of its tasks have run, so it may not be requeued as if none had.
+                result.outcome = "launch_failed"
+        self.ending = True
+        self._machine.over(self.job.key, boot_time())
+        await self._clean_up()
+        return self._measured(result)
+
+    async def _start(self) -> None:
+        job, host = self.job, self._host
+        if job.host_rank == 0:
+            port = self._port = host.take_port(job)
+        else:
+            port = max(self._machine.wanted(job.key).port, 0) or likeliest_port(job)
+        if host.hierarchy:
+            name, cores = f"{job.epoch}.{job.job}.{job.attempt}", host.real_cores(job.share.cores)
+            self.family.cgroup = host.hierarchy.create(name, job.share.mem_mb, job.share.cpus, cores)
+        self._launcher = Launcher(host, self._launch, self._account, self.family, port)
+        self.ready = True
+        if count := job.share.tasks if job.launch == "each" else int(job.host_rank == 0):
+            await self._start_tasks(self._launcher, count)
+        self.started = True
+        self._machine.started(job.key, port, boot_time())
+        self._changed()
+        self.bell.ring()
+
+    async def _start_tasks(self, launcher: Launcher, count: int) -> None:
+        with _closing() as opened:
+            streams = self._main_streams(opened)
+            for local_rank in range(count):
+                if self.ending:
+                    return
+                self._tasks.append(child := await launcher.start_task(local_rank, streams))
+                self._catch_up(child)
+                if local_rank == 0 and (main := self.steps.get(MAIN_STEP)):
+                    main.attach(child)
+                streams = Streams(self._host.nothing, streams.stdout, streams.stderr)
+
+    def _main_streams(self, opened: Callable[[int], int]) -> Streams:
+        job, output, nothing = self.job, self.output, self._host.nothing
+        if main := self.steps.get(MAIN_STEP):
+            if job.interactive == "pty":
+                terminal = opened(main.open_terminal(self._account, [output["stdout"]]))
+                return Streams(terminal, terminal, terminal, terminal=not job.stdin)
+            return Streams(
+                opened(main.open_input()),
+                opened(main.open_output(main.stdout, output["stdout"])),
+                opened(main.open_output(main.stderr, output["stderr"])),
+            )
+        stdout = nothing if job.stdout else opened(self._spooled_pipe("stdout"))
+        return Streams(nothing, stdout, nothing if job.stdout or job.stderr else opened(self._spooled_pipe("stderr")))
+
+    def _spooled_pipe(self, stream: Stream) -> int:
+        ours, theirs = os.pipe()
+        self._taps.append(Tap(ours, [self.output[stream]], self.bell))
+        return theirs
+
+    def _catch_up(self, child: Child) -> None:
+        """Gives a new process the order that came while it was being started."""
+        if child.status is None and (number := self._halt or (signal.SIGSTOP if self.paused else None)):
+            send([-child.pid], number)
+
+    async def _wait(self) -> None:
+        if self._tasks:
+            await self.bell.until(lambda: all(task.status is not None for task in self._tasks))
+        else:
+            await self.bell.until(lambda: self.ending)
+        if self.ending:
+            # A script dies of TERM at once, while the program that it started may need the grace to save its work.
+            await self.bell.until(lambda: self._killed_at is not None or self._is_empty())
+
+    def _result(self) -> Result:
+        task = next((task for task in self._tasks if task.status), self._tasks[0] if self._tasks else None)
+        return Result("exited", task.exit_code, task.signal) if task else Result("stopped")
+
+    async def _clean_up(self) -> None:
+        def nothing_is_left() -> bool:
+            self._kill()
+            return not (self.family.roots or self._stepping)
+
+        self._halt = signal.SIGKILL
+        await self.bell.until(nothing_is_left)
+        self._host.tracker.remove(self.family)
+        self._host.ports.discard(self._port)
+        for tap in self._taps:
+            tap.close()
+        if self._launcher and self._launcher.used_workspace:
+            self._host.workspace.clear(self.job)
+        self._launcher = None
+
+    def _measured(self, result: Result) -> Result:
+        family = self.family
+        if cgroup := family.cgroup:
+            family.cpu_seconds = max(family.cpu_seconds, cgroup.cpu_seconds())
+            if result.outcome != "launch_failed" and cgroup.ran_out_of_memory():
+                result.outcome, result.reason = "memory", self.over_memory().reason
+                family.note_memory(self.job.share.mem_mb << 20)
+            cgroup.remove()
+        result.peak_mem_mb, result.cpu_seconds = mebibytes(family.peak_memory), round(family.cpu_seconds, 3)
+        return result
+
+    def _is_empty(self) -> bool:
+        self._host.tracker.adopt()
+        return not self.family.roots
+
+    def _signal_all(self, number: int) -> None:
+        self._host.tracker.adopt()
+        if self.family.roots:
+            self.family.signal(number)
+
+    def _kill(self) -> None:
+        self._killed_at = self._killed_at or time.monotonic()
+        self._host.tracker.adopt()
+        self._host.tracker.release(self.family)
+        self._host.spawner.interrupt(self.family)
+        if self.family.roots:
+            self.family.signal(signal.SIGKILL)
+
+    async def _run_step(self, name: str, spec: StepSpec, step: Step) -> None:
+        try:
+            if self.ending or not self._launcher:
+                raise Invalid("the job is ending")
+            if self.job.host_rank and (port := self._machine.wanted(self.job.key).port) > 0:
+                self._launcher.site.defaults["MASTER_PORT"] = str(port)
+            with _closing() as opened:
+                streams = _step_streams(step, spec, self._account, self._host.nothing, opened)
+                child = await self._launcher.start_step(name, spec, streams, step.bell)
+        except (LaunchError, Invalid, OSError) as error:
+            failure = _failure(error)
+            step.finish(failure.exit_code or 126, reason=failure.reason)
+        else:
+            self._catch_up(child)
+            step.attach(child)
+            await step.bell.until(lambda: child.status is not None)
+            await step.bell.within(STRAGGLERS, lambda: all(tap.finished for tap in step.taps))
+            step.finish(child.exit_code, child.signal)
+        step.close_taps(only_finished=True)
+
+
+def hook_variables(host: str, job: int, attempt: int, user: str) -> dict[str, str]:
+    return {"HASCHED_HOST": host, "HASCHED_JOB_ID": str(job), "HASCHED_ATTEMPT": str(attempt), "HASCHED_JOB_USER": user}
+
+
+def mebibytes(size: int) -> int:
+    return -(-size >> 20)
+
+
+def _step_streams(step: Step, spec: StepSpec, account: Account, nothing: int, opened: Callable[[int], int]) -> Streams:
+    if spec.pty:
+        terminal = opened(step.open_terminal(account))
+        return Streams(terminal, terminal, terminal, terminal=True)
+    return Streams(
+        opened(step.open_input()) if spec.input else nothing,
+        nothing if spec.stdout else opened(step.open_output(step.stdout)),
+        nothing if spec.stdout or spec.stderr else opened(step.open_output(step.stderr)),
+    )
+
+
+def _failure(error: LaunchError | Invalid | OSError) -> Result:
+    if isinstance(error, LaunchError):
+        return error.result
+    return Result("launch_failed", reason=str(error)) if isinstance(error, Invalid) else host_failure(error)
+
+
+@contextlib.contextmanager
+def _closing() -> Iterator[Callable[[int], int]]:
+    """Gives a function that passes a descriptor through, and has it closed at the end."""
+    descriptors: list[int] = []
+
+    def opened(descriptor: int) -> int:
+        descriptors.append(descriptor)
+        return descriptor
+
+    try:
+        yield opened
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)

@@ -1,0 +1,147 @@
+"""A step: a process whose input and output a client carries, by byte offsets, so that any request can be repeated."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import struct
+import termios
+import time
+from collections.abc import Sequence
+
+from hasched.model.launch import MAX_CHUNK, ControlStep, ReadStep, StepOutput, StepState, WriteStep
+from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.families import send
+from hasched.worker.keeper.pipes import Feed, Sink, Tap, Window
+from hasched.worker.keeper.spawn import Child
+from hasched.worker.keeper.waiting import Bell
+
+
+def signal_number(name: str) -> int | None:
+    return signal.Signals.__members__.get(f"SIG{name}")
+
+
+class Step:
+    def __init__(self) -> None:
+        self.bell = Bell()
+        self.stdout = Window()
+        self.stderr = Window()
+        self.taps: list[Tap] = []
+        self.child: Child | None = None
+        self.ended_at: float | None = None
+        self._feed: Feed | None = None
+        self._terminal: Tap | None = None
+        self._size = 24, 80
+        self._last_signal = 0
+        self._early_signals: list[int] = []
+        self._ending = StepOutput()
+
+    @property
+    def unread(self) -> int:
+        return len(self.stdout.data) + len(self.stderr.data)
+
+    def open_terminal(self, account: Account, also: Sequence[Sink] = ()) -> int:
+        """Returns the process's end, which the caller closes. The same goes for the other two."""
+        ours, theirs = os.openpty()
+        self._terminal = Tap(ours, [self.stdout, *also], self.bell)
+        self.taps.append(self._terminal)
+        try:
+            if account.groups is not None:
+                os.fchown(theirs, account.uid, -1)
+            self._feed = Feed(os.dup(ours), True, self.bell)
+        except OSError:
+            os.close(theirs)
+            raise
+        self.resize(*self._size)
+        return theirs
+
+    def open_input(self) -> int:
+        theirs, ours = os.pipe()
+        self._feed = Feed(ours, False, self.bell)
+        return theirs
+
+    def open_output(self, *sinks: Sink) -> int:
+        ours, theirs = os.pipe()
+        self.taps.append(Tap(ours, sinks, self.bell))
+        return theirs
+
+    def attach(self, child: Child) -> None:
+        self.child = child
+        for number in self._early_signals:
+            self.signal(number)
+        self.bell.ring()
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._size = rows, columns
+        if self._terminal and self._terminal.descriptor >= 0:
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(self._terminal.descriptor, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+    def signal(self, number: int) -> None:
+        if self.child is None:
+            self._early_signals = [*self._early_signals[-7:], number]
+        elif self.child.status is None:
+            send([-self.child.pid], number)
+
+    def finish(self, exit_code: int | None, number: int | None = None, reason: str = "") -> None:
+        """What the step's daemons write from now on is read and dropped, so that they do not die of a broken pipe."""
+        if self.ended_at is not None:
+            return
+        for tap in self.taps:
+            tap.drain()
+            tap.sinks = ()
+            tap.resume()
+        if self._feed:
+            self._feed.close()
+        if self._terminal:
+            self._terminal.close()
+        self._ending = StepOutput(ended=True, exit_code=exit_code, signal=number, reason=reason)
+        self.ended_at = time.monotonic()
+        self.bell.ring()
+
+    def close_taps(self, only_finished: bool = False) -> None:
+        for tap in self.taps:
+            if tap.finished or not only_finished:
+                tap.close()
+        self.taps = [tap for tap in self.taps if tap.descriptor >= 0]
+
+    def discard(self) -> None:
+        self.stdout.drop_before(self.stdout.end)
+        self.stderr.drop_before(self.stderr.end)
+
+    def state(self) -> StepState:
+        if self._feed:
+            return StepState(self._feed.received, self._feed.closed)
+        return StepState(closed=self.child is not None or self.ended_at is not None)
+
+    async def read(self, request: ReadStep) -> StepOutput:
+        self.stdout.drop_before(request.stdout)
+        self.stderr.drop_before(request.stderr)
+        for tap in self.taps:
+            tap.resume()
+        await self.bell.within(request.wait, lambda: self.unread or self.ended_at is not None)
+        ending = self._ending if max(len(self.stdout.data), len(self.stderr.data)) <= MAX_CHUNK else StepOutput()
+        return StepOutput(
+            bytes(self.stdout.data[:MAX_CHUNK]),
+            bytes(self.stderr.data[:MAX_CHUNK]),
+            self.stdout.start,
+            self.stderr.start,
+            ending.ended,
+            ending.exit_code,
+            ending.signal,
+            ending.reason,
+        )
+
+    async def write(self, request: WriteStep) -> StepState:
+        await self.bell.within(request.wait, lambda: self.state().closed or (self._feed and self._feed.room > 0))
+        if self._feed:
+            self._feed.offer(request.offset, request.data, request.close)
+        return self.state()
+
+    def control(self, request: ControlStep) -> StepState:
+        if request.rows and request.columns:
+            self.resize(request.rows, request.columns)
+        if (number := signal_number(request.signal)) and (not request.number or request.number > self._last_signal):
+            self._last_signal = max(self._last_signal, request.number)
+            self.signal(number)
+        return self.state()

@@ -1,0 +1,91 @@
+"""Waiting without holding up the keeper's loop: for a condition, or for a blocking call in a thread."""
+
+import asyncio
+import contextlib
+import errno
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Bell:
+    """Whoever changes something rings; whoever waits looks again."""
+
+    def __init__(self) -> None:
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    def ring(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.add(waiter)
+            try:
+                await waiter
+            finally:
+                self._waiters.discard(waiter)
+
+    async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
+        if seconds > 0 and not condition():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self.until(condition)
+        return bool(condition())
+
+
+class Threads:
+    """A pool in which work starts at once or is refused.
+
+    The standard pool queues work behind a thread that hangs, and when the host is out of processes it raises yet
+    keeps the work for later, which could start a command twice.
+    """
+
+    def __init__(self, most: int, ready: int = 0) -> None:
+        """`ready` threads start now, so that work within that number is never refused."""
+        self._loop = asyncio.get_running_loop()
+        self._work: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]] = SimpleQueue()
+        self._unstarted = most
+        self._idle = 0
+        for _ in range(ready):
+            self._grow()
+
+    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """Raises `OSError`, with the work not done, where no thread is to be had."""
+        if not self._idle:
+            self._grow()
+        self._idle -= 1
+        future = self._loop.create_future()
+        self._work.put((work, future))
+        return future
+
+    def _grow(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            if self._unstarted:
+                threading.Thread(target=self._serve, daemon=True).start()
+                self._unstarted -= 1
+                self._idle += 1
+                return
+        raise OSError(errno.EAGAIN, "no thread is free")
+
+    def _serve(self) -> None:
+        while True:
+            work, future = self._work.get()
+            try:
+                self._loop.call_soon_threadsafe(self._finish, future, work(), None)
+            except Exception as error:
+                self._loop.call_soon_threadsafe(self._finish, future, None, error)
+
+    def _finish(self, future: asyncio.Future[Any], value: object, error: Exception | None) -> None:
+        self._idle += 1
+        if future.cancelled():
+            return
+        if error:
+            future.set_exception(error)
+        else:
+            future.set_result(value)

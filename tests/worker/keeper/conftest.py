@@ -1,0 +1,32 @@
+import os
+import signal
+import time
+
+import pytest
+
+from hasched.datadir import running_pid
+from hasched.worker.keeper.protocol import PID_FILE, Disown
+from tests.worker.keeper.harness import Bench
+
+
+@pytest.fixture(scope="session")
+def keeper_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keeper")
+    yield folder
+    if pid := running_pid(folder, PID_FILE):
+        os.kill(pid, signal.SIGTERM)
+        while running_pid(folder, PID_FILE):
+            time.sleep(0.01)
+
+
+@pytest.fixture
+async def keeper(keeper_folder):
+    """One keeper serves all the tests that do not end it. Each connects afresh, with the default settings."""
+    bench = Bench(keeper_folder)
+    await bench.connect()
+    yield bench
+    live = [held for held in (await bench.connect()).held if not held.exit]
+    bench.link.send(Disown(tuple(held.key for held in live)))
+    for held in live:
+        await bench.exit(held)
+    bench.disconnect()
