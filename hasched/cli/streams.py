@@ -48,6 +48,7 @@ TURN_SECONDS = 0.2
 MAX_PARTIAL_LINE = 64 << 10
 QUIET_START = 1.0
 """A job that starts within so many seconds is not said to wait."""
+LAST_WORD_SECONDS = 2.0
 LOST_STEP = 255
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -285,7 +286,7 @@ def exec_(argv: list[str]) -> int:
     parser = Parser(
         "exec",
         "Runs a command inside one of your running jobs, with its environment and limits, and exits with its code.",
-        "hasched exec --job 42 -- nvidia-smi\nhasched exec --job 42 --host w2 --pty\nhasched exec --host w2 -- hostname",
+        "hasched exec --job 42 -- nvidia-smi\nhasched exec --job 42 --pty\nhasched exec --host w2 -- hostname",
     )
     parser.add_argument("--job", type=job_id, metavar="ID", help="by default the job that this runs in")
     parser.add_argument("--host", default="", help="one of the job's hosts; by default this one, else its first")
@@ -344,11 +345,6 @@ def _run_step(step: Step, command: list[str], fields: Json, console: Console) ->
         started.wait()
         step.send_signal(name)
 
-    def kill_briefly() -> None:
-        sent = threading.Event()
-        in_background(lambda: (send("KILL"), sent.set()))  # type: ignore[func-returns-value]
-        sent.wait(2.0)
-
     def pass_on(number: signal.Signals) -> None:
         endings.append(number in _ENDING_SIGNALS)
         if sum(endings) > 1:
@@ -365,7 +361,7 @@ def _run_step(step: Step, command: list[str], fields: Json, console: Console) ->
         with kept_terminal():
             supervise(work, handlers | {signal.SIGWINCH: console.resized})
     except (KeyboardInterrupt, OSError):
-        kill_briefly()
+        in_background(lambda: send("KILL")).join(LAST_WORD_SECONDS)
         raise
     if step.reason:
         remark(step.reason)

@@ -46,14 +46,16 @@ def remark(message: str) -> None:
         os.write(2, f"hasched: {printable(message)}{ending}".encode(errors="backslashreplace"))
 
 
-def in_background(work: Callable[[], object]) -> None:
+def in_background(work: Callable[[], object]) -> threading.Thread:
     """For a call whose failure the reader of the output meets too, and reports."""
 
     def quietly() -> None:
         with contextlib.suppress(ClientError, OSError):
             work()
 
-    threading.Thread(target=quietly, daemon=True).start()
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    return thread
 
 
 def supervise(work: Callable[[], T], handlers: Mapping[signal.Signals, Callable[[signal.Signals], None]]) -> T:

@@ -179,7 +179,10 @@ class Session:
         name = self.host.name
         if self._reports:
             await asyncio.wait(self._reports)
-        if not self._is_registered() or self._replica.state.workers[name].facts != facts:
+        known = self._replica.state.workers.get(name)
+        if known and (reason := _vanished(known.facts, facts)):
+            self._take_drain(reason)
+        if not (known and self._is_registered() and known.facts == facts):
             registered = self._propose(Register(name, facts, self._journal, self._boot))
             if self._drain:
                 self._report(Drain((name,), self._drain[:MAX_REASON]), (), self._drain)
@@ -281,3 +284,10 @@ class Session:
             self.host.renewed.update(dict.fromkeys(leases, self._hosts.now()))
             self._channel.send(Renewal(sent, tuple(leases.items())))
         self._renewing = False
+
+
+def _vanished(before: Facts, now: Facts) -> str:
+    """A card may also drop out while no agent watches, as over a reboot."""
+    present = {gpu.uuid for gpu in now.gpus}
+    gone = [gpu for gpu in before.gpus if gpu.uuid and gpu.uuid not in present]
+    return "; ".join(f"GPU {gpu.index} ({gpu.uuid}) has vanished" for gpu in gone)
