@@ -133,7 +133,8 @@ class Jobs:
 
     async def why(self, job: Job) -> WhyView:
         waits = job.state in WAITING or bool(job.array and job.array.counts.get("pending"))
-        why = (await self._supervisor.why([job.id]))[0] if waits else Why(job.id, None)
+        ask = waits and (self._supervisor.status().synced or known_reason(job) is None)
+        why = (await self._supervisor.why([job.id]))[0] if ask else Why(job.id, None)
         reason = why.reason or known_reason(job)
         return WhyView(
             job=job.id,

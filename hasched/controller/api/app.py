@@ -143,7 +143,9 @@ class Server:
                 unsafe = _STARTED in request or (maybe_applied and "Idempotency-Key" not in request.headers)
                 elsewhere = link and self._replica.leader != self._replica.name
                 if unsafe or elsewhere or now >= deadline:
-                    raise Unavailable(str(error), maybe_applied=maybe_applied) from None
+                    outcome = "the write may or may not have been applied" if maybe_applied else "nothing was changed"
+                    message = f"{error}; {outcome}" if route.writes else str(error)
+                    raise Unavailable(message, maybe_applied=maybe_applied) from None
             await self._pause()
 
     async def _try(self, request: web.Request, route: Route, link: bool) -> web.StreamResponse:

@@ -37,8 +37,7 @@ def respond(answer: Struct, status: int = 200) -> web.Response:
 
 def describe(error: Exception) -> Error:
     if isinstance(error, Unavailable):
-        outcome = "; the write may or may not have been applied" if error.maybe_applied else "; nothing was changed"
-        return Error(code="unavailable", message=f"{error}{outcome}", maybe_applied=error.maybe_applied)
+        return Error(code="unavailable", message=str(error), maybe_applied=error.maybe_applied)
     if not isinstance(error, Refused | Invalid):
         log.error("a request failed", exc_info=error)
         return Error(code="internal", message="the controller failed on this request; its log has the details")
