@@ -1,0 +1,172 @@
+"""Dead keepers, deleted folders, damaged journals and sick hosts."""
+
+import os
+import re
+import resource
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from hasched.model.jobs import Stop
+from hasched.worker.keeper.link import KeeperGone
+from hasched.worker.keeper.protocol import Assign, Forget, Sick
+from hasched.worker.keeper.records import Header, encode
+from tests.worker.keeper.harness import Bench, is_alive, until
+
+FAMILY = "echo $$; (setsid sleep 600 & echo $!); (env -i sleep 600 & echo $!); exec env -i sleep 600"
+
+
+def hook(text):
+    return "/bin/sh", "-c", text
+
+
+async def test_a_dead_keepers_jobs_are_killed_and_lost_and_never_run_again(tmp_path):
+    # The folder's path is longer than a socket's may be, and has what PATH and MPI cannot take.
+    folder = tmp_path / ("a b:" + "x" * 120)
+    async with Bench(folder, epilog=hook(f"echo $HASCHED_JOB_ID >>{tmp_path}/epilogs")) as keeper:
+        done, forgotten = keeper.shell("echo kept; exit 3"), keeper.shell(f"echo . >>{tmp_path}/ran")
+        await keeper.exit(done), await keeper.exit(forgotten)
+        keeper.link.send(Forget((forgotten.key,)))
+        running = keeper.shell(FAMILY)
+        pids, journal = await keeper.pids(running, 3), keeper.hello.journal
+        await keeper.kill_keeper()
+        with pytest.raises(KeeperGone):
+            await keeper.link.receive()
+        assert all(map(is_alive, pids))
+
+        hello = await keeper.connect()
+        assert not any(map(is_alive, pids))
+        exits = {held.key: (held.exit.outcome, held.exit.exit_code) for held in hello.held}
+        assert (hello.journal, exits) == (journal, {done.key: ("exited", 3), running.key: ("lost", None)})
+        assert await keeper.output(done) == b"kept\n"
+        assert str(running.job) in (tmp_path / "epilogs").read_text().split()
+        del keeper.ended[forgotten.key]
+        keeper.link.send(Assign((forgotten,)))
+        assert (await keeper.exit(forgotten)).outcome == "lost"
+        assert (tmp_path / "ran").read_text() == ".\n"
+
+
+async def test_sigterm_ends_the_jobs_and_journals_them(tmp_path):
+    async with Bench(tmp_path) as keeper:
+        job = keeper.shell(FAMILY)
+        pids = await keeper.pids(job, 3)
+        await keeper.kill_keeper(signal.SIGTERM)
+        assert not any(map(is_alive, pids))
+        [held] = (await keeper.connect()).held
+        assert (held.exit.outcome, held.exit.reason) == ("lost", "the worker was shut down")
+
+
+async def test_a_keeper_whose_folder_is_deleted_kills_its_jobs_and_leaves_its_successor_alone(tmp_path):
+    async with Bench(tmp_path / "w1") as old:
+        pids = await old.pids(old.shell(FAMILY), 3)
+        shutil.rmtree(old.folder)
+        async with Bench(tmp_path / "w1") as new:
+            assert new.hello.journal != old.hello.journal and new.hello.held == ()
+            await until(lambda: not any(map(is_alive, [old.hello.pid, *pids])))
+            assert await new.output(new.start("s", script="echo fine")) == b"fine\n"
+            assert (await new.connect()).held[0].exit.exit_code == 0
+
+
+async def test_a_journal_from_a_later_release_is_refused_untouched(tmp_path):
+    (tmp_path / "journal").write_bytes(data := encode([Header(99, "abc")]))
+    with pytest.raises(KeeperGone, match="format 99"):
+        await Bench(tmp_path).connect()
+    assert (tmp_path / "journal").read_bytes() == data
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+async def test_the_journal_is_synced_before_the_spawn_and_before_the_report(keeper, tmp_path):
+    calls = "trace=write,fdatasync,execve,sendto"
+    command = ["strace", "-f", "-s", "200", "-e", calls, "-o", tmp_path / "trace", "-p", str(keeper.hello.pid)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as strace:
+        try:
+            if "attached" not in (said := strace.stderr.readline()):
+                pytest.skip(f"strace cannot attach: {said}")
+            await keeper.exit(keeper.start("/bin/true"))
+            await keeper.link.usage()
+        finally:
+            strace.terminate()
+    trace = (tmp_path / "trace").read_text()
+    synced = r"fdatasync(\(\d+\)| resumed>\)) += 0"
+    story = ['write[^\n]*"accepted', synced, 'execve\\("/bin/true', 'write[^\n]*"exited', synced, "sendto[^\n]*ended"]
+    assert re.search(".*".join(story), trace, re.DOTALL), trace
+
+
+async def test_hooks_frame_the_job_and_get_none_of_its_variables(keeper, tmp_path):
+    say = f"$HASCHED_JOB_USER $HASCHED_EXIT_CODE $OF_JOB >>{tmp_path}/story"
+    await keeper.connect(prolog=hook(f"echo prolog {say}"), epilog=hook(f"echo epilog {say}"))
+    job = keeper.shell(f"echo job >>{tmp_path}/story; exit 2", env={"OF_JOB": "leaked"})
+    assert ((await keeper.exit(job)).exit_code, keeper.ended[job.key].drain) == (2, "")
+    assert (tmp_path / "story").read_text() == "prolog ada\njob\nepilog ada 2\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcome", "reason"),
+    [
+        ({"prolog": hook("echo; echo no scratch >&2; exit 3")}, "host_failed", "exited with code 3: no scratch"),
+        ({"prolog": hook("sleep 600"), "script_timeout": 0.2}, "host_failed", "took more than 0.2 s"),
+        ({"prolog": ("/no/such",)}, "host_failed", "cannot run the prolog /no/such"),
+        ({"epilog": hook("exit 1")}, "exited", "the epilog /bin/sh exited with code 1"),
+    ],
+)
+async def test_a_hook_that_fails_drains_the_host(keeper, tmp_path, settings, outcome, reason):
+    await keeper.connect(**settings)
+    job = keeper.start("touch", str(tmp_path / "ran"))
+    assert (await keeper.exit(job)).outcome == outcome
+    assert reason in keeper.ended[job.key].drain
+    assert (tmp_path / "ran").exists() == (outcome == "exited")
+
+
+async def test_a_stop_during_the_prolog_starts_nothing_and_drains_nothing(keeper, tmp_path):
+    await keeper.connect(prolog=hook(f"touch {tmp_path}/prolog; sleep 600"))
+    job = keeper.start("touch", str(tmp_path / "ran"))
+    await until((tmp_path / "prolog").exists)
+    keeper.steer(job, stop=Stop("cancel"))
+    assert ((await keeper.exit(job)).outcome, keeper.ended[job.key].drain) == ("stopped", "")
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_a_sick_host_hands_jobs_back_until_it_is_well(keeper, tmp_path):
+    await keeper.connect(health_check=hook(f"test -e {tmp_path}/well || {{ echo disk gone; exit 1; }}"))
+    sick = await until(lambda: next((news for news in keeper.news if isinstance(news, Sick)), None))
+    assert "health check" in sick.reason and "disk gone" in sick.reason
+    assert (await keeper.exit(keeper.start("true"))).outcome == "host_failed"
+    (tmp_path / "well").touch()
+    assert (await keeper.exit(keeper.start("true"))).exit_code == 0
+
+
+async def test_out_of_descriptors_fails_the_host_and_can_still_kill(tmp_path):
+    async with Bench(tmp_path) as keeper:
+        running = keeper.shell(FAMILY)
+        pids, process = await keeper.pids(running, 3), psutil.Process(keeper.hello.pid)
+        used = {int(name) for name in os.listdir(f"/proc/{process.pid}/fd")}
+        limits = process.rlimit(resource.RLIMIT_NOFILE)
+        process.rlimit(resource.RLIMIT_NOFILE, (min(set(range(1000)) - used), limits[1]))
+        job = keeper.start("true")
+        assert (await keeper.exit(job)).outcome == "host_failed"
+        assert "out of descriptors" in keeper.ended[job.key].drain
+        keeper.steer(running, stop=Stop("cancel"))
+        await keeper.exit(running)
+        assert not any(map(is_alive, pids))
+        process.rlimit(resource.RLIMIT_NOFILE, limits)
+        assert (await keeper.exit(keeper.start("true"))).exit_code == 0
+
+
+async def test_a_journal_that_cannot_be_written_starts_nothing_and_loses_no_exit(tmp_path):
+    async with Bench(tmp_path / "w1") as keeper:
+        running = keeper.shell("trap 'exit 5' USR1; echo $$; sleep 600 & wait")
+        [pid], process = await keeper.pids(running), psutil.Process(keeper.hello.pid)
+        limits = process.rlimit(resource.RLIMIT_FSIZE)
+        process.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+        os.kill(pid, signal.SIGUSR1)
+        await until(lambda: any(isinstance(news, Sick) for news in keeper.news))
+        job = keeper.start("mkdir", str(tmp_path / "ran"))
+        assert (await keeper.exit(job)).outcome == "host_failed"
+        assert "cannot write its journal" in keeper.ended[job.key].drain
+        assert running.key not in keeper.ended and not (tmp_path / "ran").exists()
+        process.rlimit(resource.RLIMIT_FSIZE, limits)
+        assert (await keeper.exit(running)).exit_code == 5
+        assert (await keeper.exit(keeper.start("true"))).exit_code == 0

@@ -1,0 +1,78 @@
+"""The journal's file, the spool and the scratch folders, within their bounds."""
+
+import asyncio
+import time
+
+from hasched.worker.keeper import journal, spool
+from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.protocol import KeeperSettings
+from hasched.worker.keeper.records import Accepted, Obeyed
+from hasched.worker.keeper.workspace import Workspace
+from tests.worker.keeper.harness import assignment
+
+BLOCK = bytes(1 << 18)
+
+
+async def write_journal(folder, lines):
+    ledger, synced = journal.load_ledger(folder), asyncio.Queue()
+    file = journal.Journal(folder, ledger, synced.put_nowait, synced.put_nowait)
+    for ticket, line in enumerate(lines, 1):
+        ledger.add(line)
+        file.append([line], ticket)
+        assert await synced.get() == ticket
+    return ledger
+
+
+async def test_the_journal_is_compacted_without_loss(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "COMPACT_AFTER", 500)
+    ledger = await write_journal(tmp_path, [Accepted(1, 1, 0, "boot"), *(Obeyed(0, term) for term in range(60))])
+    assert (tmp_path / "journal").stat().st_size < 900
+    assert journal.load_ledger(tmp_path) == ledger
+
+
+async def test_a_damaged_journal_takes_a_new_id_and_keeps_what_can_be_read(tmp_path):
+    before = await write_journal(tmp_path, [Accepted(1, 1, 0, "first"), Accepted(2, 1, 0, "second")])
+    path = tmp_path / "journal"
+    path.write_bytes(path.read_bytes().replace(b"first", bytes(5)))
+    after = journal.load_ledger(tmp_path)
+    assert after.id != before.id and list(after.accepted) == [(2, 1)]
+
+
+def test_the_total_bound_drops_the_oldest_and_still_tells_how_much_there_was(tmp_path):
+    settings = KeeperSettings(name="w1", output_mb=1, total_output_mb=2)
+    kept = spool.Spool(tmp_path, settings)
+    for name in "abcde":
+        for block in range(3):
+            kept.append(name, block * len(BLOCK), BLOCK)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2 << 20
+    for each in (kept, spool.Spool(tmp_path, settings)):
+        dropped, newest = each.read("a", 0, 10), each.read("e", 0, 10)
+        assert (dropped.data, dropped.offset, dropped.size) == (b"", 3 * len(BLOCK), 3 * len(BLOCK))
+        assert (newest.data, newest.offset) == (bytes(10), 0)
+
+
+def test_output_expires_by_age_and_by_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MAX_STREAMS", 2)
+    kept = spool.Spool(tmp_path, KeeperSettings(name="w1"))
+    for name in "abc":
+        kept.append(name, 0, b"x")
+    kept.expire()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["b.0", "c.0"]
+    kept.settings = KeeperSettings(name="w1", output_retention=0)
+    kept.expire()
+    assert not list(tmp_path.iterdir())
+    kept.append("c", 1, b"still running")
+    assert (kept.read("c", 0, 5).data, kept.read("c", 0, 5).offset) == (b"still", 1)
+
+
+def test_old_scratch_folders_go_unless_their_job_still_runs(tmp_path, monkeypatch):
+    workspace, ended, live = Workspace(tmp_path / "work"), assignment(), assignment()
+    folders = [workspace.make_scratch(job, Account("ada", 0, 0)) for job in (ended, live)]
+    (folders[0] / "result").touch()
+    workspace.clear(ended)
+    workspace.expire(100, [live])
+    assert [folder.exists() for folder in folders] == [True, True]
+    later = time.time() + 200
+    monkeypatch.setattr(time, "time", lambda: later)
+    workspace.expire(100, [live])
+    assert [folder.exists() for folder in folders] == [False, True]
