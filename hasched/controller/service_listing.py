@@ -61,7 +61,10 @@ class _Search:
             job.array and not self.query.expand and any(job.array.counts.get(each) for each in self.states - ENDED)
         ):
             return False
-        return all(test(job) for test in self._tests)
+        for test in self._tests:  # noqa: SIM110 (a generator doubles the cost of a scan)
+            if not test(job):
+                return False
+        return True
 
     def rest(self, first: int, last: int) -> tuple[int, int]:
         """The part of a range of ids that is beyond the cursor."""
@@ -158,16 +161,19 @@ class Listing:
         for job in sorted(named.values(), key=_by_id, reverse=search.descending):
             spread = bool(job.array and search.query.expand)
             first, last = search.rest(job.id + 1, last_id(job)) if spread else search.rest(job.id, job.id)
-            if first > last:
+            # An element that comes with its array is left to it, so that the ranges do not overlap.
+            if first > last or (search.query.expand and job.parent in named):
                 continue
             if spread:
                 sources.append(await self._range(search, job))
                 count += len(sources[-1].jobs)
-                if count > search.limit or sources[-1].reach is not None:
-                    sources.append(_Found([], first if search.descending else last))
+                if sources[-1].reach is not None:
                     break
             elif search.matches(job):
                 plain.append(job)
+            if count + len(plain) > search.limit:
+                sources.append(_Found([], first if search.descending else last))
+                break
         return search.join([*sources, _Found(plain, None)])
 
 

@@ -246,3 +246,11 @@ async def test_the_pacer_rests_for_as_long_as_each_piece_took():
         pass
     async with pacer:
         assert loop.time() - began >= 0.049
+
+
+async def test_elements_that_are_named_beside_their_array_hide_none_of_the_others():
+    replica = LoneReplica()
+    await replica.submit(array="1-4")
+    query = JobsQuery(ids=(1, 2, 3), expand=True, order="desc", limit=1)
+    page = await Listing(replica, Jobs(replica, None), Pacer()).page(ADMIN, query)
+    assert ([job.id for job in page.jobs], page.next) == ([5], "5")
