@@ -53,8 +53,9 @@ def first_state(
     return state, secret
 
 
-def found_member(folder: Path, cluster_id: str, state: State) -> None:
-    Snapshots.found(folder / SNAPSHOT_FILE, cluster_id, state, FOUNDING_INDEX, FOUNDING_TERM)
+def found_member(folder: Path, cluster_id: str, origin: State | Path) -> None:
+    """`origin` is a first state, or the snapshot that a restore has prepared."""
+    Snapshots.found(folder / SNAPSHOT_FILE, cluster_id, origin, FOUNDING_INDEX, FOUNDING_TERM)
     SqliteLog.found(folder / LOG_FILE, cluster_id, index=FOUNDING_INDEX, term=FOUNDING_TERM)
 
 
@@ -101,7 +102,7 @@ class Deployment:
     aliases: tuple[str, ...] = ()
     """Further names under which clients reach the controllers."""
 
-    def write(self, folder: Path, state: State, token: str, workers: Sequence[str] = ()) -> None:
+    def write(self, folder: Path, origin: State | Path, token: str, workers: Sequence[str] = ()) -> None:
         """One folder for each node, and an admin's client.toml. A failure leaves none of them."""
         names = [*self.members, *workers]
         if len(set(names)) < len(names):
@@ -113,7 +114,7 @@ class Deployment:
         try:
             for name in self.members:
                 self.equip_controller(folder / name, name)
-                found_member(folder / name, self.cluster_id, state)
+                found_member(folder / name, self.cluster_id, origin)
             for name in workers:
                 self.equip_worker(folder / name, name)
             shutil.copy(folder / names[0] / CA_FILE, folder / CA_FILE)

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import tomli_w
@@ -24,6 +25,9 @@ import tomli_w
 from hasched.datadir import running_pid, write_file
 from hasched.model.errors import Invalid
 from hasched.settings import read_settings, read_toml
+
+if TYPE_CHECKING:
+    from hasched.state import State
 
 CONTROLLERS = ("c1", "c2", "c3")
 MAX_WORKERS = 256
@@ -58,10 +62,15 @@ class LocalCluster:
 
     @classmethod
     def found(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
-        from hasched.authority import Authority
-        from hasched.founding import first_state, found_member, new_cluster_id, write_client_file
+        from hasched.founding import first_state
 
-        state, secret = first_state(getpass.getuser(), config_text, config_name)
+        return cls.found_from(folder, first_port, *first_state(getpass.getuser(), config_text, config_name))
+
+    @classmethod
+    def found_from(cls, folder: Path, first_port: int | None, origin: "State | Path", secret: str) -> "LocalCluster":
+        from hasched.authority import Authority
+        from hasched.founding import found_member, new_cluster_id, write_client_file
+
         ports = _choose_ports(first_port, 3 * len(CONTROLLERS))
         cluster = cls(
             folder, Layout(new_cluster_id(), {name: (next(ports), next(ports), next(ports)) for name in CONTROLLERS})
@@ -77,7 +86,7 @@ class LocalCluster:
         Authority.create().save(folder / "ca")
         for name in CONTROLLERS:
             (folder / name).mkdir(mode=0o700)
-            found_member(folder / name, cluster.layout.cluster_id, state)
+            found_member(folder / name, cluster.layout.cluster_id, origin)
         write_client_file(folder / "client.toml", cluster.endpoints, secret)
         cluster.save()
         unfinished.unlink()

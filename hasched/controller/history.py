@@ -7,7 +7,7 @@ the same reason a caller reads memory before it reads the history. Methods block
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -195,7 +195,9 @@ class History:
                 merged[array] = arrays.union(in_memory, unwritten, _done_on_disk(reader, array))
         return self.jobs(ids), merged
 
-    async def usage(self, state: State, now: float, edges: Sequence[float], by: Sequence[str]) -> Usage | None:
+    async def usage(
+        self, state: State, now: float, edges: Sequence[float], by: Sequence[str], only: Mapping[str, Sequence[str]]
+    ) -> Usage | None:
         """Between ascending edges, with live attempts counted up to `now`. Call on the loop.
 
         None where a write overtook the query, and so may hold some of those attempts as ended: ask again.
@@ -210,7 +212,7 @@ class History:
                 spans = [span for each in unwritten if each.entries > written for span in each.spans]
                 spans += (span for job in live for span in spans_until(job, now))
                 cuts = usage.exact_edges(edges, header.steady_time)
-                return Usage(cuts, usage.totals(reader, cuts, by, spans))
+                return Usage(cuts, usage.totals(reader, cuts, by, only, spans))
 
         return await asyncio.get_running_loop().run_in_executor(None, query)
 

@@ -10,7 +10,9 @@ import json
 import logging
 import os
 import signal
+import subprocess
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -42,8 +44,7 @@ class Undelivered(Exception):
 
 
 def event_of(state: State, notice: Notice) -> Event:
-    """Notice numbers start over from the backup after a restore, but under a later epoch."""
-    head = {"id": f"{state.epoch}-{notice.id}", "event": notice.kind, "time": notice.time}
+    head = {"id": f"{notice.epoch}-{notice.id}", "event": notice.kind, "time": notice.time}
     return head | {"cluster": state.config.cluster.name} | dict(notice.data)
 
 
@@ -74,33 +75,34 @@ async def _run(command: tuple[str, ...], event: Event) -> None:
     for name, value in event.items():
         variable = "HASCHED_EVENT" if name == "event" else f"HASCHED_EVENT_{name.upper()}"
         env[variable] = printable("" if value is None else str(value))
+    started: Future[subprocess.Popen[bytes]] = Future()
+    # A thread of its own: the shared ones carry the raft log, and the loop's way to spawn copies this large process.
+    threads = ThreadPoolExecutor(1, "notify")
     try:
-        process = await asyncio.create_subprocess_exec(
-            *map(to_bytes, command),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.DEVNULL,
-            env=env,
-            start_new_session=True,
-        )
+        code = await asyncio.wrap_future(threads.submit(_spawn, command, env, json.dumps(event) + "\n", started))
     except (OSError, ValueError) as error:
         raise Undelivered(f"its command could not be started: {error}") from None
-    try:
-        await _feed(process, json.dumps(event).encode() + b"\n")
     except asyncio.CancelledError:
+        started.add_done_callback(lambda done: _kill(done.result()))
+        raise
+    finally:
+        threads.shutdown(wait=False)
+    if code:
+        raise Undelivered(f"its command exited with {code}")
+
+
+def _spawn(command: tuple[str, ...], env: dict[str, str], text: str, started: "Future[subprocess.Popen[bytes]]") -> int:
+    words = [to_bytes(word) for word in command]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env, process_group=0) as process:
+        started.set_result(process)
+        process.communicate(text.encode())
+    return process.returncode
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    if process.returncode is None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-        raise
-    if process.returncode:
-        raise Undelivered(f"its command exited with {process.returncode}")
-
-
-async def _feed(process: asyncio.subprocess.Process, data: bytes) -> None:
-    assert process.stdin is not None
-    # A command need not read its input, and may be gone already.
-    with suppress(OSError, RuntimeError):
-        process.stdin.write(data)
-        process.stdin.close()
-    await process.wait()
 
 
 class Notifier:

@@ -4,7 +4,9 @@ A write covers the changed rows, the jobs that left memory, usage, retention and
 so its cost follows what changed. Every method blocks, and reports trouble as a `StorageError`.
 """
 
+import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,15 @@ def header_of(reader: Reader) -> Header:
     return msgspec.json.decode(reader.meta.header, type=Header)
 
 
+def verify_file(path: Path) -> tuple[int, int]:
+    """Checks every page and row of a closed snapshot, and returns its index and term."""
+    with closing(SnapshotFile(path, read_only=True)) as file:
+        file.open()
+        with file.reading() as reader:
+            reader.verify()
+            return reader.meta.index, reader.meta.term
+
+
 class Snapshots:
     def __init__(self, path: Path, cluster_id: str | None = None, *, read_only: bool = False) -> None:
         """Opens nothing until `load`. Without a cluster id, any cluster's file is accepted."""
@@ -52,17 +63,22 @@ class Snapshots:
         self.close()
 
     @staticmethod
-    def found(path: Path, cluster_id: str, state: State, index: int, term: int) -> None:
-        """Writes a new file that holds this state. With `State()` at (0, 0) it is that of an empty member."""
+    def found(path: Path, cluster_id: str, origin: State | Path, index: int, term: int) -> None:
+        """Writes a new file, from a state or from a closed snapshot. `State()` at (0, 0) makes an empty member."""
         draft = path.with_name(path.name + ".draft")
         with database.translate_errors(path):
             if path.exists():
                 raise StorageError(f"cannot create the snapshot {path}: it exists already")
             database.remove_database(draft)
-            SnapshotFile.create(draft, cluster_id)
+            if isinstance(origin, State):
+                SnapshotFile.create(draft, cluster_id)
+            else:
+                draft.touch(mode=0o600)
+                shutil.copyfile(origin, draft)
             with Snapshots(draft) as snapshots:
                 snapshots.file.open()
-                snapshots.write(state.capture(), index, term)
+                rows = origin.capture() if isinstance(origin, State) else Changes()
+                snapshots.write(rows, index, term, cluster_id=cluster_id)
         with Snapshots(path) as snapshots:
             snapshots.file.replace_with(draft)
 
@@ -103,11 +119,7 @@ class Snapshots:
         """Returns the index and term of the copy. It is verified, so that damage here is found here."""
         self.file.copy_to(path)
         try:
-            with Snapshots(path, read_only=True) as copy:
-                copy.file.open()
-                with copy.file.reading() as reader:
-                    reader.verify()
-                    return reader.meta.index, reader.meta.term
+            return verify_file(path)
         except BaseException:
             database.remove_database(path)
             raise

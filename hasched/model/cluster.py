@@ -123,3 +123,5 @@ class Notice(Record, frozen=True):
     time: float
     kind: Literal["job_ended", "job_failed", "host_drained"]
     data: dict[str, Value | int | None] = {}
+    epoch: int = 1
+    """With `id` it names the event for good, since ids are issued again after a restore."""

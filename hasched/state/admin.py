@@ -35,6 +35,11 @@ def apply_config(txn: Txn, command: commands.ApplyConfig) -> Done:
 
 def create_token(txn: Txn, command: commands.CreateToken) -> Done:
     state, token = txn.state, command.token
+    _check_own(txn, token)
+    # By the steady time, so that a leader far in the future drops no token that is still good.
+    now = min(txn.now, state.header.steady_time)
+    for id_ in sorted(id_ for id_, each in state.tokens.items() if each.expires is not None and each.expires <= now):
+        txn.put("tokens", id_, None)
     if token.id in state.tokens or token.hash in state.token_by_hash:
         raise Refused("conflict", f"there is a token {token.id} already; try again")
     if len(state.tokens) >= MAX_TOKENS:
@@ -47,11 +52,17 @@ def create_token(txn: Txn, command: commands.CreateToken) -> Done:
 def revoke_token(txn: Txn, command: commands.RevokeToken) -> Done:
     if (token := txn.state.tokens.get(command.id)) is None:
         raise Refused("not_found", f"there is no token {clip(command.id, 80)!r}; see `hasched token list`")
+    _check_own(txn, token)
     if token.role == "admin" and not any(_outlasts(other, token, txn.now) for other in txn.state.tokens.values()):
         raise Refused("conflict", "this is the last admin token, or the last that never expires; create another first")
     txn.put("tokens", token.id, None)
     txn.audit("revoke_token", _describe(token))
     return Done(name=token.id)
+
+
+def _check_own(txn: Txn, token: Token) -> None:
+    if not txn.privileged and (token.user != txn.user or token.role not in ("user", "viewer") or token.vouch):
+        raise Refused("forbidden", "only an admin may manage tokens other than their own user and viewer tokens")
 
 
 def _outlasts(other: Token, token: Token, now: float) -> bool:
@@ -68,7 +79,9 @@ def _describe(token: Token) -> str:
 def enroll(txn: Txn, command: commands.Enroll) -> Done:
     state, new = txn.state, command.enrollment
     old = state.enrollments.get(new.name)
-    taken = (not old.revoked and old.key != new.key) if old else new.name in state.workers
+    # A restore under a new authority clears the journal, which frees the name.
+    known = new.name in state.workers and bool(state.workers[new.name].journal)
+    taken = (not old.revoked and old.key != new.key) if old else known
     if command.joining and taken:
         raise Refused("conflict", f"the name {new.name} is taken; choose another, or revoke that worker first")
     if command.joining and old and old.revoked and old.key == new.key:

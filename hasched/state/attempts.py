@@ -42,13 +42,22 @@ def record_exit(txn: Txn, job: Job, exit_: Exit) -> None:
     if exit_.outcome == "host_failed":
         _drain_sick(txn, exit_)
     if len(attempt.exits) + 1 == len(attempt.allocation.shares):
-        _settle(txn, job)
+        decisive = next((each for each in job.attempts[-1].exits if _is_decisive(job, each)), job.attempts[-1].exits[0])
+        _settle(txn, job, decisive, _verdict(job, attempt.stop, decisive))
         return
     if attempt.stop is None and _is_decisive(job, exit_):
         lost = exit_.outcome in ("lost", "fenced", "stopped")
         reason = f"its part on {exit_.host} {'was lost' if lost else 'has ended'}"
         job = with_attempt(job, stop=Stop("lost" if lost else "finish", reason, txn.state.config.cluster.kill_grace))
     lifecycle.save(txn, job)
+
+
+def abandon(txn: Txn, job: Job, reason: str) -> None:
+    """Ends a live job as lost, whatever its policy."""
+    attempt = job.attempts[-1]
+    silent = [share.host for share in attempt.allocation.shares if job.id in txn.state.on_worker[share.host]]
+    exits = [Exit(job.id, attempt.number, host, "lost", reason=reason) for host in silent]
+    _settle(txn, with_attempt(job, exits=(*attempt.exits, *exits), stop=None), exits[0], _Verdict("lost", reason))
 
 
 def drain(txn: Txn, worker: Worker, reason: str, by: str) -> None:
@@ -76,10 +85,8 @@ def _is_decisive(job: Job, exit_: Exit) -> bool:
     return exit_.outcome != "exited" or bool(exit_.exit_code)
 
 
-def _settle(txn: Txn, job: Job) -> None:
+def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
     attempt = job.attempts[-1]
-    decisive = next((each for each in attempt.exits if _is_decisive(job, each)), attempt.exits[0])
-    verdict = _verdict(job, attempt.stop, decisive)
     ended = story_time(job, _end_time(attempt, txn.now))
     usage.charge_attempt(txn, job, ended)
     suspended_for = attempt.suspended_for + ended - attempt.suspended_at if attempt.suspended_at else None

@@ -26,6 +26,8 @@ _FOR_ANYBODY: dict[type, _Handler] = {
     commands.Submit: submit.submit,
     commands.Control: sweeps.control,
     commands.Update: sweeps.update,
+    commands.CreateToken: admin.create_token,
+    commands.RevokeToken: admin.revoke_token,
     commands.Audit: admin.audit,
     commands.Continue: lambda txn, command: Done(),
 }
@@ -40,8 +42,6 @@ _HANDLERS: dict[type, _Handler] = _FOR_ANYBODY | {
     commands.Drain: workers.drain,
     commands.RemoveWorker: workers.remove,
     commands.Enroll: admin.enroll,
-    commands.CreateToken: admin.create_token,
-    commands.RevokeToken: admin.revoke_token,
     commands.CreateReservation: admin.create_reservation,
     commands.DeleteReservation: admin.delete_reservation,
     commands.SeeMember: admin.see_member,

@@ -57,7 +57,7 @@ def _post(txn: Txn, kind: Kind, data: dict[str, Value | int | None]) -> None:
     if not any(wants(receiver, kind) for receiver in state.config.notify.values()):
         return
     number = state.header.next_notice
-    txn.put("notices", number, Notice(number, txn.now, kind, data))
+    txn.put("notices", number, Notice(number, txn.now, kind, data, state.epoch))
     txn.head(next_notice=number + 1)
     if number - MAX_NOTICES in state.notices:
         txn.put("notices", number - MAX_NOTICES, None)

@@ -7,7 +7,7 @@ seconds for `EXACT_SECONDS`. Everything is a whole number, so the order and grou
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Protocol
 
@@ -19,7 +19,6 @@ from hasched_storage.snapshot_schema import usage_by_quarter, usage_by_second
 
 QUARTER = 900
 EXACT_SECONDS = 35 * 86400
-DIMENSIONS = ("user", "project", "queue")
 MAX_DROPPED = 50_000
 _LAST_MS = 10**15 - 1
 
@@ -96,15 +95,16 @@ def exact_edges(edges: Sequence[float], now: float) -> list[int]:
 
 
 def totals(
-    reader: Reader, edges: Sequence[int], by: Sequence[str], more: Iterable[Span] = ()
+    reader: Reader, edges: Sequence[int], by: Sequence[str], only: Mapping[str, Sequence[str]], more: Iterable[Span]
 ) -> dict[Group, list[tuple[float, float]]]:
     """For each group, its CPU-seconds and GPU-seconds in each period between ascending `exact_edges`.
 
-    `more` are spans that are not stored. Groups that used nothing are left out.
+    `by` and `only` name "user", "project" or "queue". `more` are spans that are not stored.
+    Groups that used nothing are left out.
     """
-    # Usage before time T is `base + level * T`. For each edge: what is added to the two from it on, and for it alone.
+    # Usage before time T is `base + level * T`. For each edge: what `more` adds to the two, from it on.
     onward: list[dict[Group, list[int]]] = [{} for _ in edges]
-    for span, ms, cpus, cards in _edges(more):
+    for span, ms, cpus, cards in _edges(each for each in more if all(getattr(each, n) in only[n] for n in only)):
         if (at := bisect_right(edges, ms // 1000)) < len(edges):
             sums = onward[at].setdefault(tuple(getattr(span, name) for name in by), [0, 0, 0, 0])
             _add(sums, cpus, -cpus * ms, cards, -cards * ms)
@@ -112,9 +112,9 @@ def totals(
     before: list[dict[Group, tuple[int, int]]] = []
     for at, edge in enumerate(edges):
         _fold(running, onward[at].items())
-        _fold(running, _sums(reader, usage_by_quarter, by, _quarter(edges[at - 1]) if at else 0, _quarter(edge)))
+        _fold(running, _sums(reader, usage_by_quarter, by, only, _quarter(edges[at - 1]) if at else 0, _quarter(edge)))
         here = {group: list(sums) for group, sums in running.items()}
-        _fold(here, _sums(reader, usage_by_second, by, _quarter(edge), edge))
+        _fold(here, _sums(reader, usage_by_second, by, only, _quarter(edge), edge))
         before.append({group: (s[1] + s[0] * edge * 1000, s[3] + s[2] * edge * 1000) for group, s in here.items()})
     found = {}
     for group in sorted({group for each in before for group in each}):
@@ -130,13 +130,16 @@ def _fold(into: dict[Group, list[int]], groups: Iterable[tuple[Group, list[int]]
         _add(into.setdefault(group, [0, 0, 0, 0]), *sums)
 
 
-def _sums(reader: Reader, table: Table, by: Sequence[str], first: int, end: int) -> Iterator[tuple[Group, list[int]]]:
+def _sums(
+    reader: Reader, table: Table, by: Sequence[str], only: Mapping[str, Sequence[str]], first: int, end: int
+) -> Iterator[tuple[Group, list[int]]]:
     """Level and base, of CPUs and of cards, over the buckets from `first` to before `end`."""
     if first >= end:
         return
     c, groups = table.c, [table.c[name] for name in by]
     parts = (c.cpus, c.cpu_ms, c.cpus * c.start, c.gpu_percent, c.gpu_percent_ms, c.gpu_percent * c.start)
     query = select(*groups, *(func.coalesce(func.sum(part), 0).label(f"s{n}") for n, part in enumerate(parts)))
+    query = query.where(*(among(c[name], wanted) for name, wanted in only.items()))
     for row in reader.values(query.where(c.key >= _prefix(first), c.key < _prefix(end)).group_by(*groups)):
         cpus, cpu_ms, cpu_starts, cards, card_ms, card_starts = row[len(by) :]
         yield tuple(row[: len(by)]), [cpus, cpu_ms - cpu_starts * 1000, cards, card_ms - card_starts * 1000]

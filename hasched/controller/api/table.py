@@ -4,7 +4,19 @@ from functools import cache
 
 from aiohttp import web
 
-from hasched.controller.api import cluster, events, jobs, join, openapi, public, recording, streams, tokens
+from hasched.controller.api import (
+    backup,
+    cluster,
+    events,
+    jobs,
+    join,
+    openapi,
+    public,
+    recording,
+    streams,
+    tokens,
+    usage,
+)
 from hasched.controller.api.bodies import encode
 from hasched.controller.api.route import Context, Route
 
@@ -18,7 +30,7 @@ async def describe(ctx: Context) -> web.Response:
     return web.Response(body=_description(), content_type="application/json")
 
 
-_MODULES = (jobs, streams, cluster, tokens, join, recording, events, public)
+_MODULES = (jobs, streams, cluster, tokens, join, recording, usage, backup, events, public)
 ROUTES: list[Route] = [
     *(route for module in _MODULES for route in module.ROUTES),
     Route("GET", "/openapi.json", "public", describe, "This description", answer="application/json", local=True),

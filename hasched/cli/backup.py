@@ -1,0 +1,149 @@
+"""`hasched backup` and `hasched restore`."""
+
+import argparse
+import getpass
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hasched.cli.output import print_outcome
+from hasched.cli.parsing import Parser, count
+from hasched.client.transport import Transport
+from hasched.model.errors import Invalid
+from hasched.model.units import format_moment
+
+if TYPE_CHECKING:
+    from hasched.restoring import Restored
+
+
+def backup(argv: list[str]) -> int:
+    parser = Parser(
+        "backup",
+        "Saves the cluster's jobs, history, usage, config and tokens to a file, while the cluster keeps working.\n"
+        "The file holds users' scripts and environments, so only its owner can read it. It needs an admin's token.",
+        "hasched backup /backups/hasched.db",
+        json=True,
+    )
+    parser.add_argument("file", type=Path, metavar="FILE", help="an earlier backup there is replaced")
+    args = parser.parse_args(argv)
+    from hasched.controller.snapshots import verify_file
+    from hasched_storage.database import sync_path
+    from hasched_storage.errors import StorageError
+
+    target = Path(os.path.realpath(args.file))
+    _check_target(target)
+    draft = target.with_name(f".{target.name[:200]}.{os.getpid()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file, Transport() as transport:
+            transport.download("/v1/backup", file)
+        index, _ = verify_file(draft)
+        sync_path(draft)
+        draft.replace(target)
+        sync_path(target.parent)
+    except StorageError as error:
+        raise Invalid(f"the backup that arrived cannot be used, and {args.file} is as it was: {error}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+    size = target.stat().st_size
+    line = f"Saved the cluster as of log entry {index} to {args.file} ({size / 2**20:.1f} MiB), and verified it."
+    return print_outcome({"file": str(target), "bytes": size, "index": index}, line, args.json)
+
+
+def _check_target(target: Path) -> None:
+    """Nothing but an earlier backup, or an empty file, is ever replaced."""
+    from hasched_storage.database import database_files, stored_version
+    from hasched_storage.errors import StorageError
+    from hasched_storage.snapshot_schema import FORMAT
+
+    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise Invalid(f"{target.parent} is not a folder that you can write to; choose another place")
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return
+    if not target.is_file() or database_files(target) != [target]:
+        raise Invalid(f"{target} is a folder, a device or a database in use; name a plain file")
+    try:
+        stored_version(target, FORMAT)
+    except StorageError:
+        raise Invalid(f"{target} exists and is not a backup; choose another name, or remove it first") from None
+
+
+def restore(argv: list[str]) -> int:
+    args = _restore_parser().parse_intermixed_args(argv)
+    from hasched.authority import Authority
+    from hasched.founding import Deployment, new_cluster_id, parse_members
+    from hasched.local import LocalCluster
+    from hasched.restoring import restored
+
+    folder, members = args.dir.expanduser().absolute(), parse_members(args.members)
+    _check_options(args, folder)
+    old_authority = args.ca or (args.source if members and args.source.is_dir() and not args.new_ca else None)
+    authority = Authority.load(old_authority) if old_authority else None
+    made = not folder.exists()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        with restored(args.source, folder, args.admin or getpass.getuser(), same_authority=bool(authority)) as outcome:
+            if members:
+                deployment = Deployment(authority or Authority.create(), new_cluster_id(), members, tuple(args.alias))
+                deployment.write(folder, outcome.snapshot, outcome.token, args.worker)
+            else:
+                LocalCluster.found_from(folder, args.port, outcome.snapshot, outcome.token)
+    finally:
+        if made and not any(folder.iterdir()):
+            folder.rmdir()
+    return _report(outcome, folder, list(members), bool(authority), args.json)
+
+
+def _restore_parser() -> Parser:
+    parser = Parser(
+        "restore",
+        "Makes a new cluster from a backup, or from the folder of a stopped controller when the quorum is lost.\n"
+        "Jobs that were running become lost, and pending ones held. With no controllers named, the new cluster is\n"
+        "a local one, for `hasched up`.",
+        "hasched restore hasched.db --dir restored\n"
+        "hasched restore /var/lib/hasched/controller --dir new c1=ctl1 c2=ctl4 c3=ctl5",
+        json=True,
+    )
+    add = parser.add_argument
+    add("source", type=Path, metavar="FILE", help="a backup, or a controller's folder; it is only read")
+    add("members", nargs="*", metavar="NAME=HOST[:PORT]", help="a controller of the new cluster, as for init")
+    add("--dir", type=Path, default=Path("hasched-restored"), help="where to write (default: %(default)s)")
+    add("--admin", metavar="USER", help="whom the new admin token is for (default: you)")
+    add("--port", type=count, metavar="FIRST", help="for a local cluster: use the nine ports from this one up")
+    add("--alias", action="append", default=[], metavar="HOST", help="another name that clients use for controllers")
+    add("--worker", action="append", default=[], metavar="NAME", help="also write a worker's folder")
+    authority = parser.add_mutually_exclusive_group().add_argument
+    authority(
+        "--ca", type=Path, metavar="DIR", help="keep the CA of this old controller, so that no worker joins again"
+    )
+    authority("--new-ca", action="store_true", help="make a new CA even when restoring from a controller's folder")
+    return parser
+
+
+def _check_options(args: argparse.Namespace, folder: Path) -> None:
+    if args.members and args.port:
+        raise Invalid("--port is for a local cluster; give a controller's port as in c1=HOST:PORT")
+    if not args.members and (args.alias or args.worker or args.ca):
+        raise Invalid("--alias, --worker and --ca are for a cluster on plain hosts; name its controllers, as c1=HOST")
+    if (folder / "cluster.toml").exists() or (folder / "client.toml").exists():
+        raise Invalid(f"{folder} holds a cluster already; restore into an empty folder, with --dir")
+
+
+def _report(outcome: "Restored", folder: Path, members: list[str], kept_ca: bool, as_json: bool) -> int:
+    if as_json:
+        fields = ("as_of", "index", "lost", "held", "next_id", "epoch")
+        answer = {"dir": str(folder), "kept_ca": kept_ca} | {name: getattr(outcome, name) for name in fields}
+        return print_outcome(answer, "", as_json)
+    print(f"Restored the cluster as of {format_moment(outcome.as_of)} (log entry {outcome.index}) into {folder}.")
+    print(f"Running jobs now lost: {outcome.lost}. Pending jobs now held, as they may have run since: {outcome.held}.")
+    print(f"Job ids go on from {outcome.next_id}. {folder / 'client.toml'} holds a new admin token.")
+    if not members:
+        print(f"Start it with: hasched up --dir {shlex.quote(str(folder))}")
+        return 0
+    print("Stop every old controller for good. Then move each new folder to its host, keeping no copy, and run there:")
+    print("  hasched controller --dir FOLDER")
+    if kept_ca:
+        print("Workers keep their certificates. One that knows no new controller's address needs it in worker.toml.")
+    else:
+        print("The cluster has a new CA, so each worker must join again, from an empty folder.")
+    return 0

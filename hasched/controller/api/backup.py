@@ -1,0 +1,40 @@
+"""`GET /v1/backup`: a copy of the leader's snapshot that holds every write acknowledged before the request."""
+
+import asyncio
+from contextlib import closing
+
+from aiohttp import web
+
+from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
+from hasched.controller.replica import Unavailable
+from hasched.model.commands import Audit
+from hasched_storage.errors import StorageError
+
+CHUNK = 1 << 20
+MEDIA_TYPE = "application/vnd.sqlite3"
+
+
+async def backup(ctx: Context) -> web.StreamResponse:
+    replica, loop = ctx.parts.replica, asyncio.get_running_loop()
+    # The entry also dates the backup, which is what a restore reckons the ids from.
+    await ctx.commit(Audit("backup"))
+    try:
+        await replica.save()
+        copy = await loop.run_in_executor(None, replica.disk.export)
+    except StorageError as error:
+        raise Unavailable(f"{replica.name} cannot copy its snapshot: {error}") from None
+    with closing(copy):
+        response = web.StreamResponse(headers={"Content-Type": MEDIA_TYPE, "Cache-Control": "no-store"})
+        response.content_length = copy.size
+        await response.prepare(ctx.request)
+        checked = loop.time()
+        for offset in range(0, copy.size, CHUNK):
+            await response.write(await loop.run_in_executor(None, copy.read, offset, CHUNK))
+            if loop.time() - checked >= REAUTHORIZE_EVERY:
+                await ctx.reauthorize()
+                checked = loop.time()
+        await response.write_eof()
+    return response
+
+
+ROUTES = [Route("GET", "/v1/backup", "admin", backup, "A backup of the whole cluster", answer=MEDIA_TYPE, slow=True)]
