@@ -276,7 +276,10 @@ class _Attachment:
             return 0
         if job["state"] == "cancelled" and self._ended_by:
             return 128 + self._ended_by
-        plain_failure = job["state"] == "failed" and job["reason"] in ("", f"exit code {job['exit_code']}")
+        plain_failure = job["state"] == "failed" and job["reason"].partition(" on ")[0] in (
+            "",
+            f"exit code {job['exit_code']}",
+        )
         if not plain_failure:
             remark(f"job {self._job} ended {job['state']}" + (f": {job['reason']}" if job["reason"] else ""))
         return int(job["exit_code"] or 1)

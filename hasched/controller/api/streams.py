@@ -138,13 +138,15 @@ async def logs(ctx: Context) -> web.Response:
         return _bytes(b"", Attempt=0, Offset=0, Size=0, Ended=job.state in ENDED and not job.attempts)
     attempt, host = _place(job, query)
     named = job.spec.stdout or job.spec.stderr
+    # A keeper cannot tell an attempt that is yet to come from one that it never had or has long forgotten.
+    over = not _is_live(ctx, host, job.id, attempt.number)
     request = launch.ReadOutput(
         job=job.id,
         attempt=attempt.number,
         stream=query.stream,
         offset=query.offset,
         limit=min(query.limit, MAX_CHUNK),
-        wait=min(query.wait, MAX_WAIT),
+        wait=0.0 if over else min(query.wait, MAX_WAIT),
         hold=query.hold and ctx.caller.user == job.user,
         named=assign(ctx.parts.replica.state, job, host, number=attempt.number) if named else None,
         rank=query.rank,
@@ -156,7 +158,7 @@ async def logs(ctx: Context) -> web.Response:
         Host=host,
         Offset=output.offset,
         Size=output.size,
-        Ended=output.ended,
+        Ended=output.ended or (over and output.offset + len(output.data) >= output.size),
         Path=output.path,
     )
 
@@ -279,18 +281,20 @@ async def _ask(ctx: Context, host: str, request: launch.Request, kind: type[R]) 
         return reply
     if not isinstance(reply, Failure):
         raise Refused("internal", f"{host} gave the wrong kind of answer")
-    if reply.code == "unavailable" and _is_beyond_reach(ctx, host, request):
-        raise Refused("not_found", f"attempt {request.attempt} of job {request.job} ran on {host}, which is away")
+    if reply.code == "unavailable" and not _is_live(ctx, host, request.job, request.attempt):
+        # A client waits for a silent host only as long as the cluster does.
+        worker, view = ctx.parts.replica.state.workers.get(host), ctx.parts.hub.view(host)
+        attempt = f"attempt {request.attempt} of job {request.job}"
+        if not view.connected and (view.silent or worker is None or worker.state == "lost"):
+            raise Refused("not_found", f"{attempt} ran on {host}, which is away")
+        if view.connected and not isinstance(request, launch.ReadOutput):
+            raise Refused("not_found", f"{attempt} has ended on {host}")
     raise Refused(reply.code, reply.message)
 
 
-def _is_beyond_reach(ctx: Context, host: str, request: launch.Request) -> bool:
-    """A reader waits for a silent host only as long as the cluster does: while the attempt still counts as there."""
+def _is_live(ctx: Context, host: str, job: int, attempt: int) -> bool:
     state = ctx.parts.replica.state
-    if request.job in state.on_worker[host] and state.jobs[request.job].attempts[-1].number == request.attempt:
-        return False
-    worker, view = state.workers.get(host), ctx.parts.hub.view(host)
-    return not view.connected and (view.silent or worker is None or worker.state == "lost")
+    return job in state.on_worker[host] and state.jobs[job].attempts[-1].number == attempt
 
 
 def _now() -> float:
