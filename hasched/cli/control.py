@@ -5,6 +5,7 @@ otherwise: a slip of the hand must not end other people's work.
 """
 
 import argparse
+from collections.abc import Iterable
 from contextlib import suppress
 
 from hasched.cli.output import note, print_json
@@ -108,6 +109,7 @@ def _act(action: str, args: argparse.Namespace, extra: Json | None = None, linge
         raise Invalid(f"say which jobs: give ids, --name, --queue, --user or --mine (see 'hasched {action} --help')")
     with Transport() as transport:
         result = jobs.control(transport, action, args.ids or None, _selector(transport, args) | (extra or {}))
+        missed = result["skipped"].keys() - (_ended(transport, result["skipped"]) if action == "cancel" else set())
         if linger and result["ids"]:
             with suppress(ClientError):  # The order is in the log, whatever becomes of this look at its effect.
                 if not jobs.poll(transport, result["ids"][: jobs.MAX_IDS], _LINGER, _LINGER)["finished"]:
@@ -118,4 +120,9 @@ def _act(action: str, args: argparse.Namespace, extra: Json | None = None, linge
         print(f"{result['count']} {'job' if result['count'] == 1 else 'jobs'} {_DONE[action]}")
     for job, reason in result["skipped"].items():
         note(f"hasched: job {job} was not {_DONE[action]}: {reason}")
-    return 1 if result["skipped"] else 0
+    return 1 if missed else 0
+
+
+def _ended(transport: Transport, ids: Iterable[str]) -> set[str]:
+    """A job that ends by itself just before it is cancelled is no failure of the command."""
+    return {str(job["id"]) for job in jobs.by_id(transport, "/v1/jobs", {"state": "ended"}, list(ids))}

@@ -4,11 +4,12 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from hasched.cli import views
 from hasched.cli.output import note, print_csv, print_table
 from hasched.cli.parsing import Parser, count, job_id, names, past_moment, states
-from hasched.client.jobs import Json, paged
+from hasched.client.jobs import Json, by_id, paged
 from hasched.client.transport import Transport
 from hasched.model.text import to_wire
 from hasched.model.units import format_moment, format_size
@@ -16,7 +17,6 @@ from hasched.model.units import format_moment, format_size
 Columns = dict[str, Callable[[Json], object]]
 
 _HISTORY_ROWS = 100
-_IDS_IN_A_QUERY = 300
 _WHO: Columns = {
     "id": views.label,
     "name": lambda job: job["name"],
@@ -62,7 +62,8 @@ def jobs(argv: list[str]) -> int:
         query = _query(transport, args) | {"reasons": not args.quiet}
         query["state"] = args.state or (None if everything else "active")
         shown = _print(_rows(transport, "/v1/jobs", query, args, args.limit), _JOBS, args)
-    return _report_missing(args.ids, shown) if not any(value for key, value in query.items() if key != "reasons") else 0
+    narrowed = args.limit or any(value for key, value in query.items() if key != "reasons")
+    return 0 if narrowed else _report_missing(args.ids, shown)
 
 
 def history(argv: list[str]) -> int:
@@ -119,11 +120,7 @@ def _query(transport: Transport, args: argparse.Namespace) -> dict[str, object]:
 def _rows(
     transport: Transport, path: str, query: dict[str, object], args: argparse.Namespace, limit: int | None
 ) -> Iterator[Json]:
-    """Many ids go in several requests, since a request line is bounded."""
-    for start in range(0, len(args.ids) or 1, _IDS_IN_A_QUERY):
-        for row in paged(transport, path, query | {"ids": args.ids[start : start + _IDS_IN_A_QUERY]}, limit):
-            limit = limit and limit - 1
-            yield row
+    return islice(by_id(transport, path, query, args.ids), limit) if args.ids else paged(transport, path, query, limit)
 
 
 def _print(rows: Iterator[Json], columns: Columns, args: argparse.Namespace) -> set[str]:

@@ -17,6 +17,7 @@ ENDED = ("done", "failed", "timeout", "cancelled", "lost")
 STATES = (*WAITING, *LIVE, *ENDED)
 MAX_PAGE = 1000
 MAX_IDS = 10_000
+_IDS_IN_A_QUERY = 300
 _POLL = 20.0
 _POLL_MARGIN = 15.0
 
@@ -34,6 +35,12 @@ def paged(
             return
 
 
+def by_id(transport: Transport, path: str, query: Mapping[str, object], ids: Sequence[int | str]) -> Iterator[Json]:
+    """The rows of a listing for these jobs. Many go in several requests, since a request line is bounded."""
+    for chunk in _chunks(ids, _IDS_IN_A_QUERY):
+        yield from paged(transport, path, {**query, "ids": chunk})
+
+
 def control(transport: Transport, action: str, ids: Sequence[int | str] | None, conditions: Json | None = None) -> Json:
     """Cancels, holds or otherwise acts on the jobs among `ids` that meet `conditions`. None stands for any id."""
     result: Json = {"ids": [], "count": 0, "skipped": {}}
@@ -45,8 +52,8 @@ def control(transport: Transport, action: str, ids: Sequence[int | str] | None, 
     return result
 
 
-def _chunks(ids: Sequence[int | str]) -> list[list[int | str]]:
-    return [list(ids[start : start + MAX_IDS]) for start in range(0, len(ids), MAX_IDS)]
+def _chunks(ids: Sequence[int | str], size: int = MAX_IDS) -> list[list[int | str]]:
+    return [list(ids[start : start + size]) for start in range(0, len(ids), size)]
 
 
 def poll(transport: Transport, ids: Sequence[int | str], seconds: float, patience: float = LONG_PATIENCE) -> Json:

@@ -47,7 +47,8 @@ def parse_duration(text: str, bare: float = 1.0) -> float:
 def format_duration(seconds: float, exact: bool = False) -> str:
     """The two largest units, as in `1h30m`. With `exact`, all that `parse_duration` needs to read it back."""
     if seconds < 0:
-        return "-" + format_duration(-seconds, exact)
+        text = format_duration(-seconds, exact)
+        return text if text == "0s" else f"-{text}"
     if not exact and seconds < 9.95:
         return f"{seconds:.{2 if seconds < 1 else 1}f}".rstrip("0").rstrip(".") + "s"
     left = round(seconds * 1000) if exact else round(seconds) * 1000

@@ -55,8 +55,8 @@ def test_exact_forms_read_back(milliseconds, size):
 
 
 def test_short_forms():
-    durations = [units.format_duration(each) for each in (0, 0.25, 3.0, 9.97, 59.7, 3601, 5400, 90061, -2)]
-    assert durations == ["0s", "0.25s", "3s", "10s", "1m", "1h", "1h30m", "1d1h", "-2s"]
+    durations = [units.format_duration(each) for each in (0, 0.25, 3.0, 9.97, 59.7, 3601, 5400, 90061, -2, -0.001)]
+    assert durations == ["0s", "0.25s", "3s", "10s", "1m", "1h", "1h30m", "1d1h", "-2s", "0s"]
     assert [units.format_size(each) for each in (0, 512, 1024, 1536, 2**20)] == ["0M", "512M", "1G", "1.5G", "1T"]
 
 
