@@ -303,7 +303,7 @@ class Output(_Reply, frozen=True, tag="output"):
 
 class Failure(_Reply, frozen=True, tag="failure"):
     code: Literal["invalid", "forbidden", "not_found", "conflict", "too_many", "unavailable"]
-    """Only `unavailable` is worth repeating: the attempt has not reached this host yet, or a file is slow."""
+    """Only `unavailable` is worth repeating: the attempt has not started on this host yet, or a file is slow."""
     message: str
 
 

@@ -44,9 +44,11 @@ async def _keep(folder: Path, settings: KeeperSettings) -> None:
         keeper = Keeper(folder, settings, lock_folder(folder, PID_FILE))
         await keeper.listen()
     except (Invalid, OSError) as error:
+        # The pipe stays open until the exit, so its reader never finds the lock still held.
         _say(str(error))
         os._exit(1)
     _say("ready")
+    _close_pipes()
     gc.freeze()
     await keeper.run()
     # A thread may hang on a file server for good.
@@ -72,6 +74,9 @@ def _settle_in() -> None:
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(1, os.fsencode(text))
+
+
+def _close_pipes() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)

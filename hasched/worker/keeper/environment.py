@@ -15,6 +15,8 @@ from hasched.worker.keeper.procfs import MARKER
 from hasched.worker.keeper.spawn import DEFAULT_PATH
 
 Env = dict[bytes, bytes]
+PTY_SIZE = b"HASCHED_PTY_SIZE"
+"""ROWSxCOLUMNS, from the client of an interactive job to the keeper."""
 
 
 @dataclass(slots=True)
@@ -112,6 +114,7 @@ def of_task(base: Env, task: Task, site: Site) -> Env:
                 # A step's base may come from a process on another host.
                 env.pop(name.encode(), None)
     env |= encoded(values)
+    env.pop(PTY_SIZE, None)
     path = env.setdefault(b"PATH", DEFAULT_PATH.encode())
     if site.path and (folder := to_bytes(site.path)) not in path.split(b":"):
         env[b"PATH"] = path + b":" + folder

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sysconfig
 from dataclasses import dataclass
 
@@ -61,6 +62,8 @@ class Launcher:
         self._account = account
         self._family = family
         self._base = environment.login(account) if launch.env is None else environment.submitted(launch.env)
+        size = re.fullmatch(rb"([0-9]{1,4})x([0-9]{1,4})", self._base.get(environment.PTY_SIZE, b""))
+        self.terminal_size = (int(size[1]), int(size[2])) if size else (24, 80)
         self._argv = _words(job.command)
         self._folder = working_folder(job, account)
         self._note = b""

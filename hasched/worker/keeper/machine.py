@@ -120,7 +120,7 @@ class Machine:
         self._untold: set[Key] = set()
         self._must_sync = False
         self._stalled = ""
-        self._closed = ""
+        self._closed = False
         for key, line in list(ledger.accepted.items()):
             reason = "the worker's keeper died" if line.boot == boot else "the host restarted"
             self._record_exit(Held(*key, line.epoch, Exit(*key, host, "lost", reason=reason), drain=drain))
@@ -243,10 +243,10 @@ class Machine:
             self._stop(live, verdict, "KILL", 0.0, now)
 
     def close(self, reason: str, now: float) -> None:
-        """The keeper is ending."""
-        self._closed = reason
-        for key, live in list(self._live.items()):
-            self.kill(key, Result("host_failed" if live.phase in _UNSTARTED else "lost", reason=reason), now)
+        """The keeper is ending. What is assigned from now on is left for the next one."""
+        self._closed = True
+        for key in list(self._live):
+            self.kill(key, Result("lost", reason=reason), now)
 
     def tick(self, now: float) -> None:
         for live in [live for live in self._live.values() if _due(live) <= now]:
@@ -283,7 +283,7 @@ class Machine:
 
     def _assign(self, assignment: Assignment, blobs: dict[str, str], now: float) -> None:
         key = assignment.key
-        if assignment.epoch != self.ledger.epoch or key in self.ledger.exited:
+        if assignment.epoch != self.ledger.epoch or key in self.ledger.exited or self._closed:
             return
         if live := self._live.get(key):
             if live.launch.assignment.epoch == assignment.epoch:
@@ -295,8 +295,8 @@ class Machine:
             self._refuse(assignment, Result("lost", reason="the worker has already run this attempt"))
         elif missing := [name for name in (assignment.env, assignment.script) if name and name not in blobs]:
             self._refuse(assignment, Result("launch_failed", reason=f"the job's stored text {missing[0]} is missing"))
-        elif self._closed or self._stalled:
-            self._refuse(assignment, Result("host_failed", reason=self._closed or self._stalled, drain=self._stalled))
+        elif self._stalled:
+            self._refuse(assignment, Result("host_failed", reason=self._stalled, drain=self._stalled))
         else:
             launch = Launch(assignment, blobs.get(assignment.env), blobs.get(assignment.script))
             live = self._live[key] = _Live(launch, assignment.wanted, "syncing", now + PORT_PATIENCE)

@@ -38,6 +38,8 @@ from hasched.worker.keeper.spool import stream_name
 from hasched.worker.keeper.steps import Step, signal_number
 from hasched.worker.keeper.waiting import Bell
 
+ARRIVAL_PATIENCE = 2.0
+"""A request may come a little before the attempt that it is about."""
 MAX_LIVE_STEPS = 1024
 MAX_STEPS = 40_000
 """Of one attempt, over its life: the ids of those that have ended are kept, so that none starts twice."""
@@ -82,10 +84,8 @@ class Requests:
 
     async def answer(self, request: Request) -> Reply:
         key = request.job, request.attempt
-        # A client may hear that the job runs before this host does.
-        patience = 5.0 if isinstance(request, StartStep | ControlStep) else request.wait
         began = time.monotonic()
-        await self._bell.within(patience, lambda: key in self._runs or self._machine.standing(key) == "ended")
+        await self._bell.within(ARRIVAL_PATIENCE, lambda: key in self._runs or self._machine.standing(key) == "ended")
         run = self._runs.get(key) or (self._ended[key][1] if key in self._ended else None)
         if run and run.job.epoch != self._machine.ledger.epoch:
             run = None
@@ -99,8 +99,8 @@ class Requests:
                 return await self._step(request, run)
         except OSError as error:
             return Failure("unavailable", f"the worker cannot answer now: {error.strerror}")
-        if self._machine.standing(key) == "ended":
-            return Failure("not_found", f"job {request.job} has ended on {self._machine.host}")
+        if self._machine.standing(key) != "live":
+            return Failure("not_found", f"job {request.job} is not running on {self._machine.host}")
         return Failure("unavailable", f"job {request.job} has not started on {self._machine.host} yet")
 
     async def _step(self, request: StartStep | ReadStep | WriteStep | ControlStep, run: Run) -> Reply:
@@ -147,8 +147,7 @@ class Requests:
                 request.wait, lambda: spool.size(name) > max(request.offset, 0) or key not in self._runs
             )
         output = spool.read(name, request.offset, request.limit)
-        standing = self._machine.standing(key)
-        over = standing == "ended" or (standing == "unknown" and output.size > 0)
+        over = self._machine.standing(key) != "live"
         return msgspec.structs.replace(output, ended=over and output.offset + len(output.data) >= output.size)
 
     async def _named(self, request: ReadOutput, job: Assignment, run: Run | None) -> Output | Failure:

@@ -198,13 +198,15 @@ class Run:
 
     async def _start_tasks(self, launcher: Launcher, count: int) -> None:
         with _closing() as opened:
+            if main := self.steps.get(MAIN_STEP):
+                main.resize(*launcher.terminal_size)
             streams = self._main_streams(opened)
             for local_rank in range(count):
                 if self.ending:
                     return
                 self._tasks.append(child := await launcher.start_task(local_rank, streams))
                 self._catch_up(child)
-                if local_rank == 0 and (main := self.steps.get(MAIN_STEP)):
+                if local_rank == 0 and main:
                     main.attach(child)
                 streams = Streams(self._host.nothing, streams.stdout, streams.stderr)
 

@@ -1,11 +1,11 @@
 import os
 import signal
-import time
 
 import pytest
 
 from hasched.datadir import running_pid
 from hasched.worker.keeper.protocol import PID_FILE, Disown
+from tests.support.cluster import wait_until
 from tests.worker.keeper.harness import Bench
 
 
@@ -15,8 +15,7 @@ def keeper_folder(tmp_path_factory):
     yield folder
     if pid := running_pid(folder, PID_FILE):
         os.kill(pid, signal.SIGTERM)
-        while running_pid(folder, PID_FILE):
-            time.sleep(0.01)
+        wait_until(lambda: not running_pid(folder, PID_FILE), "the keeper to end")
 
 
 @pytest.fixture

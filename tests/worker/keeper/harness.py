@@ -8,7 +8,6 @@ import json
 import os
 import signal
 
-import psutil
 from msgspec.structs import replace
 
 from hasched.datadir import running_pid
@@ -16,6 +15,7 @@ from hasched.model.jobs import Share
 from hasched.model.launch import Assignment, Output, Peer, ReadOutput, ReadStep, StartStep, StepSpec, StepState
 from hasched.worker.keeper.link import KeeperGone, SocketLink
 from hasched.worker.keeper.protocol import PID_FILE, Assign, Ended, KeeperSettings, Obey
+from tests.support.cluster import is_alive
 
 PATIENCE = 60
 _ids = itertools.count(1)
@@ -33,13 +33,6 @@ async def until(condition):
         while not (value := condition()):
             await asyncio.sleep(0.01)
     return value
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Bench:

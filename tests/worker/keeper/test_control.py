@@ -8,7 +8,8 @@ import psutil
 from hasched.model.jobs import Share, Signal, Stop, TimeWarning
 from hasched.model.launch import Peer, Wanted
 from hasched.worker.keeper.protocol import Renew, boot_time
-from tests.worker.keeper.harness import is_alive, until
+from tests.support.cluster import is_alive
+from tests.worker.keeper.harness import until
 
 PYTHON = f"{shlex.quote(sys.executable)} -IS -c"
 ESCAPES = """

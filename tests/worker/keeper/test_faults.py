@@ -14,7 +14,8 @@ from hasched.model.jobs import Stop
 from hasched.worker.keeper.link import KeeperGone
 from hasched.worker.keeper.protocol import Assign, Forget, Sick
 from hasched.worker.keeper.records import Header, encode
-from tests.worker.keeper.harness import Bench, is_alive, until
+from tests.support.cluster import is_alive
+from tests.worker.keeper.harness import Bench, until
 
 FAMILY = "echo $$; (setsid sleep 600 & echo $!); (env -i sleep 600 & echo $!); exec env -i sleep 600"
 

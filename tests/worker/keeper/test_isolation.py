@@ -14,7 +14,8 @@ from hasched.model.jobs import Stop
 from hasched.worker.keeper import accounts
 from hasched.worker.keeper.cgroups import Cgroup, Hierarchy, open_hierarchy
 from hasched.worker.keeper.protocol import KeeperSettings
-from tests.worker.keeper.harness import Bench, is_alive
+from tests.support.cluster import is_alive
+from tests.worker.keeper.harness import Bench
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 HIDDEN = "(setsid env -i sh -c 'echo $$; exec sleep 600' &) | head -n 1; sleep 600"

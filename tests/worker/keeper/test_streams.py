@@ -8,7 +8,8 @@ from hasched.model.jobs import Stop
 from hasched.model.launch import ControlStep, ReadStep, StartStep, StepSpec, WriteStep
 from hasched.worker.keeper.pipes import WINDOW
 from hasched.worker.keeper.protocol import Forget
-from tests.worker.keeper.harness import assignment, is_alive, until
+from tests.support.cluster import is_alive
+from tests.worker.keeper.harness import assignment, until
 
 NUMBERS = b"".join(b"%d\n" % number for number in range(1, 500_001))
 
@@ -67,7 +68,8 @@ async def test_refusals(keeper):
     assert (await keeper.ask(StartStep, job, "main", spec=spec)).code == "invalid"
     assert (await keeper.ask(ControlStep, job, "x", signal="NOPE")).code == "invalid"
     assert (await keeper.ask(ReadStep, job, "y")).code == "not_found"
-    assert (await keeper.ask(ReadStep, assignment(), "y")).code == "unavailable"
+    assert (await keeper.ask(ReadStep, assignment(), "y")).code == "not_found"
+    assert await keeper.output(assignment()) == b""
     keeper.steer(job, stop=Stop("cancel"))
     await keeper.exit(job)
     assert (await keeper.ask(StartStep, job, "y", spec=spec)).code == "conflict"
@@ -119,6 +121,11 @@ async def test_a_terminal_has_a_size_and_ctrl_c_and_outlives_the_agent(keeper):
     await keeper.step_output(job, "t", upto=b"50 132\r\n")
     await keeper.ask(WriteStep, job, "t", offset=0, data=b"\x03")
     assert (await keeper.step_output(job, "t"))[2].exit_code == 9
+
+
+async def test_an_interactive_job_starts_at_its_clients_size(keeper):
+    job = keeper.shell("stty size; echo $HASCHED_PTY_SIZE", interactive="pty", env={"HASCHED_PTY_SIZE": "41x99"})
+    assert await keeper.output(job) == b"41 99\r\n\r\n"
 
 
 async def test_an_interactive_job_is_the_step_main_even_after_its_end(keeper):
