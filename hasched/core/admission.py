@@ -1,27 +1,123 @@
-"""Checks of jobs and configs before they enter the log."""
+"""Checks of jobs and configs before they enter the log.
 
-from collections.abc import Iterable, Mapping
+A job is compiled and tried on an idle cluster by the same code that will place it, but with no plugin running. So a
+plugin resource is checked by name only, and the scheduler has the last word on whether it fits.
+"""
 
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+
+from hasched.core import policies
+from hasched.core.catalog import Catalog, Problems
+from hasched.core.fleet import BUILT_IN_KINDS, FROM_ROOM, STATIC, Fleet
+from hasched.core.interfaces import PluginFailed
+from hasched.core.obstacles import never_fits
+from hasched.core.plugins import Plugins, discover
+from hasched.core.request import combine, parse
+from hasched.core.shapes import task_bounds
+from hasched.core.usage import FairLedger
 from hasched.model.cluster import Worker
-from hasched.model.config import Config
-from hasched.model.jobs import JobSpec, Needs
+from hasched.model.config import Config, Queue, Resource, Scheduler
+from hasched.model.errors import Invalid
+from hasched.model.jobs import JobSpec, Needs, needs_of
+
+_MAX_REMEMBERED = 4096
 
 
 class Admission:
     """Make a new one when the config or the workers change; making one costs nothing until the first check."""
 
-    def __init__(self, config: Config, workers: Mapping[str, Worker] | Iterable[Worker]) -> None:
-        self._config = config
+    def __init__(
+        self,
+        config: Config,
+        workers: Mapping[str, Worker] | Iterable[Worker],
+        gauges: Iterable[str] = (),
+        plugins: Plugins | None = None,
+    ) -> None:
+        """`gauges` are names that workers' sensors report and the config need not declare."""
+        self._config, self._workers, self._gauges, self._plugins = config, workers, gauges, plugins
+        self._warnings: dict[tuple[Needs, str, str], str | None] = {}
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        workers = self._workers.values() if isinstance(self._workers, Mapping) else self._workers
+        return Catalog(Fleet(self._config, workers, {}, self._gauges), self._plugins or discover(), None, Problems())
+
+    def _queue(self, name: str) -> str:
+        """A list of queues is settled when the job is stored. Until then, its first stands for it."""
+        default = next((each for each, queue in self._config.queues.items() if queue.default), "")
+        return name.split(",")[0].strip() or default
 
     def check(self, spec: JobSpec, user: str = "") -> str | None:
         """Raises `Invalid` for a job that must be refused; returns a warning for one that no known host fits."""
-        return None
+        key = needs_of(spec), spec.queue, user
+        if key not in self._warnings:
+            if len(self._warnings) >= _MAX_REMEMBERED:
+                self._warnings.clear()
+            self._warnings[key] = self._examine(key[0], self._queue(spec.queue), user)
+        return self._warnings[key]
 
-    def tasks(self, needs: Needs) -> tuple[int, int]:
+    def _examine(self, needs: Needs, queue_name: str, user: str) -> str | None:
+        shape = self._catalog.compile(needs, queue_name, user or None)
+        if queue := self._config.queues.get(queue_name):
+            least, most = self.tasks(needs, queue_name)
+            if least < queue.min_tasks or (queue.max_tasks and least > queue.max_tasks):
+                bound = f"at least {queue.min_tasks}" if least < queue.min_tasks else f"at most {queue.max_tasks}"
+                raise Invalid(f"the queue {queue_name} takes jobs of {bound} tasks, and this one has {least}")
+            if queue.max_tasks and most > queue.max_tasks and needs.max_tasks is None:
+                raise Invalid(f"the queue {queue_name} takes jobs of at most {queue.max_tasks} tasks, not {most}")
+        reason = never_fits(shape, self._catalog)
+        return reason and reason.text
+
+    def tasks(self, needs: Needs, queue: str = "") -> tuple[int, int]:
         """The least and the most tasks, with what `hosts`, `tasks_per_host` or a compound request imply."""
-        least = needs.tasks or (needs.hosts or 1) * (needs.tasks_per_host or 1)
-        return least, needs.max_tasks or least
+        own = self._config.queues.get(self._queue(queue), Queue())
+        return task_bounds(needs, combine((own.request, *needs.requests) if own.request else needs.requests))
 
 
-def check_config(config: Config) -> None:
+def check_config(config: Config, plugins: Plugins | None = None) -> None:
     """Raises `Invalid` for a bad queue request or policy chain, or an unknown or incomplete plugin."""
+    plugins = plugins or discover()
+    with _under("scheduler.picker"):
+        _check_picker(config, plugins)
+    owners: dict[str, Scheduler | Queue] = {f"queues.{name}": queue for name, queue in config.queues.items()}
+    for path, owner in (owners | {"scheduler": config.scheduler}).items():
+        for setting in ("host_policy", "gpu_policy"):
+            with _under(f"{path}.{setting}"):
+                for word in policies.words(getattr(owner, setting)):
+                    plugins.create("policies", word)
+    for name, queue in config.queues.items():
+        with _under(f"queues.{name}.request"):
+            if queue.request:
+                parse(queue.request)
+    for name, resource in config.resources.items():
+        with _under(f"resources.{name}"):
+            _check_resource(name, resource, plugins)
+
+
+@contextmanager
+def _under(key: str) -> Iterator[None]:
+    try:
+        yield
+    except Invalid as error:
+        raise Invalid(f"{key}: {error}") from error
+
+
+def _check_picker(config: Config, plugins: Plugins) -> None:
+    picker = plugins.create("pickers", config.scheduler.picker, FairLedger())
+    try:
+        picker.on_config(config)
+    except Invalid:
+        raise
+    except Exception as error:
+        raise PluginFailed("picker", config.scheduler.picker, error) from error
+
+
+def _check_resource(name: str, resource: Resource, plugins: Plugins) -> None:
+    if name in (*STATIC, *FROM_ROOM, "cpus", "gpus", "jobs", "tasks"):
+        raise Invalid(f"{name!r} is built in; choose another name")
+    if resource.kind not in BUILT_IN_KINDS:
+        plugins.create("resources", resource.kind, resource.options)
+    if resource.scope == "shared" and resource.kind != "counted":
+        raise Invalid(f"only a counted resource can be shared, and this one is of kind {resource.kind!r}")

@@ -1,11 +1,20 @@
-"""The core's public face."""
+"""The core's public face: push events, run rounds, ask questions, save and load.
+
+The work is elsewhere: `ingest` applies events to the `world`, `rounds` decides, and `why` and `inspection` read.
+"""
 
 from collections.abc import Iterable
 
+from hasched.core import inspection, snapshot
+from hasched.core.ingest import ingest
 from hasched.core.plugins import Plugins
+from hasched.core.rounds import run_round
 from hasched.core.views import HostView, JobView, QueueView, ResourceView, Round, Summary
+from hasched.core.why import Oracle
+from hasched.core.world import World
 from hasched.model.config import Config
 from hasched.model.decisions import LimitUse, Why
+from hasched.model.errors import Invalid
 from hasched.model.events import Event
 
 
@@ -14,48 +23,88 @@ class Busy(RuntimeError):
 
 
 class Core:
-    config: Config
+    def __init__(
+        self, seed: int = 0, plugins: Plugins | None = None, *, tracing: bool = False, caching: bool = True
+    ) -> None:
+        """Without `plugins` only the built-in ones are known; pass `hasched.core.plugins.discover()` for all.
 
-    def __init__(self, seed: int = 0, plugins: Plugins | None = None, *, tracing: bool = False) -> None:
-        """Without `plugins` only the built-in ones are known; pass `hasched.core.plugins.discover()` for all."""
+        Without `caching` every verdict is worked out afresh, which changes no decision.
+        """
         self.tracing = tracing
-        self.config = Config()
+        self._world = World(seed, plugins or Plugins(), caching)
+        self._oracle: Oracle | None = None
+        self._in_round = False
+
+    @property
+    def config(self) -> Config:
+        return self._world.config
+
+    def _refuse_during_round(self, action: str) -> None:
+        if self._in_round:
+            raise Busy(f"the core cannot {action} during a round")
+
+    def _fresh(self) -> World:
+        self._world.refresh()
+        return self._world
 
     def push(self, events: Iterable[Event]) -> list[str]:
         """Takes in events, and returns a line for each that was bad."""
-        raise NotImplementedError
+        self._refuse_during_round("take events")
+        self._oracle, problems = None, []
+        for event in events:
+            try:
+                ingest(self._world, event)
+            except Invalid as error:
+                problems.append(f"ignored {type(event).__name__}: {error}")
+        return problems
+
+    def warm(self) -> None:
+        """Does now the rebuilding that the next round would start with, for a driver that runs no rounds yet."""
+        self._refuse_during_round("rebuild")
+        self._fresh()
 
     def run_round(self, now: float) -> Round:
-        raise NotImplementedError
+        self._refuse_during_round("run another round")
+        self._oracle, self._in_round = None, True
+        try:
+            return run_round(self._world, now, self.tracing)
+        finally:
+            self._in_round = False
 
     def why(self, job_id: int, now: float) -> Why:
-        raise NotImplementedError
+        self._oracle = self._oracle or Oracle(self._fresh())
+        return self._oracle.why(job_id, now)
 
     def limits(self) -> list[LimitUse]:
-        raise NotImplementedError
+        return self._fresh().limits.view()
 
     def summary(self) -> Summary:
-        raise NotImplementedError
+        return inspection.summary(self._fresh())
 
     def queues(self) -> list[QueueView]:
-        raise NotImplementedError
+        return inspection.queues(self._fresh())
 
     def hosts(self) -> list[HostView]:
-        raise NotImplementedError
+        return inspection.hosts(self._fresh())
 
     def resources(self) -> list[ResourceView]:
-        raise NotImplementedError
+        return inspection.resources(self._fresh())
 
     def job(self, job_id: int) -> JobView | None:
-        raise NotImplementedError
+        return inspection.job(self._world, job_id)
 
     def job_ids(self) -> list[int]:
-        raise NotImplementedError
+        return sorted([*self._world.runs, *self._world.backlog.jobs])
 
     def save(self) -> bytes:
         """Versioned JSON with everything that bears on later decisions, tentative and soft state included."""
-        raise NotImplementedError
+        self._refuse_during_round("be saved")
+        return snapshot.save(self._world)
 
     @classmethod
-    def load(cls, data: bytes, plugins: Plugins | None = None, *, tracing: bool = False) -> "Core":
-        raise NotImplementedError
+    def load(
+        cls, data: bytes, plugins: Plugins | None = None, *, tracing: bool = False, caching: bool = True
+    ) -> "Core":
+        core = cls(plugins=plugins, tracing=tracing)
+        core._world = snapshot.load(data, core._world.plugins, caching)
+        return core

@@ -1,0 +1,190 @@
+"""Holds: what a blocked job will take when it can start, so that later jobs do not delay it.
+
+Running jobs are released from a copy of the room, in the order in which their time limits end them, until the blocked
+job fits. What is left once it is charged there is spare: a later job either ends before then, or must fit in the spare.
+
+Jobs without a time limit are taken to end last, oldest first. A later job with a limit then may start, since the wait
+for it is bounded. One without may take only what is spare, so the jobs to wait for never grow in number. And because
+the oldest may never end, a job that has waited long holds further sets of hosts.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hasched.core.backlog import Group
+from hasched.core.obstacles import search_for
+from hasched.core.placement import fits, place
+from hasched.core.room import CPUS, Mask, Room
+from hasched.core.search import Search, slots
+from hasched.core.shapes import Shape
+from hasched.core.world import Run, World
+from hasched.model.jobs import Allocation
+
+HORIZON = 2000
+"""How many running jobs one plan may release. A job that needs more gone holds its hosts whole."""
+PATIENCE = 600.0
+"""A job whose start is unknown holds one more set of hosts each time its wait, in these seconds, doubles."""
+MAX_SETS = 8
+
+
+@dataclass(slots=True, eq=False)
+class Hold:
+    job: int
+    until: float
+    """A job that ends by then does not delay it."""
+    known: bool
+    """It can start then."""
+    future: Room
+    """The room at that time, with the job in it."""
+    allocation: Allocation
+
+    def start(self, now: float) -> float | None:
+        return max(self.until, now) if self.known else None
+
+
+class Releases:
+    """A room, with the first so many of some runs given back."""
+
+    def __init__(self, room: Room, runs: Iterator[Run], give_back: Callable[[Room, Run, int], None]) -> None:
+        self.room, self.seen, self.count = room, list[Run](), 0
+        self._runs, self._charge = runs, give_back
+
+    def peek(self) -> Run | None:
+        if self.count == len(self.seen):
+            if (run := next(self._runs, None)) is None:
+                return None
+            self.seen.append(run)
+        return self.seen[self.count]
+
+    def seek(self, count: int) -> None:
+        while self.count < count and (run := self.peek()):
+            self._charge(self.room, run, -1)
+            self.count += 1
+        while self.count > count:
+            self.count -= 1
+            self._charge(self.room, self.seen[self.count], 1)
+
+    def until_fits(self, shape: Shape, search: Search) -> bool:
+        """Stops at the fewest releases with which the shape fits, by doubling and then halving."""
+        while self.room.cpus < shape.cpus and self.peek():
+            self.seek(self.count + 1)
+        too_few, step = self.count - 1, 1
+        while not fits(shape, search):
+            if not self.peek():
+                return False
+            too_few = self.count
+            self.seek(self.count + step)
+            step *= 2
+        enough = self.count
+        while enough - too_few > 1:
+            self.seek((enough + too_few) // 2)
+            if fits(shape, search):
+                enough = self.count
+            else:
+                too_few = self.count
+        self.seek(enough)
+        return True
+
+
+def charge_run(room: Room, run: Run, sign: int) -> None:
+    room.charge(run.held, run.allocation.shared, run.job.needs, sign)
+
+
+def usable_hosts(world: World, shape: Shape, allowed: Mask) -> Mask:
+    """The hosts on which some task of the shape could run if they were idle."""
+    if "usable" not in shape.memo or not world.caching:
+        search = Search(world.catalog, world.fleet.empty, world.fleet.everywhere, {}, ever=True)
+        parts = [part for option in shape.options for part in option.parts]
+        able = [slots(part, search, []) >= (part.span.least if part.span.one_host else 1) for part in parts]
+        mask = np.logical_or.reduce(able)
+        shape.memo["usable"] = (world.fleet.everywhere if mask.all() else world.fleet.shared_copy(mask),)
+    usable: Mask = shape.memo["usable"][0]
+    return usable if allowed is world.fleet.everywhere else usable & allowed
+
+
+def runs_in_the_way(world: World, shape: Shape, hosts: Mask) -> list[Run]:
+    if hosts is world.fleet.everywhere:
+        return list(world.runs.values())
+    names, shared = set(np.array(world.fleet.names, dtype=object)[hosts]), shape.shared
+    return [
+        run
+        for run in world.runs.values()
+        if run.held[0].host in names
+        or (len(run.held) > 1 and any(share.host in names for share in run.held))
+        or (shared and not shared.isdisjoint(run.allocation.shared))
+    ]
+
+
+def _by_end(world: World, runs: list[Run]) -> Iterator[Run]:
+    heap = [(run.end, run.suspended, run.started, run.id) for run in runs]
+    heapq.heapify(heap)
+    for _ in range(min(len(heap), HORIZON)):
+        yield world.runs[heapq.heappop(heap)[3]]
+
+
+def sets_after(waited: float) -> tuple[int, float]:
+    """How many sets of hosts a job holds after this wait, and the wait at which it holds one more."""
+    sets = min(1 + int(math.log2(1 + waited / PATIENCE) + 1e-9), MAX_SETS)
+    return sets, PATIENCE * (2**sets - 1) if sets < MAX_SETS else math.inf
+
+
+def plan(world: World, group: Group, now: float, within: Mask | None = None) -> list[Hold]:
+    """Empty where the job cannot start before a reservation of its hosts, or does not fit `within` them."""
+    search = search_for(world, group, now)
+    search.least, search.avoid = True, world.room.free[CPUS]
+    sets = sets_after(search.waited)[0]
+    if within is not None:
+        search.allowed = search.allowed & within
+    first = _plan_once(world, group, search)
+    if first and first.known and world.calendar.reservations:
+        then = world.calendar.allowed(group.lead, max(first.until, now), world.fleet)
+        if not all(then[world.fleet.layout.column[share.host]] for share in first.allocation.shares):
+            search.allowed = search.allowed & then
+            first = _plan_once(world, group, search)
+    holds = [first] if first else []
+    while holds and len(holds) < sets and holds[0].until == math.inf:
+        search.allowed = search.allowed & ~hosts_of(world, holds[-1].allocation)
+        if not search.allowed.any() or (further := _plan_once(world, group, search)) is None:
+            break
+        holds.append(further)
+    return holds
+
+
+def hosts_of(world: World, allocation: Allocation) -> Mask:
+    mask = np.zeros(world.fleet.size, dtype=bool)
+    mask[[world.fleet.layout.column[share.host] for share in allocation.shares]] = True
+    return mask
+
+
+def _plan_once(world: World, group: Group, search: Search) -> Hold | None:
+    job, shape = group.lead, group.shape
+    runs = runs_in_the_way(world, shape, usable_hosts(world, shape, search.allowed))
+    releases = Releases(world.room.copy(), _by_end(world, runs), charge_run)
+    search.room = releases.room
+    fitted = releases.until_fits(shape, search)
+    until = releases.seen[releases.count - 1].end if releases.count else 0.0
+    if not fitted:
+        return _hold_whole_hosts(world, group, search, until) if len(runs) > HORIZON else None
+    least = releases.count
+    while until < math.inf and (run := releases.peek()) and run.end == until:
+        releases.seek(releases.count + 1)
+    if (placed := place(shape, search)) is None:
+        releases.seek(least)
+        placed = place(shape, search)
+    assert placed, "it fitted with this many released"
+    releases.room.charge(placed[0].shares, placed[0].shared, job.needs, 1)
+    return Hold(job.id, until, until < math.inf, releases.room, placed[0])
+
+
+def _hold_whole_hosts(world: World, group: Group, search: Search, until: float) -> Hold | None:
+    """The choice is made on the idle cluster, so that it stays the same while those hosts empty."""
+    future = world.fleet.empty.copy()
+    if (placed := place(group.shape, replace(search, room=future, avoid=None))) is None:
+        return None
+    future.free[CPUS, hosts_of(world, placed[0])] = 0
+    future.shared |= dict.fromkeys(placed[0].shared, 0)
+    return Hold(group.lead.id, until, False, future, placed[0])

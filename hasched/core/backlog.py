@@ -1,0 +1,237 @@
+"""The waiting jobs, in groups of alike ones.
+
+A round looks only at the first job of each group. A group that cannot start until some particular thing happens (a
+limit's counter falls, a host changes) is parked under that thing's key, out of the picker's sight, and costs nothing
+until it is woken. Held, dependent and not yet due jobs are in no group at all.
+"""
+
+import bisect
+import heapq
+import math
+import sys
+from array import array
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from hasched.core.limits import Counter
+from hasched.core.lineup import Lineup
+from hasched.core.shapes import Shape
+from hasched.model import arrays
+from hasched.model.events import SlimJob
+from hasched.model.jobs import Needs, Ranges
+
+Wake = tuple[str, ...]
+HOSTS: Wake = ("hosts",)
+"""A host, a reservation or the config changed."""
+ANYTHING: Wake = ("anything",)
+"""Woken by every round that follows a change."""
+
+Key = tuple[Needs, str, str, str, int, float | None, int]
+_MAX_INTERNED = 10_000
+_UNBOUND = Shape([])
+
+
+def key_of(job: SlimJob) -> Key:
+    """The fingerprint. An array is a group of its own, and its elements with records are grouped apart from others."""
+    family = -job.id if job.elements is not None else job.parent
+    return job.needs, job.user, job.queue, job.project, job.priority, job.time_limit, family
+
+
+class Group:
+    __slots__ = (
+        "_first", "_ids", "behind", "by_place", "closed", "counters", "epoch", "key", "lead", "parked", "said", "shape",
+    )  # fmt: skip
+
+    def __init__(self, key: Key, lead: SlimJob) -> None:
+        self.key, self.lead = key, lead
+        self._ids, self._first = array("q", (lead.id,)), 0
+        self.parked: Wake | None = None
+        self.said = ""
+        """The code of the last `Pend`."""
+        self.behind: tuple[int, float | None] | None = None
+        """The job that it last had to let go first, and when that one should start."""
+        self.epoch = -1
+        """Dates the four that follow, which are filled in when the group is examined."""
+        self.shape = _UNBOUND
+        self.counters: tuple[Counter, ...] = ()
+        self.by_place = False
+        self.closed = False
+
+    @property
+    def size(self) -> int:
+        return len(self._ids) - self._first
+
+    def ids(self, most: int | None = None) -> "array[int]":
+        return self._ids[self._first : most and self._first + most]
+
+    def add(self, job_id: int) -> None:
+        if job_id > self._ids[-1]:
+            self._ids.append(job_id)
+        else:
+            bisect.insort(self._ids, job_id, self._first)
+
+    def remove(self, job_id: int) -> int | None:
+        """Returns the id that now leads."""
+        ids = self._ids
+        if ids[self._first] != job_id:
+            del ids[bisect.bisect_left(ids, job_id, self._first)]
+            return ids[self._first]
+        self._first += 1
+        if self._first == len(ids):
+            return None
+        if self._first > 64 and self._first * 2 > len(ids):
+            del ids[: self._first]
+            self._first = 0
+        return ids[self._first]
+
+
+class Backlog:
+    def __init__(self, lineup: Lineup) -> None:
+        self.lineup = lineup
+        self.jobs: dict[int, SlimJob] = {}
+        """Pending and held jobs, and arrays. A job leaves when it is dispatched."""
+        self.ready: dict[int, Ranges] = {}
+        """For each array, the elements that are not dispatched."""
+        self.groups: dict[Key, Group] = {}
+        self.deferred: dict[int, float] = {}
+        """Jobs whose begin time no round has seen pass."""
+        self.held: dict[str, int] = {}
+        self.aside: dict[str, int] = {}
+        """By queue, the pending jobs that are in no group. Arrays are counted in neither."""
+        self.parked: dict[Wake, dict[Group, None]] = {}
+        self._begins: list[tuple[float, int]] = []
+        self._needs: dict[Needs, Needs] = {}
+
+    def waiting(self, group: Group) -> int:
+        return group.size if group.lead.elements is None else arrays.count(self.ready[group.lead.id])
+
+    def group_of(self, job: SlimJob) -> Group | None:
+        return self.groups[key_of(job)] if self._grouped(job) else None
+
+    def _grouped(self, job: SlimJob) -> bool:
+        if job.state != "pending" or job.waits_for or job.id in self.deferred:
+            return False
+        return job.elements is None or bool(self.ready[job.id])
+
+    def add(self, job: SlimJob, ready: Ranges | None = None, due: bool = False) -> Group | None:
+        if len(self._needs) >= _MAX_INTERNED:
+            self._needs.clear()
+        # Decoded jobs each bring their own copies of what most of them have in common.
+        needs, intern = self._needs.setdefault(job.needs, job.needs), sys.intern
+        job = replace(job, needs=needs, user=intern(job.user), queue=intern(job.queue), project=intern(job.project))
+        self.jobs[job.id] = job
+        if job.elements is not None:
+            self.ready[job.id] = job.elements if ready is None else ready
+        if job.begin and not due:
+            self._defer(job.id, job.begin)
+        if not self._grouped(job):
+            self._count(job, 1)
+            return None
+        key = key_of(job)
+        if (group := self.groups.get(key)) is None:
+            group = self.groups[key] = Group(key, job)
+            self.lineup.add(group)
+        else:
+            group.add(job.id)
+            if job.id < group.lead.id:
+                self._lead(group, job)
+        return group
+
+    def remove(self, job_id: int) -> Group | None:
+        """Returns the group that it was in."""
+        if (job := self.jobs.get(job_id)) is None:
+            return None
+        if group := self.group_of(job):
+            self._leave(group, job_id)
+        else:
+            self._count(job, -1)
+        del self.jobs[job_id]
+        self.ready.pop(job_id, None)
+        self.deferred.pop(job_id, None)
+        return group
+
+    def change(self, job: SlimJob, ready: Ranges | None = None) -> None:
+        """Adds the job, or replaces it without its group saying the same reason over again."""
+        old = self.remove(job.id)
+        new = self.add(job, ready)
+        if old and new and old.key == new.key:
+            new.said, new.behind = old.said, old.behind
+
+    def take(self, group: Group) -> int:
+        """Removes the group's first job, or its array's first element, and returns the id."""
+        lead = group.lead
+        if lead.elements is None:
+            self._leave(group, lead.id)
+            del self.jobs[lead.id]
+            return lead.id
+        element = self.ready[lead.id][0][0]
+        self.withdraw(lead.id, element)
+        return element
+
+    def withdraw(self, array_id: int, element: int) -> None:
+        if array_id not in self.ready or not arrays.contains(self.ready[array_id], element):
+            return
+        group = self.group_of(self.jobs[array_id])
+        self.ready[array_id] = arrays.without(self.ready[array_id], element)
+        if group and self.ready[array_id]:
+            self._lead(group, group.lead)
+        elif group:
+            self._leave(group, array_id)
+
+    def _count(self, job: SlimJob, step: int) -> None:
+        if job.elements is None:
+            counts = self.held if job.state == "held" else self.aside
+            counts[job.queue] = counts.get(job.queue, 0) + step
+
+    def _lead(self, group: Group, job: SlimJob) -> None:
+        if group.parked:
+            group.lead = job
+        else:
+            self.lineup.remove(group)
+            group.lead = job
+            self.lineup.add(group)
+
+    def _leave(self, group: Group, job_id: int) -> None:
+        lead = group.remove(job_id)
+        if lead is None:
+            del self.groups[group.key]
+            if not group.parked:
+                self.lineup.remove(group)
+                return
+            del self.parked[group.parked][group]
+            if not self.parked[group.parked]:
+                del self.parked[group.parked]
+        elif lead != group.lead.id:
+            self._lead(group, self.jobs[lead])
+
+    def park(self, group: Group, until: Wake) -> None:
+        self.lineup.remove(group)
+        group.parked = until
+        self.parked.setdefault(until, {})[group] = None
+
+    def wake(self, keys: Iterable[Wake]) -> None:
+        for key in keys:
+            for group in self.parked.pop(key, ()):
+                group.parked = None
+                self.lineup.add(group)
+
+    def _defer(self, job_id: int, begin: float) -> None:
+        self.deferred[job_id] = begin
+        heapq.heappush(self._begins, (begin, job_id))
+        if len(self._begins) > 2 * len(self.deferred) + 64:
+            self._begins = sorted((begin, job_id) for job_id, begin in self.deferred.items())
+
+    def next_begin(self) -> float:
+        while self._begins and self.deferred.get(self._begins[0][1]) != self._begins[0][0]:
+            heapq.heappop(self._begins)
+        return self._begins[0][0] if self._begins else math.inf
+
+    def admit_due(self, now: float, most: int) -> None:
+        for _ in range(most):
+            if self.next_begin() > now:
+                return
+            job_id = self._begins[0][1]
+            job, ready = self.jobs[job_id], self.ready.get(job_id)
+            self.remove(job_id)
+            self.add(job, ready, due=True)

@@ -1,0 +1,215 @@
+"""How each event changes the world. An event is checked before anything is changed, so a bad one leaves no trace."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from hasched.core.world import Run, World
+from hasched.model import arrays, events
+from hasched.model.cluster import Value
+from hasched.model.errors import Invalid
+from hasched.model.events import Event, SlimJob
+from hasched.model.jobs import LIVE, WAITING
+
+MAX_GAUGES = 256
+"""Distinct names that workers may report. Each costs a row of the room."""
+
+
+def ingest(world: World, event: Event) -> None:
+    if (handler := _HANDLERS.get(type(event))) is None:
+        raise Invalid("it is not an event that the core knows")
+    handler(world, event)
+
+
+def _config(world: World, event: events.ConfigChanged) -> None:
+    world.config, world.config_version = event.config, event.version
+    world.invalidate()
+    world.lineup.configure(event.config)
+
+
+def _job(world: World, event: events.JobChanged) -> None:
+    job = event.job
+    if job.state in LIVE and (job.allocation is None or not job.allocation.shares or job.elements is not None):
+        raise Invalid(f"job {job.id} is {job.state} without an allocation of its own")
+    if job.state not in LIVE and job.state not in WAITING:
+        raise Invalid(f"job {job.id} is {job.state}, which only a job_ended event can say")
+    if not 0 < job.id < 2**63:
+        raise Invalid(f"{job.id} is not a job id")
+    world.pace.dirty = True
+    if job.parent:
+        world.backlog.withdraw(job.parent, job.id)
+    if job.state in LIVE:
+        _running(world, job, event.time)
+    else:
+        _waiting(world, job)
+
+
+def _same_account(one: SlimJob, other: SlimJob) -> bool:
+    return one.user == other.user and one.queue == other.queue and one.project == other.project
+
+
+def _running(world: World, job: SlimJob, time: float) -> None:
+    assert job.allocation is not None
+    suspended = job.state == "suspended" or bool(job.suspension)
+    if suspended and not job.suspension:
+        job = replace(job, suspension="user")
+    run = Run(job.id, job, job.attempt, job.allocation, time if job.started is None else job.started, False, suspended)
+    if (old := world.runs.get(job.id)) is None:
+        world.backlog.remove(job.id)
+    else:
+        same = old.attempt == job.attempt and old.allocation == job.allocation
+        if same:
+            run.actual = old.actual
+            run.leaving = "" if job.stopping or (suspended and old.leaving == "suspend") else old.leaving
+            # A tentative resumption stands for as long as the job is one that the scheduler may resume.
+            if old.job.suspension and not old.suspended and job.suspension in ("preempted", "resuming"):
+                run.suspended = False
+        world.drop_run(old, wake=not (same and _same_account(old.job, job)))
+    world.add_run(run)
+
+
+def _waiting(world: World, job: SlimJob) -> None:
+    run = world.runs.get(job.id)
+    if run and run.tentative and job.attempt < run.attempt:
+        # The change came before the dispatch, which the log has yet to accept or refuse.
+        world.amend_run(run, instead=job)
+        return
+    if run:
+        world.drop_run(run)
+    ready = job.elements
+    if ready and job.id in world.siblings:
+        ready = arrays.subtract(ready, arrays.from_ids(run.id for run in world.unconfirmed.values() if run.tentative))
+    world.backlog.change(job, ready)
+    if job.elements is not None:
+        world.backlog.wake([("array", str(job.id))])
+
+
+def _job_ended(world: World, event: events.JobEnded) -> None:
+    world.pace.dirty = True
+    if run := world.runs.get(event.id):
+        world.drop_run(run)
+    else:
+        world.backlog.remove(event.id)
+        world.backlog.wake([("array", str(event.id))])
+
+
+def _claimed(world: World, event: events.Claimed) -> None:
+    returned: dict[int, list[int]] = {}
+    for run in list(world.unconfirmed.values()):
+        if not run.tentative:
+            world.amend_run(run, leaving="", suspended=bool(run.job.suspension))
+            continue
+        world.drop_run(run)
+        job = run.instead or run.job
+        if job.elements is None:
+            world.backlog.add(job)
+        else:
+            returned.setdefault(job.id, []).append(run.id)
+    for array_id, ids in returned.items():
+        if (array := world.backlog.jobs.get(array_id)) and array.elements:
+            back = arrays.intersect(arrays.from_ids(ids), array.elements)
+            world.backlog.change(array, arrays.union(world.backlog.ready[array_id], back))
+    sent, world.capacities_sent = world.capacities_sent, {}
+    for host in sent:
+        if not world.stale:
+            world.review_capacity(host)
+    world.touch()
+
+
+def _worker(world: World, event: events.WorkerChanged) -> None:
+    worker, old = event.worker, world.workers.get(event.worker.name)
+    if worker.facts.cpus < 0 or worker.facts.mem_mb < 0:
+        raise Invalid(f"worker {worker.name} offers a negative amount")
+    world.workers[worker.name] = worker
+    if world.capacities_sent.get(worker.name) == worker.derived:
+        del world.capacities_sent[worker.name]
+    if old is None or old.facts != worker.facts:
+        world.invalidate()
+    else:
+        world.review_host(worker.name)
+
+
+def _worker_removed(world: World, event: events.WorkerRemoved) -> None:
+    world.silent.discard(event.name)
+    world.values.pop(event.name, None)
+    world.capacities_sent.pop(event.name, None)
+    if world.workers.pop(event.name, None):
+        world.invalidate()
+
+
+def _silence(world: World, event: events.WorkerSilence) -> None:
+    if event.silent != (event.name in world.silent):
+        world.silent ^= {event.name}
+        if event.name in world.workers:
+            world.review_host(event.name)
+
+
+def _finite(values: Mapping[str, Value]) -> None:
+    for name, value in values.items():
+        if not isinstance(value, str) and not math.isfinite(value):
+            raise Invalid(f"the value of {name!r} is {value}")
+
+
+def _values(world: World, event: events.ResourceValues) -> None:
+    _finite(event.values)
+    unseen = event.values.keys() - world.gauges
+    if len(world.gauges) + len(unseen) > MAX_GAUGES:
+        raise Invalid(f"{event.host} reports gauges beyond the {MAX_GAUGES} names that a cluster can have")
+    old = world.values.get(event.host, {})
+    new = world.values[event.host] = dict(event.values) if event.full else old | event.values
+    world.gauges |= unseen
+    if unseen:
+        world.invalidate()
+    elif new != old:
+        world.version += 1
+        world.pace.dirty |= world.pace.watches_gauges
+    if not world.stale and event.host in world.workers:
+        world.fleet.refresh(event.host, old.keys() | new.keys(), world.room)
+
+
+def _job_usage(world: World, event: events.JobUsage) -> None:
+    _finite(event.values)
+    if (run := world.runs.get(event.job)) is None:
+        return
+    share = next((share for share in run.allocation.shares if share.host == event.host), None)
+    if share is None:
+        return
+    # Memory within the reservation changes no charge, and most reports are of that kind.
+    values = {name: min(max(value, 0), 1e9) for name, value in event.values.items()}
+    values = {name: value for name, value in values.items() if name != "mem" or value > share.mem_mb}
+    actual = run.actual or {}
+    if values != actual.get(event.host, {}):
+        world.amend_run(run, actual=actual | {event.host: values})
+
+
+def _reservation(world: World, event: events.ReservationChanged) -> None:
+    world.calendar.reservations[event.reservation.name] = event.reservation
+    world.hosts_changed()
+
+
+def _reservation_removed(world: World, event: events.ReservationRemoved) -> None:
+    world.calendar.reservations.pop(event.name, None)
+    world.hosts_changed()
+
+
+def _fair_usage(world: World, event: events.FairUsageChanged) -> None:
+    world.usage.record(event.usage)
+    world.pace.dirty = True
+
+
+_HANDLERS: dict[type, Callable[[World, Any], None]] = {
+    events.ConfigChanged: _config,
+    events.JobChanged: _job,
+    events.JobEnded: _job_ended,
+    events.Claimed: _claimed,
+    events.WorkerChanged: _worker,
+    events.WorkerRemoved: _worker_removed,
+    events.WorkerSilence: _silence,
+    events.ResourceValues: _values,
+    events.JobUsage: _job_usage,
+    events.ReservationChanged: _reservation,
+    events.ReservationRemoved: _reservation_removed,
+    events.FairUsageChanged: _fair_usage,
+}

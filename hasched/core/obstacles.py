@@ -1,0 +1,188 @@
+"""What keeps a group from starting that no amount of free room would mend.
+
+Such a group blocks nobody. A round parks it until the thing that it waits for happens, and `why` reports the same
+obstacle, through the same functions.
+"""
+
+from collections import Counter as Tally
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hasched.core import explain, limits
+from hasched.core.backlog import ANYTHING, HOSTS, Group, Wake
+from hasched.core.catalog import Catalog
+from hasched.core.placement import fits
+from hasched.core.room import Mask
+from hasched.core.search import Search
+from hasched.core.shapes import Shape, at
+from hasched.core.world import World
+from hasched.model.cluster import Reservation
+from hasched.model.config import covers
+from hasched.model.decisions import Reason
+from hasched.model.events import SlimJob
+from hasched.model.units import format_duration
+
+
+class Obstacle(NamedTuple):
+    reason: Reason
+    wake: Wake
+
+
+def search_for(world: World, group: Group, now: float) -> Search:
+    """The question of whether the group's first job can start now."""
+    job = group.lead
+    allowed = world.calendar.allowed(job, now, world.fleet)
+    budgets = limits.budgets(group.counters) if group.by_place else ()
+    salt = world.seed + (job.id if job.elements is None else world.backlog.ready[job.id][0][0]) * 1_000_003
+    return Search(world.catalog, world.room, allowed, world.mix, budgets, salt, max(now - job.submitted, 0))
+
+
+def never_fits(shape: Shape, catalog: Catalog) -> Reason | None:
+    if "never" not in shape.memo or not catalog.caching:
+        fleet = catalog.fleet
+        search = Search(catalog, fleet.empty, fleet.everywhere, {}, least=True, ever=True)
+        shape.memo["never"] = (None if fits(shape, search) else explain.never_fits(shape, search),)
+    reason: Reason | None = shape.memo["never"][0]
+    return reason
+
+
+def by_rule(world: World, group: Group, now: float) -> Obstacle | None:
+    """The checks that need no look at any host."""
+    job = group.lead
+    if group.closed:
+        gone = job.queue not in world.config.queues
+        text = f"the queue {job.queue} " + ("no longer exists; move the job to another" if gone else "is closed")
+        return Obstacle(Reason("queue_closed", text, {"queue": job.queue}), HOSTS)
+    if group.key[-1] and (throttled := _throttle(world, job)):
+        return throttled
+    if job.needs.reservation and (unusable := _own_reservation(world, job, now)):
+        return unusable
+    if group.counters and (over := limits.exceeded(group.counters, group.shape.floor)):
+        hopeless = never_fits(group.shape, world.catalog)
+        return Obstacle(hopeless, HOSTS) if hopeless else _over_limit(group, *over)
+    return None
+
+
+def throttle_room(world: World, job: SlimJob) -> float:
+    """How many more of its array's elements may start."""
+    array_id = job.parent or job.id
+    array = world.backlog.jobs.get(array_id, job)
+    return array.throttle - world.siblings.get(array_id, 0) if array.throttle else np.inf
+
+
+def _throttle(world: World, job: SlimJob) -> Obstacle | None:
+    if throttle_room(world, job) > 0:
+        return None
+    array_id = job.parent or job.id
+    running, most = world.siblings[array_id], world.backlog.jobs.get(array_id, job).throttle
+    text = f"its array may run {explain.count_of(most, 'element')} at a time, and is running {running}"
+    return Obstacle(Reason("array_throttle", text, {"running": running, "throttle": most}), ("array", str(array_id)))
+
+
+def _own_reservation(world: World, job: SlimJob, now: float) -> Obstacle | None:
+    name = job.needs.reservation
+    own = world.calendar.reservations.get(name)
+    if own is None or own.end <= now:
+        problem = "does not exist" if own is None else "has ended"
+    elif not (own.users and covers(own.users, world.config.groups.users, job.user)):
+        problem = f"is not for {job.user}"
+    elif now < own.start:
+        text = f"its reservation {name} starts in {format_duration(own.start - now)}"
+        return Obstacle(Reason("reserved_hosts", text, {"reservation": name, "until": own.start}), ANYTHING)
+    else:
+        return None
+    return Obstacle(
+        Reason("never_fits", f"the reservation {name} {problem}", {"clause": f"--reservation {name}"}), HOSTS
+    )
+
+
+def _over_limit(group: Group, counter: limits.Counter, resource: str, column: int = 0) -> Obstacle:
+    asked, used, cap = (
+        group.shape.floor.get(resource, 0),
+        at(counter.used[resource], column),
+        at(counter.caps[resource], column),
+    )
+    text = f"{counter.label} allows {explain.amount_of(resource, cap)}" + (" on a host" if counter.per_host else "")
+    if asked > cap and not counter.by_place:
+        text += f", and the job alone needs {explain.amount_of(resource, asked)}"
+    else:
+        text += f"; in use: {explain.amount_of(resource, used)}; the job needs {explain.amount_of(resource, asked)}"
+    numbers = {"used": used, "cap": cap, "asked": asked}
+    details = {name: limits.plain(resource, amount) for name, amount in numbers.items()}
+    return Obstacle(Reason("limit", text, {"limit": counter.name, "resource": resource, **details}), counter.key)
+
+
+def by_prospect(world: World, group: Group, search: Search, now: float) -> Obstacle | None:
+    """For a job that does not fit now: why it would not fit either if every other job had ended."""
+    shape, steady = group.shape, world.caching and not group.shape.volatile
+    if steady and not search.budgets and shape.memo.get("hopeful", (None,))[0] is search.allowed:
+        return None
+    idle = replace(search, room=world.fleet.empty, least=True, waited=np.inf)
+    if fits(shape, idle):
+        shape.memo["hopeful"] = (search.allowed,)
+        return None
+    if hopeless := never_fits(shape, world.catalog):
+        return Obstacle(hopeless, HOSTS)
+    unlimited = replace(idle, budgets=())
+    if search.budgets and fits(shape, unlimited):
+        return _budget_in_the_way(group, idle)
+    if search.allowed is not world.fleet.open and fits(shape, replace(unlimited, allowed=world.fleet.open)):
+        return Obstacle(_reserved(world, group, now), ANYTHING)
+    wake = ANYTHING if shape.volatile or world.calendar.reservations else HOSTS
+    return Obstacle(lack(world, group, unlimited), wake)
+
+
+def lack(world: World, group: Group, search: Search) -> Reason:
+    return explain.lack(group.shape, search, lambda: _unavailable(world, group.shape, search.allowed))
+
+
+def _unavailable(world: World, shape: Shape, allowed: Mask) -> str:
+    barred = ~allowed & np.logical_or.reduce([part.mask for part in shape.options[0].parts])
+    states = Tally(world.state_of(world.fleet.names[column]) for column in np.flatnonzero(barred).tolist())
+    words = {state if state != "up" else "reserved": count for state, count in sorted(states.items())}
+    verb = "is" if states.total() == 1 else "are"
+    if len(words) == 1:
+        return f"{verb} {next(iter(words))}"
+    return f"{verb} out of use ({', '.join(f'{count} {state}' for state, count in words.items())})"
+
+
+def _budget_in_the_way(group: Group, idle: Search) -> Obstacle:
+    """The first cap that, with those before it, leaves the job no place."""
+    caps = [(counter, resource) for counter in group.counters for resource in counter.caps]
+    fitting = (fits(group.shape, replace(idle, budgets=idle.budgets[: n + 1])) for n in range(len(caps)))
+    counter, resource = next(cap for cap, fit in zip(caps, fitting, strict=True) if not fit)
+    column = 0
+    if counter.per_host:
+        covered = group.shape.options[0].parts[0].mask & (True if counter.hosts is None else counter.hosts)
+        column = int(np.where(covered, counter.caps[resource] - counter.used[resource], -np.inf).argmax())
+    return Obstacle(_over_limit(group, counter, resource, column).reason, ANYTHING)
+
+
+def barring_reservation(world: World, group: Group, now: float) -> Reservation | None:
+    wanted = np.logical_or.reduce([part.mask for option in group.shape.options for part in option.parts])
+    barring = [
+        each for each in world.calendar.in_the_way(group.lead, now) if (world.fleet.hosts(each.hosts) & wanted).any()
+    ]
+    return min(barring, key=lambda each: each.start, default=None)
+
+
+def _reserved(world: World, group: Group, now: float) -> Reason:
+    job = group.lead
+    if (reservation := barring_reservation(world, group, now)) is None:
+        name = job.needs.reservation
+        return Reason("reserved_hosts", f"the hosts of its reservation {name} cannot hold it", {"reservation": name})
+    return reserved_by(reservation, job, now)
+
+
+def reserved_by(reservation: Reservation, job: SlimJob, now: float) -> Reason:
+    name, ahead = reservation.name, reservation.start - now
+    if ahead <= 0:
+        text = f"its hosts are under the reservation {name} for {format_duration(reservation.end - now)} more"
+    else:
+        limit = (
+            "it has no time limit" if job.time_limit is None else f"its time limit is {format_duration(job.time_limit)}"
+        )
+        text = f"it might not end before the reservation {name} starts in {format_duration(ahead)}: {limit}"
+    return Reason("reserved_hosts", text, {"reservation": name, "from": reservation.start, "until": reservation.end})

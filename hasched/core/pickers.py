@@ -1,0 +1,223 @@
+"""The built-in pickers: `fcfs`, `priority` and `fairshare`.
+
+Each keeps its jobs in a `Line`, which a round walks from the start. A line is sorted only as far as rounds have read
+it, so a change costs a heap operation, and reading the same front again costs next to nothing.
+"""
+
+import bisect
+import heapq
+from abc import abstractmethod
+
+from hasched.core.interfaces import Picker, Usage
+from hasched.model.config import Project, User
+from hasched.model.events import SlimJob
+
+Rank = tuple[float, ...]
+_Entry = tuple[Rank, int, int, SlimJob]
+
+
+class Line:
+    """Jobs in order of rank, then id. A removed job's entry is dropped when it is next met."""
+
+    def __init__(self) -> None:
+        self._live: dict[int, _Entry] = {}
+        self._heap: list[_Entry] = []
+        self._front: list[_Entry] = []
+        self._cursor = 0
+        self._serial = 0
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def add(self, rank: Rank, job: SlimJob) -> None:
+        self._serial += 1
+        entry = self._live[job.id] = (rank, job.id, self._serial, job)
+        heapq.heappush(self._heap, entry)
+
+    def remove(self, job: SlimJob) -> None:
+        entry = self._live.pop(job.id)
+        if self._cursor and self._front[self._cursor - 1] is entry:
+            self._cursor -= 1
+            del self._front[self._cursor]
+        elif len(self._heap) + len(self._front) > 2 * len(self._live) + 64:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        def alive(entries: list[_Entry]) -> list[_Entry]:
+            return [entry for entry in entries if self._live.get(entry[1]) is entry]
+
+        read = alive(self._front[: self._cursor])
+        self._front, self._cursor = read + alive(self._front[self._cursor :]), len(read)
+        self._heap = alive(self._heap)
+        heapq.heapify(self._heap)
+
+    def rewind(self) -> None:
+        self._cursor = 0
+
+    def peek(self) -> _Entry | None:
+        """The next entry to be read."""
+        front, heap, live, cursor = self._front, self._heap, self._live, self._cursor
+        while cursor < len(front) and live.get(front[cursor][1]) is not front[cursor]:
+            del front[cursor]
+        while heap and live.get(heap[0][1]) is not heap[0]:
+            heapq.heappop(heap)
+        if cursor < len(front) and not (heap and heap[0] < front[cursor]):
+            return front[cursor]
+        return heap[0] if heap else None
+
+    def next(self) -> SlimJob | None:
+        entry = self.peek()
+        if entry is None:
+            return None
+        if self._heap and entry is self._heap[0]:
+            heapq.heappop(self._heap)
+            # A job added during a round can belong before some that the round has read.
+            cursor = self._cursor
+            late = cursor and entry < self._front[cursor - 1]
+            self._front.insert(bisect.bisect(self._front, entry, 0, cursor) if late else cursor, entry)
+        self._cursor += 1
+        return entry[3]
+
+
+class KeyedPicker(Picker):
+    """A picker for any order that follows from a job alone: implement `key`."""
+
+    def __init__(self, usage: Usage) -> None:
+        super().__init__(usage)
+        self._line = Line()
+
+    @abstractmethod
+    def key(self, job: SlimJob) -> Rank:
+        """Lower goes first, and the lower id among equals."""
+
+    def on_job_added(self, job: SlimJob) -> None:
+        self._line.add(self.key(job), job)
+
+    def on_job_removed(self, job: SlimJob) -> None:
+        self._line.remove(job)
+
+    def begin_round(self, now: float) -> None:
+        self._line.rewind()
+
+    def next_job(self) -> SlimJob | None:
+        return self._line.next()
+
+    def rank(self, job: SlimJob, now: float) -> Rank:
+        return self.key(job)
+
+
+class Fcfs(KeyedPicker):
+    """In order of submission."""
+
+    def key(self, job: SlimJob) -> Rank:
+        return ()
+
+
+class Priority(KeyedPicker):
+    """The highest job priority first."""
+
+    def key(self, job: SlimJob) -> Rank:
+        return (-job.priority,)
+
+
+class _Turns:
+    """Names in order of a key that changes. A name without a key has no turn."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, Rank] = {}
+        self._heap: list[tuple[Rank, str]] = []
+
+    def set(self, name: str, key: Rank | None) -> None:
+        if key is None:
+            self._keys.pop(name, None)
+        elif self._keys.get(name) != key:
+            self._keys[name] = key
+            heapq.heappush(self._heap, (key, name))
+
+    def first(self) -> tuple[Rank, str] | None:
+        while self._heap and self._keys.get(self._heap[0][1]) != self._heap[0][0]:
+            heapq.heappop(self._heap)
+        return self._heap[0] if self._heap else None
+
+
+class Fairshare(Picker):
+    """The project with the least usage for its shares, then the same among its users, then job priority."""
+
+    uses_usage = True
+
+    def __init__(self, usage: Usage) -> None:
+        super().__init__(usage)
+        self._lines: dict[tuple[str, str], Line] = {}
+        self._now: float | None = None
+        """Set during a round, like everything below."""
+        self._projects = _Turns()
+        self._users: dict[str, _Turns] = {}
+        self._project_usage: dict[str, float] = {}
+        self._user_usage: dict[tuple[str, str], float] = {}
+        self._moved: set[tuple[str, str]] = set()
+
+    def on_job_added(self, job: SlimJob) -> None:
+        account = job.project, job.user
+        if account not in self._lines:
+            self._lines[account] = Line()
+        self._lines[account].add((-job.priority,), job)
+        if self._now is not None:
+            self._moved.add(account)
+
+    def on_job_removed(self, job: SlimJob) -> None:
+        account = job.project, job.user
+        self._lines[account].remove(job)
+        if not self._lines[account]:
+            del self._lines[account]
+        if self._now is not None:
+            self._moved.add(account)
+
+    def begin_round(self, now: float) -> None:
+        self._now = now
+        self._moved = set(self._lines)
+        for line in self._lines.values():
+            line.rewind()
+
+    def end_round(self) -> None:
+        self._now = None
+        self._projects, self._users, self._project_usage, self._user_usage = _Turns(), {}, {}, {}
+
+    def on_dispatch(self, job: SlimJob) -> None:
+        account = job.project, job.user
+        if self._now is not None and account in self._user_usage:
+            usage = self.usage.of_user(*account, self._now)
+            self._project_usage[job.project] += usage - self._user_usage[account]
+            self._user_usage[account] = usage
+
+    def next_job(self) -> SlimJob | None:
+        for account in self._moved:
+            self._take_turn(account, self._now or 0.0)
+        self._moved = set()
+        if (project := self._projects.first()) is None or (user := self._users[project[1]].first()) is None:
+            return None
+        self._moved.add((project[1], user[1]))
+        return self._lines[project[1], user[1]].next()
+
+    def _take_turn(self, account: tuple[str, str], now: float) -> None:
+        project, user = account
+        if project not in self._users:
+            self._users[project], self._project_usage[project] = _Turns(), self.usage.of_project(project, now)
+        if account not in self._user_usage:
+            self._user_usage[account] = self.usage.of_user(project, user, now)
+        of_project, of_user = self._scores(account, self._project_usage[project], self._user_usage[account])
+        entry = self._lines[account].peek() if account in self._lines else None
+        self._users[project].set(user, entry and (of_user, *entry[0], entry[1]))
+        first = self._users[project].first()
+        self._projects.set(project, first and (of_project, *first[0]))
+
+    def _scores(self, account: tuple[str, str], of_project: float, of_user: float) -> tuple[float, float]:
+        project, user = self.config.projects.get(account[0], _PROJECT), self.config.users.get(account[1], _USER)
+        return of_project / project.shares, of_user / user.shares
+
+    def rank(self, job: SlimJob, now: float) -> Rank:
+        account = job.project, job.user
+        scores = self._scores(account, self.usage.of_project(job.project, now), self.usage.of_user(*account, now))
+        return (*scores, -job.priority)
+
+
+_PROJECT, _USER = Project(), User()

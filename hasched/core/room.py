@@ -1,0 +1,149 @@
+"""What is free, as arrays with one column for each host.
+
+The live cluster is one `Room`. Questions such as "what if these jobs ended?" are asked of a copy, with the same
+placement code. Every number is a whole one (fractional resources count in millionths), so sums are exact and do not
+depend on the order of charges and releases.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hasched.model.jobs import Needs, Share
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Indexes = NDArray[np.intp]
+
+UNIT = 1_000_000
+CPUS, MEM, IDLE_CARDS = range(3)
+"""The first rows of `Room.free`. One for each amount follows."""
+PERCENT, CARD_MEM, VACANCY = range(3)
+"""The layers of `Room.cards`. `VACANCY` is 0 on an unused card, and falls by one for each job on it."""
+_CLOSED = 1000
+"""Taken from the percent of a card that is held exclusively, so that not even a share of no compute fits."""
+
+Member = tuple[str, tuple[int, ...]]
+"""A job of an exclusion group on a host: its scope and its cards."""
+
+
+def units(amount: float) -> int:
+    return round(amount * UNIT)
+
+
+class Layout:
+    """Where hosts, amounts and cards sit in the arrays."""
+
+    def __init__(self, hosts: list[str], amounts: list[str], cards: list[list[int]]) -> None:
+        self.column = {name: column for column, name in enumerate(hosts)}
+        self.row = {name: row for row, name in enumerate(amounts, IDLE_CARDS + 1)}
+        self.slot = [{index: slot for slot, index in enumerate(indexes)} for indexes in cards]
+
+
+class Room:
+    """In every array, more is freer. A slot without a card is negative throughout."""
+
+    __slots__ = ("_card_cell", "_cell", "cards", "cores", "cpus", "free", "layout", "live", "members", "shared")
+
+    def __init__(self, layout: Layout, free: Floats, cards: Floats, shared: dict[str, int], cpus: float) -> None:
+        self.layout = layout
+        self.free = free
+        """[row, host]"""
+        self.cards = cards
+        """[layer, slot, host]"""
+        self.shared = shared
+        self.cpus = cpus
+        """Free over all hosts, to turn a job away without looking at any."""
+        self.cores: dict[int, int] = {}
+        """The bound cores of each host, as bits."""
+        self.members: dict[str, dict[int, tuple[Member, ...]]] = {}
+        self.live = False
+        """It stands for the present, so the memory that workers report applies to it."""
+        # One number is read or written several times faster through these than through numpy.
+        self._cell: memoryview[float] = free.reshape(-1).data  # type: ignore[assignment]
+        self._card_cell: memoryview[float] = cards.reshape(-1).data  # type: ignore[assignment]
+
+    def copy(self) -> "Room":
+        twin = Room(self.layout, self.free.copy(), self.cards.copy(), dict(self.shared), self.cpus)
+        twin.cores = dict(self.cores)
+        twin.members = {group: dict(hosts) for group, hosts in self.members.items()}
+        return twin
+
+    def within(self, other: "Room") -> "Room":
+        """What is free both here and in `other`."""
+        both = self.copy()
+        both.live = self.live
+        np.minimum(both.free, other.free, out=both.free)
+        if both.cards.size:
+            np.minimum(both.cards, other.cards, out=both.cards)
+            both.free[IDLE_CARDS] = (both.cards[VACANCY] == 0).sum(axis=0)
+        both.cpus = float(np.maximum(both.free[CPUS], 0).sum())
+        both.shared = {name: min(left, other.shared[name]) for name, left in self.shared.items()}
+        for column, bits in other.cores.items():
+            both.cores[column] = both.cores.get(column, 0) | bits
+        for group, hosts in other.members.items():
+            mine = both.members.setdefault(group, {})
+            for column, members in hosts.items():
+                mine[column] = mine.get(column, ()) + members
+        return both
+
+    def charge(self, shares: tuple[Share, ...], shared: dict[str, float], needs: Needs, sign: int) -> None:
+        """Takes an allocation out of the room, or with a `sign` of -1 gives it back. What is unknown is skipped."""
+        layout, cell = self.layout, self._cell
+        width = len(layout.column)
+        for share in shares:
+            column = layout.column.get(share.host)
+            if column is None:
+                continue
+            before = cell[column]
+            after = cell[column] = before - sign * share.cpus
+            self.cpus += after - before if before >= 0 and after >= 0 else max(after, 0) - max(before, 0)
+            if share.mem_mb:
+                cell[MEM * width + column] -= sign * share.mem_mb
+            if share.amounts:
+                for name, amount in share.amounts.items():
+                    if row := layout.row.get(name):
+                        cell[row * width + column] -= sign * units(amount)
+            if share.gpus:
+                self._charge_cards(share, column, sign)
+            if share.cores:
+                bits, bound = sum(1 << core for core in set(share.cores)), self.cores.get(column, 0)
+                self.cores[column] = bound | bits if sign > 0 else bound & ~bits
+            if needs.exclusion_group:
+                self._charge_group(share, column, needs, sign)
+        if shared:
+            for name, amount in shared.items():
+                if name in self.shared:
+                    self.shared[name] -= sign * units(amount)
+
+    def _charge_cards(self, share: Share, column: int, sign: int) -> None:
+        cell, slots = self._card_cell, self.layout.slot[column]
+        _, depth, width = self.cards.shape
+        layer, idle = depth * width, 0
+        for use in share.gpus:
+            if (slot := slots.get(use.index)) is None:
+                continue
+            at = slot * width + column
+            cell[at] -= sign * (use.percent + _CLOSED * use.exclusive)
+            cell[CARD_MEM * layer + at] -= sign * use.mem_mb
+            before = cell[VACANCY * layer + at]
+            cell[VACANCY * layer + at] = before - sign
+            idle += (before == sign) - (before == 0)
+        self._cell[IDLE_CARDS * width + column] += idle
+
+    def _charge_group(self, share: Share, column: int, needs: Needs, sign: int) -> None:
+        hosts = self.members.setdefault(needs.exclusion_group, {})
+        members = list(hosts.pop(column, ()))
+        member = (needs.exclusion_scope, tuple(use.index for use in share.gpus))
+        if sign > 0:
+            members.append(member)
+        elif member in members:
+            members.remove(member)
+        if members:
+            hosts[column] = tuple(members)
+        elif not hosts:
+            del self.members[needs.exclusion_group]
+
+
+def percent_used(free: float) -> int:
+    """Of a card, from its cell in the `PERCENT` layer."""
+    return int(100 - free) % _CLOSED

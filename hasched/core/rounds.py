@@ -1,0 +1,371 @@
+"""One round: take the groups in order, and start, park or pass over each.
+
+A round that follows no change is skipped. Any other is bounded by counts alone, and says so through `next_due` when it
+stops early. Verdicts are remembered on shapes with what they were true of, and never change a decision.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hasched.core import obstacles, preemption, traces
+from hasched.core.backfill import Hold, hosts_of
+from hasched.core.backlog import ANYTHING, Group
+from hasched.core.claims import Barrier, Claims
+from hasched.core.obstacles import Obstacle
+from hasched.core.placement import fits, place
+from hasched.core.room import CPUS, Mask, Room
+from hasched.core.search import Search
+from hasched.core.shapes import Option
+from hasched.core.views import Round, Trace
+from hasched.core.world import Run, World
+from hasched.model.config import Queue
+from hasched.model.decisions import Capacity, Decision, Dispatch, Pend, Preempt, Reason, Reserve, Resume
+from hasched.model.jobs import Allocation
+from hasched.model.units import format_duration
+
+MAX_BINDINGS = 1000
+MAX_SHARES = 4000
+"""With `MAX_BINDINGS`, so that a round's decisions fit one log entry. The decision that passes it is the last."""
+MAX_PARKED = 5000
+MAX_PREEMPTORS = 64
+MAX_DUE = 20_000
+MAX_REMEMBERED_BLOCKED = 8
+
+
+def run_round(world: World, now: float, tracing: bool) -> Round:
+    pace = world.pace
+    prompted = pace.dirty or (pace.due is not None and now >= pace.due)
+    if not prompted and world.caching:
+        return Round((), pace.due, (), world.problems.take())
+    world.refresh()
+    if prompted:
+        pace.stirred = now
+    return _Round(world, now, tracing).run()
+
+
+def behind(job_id: int, start: float | None, now: float) -> Reason:
+    details: dict[str, float | int | str] = {"job": job_id}
+    when = "as soon as there is room for it"
+    if start is not None:
+        details["until"] = start
+        when = f"within {format_duration(start - now)}" if start > now else "at any moment"
+    return Reason("behind_reservation", f"it fits now, but could delay job {job_id}, which starts {when}", details)
+
+
+def preempting() -> Reason:
+    return Reason("preempting", "waiting for the jobs that are making room for it to stop")
+
+
+class _Round:
+    def __init__(self, world: World, now: float, tracing: bool) -> None:
+        self._world, self._now = world, now
+        self._backlog, self._lineup, self._settings = world.backlog, world.lineup, world.config.scheduler
+        self._claims = Claims(world, now)
+        self._barrier: Barrier | None = None
+        self._decisions: list[Decision] = []
+        self._traces: list[Trace] | None = [] if tracing else None
+        self._bindings = self._shares = self._parked = self._tried = self._preemptors = 0
+        self._over = self._cut_short = self._watches = False
+        self._due = math.inf
+        self._blocked: list[int] = []
+        self._counted_ahead: list[tuple[Group, Allocation]] = []
+
+    def run(self) -> Round:
+        world, backlog, pace, now = self._world, self._backlog, self._world.pace, self._now
+        if backlog.deferred:
+            backlog.admit_due(now, MAX_DUE)
+        if not pace.cut_short and backlog.parked:
+            backlog.wake([ANYTHING])
+        if world.capacities_due:
+            self._send_capacities()
+        if not self._over and (backlog.groups or world.special):
+            self._lineup.begin_round(pace.stirred)
+            self._examine_all()
+            self._lineup.end_round()
+        for group, allocation in self._counted_ahead:
+            world.limits.charge(group.counters, allocation, -1)
+            backlog.wake(counter.key for counter in group.counters)
+        if self._claims.holds or pace.announced:
+            self._announce()
+        due = min(self._due, self._claims.due, backlog.next_begin())
+        if world.calendar.reservations and backlog.groups:
+            due = min(due, world.calendar.next_change(now))
+        pace.due = now if self._cut_short else None if due == math.inf else max(due, now)
+        pace.watches_gauges = self._watches or (pace.cut_short and pace.watches_gauges)
+        pace.dirty, pace.cut_short, pace.blocked = bool(self._bindings), self._cut_short, tuple(self._blocked)
+        return Round(tuple(self._decisions), pace.due, tuple(self._traces or ()), world.problems.take())
+
+    def _bind(self, decision: Decision, shares: int = 1) -> None:
+        self._decisions.append(decision)
+        self._bindings += 1
+        self._shares += shares
+        if self._bindings >= MAX_BINDINGS or self._shares >= MAX_SHARES:
+            self._over = self._cut_short = True
+
+    def _send_capacities(self) -> None:
+        world = self._world
+        for host in sorted(world.capacities_due)[:MAX_BINDINGS]:
+            world.capacities_sent[host] = amounts = world.capacities_due.pop(host)
+            self._bind(Capacity(host, amounts))
+
+    def _groups(self) -> Iterator[Group]:
+        following = self._lineup.next
+        for level in range(self._lineup.levels):
+            if self._world.special:
+                self._resume(level)
+            while not self._over and (group := following(level)):
+                yield group
+
+    def _examine_all(self) -> None:
+        groups, shortest_first = self._groups(), self._settings.backfill == "sjbf"
+        for group in groups:
+            self._examine(group)
+            if self._over:
+                return
+            if shortest_first and self._claims.blocked:
+                self._examine_shortest_first(list(itertools.islice(groups, self._settings.backfill_depth)))
+                return
+
+    def _examine_shortest_first(self, groups: list[Group]) -> None:
+        def entry(group: Group) -> tuple[int, float, int, Group]:
+            job = group.lead
+            return self._lineup.level(job.queue), job.time_limit or math.inf, job.id, group
+
+        heap, parked = sorted(map(entry, {id(group): group for group in groups}.values())), self._parked
+        while heap and not self._over:
+            group = heapq.heappop(heap)[3]
+            if self._examine(group) and self._backlog.groups.get(group.key) is group:
+                heapq.heappush(heap, entry(group))
+        # Groups that were parked took the places of others that might start.
+        self._cut_short |= len(groups) == self._settings.backfill_depth and self._parked > parked
+
+    def _examine(self, group: Group) -> bool:
+        """Returns whether the group's first job started."""
+        world, now = self._world, self._now
+        if group.epoch != world.epoch:
+            world.bind(group)
+        if obstacle := obstacles.by_rule(world, group, now):
+            self._park(group, obstacle)
+            return False
+        job, shape = group.lead, group.shape
+        allowed = world.calendar.allowed(job, now, world.fleet)
+        if shape.volatile or world.calendar.reservations:
+            self._watch(group)
+        steady = world.caching and not (shape.volatile or group.by_place)
+        known = shape.memo.get("fails") if steady else None
+        if world.room.cpus < shape.cpus or (known and known[0] == world.freed and known[1] is allowed):
+            self._cannot_fit(group, allowed, steady)
+            return False
+        claims = self._claims
+        if claims.blocked or claims.promised or self._barrier:
+            return self._examine_behind(group, allowed, steady)
+        search = obstacles.search_for(world, group, now)
+        if placed := place(shape, search):
+            self._dispatch(group, search, *placed)
+            return True
+        self._cannot_fit(group, allowed, steady)
+        return False
+
+    def _watch(self, group: Group) -> None:
+        """Sees to it that a round follows whatever could change the group's verdict without an event."""
+        job = group.lead
+        self._watches |= group.shape.volatile
+        moments = (job.submitted + option.delay + 1e-3 for option in group.shape.options if option.delay)
+        self._due = min(self._due, self._world.calendar.next_change(self._now, job.time_limit))
+        self._due = min(self._due, min((moment for moment in moments if moment > self._now), default=math.inf))
+
+    def _examine_behind(self, group: Group, allowed: Mask, steady: bool) -> bool:
+        """For a job that comes after one that is blocked."""
+        world, claims, shape = self._world, self._claims, group.shape
+        known = shape.memo.get("fits") if steady else None
+        if not (known and known[0] == world.version and known[1] is allowed):
+            if not fits(shape, obstacles.search_for(world, group, self._now)):
+                self._cannot_fit(group, allowed, steady)
+                return False
+            shape.memo["fits"] = world.version, allowed
+        holds = claims.in_the_way(group.lead.time_limit)
+        steady = steady and claims.promised is None and self._barrier is None
+        known = shape.memo.get("behind") if steady else None
+        if not (known and known[0] == world.version and known[1] is allowed and known[2] == holds):
+            search = obstacles.search_for(world, group, self._now)
+            search.room = claims.room_beside(holds)
+            if self._barrier:
+                search.allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(shape.shared)
+            if placed := place(shape, search):
+                self._dispatch(group, search, *placed, holds)
+                return True
+            if steady:
+                shape.memo["behind"] = world.version, allowed, holds
+        self._pass_over(group, allowed, holds)
+        return False
+
+    def _dispatch(
+        self, group: Group, search: Search, allocation: Allocation, option: Option, holds: tuple[Hold, ...] = ()
+    ) -> None:
+        world, claims, job = self._world, self._claims, group.lead
+        if self._traces is not None:
+            passed = claims.holds[0].job if claims.holds else 0
+            self._traces.append(traces.trace(world, group, search, allocation, option, self._now, passed))
+        job_id = job.id if job.elements is None else self._backlog.ready[job.id][0][0]
+        attempt = job.attempt + 1 if job.elements is None else 1
+        world.add_run(Run(job_id, job, attempt, allocation, self._now, True))
+        self._lineup.tell(job, True)
+        self._backlog.take(group)
+        if claims.blocked or claims.promised:
+            claims.started(job, allocation, holds)
+        self._bind(Dispatch(job_id, attempt, allocation), len(allocation.shares))
+
+    def _pend(self, group: Group, reason: Reason) -> None:
+        group.said = "resources" if reason.code == "fragmented" else reason.code
+        self._decisions.append(Pend(group.lead.id, self._backlog.waiting(group), reason))
+
+    def _park(self, group: Group, obstacle: Obstacle) -> None:
+        if group.said != obstacle.reason.code:
+            self._pend(group, obstacle.reason)
+        self._lineup.tell(group.lead, False)
+        self._backlog.park(group, obstacle.wake)
+        self._parked += 1
+        if self._parked >= MAX_PARKED:
+            self._over = self._cut_short = True
+
+    def _cannot_fit(self, group: Group, allowed: Mask, steady: bool) -> None:
+        world, memo = self._world, group.shape.memo
+        if steady:
+            memo["fails"] = world.freed, allowed
+        if not (steady and (known := memo.get("hopeful")) and known[0] is allowed):
+            search = obstacles.search_for(world, group, self._now)
+            if obstacle := obstacles.by_prospect(world, group, search, self._now):
+                self._park(group, obstacle)
+                return
+        if not self._make_room(group, allowed):
+            if group.said != "resources":
+                self._pend(group, obstacles.lack(world, group, obstacles.search_for(world, group, self._now)))
+            self._block(group, allowed)
+        self._tried_one(group)
+
+    def _block(self, group: Group, allowed: Mask) -> None:
+        if len(self._blocked) < MAX_REMEMBERED_BLOCKED:
+            self._blocked.append(group.lead.id)
+        if self._settings.backfill != "none":
+            self._claims.blocked.append((group, allowed))
+            return
+        self._barrier = self._barrier or Barrier(self._world)
+        self._over |= not self._barrier.add(group, allowed)
+
+    def _pass_over(self, group: Group, allowed: Mask, holds: tuple[Hold, ...]) -> None:
+        if not self._make_room(group, allowed):
+            if holds:
+                group.behind = holds[0].job, holds[0].start(self._now)
+            else:
+                group.behind = self._barrier.first if self._barrier else self._claims.promised_to, None
+            if group.said != "behind_reservation":
+                self._pend(group, behind(*group.behind, self._now))
+            if self._barrier:
+                self._block(group, allowed)
+        self._tried_one(group)
+
+    def _tried_one(self, group: Group) -> None:
+        self._lineup.tell(group.lead, False)
+        self._tried += 1
+        self._over |= self._tried > self._settings.backfill_depth
+
+    def _make_room(self, group: Group, allowed: Mask) -> bool:
+        """Preempts for as many of the group's jobs as it can, and returns whether the first is provided for."""
+        world, queue = self._world, self._world.config.queues[group.lead.queue]
+        if not queue.preempts or self._preemptors >= MAX_PREEMPTORS:
+            return False
+        prey = preemption.prey_of(world.config, group.lead.queue)
+        holds = self._claims.in_the_way(group.lead.time_limit) if prey else ()
+        if not prey or any(not group.shape.shared.isdisjoint(hold.allocation.shared) for hold in holds):
+            return False
+        for hold in holds:
+            allowed = allowed & ~hosts_of(world, hold.allocation)
+        if self._barrier:
+            allowed = allowed & self._barrier.hosts
+        provided = 0
+        while provided < min(self._backlog.waiting(group), obstacles.throttle_room(world, group.lead)):
+            if (
+                self._over
+                or self._preemptors >= MAX_PREEMPTORS
+                or not self._preempt(group, queue, prey, allowed, provided)
+            ):
+                break
+            provided += 1
+        if provided and group.said != "preempting":
+            self._pend(group, preempting())
+        return provided > 0
+
+    def _preempt(self, group: Group, queue: Queue, prey: dict[str, int], allowed: Mask, member: int) -> bool:
+        world, job, suspend = self._world, group.lead, queue.preempt_mode == "suspend"
+        if member and obstacles.by_rule(world, group, self._now):
+            return False
+        self._preemptors += 1
+        soon = self._claims.promised or preemption.room_soon(world)
+        search = replace(obstacles.search_for(world, group, self._now), room=soon, allowed=allowed, least=True)
+        runs = preemption.candidates(world, group.shape, search, prey, suspend)
+        if (eviction := preemption.evict(group.shape, search, runs, prey, suspend)) is None:
+            return False
+        by = job.id if job.elements is not None else group.ids(member + 1)[member]
+        soon = self._claims.soon(by)
+        for run in eviction.victims:
+            (preemption.charge_cpus if suspend else preemption.charge_run)(soon, run, -1)
+            world.amend_run(run, leaving=queue.preempt_mode)
+            self._bind(Preempt(run.id, run.attempt, by, queue.preempt_mode, queue.preempt_signal, queue.preempt_grace))
+        soon.charge(eviction.allocation.shares, eviction.allocation.shared, job.needs, 1)
+        if group.counters:
+            # Until the round ends, so that nothing is preempted for a job that a limit would then hold back.
+            world.limits.charge(group.counters, eviction.allocation, 1)
+            self._counted_ahead.append((group, eviction.allocation))
+            world.version += 1
+        return True
+
+    def _resume(self, level: int) -> None:
+        """Suspended jobs come before the pending ones of their priority, and keep CPUs from them while they wait.
+
+        They ignore holds, whose jobs may be waiting for the memory that only their ending can free.
+        """
+        world = self._world
+        waiting = [
+            run
+            for run in world.special.values()
+            if run.suspended and run.job.suspension != "user" and not run.stopping
+            if self._lineup.level(run.job.queue) == level
+        ]
+        for run in sorted(waiting, key=lambda run: run.id):
+            if self._over or not all(self._answers(share.host) for share in run.allocation.shares):
+                continue
+            can = self._has_cpus(run, world.room) and self._has_cpus(run, self._claims.promised or world.room)
+            if not can or self._claims.promised:
+                preemption.charge_cpus(self._claims.soon(run.id), run, 1)
+            if can:
+                self._claims.in_the_way(None)
+                for hold in self._claims.holds:
+                    preemption.charge_cpus(hold.future, run, 1)
+                world.amend_run(run, suspended=False)
+                self._claims.changed()
+                self._bind(Resume(run.id, run.attempt))
+
+    def _answers(self, host: str) -> bool:
+        return host in self._world.workers and self._world.state_of(host) in ("up", "drained")
+
+    def _has_cpus(self, run: Run, room: Room) -> bool:
+        for share in run.allocation.shares:
+            column = room.layout.column[share.host]
+            bound = room.cores.get(column, 0)
+            if room.free[CPUS, column] < share.cpus or any(bound >> core & 1 for core in share.cores):
+                return False
+        return True
+
+    def _announce(self) -> None:
+        pace, holds = self._world.pace, self._claims.holds
+        announced = {job: pace.announced[job] for job in self._blocked if job in pace.announced}
+        for job, own in itertools.groupby(holds, key=lambda hold: hold.job):
+            sets = list(own)
+            hosts = tuple(share.host for hold in sets for share in hold.allocation.shares)
+            announced[job] = sets[0].until if sets[0].known else None, hosts
+            if announced[job] != pace.announced.get(job):
+                self._decisions.append(Reserve(job, sets[0].start(self._now), hosts))
+        pace.announced = announced

@@ -1,0 +1,126 @@
+"""Saves a world as JSON, and loads it again.
+
+Only what no event could say again is stored as it is: tentative decisions, and what each group last said or is parked
+on. The rest goes back in through the events' own path, and arrays, counters and pickers are rebuilt from it.
+"""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from hasched.core.backlog import Wake
+from hasched.core.plugins import Plugins
+from hasched.core.world import Pace, Run, World
+from hasched.model.cluster import FairUsage, Reservation, Value, Worker
+from hasched.model.config import Config
+from hasched.model.errors import Invalid
+from hasched.model.events import SlimJob
+from hasched.model.jobs import Ranges
+
+FORMAT = 1
+K = TypeVar("K", int, str)
+V = TypeVar("V")
+
+
+class _Header(Struct):
+    format: int
+
+
+class _SavedGroup(Struct, array_like=True):
+    lead: int
+    said: str
+    parked: Wake | None
+    behind: tuple[int, float | None] | None
+
+
+class _Saved(_Header):
+    seed: int
+    config: Config
+    config_version: int
+    picker_broken: bool
+    workers: list[Worker]
+    silent: list[str]
+    values: dict[str, dict[str, Value]]
+    gauges: list[str]
+    capacities_sent: dict[str, dict[str, float]]
+    reservations: list[Reservation]
+    usage: list[FairUsage]
+    runs: list[Run]
+    jobs: list[SlimJob]
+    ready: dict[int, Ranges]
+    deferred: list[int]
+    groups: list[_SavedGroup]
+    pace: Pace
+
+
+def _by_key(table: Mapping[K, V]) -> list[V]:
+    return [table[key] for key in sorted(table)]
+
+
+def save(world: World) -> bytes:
+    backlog = world.backlog
+    groups = {
+        group.lead.id: _SavedGroup(group.lead.id, group.said, group.parked, group.behind)
+        for group in backlog.groups.values()
+        if group.said or group.parked
+    }
+    saved = _Saved(
+        FORMAT,
+        world.seed,
+        world.config,
+        world.config_version,
+        world.lineup.broken,
+        _by_key(world.workers),
+        sorted(world.silent),
+        world.values,
+        sorted(world.gauges),
+        world.capacities_sent,
+        _by_key(world.calendar.reservations),
+        [usage for users in _by_key(world.usage.ended) for usage in _by_key(users)],
+        [msgspec.structs.replace(run, held=()) for run in _by_key(world.runs)],
+        _by_key(backlog.jobs),
+        dict(sorted(backlog.ready.items())),
+        sorted(backlog.deferred),
+        _by_key(groups),
+        world.pace,
+    )
+    return msgspec.json.encode(saved)
+
+
+def load(data: bytes, plugins: Plugins, caching: bool) -> World:
+    try:
+        if (found := msgspec.json.decode(data, type=_Header).format) != FORMAT:
+            raise Invalid(
+                f"the scheduler snapshot has format {found}, and this release reads {FORMAT}; upgrade hasched"
+            )
+        saved = msgspec.json.decode(data, type=_Saved)
+    except msgspec.MsgspecError as error:
+        raise Invalid(f"the scheduler snapshot is damaged: {error}") from None
+    world = World(saved.seed, plugins, caching)
+    world.config, world.config_version = saved.config, saved.config_version
+    world.workers = {worker.name: worker for worker in saved.workers}
+    world.silent, world.values, world.gauges = set(saved.silent), saved.values, set(saved.gauges)
+    world.capacities_sent = saved.capacities_sent
+    world.calendar.reservations = {reservation.name: reservation for reservation in saved.reservations}
+    for usage in saved.usage:
+        world.usage.record(usage)
+    world.lineup.configure(saved.config, saved.picker_broken)
+    for run in saved.runs:
+        world.add_run(run)
+    _load_backlog(world, saved)
+    world.pace = saved.pace
+    return world
+
+
+def _load_backlog(world: World, saved: _Saved) -> None:
+    backlog, deferred = world.backlog, set(saved.deferred)
+    for job in saved.jobs:
+        backlog.add(job, saved.ready.get(job.id), due=job.id not in deferred)
+    for each in saved.groups:
+        if (lead := backlog.jobs.get(each.lead)) is None or (group := backlog.group_of(lead)) is None:
+            raise Invalid(f"the scheduler snapshot is damaged: job {each.lead} leads a group, and is not pending")
+        group.said, group.behind = each.said, each.behind
+        if each.parked:
+            backlog.park(group, each.parked)

@@ -1,0 +1,158 @@
+"""Answers to `why`. They are worked out afresh from the world, by the checks that a round makes, and change nothing.
+
+One `Oracle` serves until the next push or round, so a page of jobs costs one answer for each group in it.
+"""
+
+import bisect
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hasched.core import backfill, obstacles
+from hasched.core.backlog import Group
+from hasched.core.placement import fits
+from hasched.core.rounds import behind, preempting
+from hasched.core.world import World
+from hasched.model import arrays
+from hasched.model.decisions import Reason, Why
+from hasched.model.events import SlimJob
+from hasched.model.units import format_duration
+
+Rank = tuple[float, ...]
+
+
+class _Places:
+    """The jobs of one queue that are in groups, in the picker's order."""
+
+    def __init__(self, world: World, queue: str) -> None:
+        self._world = world
+        ids, self._arrays = defaultdict[Rank, list[bytes]](list), defaultdict[Rank, list[tuple[int, int]]](list)
+        counts = defaultdict[Rank, int](int)
+        for group in world.backlog.groups.values():
+            if group.lead.queue == queue:
+                rank, waiting = self._rank(group.lead), world.backlog.waiting(group)
+                counts[rank] += waiting
+                if group.lead.elements is None:
+                    ids[rank].append(group.ids().tobytes())
+                else:
+                    self._arrays[rank].append((group.lead.id, waiting))
+        self._ids: dict[Rank, NDArray[np.int64]] = {
+            rank: np.sort(np.frombuffer(b"".join(chunks), dtype=np.int64)) for rank, chunks in ids.items()
+        }
+        self._ahead, total = {}, 0
+        for rank in sorted(counts):
+            self._ahead[rank], total = total, total + counts[rank]
+
+    def _rank(self, job: SlimJob) -> Rank:
+        return self._world.lineup.rank(job, self._world.pace.stirred)
+
+    def of(self, group: Group, job_id: int) -> int:
+        rank = self._rank(group.lead)
+        jobs = int(self._ids[rank].searchsorted(job_id)) if rank in self._ids else 0
+        elements = sum(waiting for array_id, waiting in self._arrays.get(rank, ()) if array_id < job_id)
+        return self._ahead.get(rank, 0) + jobs + elements + 1
+
+
+class Oracle:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._places: dict[str, _Places] = {}
+        self._arrays: list[int] | None = None
+        self._now = 0.0
+        self._verdicts: dict[Group, tuple[Reason, float | None]] = {}
+
+    def why(self, job_id: int, now: float) -> Why:
+        backlog = self._world.backlog
+        if now != self._now:
+            self._now, self._verdicts = now, {}
+        job = backlog.jobs.get(job_id) or self._array_of(job_id)
+        if job is None:
+            return Why(job_id, self._suspension(job_id))
+        if (group := backlog.group_of(job)) is None:
+            reason = self._aside(job)
+            return Why(job_id, reason, None, job.begin if reason.code == "begin_time" else None)
+        if job.queue not in self._places:
+            self._places[job.queue] = _Places(self._world, job.queue)
+        position = self._places[job.queue].of(group, job.id)
+        earlier = 0
+        if job_id != job.id:
+            earlier = arrays.count(arrays.intersect(backlog.ready[job.id], ((job.id, job_id - 1),)))
+        if group not in self._verdicts:
+            self._verdicts[group] = self._verdict(group)
+        reason, start = self._verdicts[group]
+        leads = job.id == group.lead.id and not earlier
+        return Why(job_id, reason, position + earlier, start if leads or reason.code == "reserved_hosts" else None)
+
+    def _array_of(self, element: int) -> SlimJob | None:
+        backlog = self._world.backlog
+        if self._arrays is None:
+            self._arrays = sorted(backlog.ready)
+        at = bisect.bisect(self._arrays, element) - 1
+        found = at >= 0 and arrays.contains(backlog.ready[self._arrays[at]], element)
+        return backlog.jobs[self._arrays[at]] if found else None
+
+    def _suspension(self, job_id: int) -> Reason | None:
+        run = self._world.runs.get(job_id)
+        if run is None or not run.suspended or run.job.suspension == "user" or run.stopping:
+            return None
+        cause = "it was preempted" if run.job.suspension == "preempted" else "it was suspended"
+        return Reason("resources", f"{cause}, and resumes when its CPUs are free")
+
+    def _aside(self, job: SlimJob) -> Reason:
+        if job.state == "held":
+            return Reason("held", "it is held; `hasched release` lets it go")
+        if job.waits_for:
+            ids = ", ".join(map(str, job.waits_for[:10])) + (", ..." if len(job.waits_for) > 10 else "")
+            noun = "job" if len(job.waits_for) == 1 else "jobs"
+            return Reason("dependency", f"it depends on {noun} {ids}", {"job": job.waits_for[0]})
+        if job.begin and job.begin > self._now:
+            return Reason(
+                "begin_time", f"it may begin in {format_duration(job.begin - self._now)}", {"begin": job.begin}
+            )
+        if job.elements is not None and not self._world.backlog.ready[job.id]:
+            return Reason("dependency", "its elements have started, or wait for those of another array")
+        return Reason("not_examined", "its begin time has just come, and the scheduler has yet to look at it")
+
+    def _verdict(self, group: Group) -> tuple[Reason, float | None]:
+        world, now = self._world, self._now
+        if group.epoch != world.epoch:
+            world.bind(group)
+        search = obstacles.search_for(world, group, now)
+        obstacle = obstacles.by_rule(world, group, now)
+        fitting = obstacle is None and fits(group.shape, search)
+        if not fitting and (obstacle := obstacle or obstacles.by_prospect(world, group, search, now)):
+            until = obstacle.reason.details.get("until")
+            return obstacle.reason, until if isinstance(until, float | int) else None
+        if group.said == "preempting":
+            return preempting(), None
+        if fitting:
+            return self._passed_over(group), None
+        holds = backfill.plan(world, group, now) if world.pace.blocked[:1] == (group.lead.id,) else []
+        start = holds[0].start(now) if holds else world.pace.announced.get(group.lead.id, (None,))[0]
+        return self._lack(group), start and max(start, now)
+
+    def _lack(self, group: Group) -> Reason:
+        """Where only a reservation keeps the job from hosts that are free now, that is the reason to give."""
+        world, now = self._world, self._now
+        search = obstacles.search_for(world, group, now)
+        barring = search.allowed is not world.fleet.open and obstacles.barring_reservation(world, group, now)
+        if barring and fits(group.shape, replace(search, allowed=world.fleet.open)):
+            return obstacles.reserved_by(barring, group.lead, now)
+        return obstacles.lack(world, group, search)
+
+    def _passed_over(self, group: Group) -> Reason:
+        world, blocked = self._world, self._world.pace.blocked
+        if blocked and blocked[0] != group.lead.id and world.config.scheduler.backfill == "none":
+            text = f"it fits now, but job {blocked[0]} is ahead of it and backfill is off"
+            return Reason("behind_reservation", text, {"job": blocked[0]})
+        if group.said == "behind_reservation" and group.behind:
+            return behind(*group.behind, self._now)
+        depth = world.config.scheduler.backfill_depth
+        further = (
+            f"; a round tries only {depth} kinds of job behind a blocked one"
+            if len(world.backlog.groups) > depth
+            else ""
+        )
+        return Reason("not_examined", f"the scheduler has yet to look at it{further}")

@@ -1,0 +1,260 @@
+"""The core's one state: hosts, running and waiting jobs, and what each has been charged.
+
+A dispatch is charged at once as a tentative run, with the waiting job's record kept beside it. The job's next record
+either confirms the run or leaves it standing, and a new claim puts every run that is still tentative back.
+
+A change of config or of hosts marks the arrays stale. They are rebuilt, and every run charged again, when next needed.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hasched.core.backlog import HOSTS, Backlog, Group
+from hasched.core.catalog import Catalog, Problems, derive, resource_kinds
+from hasched.core.fleet import Fleet
+from hasched.core.limits import Limits
+from hasched.core.lineup import Lineup
+from hasched.core.maintenance import Calendar
+from hasched.core.plugins import Plugins
+from hasched.core.room import Mask, Room
+from hasched.core.usage import FairLedger
+from hasched.model.cluster import Value, Worker
+from hasched.model.config import Config
+from hasched.model.events import SlimJob
+from hasched.model.jobs import Allocation, Share
+
+
+class Run(Struct, gc=False, omit_defaults=True):
+    """A live attempt."""
+
+    id: int
+    job: SlimJob
+    """For a tentative element, the array's record."""
+    attempt: int
+    allocation: Allocation
+    started: float
+    tentative: bool = False
+    suspended: bool = False
+    leaving: str = ""
+    """`requeue` or `suspend`, from a preemption until the log shows it."""
+    instead: SlimJob | None = None
+    """A newer record of the waiting job, to go back to if the dispatch is void."""
+    actual: dict[str, dict[str, float]] | None = None
+    """By host, what it really uses of gauges."""
+    held: tuple[Share, ...] = ()
+    """What it is charged on its hosts: the shares, less CPUs while suspended, with gauges at their real use."""
+
+    @property
+    def parent(self) -> int:
+        return self.job.id if self.job.elements is not None else self.job.parent
+
+    @property
+    def stopping(self) -> bool:
+        return self.job.stopping or self.leaving == "requeue"
+
+    @property
+    def end(self) -> float:
+        """When it should be gone."""
+        if self.stopping:
+            return 0.0
+        return math.inf if self.job.time_limit is None or self.suspended else self.started + self.job.time_limit
+
+
+class Pace(Struct):
+    """What one round leaves for the next."""
+
+    dirty: bool = True
+    """Something has happened that could change a decision."""
+    due: float | None = None
+    cut_short: bool = False
+    watches_gauges: bool = False
+    stirred: float = 0.0
+    """When a round last followed a change. Pickers see this time, so their order never changes unprompted."""
+    announced: dict[int, tuple[float | None, tuple[str, ...]]] = {}
+    """The last `Reserve` of each job that has one."""
+    blocked: tuple[int, ...] = ()
+    """The first jobs that the last round found blocked for lack of resources."""
+
+
+class World:
+    fleet: Fleet
+    catalog: Catalog
+    limits: Limits
+    room: Room
+
+    def __init__(self, seed: int, plugins: Plugins, caching: bool) -> None:
+        self.seed, self.plugins, self.caching = seed, plugins, caching
+        self.config, self.config_version = Config(), 0
+        self.workers: dict[str, Worker] = {}
+        self.silent: set[str] = set()
+        self.values: dict[str, dict[str, Value]] = {}
+        self.gauges: set[str] = set()
+        """Every name that a worker has reported."""
+        self.calendar = Calendar()
+        self.usage = FairLedger()
+        self.problems = Problems()
+        self.lineup = Lineup(plugins, self.usage, self.problems)
+        self.backlog = Backlog(self.lineup)
+        self.runs: dict[int, Run] = {}
+        self.unconfirmed: dict[int, Run] = {}
+        """Runs with a decision about them that the log has not shown yet."""
+        self.special: dict[int, Run] = {}
+        """Runs that are suspended or on their way out."""
+        self.siblings: dict[int, int] = {}
+        """Live elements by array."""
+        self.mix: dict[tuple[int, int, int], int] = {}
+        self.capacities_sent: dict[str, dict[str, float]] = {}
+        self.capacities_due: dict[str, dict[str, float]] = {}
+        self.pace = Pace()
+        self.version = 0
+        """Counts every change to the room."""
+        self.freed = 0
+        """Counts the changes that could let a job fit that did not."""
+        self.epoch = 0
+        """Counts rebuilds."""
+        self.stale = True
+        self.plans: tuple[int, dict[object, Any]] = (-1, {})
+        """Reservations worked out at that version."""
+
+    def touch(self, freed: bool = True) -> None:
+        self.version += 1
+        self.freed += freed
+        self.pace.dirty = True
+
+    def invalidate(self) -> None:
+        self.stale = True
+        self.touch()
+        self.backlog.wake(list(self.backlog.parked))
+
+    def refresh(self) -> None:
+        """Rebuilds what is stale. No decision depends on when this happens."""
+        if not self.stale:
+            return
+        kinds = resource_kinds(self.config, self.plugins, self.problems)
+        workers = [derive(worker, self.config, kinds, self.problems) for worker in self.workers.values()]
+        self.fleet = Fleet(self.config, workers, self.values, self.gauges)
+        self.catalog = Catalog(self.fleet, self.plugins, kinds, self.problems)
+        self.catalog.caching = self.caching
+        self.limits = Limits(self.fleet)
+        self.room = self.fleet.empty.copy()
+        self.room.live = True
+        self.usage.reset(self.config.scheduler)
+        self.stale, self.mix, self.capacities_due = False, {}, {}
+        self.epoch += 1
+        self.fleet.open = self._mask(np.array([self.state_of(name) == "up" for name in self.fleet.names], dtype=bool))
+        self.calendar.forget()
+        for name in self.fleet.names:
+            self.review_capacity(name)
+        for run in self.runs.values():
+            self._charge(run, 1)
+
+    def _mask(self, hosts: Mask) -> Mask:
+        return self.fleet.everywhere if hosts.all() else hosts
+
+    def state_of(self, host: str) -> str:
+        worker = self.workers[host]
+        if worker.state != "up":
+            return worker.state
+        return "silent" if host in self.silent else "drained" if worker.drain else "up"
+
+    def review_host(self, host: str) -> None:
+        """After its state changed, and not its facts."""
+        self.hosts_changed()
+        if not self.stale:
+            hosts = self.fleet.open.copy()
+            hosts[self.fleet.layout.column[host]] = self.state_of(host) == "up"
+            self.fleet.open = self._mask(hosts)
+            self.review_capacity(host)
+
+    def hosts_changed(self) -> None:
+        self.touch()
+        self.calendar.forget()
+        self.backlog.wake([HOSTS])
+
+    def review_capacity(self, host: str) -> None:
+        wanted = self.fleet.workers[self.fleet.layout.column[host]].derived
+        if wanted == self.capacities_sent.get(host, self.workers[host].derived):
+            self.capacities_due.pop(host, None)
+        else:
+            self.capacities_due[host] = wanted
+
+    def bind(self, group: Group) -> None:
+        job, queue = group.lead, self.config.queues.get(group.lead.queue)
+        group.epoch = self.epoch
+        group.shape = shape = self.catalog.shape(job.needs, job.queue, job.user)
+        group.counters = counters = self.limits.counters(job)
+        group.by_place = bool(counters) and (not shape.fixed or any(counter.by_place for counter in counters))
+        group.closed = queue is None or not queue.open
+
+    def add_run(self, run: Run) -> None:
+        self.runs[run.id] = run
+        job = run.job
+        if job.parent or job.elements is not None:
+            self.siblings[run.parent] = self.siblings.get(run.parent, 0) + 1
+        if run.tentative or run.leaving or run.suspended != bool(job.suspension):
+            self.unconfirmed[run.id] = run
+        if run.suspended or run.leaving or job.stopping:
+            self.special[run.id] = run
+        self.version += 1
+        self.pace.dirty = True
+        if not self.stale:
+            self._charge(run, 1)
+
+    def drop_run(self, run: Run, wake: bool = True) -> None:
+        """Without `wake` it is about to be added again, and counts the same against limits and its array."""
+        del self.runs[run.id]
+        self.unconfirmed.pop(run.id, None)
+        self.special.pop(run.id, None)
+        if parent := run.parent:
+            self.siblings[parent] -= 1
+            if not self.siblings[parent]:
+                del self.siblings[parent]
+        self.touch()
+        if not self.stale:
+            self._charge(run, -1)
+        if wake and self.backlog.parked:
+            counters = () if self.stale else self.limits.counters(run.job)
+            self.backlog.wake([("array", str(parent)), *(counter.key for counter in counters)])
+
+    def amend_run(self, run: Run, **changes: object) -> None:
+        self.drop_run(run, wake=False)
+        self.add_run(replace(run, **changes))
+
+    def _charge(self, run: Run, sign: int) -> None:
+        job, allocation = run.job, run.allocation
+        if sign > 0:
+            run.held = self.held(run) if run.suspended or run.actual else allocation.shares
+        self.room.charge(run.held, allocation.shared, job.needs, sign)
+        if counters := self.limits.counters(job):
+            self.limits.charge(counters, allocation, sign)
+        if self.lineup.uses_usage and not run.suspended:
+            self.usage.charge(job, allocation, run.started, sign)
+        for share in allocation.shares:
+            if share.gpus:
+                kind = share.cpus, len(share.gpus), 100 if share.gpus[0].exclusive else share.gpus[0].percent
+                if count := self.mix.pop(kind, 0) + sign:
+                    self.mix[kind] = count
+
+    def held(self, run: Run) -> tuple[Share, ...]:
+        shares = []
+        for share in run.allocation.shares:
+            if run.suspended:
+                share = replace(share, cpus=0, cores=())
+            if actual := (run.actual or {}).get(share.host):
+                share = self._at_real_use(share, actual)
+            shares.append(share)
+        return tuple(shares)
+
+    def _at_real_use(self, share: Share, actual: dict[str, float]) -> Share:
+        """A reported gauge already shows what the job uses, so there only the unused reservation is charged."""
+        amounts = dict(share.amounts)
+        for name in sorted(self.fleet.gauges.intersection(actual)):
+            reserved = amounts.get(name, 0)
+            measured = name in self.fleet.measured
+            amounts[name] = max(reserved - actual[name], 0) if measured else max(reserved, actual[name])
+        mem_mb = max(share.mem_mb, math.ceil(actual.get("mem", 0)))
+        return replace(share, mem_mb=mem_mb, amounts={name: amount for name, amount in amounts.items() if amount})
