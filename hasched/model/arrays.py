@@ -49,7 +49,7 @@ class Indexes(NamedTuple):
         return chain.from_iterable(self.runs)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def parse_array(text: str) -> Indexes:
     """Raises `Invalid`. An index that is named twice counts once."""
     body = re.sub(r"\s*([-,:%\[\]])\s*", r"\1", " ".join(text.split()))

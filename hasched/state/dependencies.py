@@ -70,7 +70,8 @@ def unmet(
 
 def behind_namesake(state: State, job: Job) -> Job:
     """A singleton waits for one earlier job at a time, and looks for the next when that has ended."""
-    if job.waits_for or not job.spec.singleton or (earlier := state.namesake_before(job)) is None:
+    whole = state.jobs.get(job.parent, job)
+    if job.waits_for or not whole.spec.singleton or (earlier := state.namesake_before(whole)) is None:
         return job
     return replace(job, waits_for=(Dependency(earlier.id, "ended"),))
 

@@ -18,6 +18,9 @@ from hasched.state.txn import Refused, Txn
 ID_RATE = 100_000
 """For each second."""
 ID_BURST = 100_000_000
+MAX_DEPENDENCIES = 20_000
+MAX_FOLLOWED = 50
+MAX_INDEX_TEXT = 200_000
 
 
 def submit(txn: Txn, command: Submit) -> Done:
@@ -26,6 +29,7 @@ def submit(txn: Txn, command: Submit) -> Done:
         raise Refused("invalid", "there are no jobs in the request; send at least one")
     if state.waiting + len(command.jobs) > (most := state.config.cluster.max_pending):
         raise Refused("too_many", f"the cluster takes {most:,} waiting jobs (max_pending); wait, or submit an array")
+    _check_effort(command)
     first = next_id = state.next_id
     ids = []
     admitted: dict[JobSpec, JobSpec] = {}
@@ -43,6 +47,18 @@ def submit(txn: Txn, command: Submit) -> Done:
         raise Refused("too_many", f"job ids are being used up too fast; try again in {wait + 1:.0f} seconds")
     txn.head(next_id=next_id, id_debt=debt)
     return Done(ids=tuple(ids), count=len(ids))
+
+
+def _check_effort(command: Submit) -> None:
+    """A batch is applied in one piece, on the loop that carries the heartbeats."""
+    after = [each for job in command.jobs for each in job.spec.after]
+    if (
+        len(after) > MAX_DEPENDENCIES
+        or sum(each.each for each in after) > MAX_FOLLOWED
+        or sum(len(job.spec.array) for job in command.jobs) > MAX_INDEX_TEXT
+    ):
+        most = f"{MAX_DEPENDENCIES:,} dependencies, {MAX_FOLLOWED} of them element by element"
+        raise Refused("invalid", f"one request takes {most}, and {MAX_INDEX_TEXT:,} characters of indexes; split it")
 
 
 def _add(txn: Txn, id_: int, submission: Submission, command: Submit, admitted: dict[JobSpec, JobSpec]) -> Job:

@@ -1,0 +1,154 @@
+import pytest
+
+from hasched.model import commands as c
+from hasched.model.cluster import Reservation
+from hasched.model.jobs import Dependency
+from hasched.state import keys, submit
+from tests.state.harness import START, Machine, spec, submission
+
+QUEUES = {
+    "short": {"default": True, "max_time": 600, "default_mem": 500, "max_tasks": 4, "cpus_per_gpu": 3},
+    "long": {"default_time": 7200, "min_tasks": 2},
+    "staff": {"users": ["admins"]},
+}
+CONFIG = {
+    "queues": QUEUES,
+    "groups": {"users": {"admins": ["root"]}},
+    "users": {"ann": {"project": "stars"}},
+    "projects": {"secret": {"users": ["bob"]}},
+    "qos": {"patient": {"queue": "long", "priority": -5}},
+}
+
+
+@pytest.mark.parametrize(
+    ("asked", "stored"),
+    [
+        ({}, {"queue": "short", "name": "true", "project": "stars", "time_limit": 600, "mem_mb": 500, "cpus": None}),
+        ({"command": ("/bin/ls", "-l")}, {"name": "ls"}),
+        ({"queue": "short,long", "time_limit": 601, "tasks": 2}, {"queue": "long", "time_limit": 601, "mem_mb": None}),
+        ({"qos": "patient", "tasks": 2, "priority": 1}, {"queue": "long", "priority": -4, "time_limit": 7200}),
+        ({"gpus": 2}, {"cpus": 6}),
+        ({"gpus": 2, "cpus": 1}, {"cpus": 1}),
+        ({"gpus_per_host": 2, "tasks_per_host": 2}, {"cpus": 3}),
+        ({"mem_per_host_mb": 0}, {"mem_mb": None}),
+        ({"requests": ("rusage[matlab=1:mem=4GB]",)}, {"mem_mb": None}),
+        ({"requests": ("rusage[gpumem=4]",)}, {"mem_mb": 500}),
+    ],
+)
+def test_admission_fills_in_the_defaults(asked, stored):
+    m = Machine(**CONFIG)
+    job = m[m.submit(**asked)]
+    assert {name: getattr(job.spec, name) for name in stored} == stored
+
+
+@pytest.mark.parametrize(
+    ("asked", "refusal"),
+    [
+        ({"queue": "shrot"}, "invalid: job 2 of 2: there is no queue 'shrot'; did you mean 'short'?"),
+        ({"queue": "staff"}, "forbidden: job 2 of 2: ann may not use queue 'staff'"),
+        ({"project": "secret"}, "may not use project 'secret'"),
+        ({"qos": "rush"}, "there is no qos 'rush'"),
+        ({"time_limit": 601}, "that queue 'short' allows"),
+        ({"hosts": 3, "tasks_per_host": 2}, "at most 4 tasks, not 6"),
+        ({"tasks": 2, "max_tasks": 5}, "at most 4 tasks, not 5"),
+        ({"queue": "long"}, "at least 2 tasks"),
+        ({"tasks": 3, "max_tasks": 2}, "is above the most"),
+        ({"array": "5-1"}, "runs backwards"),
+        ({"command": ("a\0b",)}, "NUL"),
+        ({"reservation": "none"}, "there is no reservation"),
+        ({"gpus": 2**39}, "the job is not valid"),
+    ],
+)
+def test_one_bad_job_refuses_its_whole_batch(asked, refusal):
+    m = Machine(**CONFIG)
+    assert refusal in m.refused(submission(spec(), spec(**asked)), "ann")
+    assert (m.state.jobs, m.state.next_id, m.changes.jobs) == ({}, 1, {})
+
+
+def test_max_pending_counts_an_array_once():
+    m = Machine(cluster={"max_pending": 2})
+    m.submit(array="1-1000")
+    last = m.submit()
+    assert m.refused(submission(spec()), "ann").startswith("too_many")
+    m.start(last)
+    assert m.submit() == 1003
+
+
+def test_a_reservation_admits_only_its_users(m):
+    m.ok(c.CreateReservation(Reservation("demo", START, START + 999, ("w1",), ("ann",))))
+    m.submit(reservation="demo")
+    assert m.refused(submission(spec(reservation="demo")), "bob").startswith("forbidden")
+
+
+def test_ids_are_issued_no_faster_than_a_restore_assumes(m):
+    hundred_million = submission(*[spec(array="1-999999")] * 100)
+    m.check = False
+    m.ok(hundred_million, "ann")
+    assert m.refused(submission(spec(array="1-999999")), "ann").startswith("too_many")
+    m.ok(hundred_million, "ann", elapsed=submit.ID_BURST / submit.ID_RATE)
+
+
+def test_blobs_are_stored_once_and_go_with_their_last_job(m, monkeypatch):
+    monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 0)
+    job = c.Submission(spec(), env="e", script="s")
+    assert m.refused(c.Submit((job,)), "ann").startswith("stale")
+    m.ok(c.Submit((job,), blobs={"e": "{}", "s": "ls", "unused": "x"}), "ann")
+    m.ok(c.Submit((c.Submission(spec(), env="e"),)), "ann")
+    m.run(1)
+    assert m.state.blobs == {"e": "{}"}
+    m.run(2)
+    assert (m.state.blobs, m.state.jobs, m.state.counts["done"]) == ({}, {}, 2)
+
+
+def test_alike_jobs_share_their_values(m):
+    first, second, third = (m[m.submit(cwd="/home/ann", command=("work", word))] for word in ("aa", "aa", "bb"))
+    assert first.spec is second.spec
+    assert first.spec.cwd is third.spec.cwd
+    assert first.user is third.user
+
+
+class TestRequestKeys:
+    KEY = c.RequestKey("k", "digest")
+
+    def test_a_retry_takes_effect_once_for_each_user(self, m):
+        jobs = submission(spec(), spec(array="1-5"), spec())
+        first = m.ok(jobs, "ann", key=self.KEY)
+        assert m.ok(jobs, "ann", key=self.KEY) == m.state.known_result("ann", self.KEY) == first
+        assert (first.ids, m.ok(jobs, "bob", key=self.KEY).ids) == ((1, 2, 8), (9, 10, 16))
+
+    def test_a_retry_in_the_same_entry(self, m):
+        call = c.Call(submission(spec(), spec()), "ann", key=self.KEY)
+        assert [result.ids for result in m.apply(call, call)] == [(1, 2), (1, 2)]
+
+    def test_another_request_under_the_key_conflicts(self, m):
+        m.ok(submission(spec()), "ann", key=self.KEY)
+        assert m.refused(submission(spec()), "ann", key=c.RequestKey("k", "other")).startswith("conflict")
+
+    def test_a_refusal_does_not_spend_the_key(self, m):
+        m.refused(submission(spec(queue="none")), "ann", key=self.KEY)
+        assert m.state.known_result("ann", self.KEY) is None
+
+    @pytest.mark.parametrize(("lasting", "life"), [(False, 600), (True, 86_400)])
+    def test_age_is_summed_elapsed_time_not_the_wall_clock(self, m, lasting, life):
+        key = c.RequestKey("k", "digest", lasting)
+        m.ok(submission(spec()), "ann", key=key)
+        m.time += 10**7
+        assert m.ok(submission(spec()), "ann", key=key, elapsed=life).ids == (1,)
+        assert m.ok(submission(spec()), "ann", key=key, elapsed=keys.PAGE_SECONDS).ids == (2,)
+
+    def test_at_the_cap_calls_are_refused_rather_than_young_keys_dropped(self, m, monkeypatch):
+        monkeypatch.setattr(keys, "MAX_BYTES", 60)
+        monkeypatch.setattr(keys, "MAX_LASTING_BYTES", 60)
+        one, two, three = (c.RequestKey(name, "digest", True) for name in "abc")
+        m.ok(submission(spec()), "ann", key=one)
+        m.ok(submission(spec()), "ann", key=two, elapsed=10)
+        assert m.refused(submission(spec()), "ann", key=three).startswith("too_many")
+        assert m.ok(submission(spec()), "ann", key=one).ids == (1,)
+        m.ok(submission(spec()), "ann", key=three, elapsed=700)
+        assert m.state.known_result("ann", one) is None
+        assert m.state.known_result("ann", two).ids == (2,)
+
+
+def test_a_batch_too_costly_for_one_entry_is_refused(m):
+    m.submit()
+    assert "split it" in m.refused(submission(*[spec(after=(Dependency(1),) * 1000)] * 21), "ann")

@@ -1,0 +1,128 @@
+"""A seeded random walk over the commands, sensible and not. Run as a module, it prints the digests of a few walks."""
+
+import random
+from unittest import mock
+
+from hasched.model import commands as c
+from hasched.model.decisions import Preempt, Resume
+from hasched.model.jobs import Dependency, Exit, GpuUse
+from hasched.state import digest
+from tests.state.harness import FACTS, Machine, on, spec
+
+HOSTS, USERS = ("w1", "w2", "w3"), ("ann", "bob")
+ACTIONS = ("cancel", "hold", "release", "release", "requeue", "suspend", "resume", "signal")
+OUTCOMES = ("exited",) * 8 + ("stopped", "stopped", "timeout", "memory", "host_failed", "fenced", "lost")
+CONFIG = {
+    "notify": {"one": {"url": "u"}, "two": {"url": "u"}},
+    "resources": {"lic": {"scope": "shared", "total": 1}},
+    "cluster": {"max_attempts": 4},
+}
+
+
+def small_bounds():
+    """So that archiving and unfinished work happen all the time."""
+    return [
+        mock.patch("hasched.state.store.KEEP_ENDED", 6),
+        mock.patch("hasched.state.txn.ENTRY_BUDGET", 1),
+        mock.patch("hasched.state.upkeep.ENTRY_BUDGET", 2),
+        mock.patch("hasched.state.sweeps.LEAST_BUDGET", 1),
+    ]
+
+
+class Walk:
+    def __init__(self, seed, check=True):
+        self.rng = random.Random(seed)
+        self.m = Machine(check, **CONFIG)
+        self.state = self.m.state
+
+    def step(self):
+        rng = self.rng
+        makers = [self.submit] * 3 + [self.decide] * 5 + [self.report] * 4 + [self.control] * 3 + [self.rare]
+        if rng.random() < 0.03:
+            self.m.time += rng.choice((-3600, 3600))
+        calls = [rng.choice(makers)() for _ in range(rng.randint(1, 3))]
+        self.m.apply(*calls, elapsed=rng.choice((0.0, 0.25, 3.1, 70.0)))
+        if rng.random() < 0.2:
+            self.m.settle()
+
+    def any_id(self):
+        return self.rng.randint(max(1, self.state.next_id - 25), self.state.next_id)
+
+    def submit(self):
+        rng = self.rng
+        after = tuple(
+            Dependency(self.any_id(), rng.choice(("done", "failed", "ended", "started")))
+            for _ in range(rng.choice((0, 0, 1, 2)))
+        )
+        array = rng.choice(("", "", "", "1-4", "1-4%2", "2,4"))
+        if array and self.state.array_ids and rng.random() < 0.6:
+            after += (Dependency(rng.choice(self.state.array_ids), rng.choice(("done", "failed", "started")), True),)
+        job = spec(
+            name=rng.choice("xy"),
+            array=array,
+            after=after,
+            hold=rng.random() < 0.1,
+            singleton=rng.random() < 0.1,
+            retries=rng.randint(0, 1),
+            on_lost=rng.choice(("fail", "requeue", "fence")),
+            launch=rng.choice(("once", "each")),
+            project=rng.choice(("", "p")),
+        )
+        env = rng.choice("abc")
+        key = rng.choice((None, c.RequestKey(str(rng.randrange(40)), "digest", rng.random() < 0.3)))
+        return c.Call(c.Submit((c.Submission(job, env),), {env: "{}"}), rng.choice(USERS), key=key)
+
+    def decide(self):
+        rng = self.rng
+        jobs = filter(None, map(self.state.job, range(1, self.state.next_id)))
+        ready = [job for job in jobs if job.state == "pending" and not job.array and not job.waits_for]
+        decisions = []
+        for job in rng.sample(ready, min(len(ready), 2)):
+            gpus = rng.choice(((), (), (GpuUse(rng.randrange(2), 50, 10),)))
+            shared = rng.choice(({}, {"lic": 0.1}, {"lic": 0.3}))
+            decisions.append(
+                self.m.dispatch(job.id, on(*rng.sample(HOSTS, rng.randint(1, 2)), gpus=gpus, shared=shared))
+            )
+        if (job := self.live_job()) and rng.random() < 0.4:
+            preempt = Preempt(job.id, len(job.attempts), 0, rng.choice(("requeue", "suspend")))
+            decisions.append(Resume(job.id, len(job.attempts)) if job.state == "suspended" else preempt)
+        return c.Call(self.m.batch(*decisions))
+
+    def live_job(self):
+        return self.state.jobs[self.rng.choice(sorted(self.state.live))] if self.state.live else None
+
+    def report(self):
+        rng = self.rng
+        if (job := self.live_job()) is None:
+            return c.Call(c.Continue())
+        attempt = job.attempts[-1]
+        share, journal = rng.choice(list(zip(attempt.allocation.shares, attempt.journals, strict=True)))
+        ran_for = rng.choice((None, rng.random() * 2000))
+        exit_ = Exit(job.id, attempt.number, share.host, rng.choice(OUTCOMES), rng.choice((0, 0, 1)), ran_for=ran_for)
+        expire = c.Expire(share.host, ((job.id, attempt.number),))
+        return c.Call(expire if rng.random() < 0.05 else c.Report(journal, (exit_,)))
+
+    def control(self):
+        rng = self.rng
+        if rng.random() < 0.15:
+            changes = rng.choice(({"priority": 1}, {"cpus": 2}, {"after": []}, {"throttle": 1}, {"name": "x"}))
+            return c.Call(c.Update(self.any_id(), changes))
+        named = c.Selector((self.any_id(), self.any_id()))
+        selector = rng.choice((named, named, named, c.Selector(user="ann", name="x"), c.Selector(states=("held",))))
+        return c.Call(c.Control(rng.choice(ACTIONS), selector, "HUP"), "root", admin=True)
+
+    def rare(self):
+        rng, host = self.rng, self.rng.choice(HOSTS)
+        register = c.Register(host, FACTS, rng.choice((f"j-{host}", "other")), rng.choice(("boot", "next")))
+        delivered = c.Delivered(rng.choice(("one", "two")), rng.randint(0, self.state.header.next_notice))
+        return c.Call(rng.choice((c.Lose(host), register, register, register, c.Drain(HOSTS, ""), delivered)))
+
+
+if __name__ == "__main__":
+    for patch in small_bounds():
+        patch.start()
+    for seed in range(3):
+        walk = Walk(seed, check=False)
+        for _ in range(300):
+            walk.step()
+        print(digest(walk.state))
