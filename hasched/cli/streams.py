@@ -38,7 +38,7 @@ from hasched.client.streams import (
     placement,
     readers,
 )
-from hasched.client.submission import job_path
+from hasched.client.submission import job_path, surroundings
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid, nearest
 
@@ -332,8 +332,9 @@ def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> St
 def _step_fields(pty: bool, inside: bool) -> Json:
     fields: Json = {"input": True, "pty": pty}
     if inside:
-        with contextlib.suppress(OSError):
-            fields["cwd"] = os.getcwd()
+        # What the job's script has exported or changed into goes along, as MPI launchers expect.
+        around = surroundings()
+        fields |= {"cwd": around["cwd"], "env": around["env"]}
     if pty:
         fields["rows"], fields["columns"] = terminal_size() or (24, 80)
         fields["extra_env"] = {"TERM": os.environ.get("TERM", "dumb")}

@@ -129,7 +129,6 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def for_keeper(self, name: str, folder: Path, offer: Facts) -> KeeperSettings:
         return KeeperSettings(
             name=name,
-            cpus=offer.cpus,
             cores=facts.core_order(),
             gpus=len(offer.gpus),
             run_as=self.run_as,

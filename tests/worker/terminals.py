@@ -14,7 +14,7 @@ from tests.support.cluster import HASCHED
 
 
 class Watched:
-    """A command whose output the test reads as it comes. With `size` it runs in a terminal of these rows and columns."""
+    """A command whose output the test reads as it comes. With `size`, rows and columns, it runs in a terminal."""
 
     def __init__(self, cluster, *words, size=None):
         command, self.seen, self.passed = [*HASCHED, *map(str, words)], b"", 0
