@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from hasched.cli import views
 from hasched.cli.output import print_fields, print_json, print_table, print_text
 from hasched.cli.parsing import Parser, job_id
+from hasched.client.errors import Unavailable
 from hasched.client.jobs import ENDED, WAITING, Json
 from hasched.client.submission import job_path
 from hasched.client.transport import Transport
@@ -35,8 +36,16 @@ def show(argv: list[str]) -> int:
         elif args.script or args.env:
             _print_private(job, args.script, args.env)
         else:
-            _print_job(job, transport.json("GET", job_path(args.id, "/why")) if job["state"] in WAITING else None)
+            _print_job(job, _ask_why(transport, job))
     return 0
+
+
+def _ask_why(transport: Transport, job: Json) -> Json | None:
+    """A scheduler that is starting must not hide the rest of the story."""
+    try:
+        return transport.json("GET", job_path(job["id"], "/why"), patience=0) if job["state"] in WAITING else None
+    except Unavailable:
+        return None
 
 
 def why(argv: list[str]) -> int:

@@ -38,12 +38,14 @@ _OVERDUE = 0.2
 _LONG_POLL_OVERDUE = 1.0
 _PROBE_TIMEOUT = 0.25
 _SILENCE = 2.0
+_SHUN = 10.0
+"""For so long, a leader that could not be reached is spoken to through a follower."""
 _MAX_IDLE = 32
 _LEADER_HEADER = "x-hasched-leader"
 
 
 class _Retry(Exception):
-    """This try failed, and another may not."""
+    """A controller cannot serve just now, or a whole round has failed."""
 
 
 class _Request:
@@ -76,6 +78,7 @@ class Transport:
         self.on_outage: Callable[[str], None] | None = None
         """Told once, with the reason, when a request goes on trying beyond the usual patience."""
         self._first = self.config.endpoints[0]
+        self._shunned: dict[Endpoint, float] = {}
         self._pid = os.getpid()
         self._tls: ssl.SSLContext | None = None
 
@@ -145,7 +148,7 @@ class Transport:
                 for piece in connection.body(response):
                     yield piece
                     connection.watch(request.overdue, self._watcher(request, connection.endpoint))
-            except (OSError, _Retry) as error:
+            except OSError as error:
                 raise Unavailable(f"the answer of {connection.endpoint.url} broke off: {_cause(error)}") from None
             finally:
                 self._release(connection)
@@ -224,7 +227,7 @@ class Transport:
     def _round(self, request: _Request, patience: float) -> tuple[Connection, Response]:
         """Tries each controller once at most, always the likeliest leader next."""
         untried = list(self.config.endpoints)
-        while untried and time.monotonic() < request.deadline:
+        while untried and (not request.rounds or time.monotonic() < request.deadline):
             first = self._first
             endpoint = first if first in untried else untried[0]
             untried.remove(endpoint)
@@ -233,6 +236,8 @@ class Transport:
                 return self._try(request, endpoint)
             except (OSError, _Retry, ConfigError) as error:
                 request.failures[endpoint.url] = _cause(error)
+                if not isinstance(error, _Retry):
+                    self._shunned[endpoint] = time.monotonic() + _SHUN
                 # Time spent in a healthy long poll is no part of the outage.
                 request.deadline = min(request.deadline, max(began, time.monotonic() - _SILENCE) + patience)
                 if isinstance(error, ConfigError) and not untried and not request.verdict and not request.maybe_applied:
@@ -291,38 +296,33 @@ class Transport:
 
         def watch() -> float:
             nonlocal alive
-            if time.monotonic() - began > request.timeout:
-                raise _Retry(f"no answer in {request.timeout:g} s")
-            if not endpoint.path and self._worth_waiting_for(request, endpoint):
+            waited = time.monotonic() - began
+            if waited > request.timeout:
+                raise TimeoutError(f"no answer in {request.timeout:g} s")
+            # During an election the others know best, and a probe of a frozen leader would only lose time.
+            urgent = request.overdue == _OVERDUE and waited < _SILENCE
+            if endpoint.path or self._worth_waiting_for(request, endpoint, urgent):
                 alive = time.monotonic()
             now = time.monotonic()
-            if not endpoint.path and now - alive > request.overdue + _SILENCE:
-                raise _Retry("no answer")
-            if now > request.deadline + _SILENCE / 2 and now - alive > _OVERDUE:
-                raise _Retry("no answer")
-            return request.overdue / 2 if now - began < _SILENCE else max(request.overdue, 0.5)
+            if now - alive > (_OVERDUE if now > request.deadline else request.overdue + _SILENCE):
+                raise TimeoutError("no answer")
+            return _OVERDUE / 4 if urgent else _LONG_POLL_OVERDUE
 
         return watch
 
-    def _worth_waiting_for(self, request: _Request, endpoint: Endpoint) -> bool:
-        """Whether a silent controller shows a sign of life. Raises `_Retry` where another is the better bet."""
-        others = [other for other in self.config.endpoints if other is not endpoint]
-        witness = None
-        for other in others:
-            if answer := self._probe(request, other):
-                witness, leader = other, self._leader_in(answer)
-                if leader is endpoint:
-                    return True
-                if leader:
-                    self._first = leader
-                    raise _Retry("no answer, and another controller leads")
-                break
-        if self._probe(request, endpoint):
+    def _worth_waiting_for(self, request: _Request, endpoint: Endpoint, urgent: bool) -> bool:
+        """Whether a silent controller shows a sign of life. Raises `TimeoutError` where another is the better bet."""
+        if not urgent and self._probe(request, endpoint):
             return True
-        if witness:
-            self._first = witness
-            raise _Retry("no answer")
-        return False
+        for other in self.config.endpoints:
+            if other is endpoint or not (answer := self._probe(request, other)):
+                continue
+            leader = self._leader_in(answer)
+            if urgent and (leader is endpoint or (not leader and self._probe(request, endpoint))):
+                return True
+            self._first = leader if leader and leader is not endpoint else other
+            raise TimeoutError("no answer")
+        return urgent and bool(self._probe(request, endpoint))
 
     def _probe(self, request: _Request, endpoint: Endpoint) -> Response | None:
         try:
@@ -333,7 +333,8 @@ class Transport:
     def _leader_in(self, response: Response) -> Endpoint | None:
         """Only a configured endpoint is followed: no answer can send the token elsewhere."""
         url = response.headers.get(_LEADER_HEADER, "").lower().rstrip("/")
-        return next((endpoint for endpoint in self.config.endpoints if endpoint.url == url), None)
+        leader = next((endpoint for endpoint in self.config.endpoints if endpoint.url == url), None)
+        return leader if leader and self._shunned.get(leader, 0.0) <= time.monotonic() else None
 
     def _kept(self, endpoint: Endpoint) -> Connection | None:
         if self._pid != os.getpid():

@@ -84,23 +84,32 @@ def _divide_up(total: int, parts: int) -> int:
 
 def _gpus(fields: Settings) -> None:
     total = fields.pop("total_gpus", 0)
+    per_task, per_host = fields.get("gpus", 0), fields.get("gpus_per_host", 0)
+    if total and per_host and fields.setdefault("hosts", max(total // per_host, 1)) * per_host != total:
+        raise Invalid(f"--gpus asks for {total} cards in all, which is not {per_host} on each host")
     if per_gpu := fields.pop("tasks_per_gpu", 0):
-        cards = total or fields.get("gpus_per_host", 0) * fields.get("hosts", 1)
-        if cards:
+        if per_task:
+            raise Invalid("--ntasks-per-gpu and --gpus-per-task exclude each other; keep one")
+        if cards := total or per_host * fields.get("hosts", 1):
             fields.setdefault("tasks", cards * per_gpu)
-        elif not fields.get("gpus"):
+        else:
             total = _divide_up(_tasks(fields), per_gpu)
-    if fields.get("gpus") and fields.get("gpus_per_host") and fields.get("flavor") == "slurm":
-        each = max(fields["gpus_per_host"] // fields["gpus"], 1)
-        if "tasks" not in fields:
-            fields.setdefault("tasks_per_host", each)
+    if per_task and per_host and fields.get("flavor") == "slurm":
+        if "tasks" not in fields or "hosts" not in fields:
+            fields.setdefault("tasks_per_host", max(per_host // per_task, 1))
         del fields["gpus"]
-    if not total or fields.get("gpus_per_host"):
-        return
+    if total and not per_host:
+        _spread_cards(fields, total)
+
+
+def _spread_cards(fields: Settings, total: int) -> None:
+    """A job asks for cards by task or by host, so a total has to divide evenly among one or the other."""
     hosts = _hosts(fields)
-    if fields.get("gpus"):
-        if "tasks" not in fields and "tasks_per_host" not in fields:
-            fields["tasks"] = _divide_up(total, fields["gpus"])
+    if per_task := fields.get("gpus"):
+        if "tasks_per_host" not in fields:
+            fields.setdefault("tasks", max(total // per_task, 1))
+        if _tasks(fields) * per_task != total:
+            raise Invalid(f"--gpus asks for {total} cards in all, which is not {per_task} for each task")
     elif hosts and total % hosts == 0:
         fields["gpus_per_host"] = total // hosts
     elif total % _tasks(fields) == 0:

@@ -88,6 +88,22 @@ def test_it_stays_with_a_silent_leader_until_the_others_name_a_new_one(make):
         assert answer.result(30)["from"] == new.url
 
 
+def test_a_leader_that_only_we_cannot_reach_is_spoken_to_through_a_follower(make):
+    leader, follower = make(), make()
+    leader.freeze()
+    follower.leader = leader.url
+    transport = connect(leader, follower)
+    assert [transport.json("GET", "/x")["from"] for _ in range(3)] == [follower.url] * 3
+    assert len(leader.requests) == 1
+
+
+def test_a_long_poll_stays_with_a_live_follower(make):
+    follower, leader = make(), make()
+    follower.leader = leader.leader = leader.url
+    follower.reply = lambda request: time.sleep(1.3) or (200, {"from": follower.url})
+    assert connect(follower, leader).json("GET", "/x", timeout=30)["from"] == follower.url
+
+
 def test_a_slow_answer_from_a_live_controller_is_awaited(make):
     slow = make()
     slow.reply = lambda request: time.sleep(0.8) or (200, {"ok": True})
