@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-PYTEST := $(BIN)/python -m pytest
+# An editable install compiles nothing, and where Python may not write bytecode each start would do it again.
+COMPILE := $(BIN)/python -m compileall -q hasched raft storage soak
+PYTEST := $(COMPILE) && $(BIN)/python -m pytest $(BIN)/python -m pytest
 
 .PHONY: run install test lint test-slow test-soak test-clients test-compose test-browser test-mpi
 
@@ -11,6 +13,7 @@ run: install
 	@printf '\nNext:\n  . .venv/bin/activate\n  hasched submit -- sleep 30\n  hasched jobs\n  hasched status\n  hasched down\n'
 
 install: .venv/.installed
+	@$(COMPILE)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hasched needs Python 3.11 or later: make PYTHON=python3.11")'
