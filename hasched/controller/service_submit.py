@@ -142,6 +142,9 @@ class Submitter:
             if depends:
                 command = await replica.history.stamp(replica.state, command)
             result = await replica.commit(command, user, admin, key)
+            if isinstance(result, Refusal) and result.code == "not_found":
+                # It is a dependency that is missing, not what the request was addressed to.
+                raise Invalid(result.message)
             if not (isinstance(result, Refusal) and result.code == "stale"):
                 return done(result)
             command = whole

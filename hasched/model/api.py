@@ -5,7 +5,7 @@ more. Stored records leave their defaults out, so each one that appears in an an
 Units are those of the model: MiB, seconds, and seconds since the epoch.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -238,7 +238,7 @@ class ScriptView(Answer, frozen=True):
 
 
 class UpdateRequest(Request, frozen=True):
-    changes: dict[str, object]
+    changes: dict[str, Any]
     """Fields of the job's spec, with their new values."""
 
 
@@ -561,7 +561,7 @@ class ConfigBrief(Answer, frozen=True):
 class ConfigView(ConfigBrief, frozen=True):
     text: str
     """TOML. Only an admin sees the receivers of notifications, which may hold secrets."""
-    config: dict[str, object]
+    config: dict[str, Any]
     """As parsed, defaults included."""
 
 

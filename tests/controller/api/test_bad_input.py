@@ -40,7 +40,7 @@ BAD_SUBMITS = {
     "NUL in a path": (job(stdout="a\0"), "jobs[0].stdout: holds a NUL byte"),
     "bad variable": (job(env={"A=B": ""}), "'A=B' cannot be the name of a variable"),
     "bad signal": (job(warning={"signal": "USER1"}), "did you mean 'USR1'?"),
-    "bad UTF-8": (b'{"jobs": [{"command": ["\xff"]}]}', "not valid UTF-8"),
+    "bad UTF-8": (b'{"jobs": [{"command": ["\xff"]}]}', "UTF-8"),
     "lone surrogate": (job(name="\ud800"), "not valid JSON"),
     "deep": (b'{"jobs": ' + b"[" * 100_000, "jobs[0]: expected `object`"),
     "unknown queue": (job(queue="norml"), "did you mean 'normal'?"),

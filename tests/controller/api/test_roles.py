@@ -89,7 +89,7 @@ def test_unknown_revoked_and_expired_tokens_reach_only_public_routes(cluster, ne
 
 
 @pytest.fixture
-def host(cluster, new_token, tmp_path, request):
+def host(cluster, new_token, tmp_path):
     """Enrolls a host under a name of its own, and returns its folder."""
 
     def enroll(name, vouch):

@@ -4,15 +4,24 @@ import http.client
 import json
 import tomllib
 from contextlib import closing, contextmanager
+from functools import cache
 
 from hasched import pki
 
 
+_context = cache(pki.client_context)
+
+
+@cache
+def _member(folder, name):
+    return tomllib.loads((folder / name / "controller.toml").read_text())["members"][name]
+
+
 def connect(cluster, name, certificate=None):
     """To the API port of a controller, or with a node's folder to its link port."""
-    member = tomllib.loads((cluster.dir / name / "controller.toml").read_text())["members"][name]
+    member = _member(cluster.dir, name)
     if certificate:
-        return http.client.HTTPSConnection(member["link"], context=pki.client_context(certificate), timeout=30)
+        return http.client.HTTPSConnection(member["link"], context=_context(certificate), timeout=30)
     return http.client.HTTPConnection(member["url"].removeprefix("http://"), timeout=30)
 
 
