@@ -1,0 +1,146 @@
+"""What jobs wrote, against what was asked for and what the product reports: P3 and P4."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations
+
+from hasched.model.jobs import ENDED
+from hasched_soak.checks.story import Story, Task
+from hasched_soak.evidence import Final, Plan, Violation
+from hasched_soak.workload import PREEMPTED_QUEUE, PREEMPTING_QUEUE
+
+
+def start_once(story: Story) -> Iterator[Violation]:
+    for job, attempts in story.attempts.items():
+        for number, tasks in attempts.items():
+            starts: Counter[int] = Counter()
+            for task in tasks:
+                starts[task.first.rank] += task.starts
+            if max(starts.values()) > 1 or len(starts) > tasks[0].plan.tasks:
+                hosts = ", ".join(sorted({task.first.host for task in tasks}))
+                detail = f"attempt {number} of job {job} started {starts.total()} processes on {hosts}"
+                yield Violation("P3", "started_twice", f"{detail} for {tasks[0].plan.tasks} tasks", tasks[0].first.time)
+
+
+def start_only_when_due(story: Story) -> Iterator[Violation]:
+    for task in story.tasks:
+        mark, plan, final = task.first, task.plan, story.finals.get(task.first.job)
+        if final is None:
+            continue
+        account = story.account(final.id, mark.attempt)
+        if mark.attempt > final.attempt or (account and mark.host not in account.hosts):
+            yield Violation("P3", "unknown_attempt", f"{task} ran, and the job has no such attempt", mark.time)
+        if plan.hold and not story.asked("release", final) + story.asked("requeue", final):
+            yield Violation("P3", "ran_while_held", f"{task} ran, and nobody had released it", mark.time)
+        if (early := _unmet_dependency(story, task, final)) is not None:
+            yield Violation("P3", "ran_too_early", f"{task} started while {early}, which it awaits, ran", mark.time)
+
+
+def _unmet_dependency(story: Story, task: Task, final: Final) -> Task | None:
+    after = task.plan.after
+    if after is None or story.calls("requeue", after) or story.asked("requeue", final):
+        return None
+    tasks = (other for tasks in story.attempts.get(after, {}).values() for other in tasks)
+    late = (other for other in tasks if other.last_at > task.first_at)
+    return next((other for other in late if not story.declared_lost(after, other.first.attempt)), None)
+
+
+def further_attempts_have_cause(story: Story) -> Iterator[Violation]:
+    may_preempt = any(plan.queue == PREEMPTING_QUEUE for plan in story.plans.values())
+    for final, plan in story.jobs():
+        requeues = story.asked("requeue", final)
+        # A requeue gives the job its retries afresh.
+        retries = plan.retries * (1 + requeues)
+        for number in range(1, final.attempt):
+            tasks, account = story.attempts.get(final.id, {}).get(number, []), story.account(final.id, number)
+            lost = story.declared_lost(final.id, number)
+            if lost and plan.on_lost != "fail":
+                continue
+            if account and may_preempt and plan.queue == PREEMPTED_QUEUE and "preempt" in account.stop_reason:
+                continue
+            failed = {host for host, how in account.outcomes.items() if how == "host_failed"} if account else set()
+            if failed and not any(task.first.host in failed for task in tasks):
+                continue
+            if retries and any(task.code for task in tasks):
+                retries -= 1
+            elif requeues:
+                requeues -= 1
+            else:
+                detail = f"job {final.id} (on_lost={plan.on_lost}) got attempt {number + 1}, and nothing asked for it"
+                yield Violation("P3", "needless_attempt", detail, tasks[0].last.time if tasks else None)
+
+
+def attempts_keep_apart(story: Story) -> Iterator[Violation]:
+    """Only a lost attempt may overlap the next, and under `fence` not even that while its keeper runs."""
+    for job, attempts in story.attempts.items():
+        for older, newer in combinations(sorted(attempts), 2):
+            begins = min(attempts[newer], key=lambda task: task.first_at)
+            for task in attempts[older]:
+                if task.last_at > begins.first_at and not _may_overlap(story, task):
+                    rule = "fence_overlap" if task.plan.on_lost == "fence" else "attempts_overlap"
+                    detail = f"{task} ran {task.last.time - begins.first.time:.2f} s into attempt {newer} of job {job}"
+                    yield Violation("P3", rule, detail, begins.first.time)
+
+
+def _may_overlap(story: Story, task: Task) -> bool:
+    if task.first.host not in story.declared_lost(task.first.job, task.first.attempt):
+        return False
+    return task.plan.on_lost != "fence" or any(
+        task.first.host in fault.unfences and fault.start <= task.last.time <= fault.end + story.site.slack
+        for fault in story.evidence.faults
+    )
+
+
+def losses_have_cause(story: Story) -> Iterator[Violation]:
+    for final, plan in story.jobs():
+        for attempt in final.attempts:
+            for host in story.declared_lost(final.id, attempt.number):
+                if not story.may_lose(final, attempt.number, host):
+                    detail = f"job {final.id} attempt {attempt.number} was given up on {host}, and no fault explains it"
+                    tasks = story.attempts.get(final.id, {}).get(attempt.number)
+                    yield Violation("P4", "needless_loss", detail, tasks[0].last.time if tasks else None)
+        if final.state == "lost" and not story.declared_lost(final.id, final.attempt):
+            yield Violation("P4", "needless_loss", f"job {final.id} is lost, on none of its hosts: {final.reason}")
+        elif final.state == "lost" and plan.on_lost != "fail":
+            yield Violation("P8", "not_requeued", f"job {final.id} is lost in spite of on_lost={plan.on_lost}")
+
+
+def outcomes_are_true(story: Story) -> Iterator[Violation]:
+    for final, plan in story.jobs():
+        tasks = story.attempts.get(final.id, {}).get(final.attempt, [])
+        if final.state in ENDED and (problem := _untruth(story, final, plan, tasks)):
+            said = f"job {final.id} is {final.state} with exit code {final.exit_code} ({final.reason or 'no reason'})"
+            yield Violation("P4", "wrong_outcome", f"{said}, but {problem}", tasks[0].last.time if tasks else None)
+
+
+def _untruth(story: Story, final: Final, plan: Plan, tasks: list[Task]) -> str:
+    codes = [task.code for task in tasks if task.code is not None]
+    match final.state:
+        case "done" if codes != [0] * plan.tasks or final.exit_code != 0:
+            return f"its {plan.tasks} tasks wrote the exit codes {codes}"
+        case "failed" if not final.exit_code or final.exit_code not in codes:
+            # The first task to fail has its siblings stopped, and one of those may be the first of its host.
+            stopped_sibling = any(codes) and len({task.first.host for task in tasks}) < plan.tasks
+            return "" if stopped_sibling else f"its tasks wrote the exit codes {codes}"
+        case "cancelled" if not story.asked("cancel", final):
+            return "nobody cancelled it"
+        case "timeout":
+            return _early_timeout(story, plan, tasks)
+    return ""
+
+
+def _early_timeout(story: Story, plan: Plan, tasks: list[Task]) -> str:
+    if plan.time_limit is None:
+        return "it has no time limit"
+    lived = max((task.last.time - task.first.time for task in tasks), default=0.0)
+    return f"it ran for {lived:.1f} s of {plan.time_limit} s" if lived + story.site.slack < plan.time_limit else ""
+
+
+RULES = (
+    start_once,
+    start_only_when_due,
+    further_attempts_have_cause,
+    attempts_keep_apart,
+    losses_have_cause,
+    outcomes_are_true,
+)

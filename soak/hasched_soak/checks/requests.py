@@ -1,0 +1,130 @@
+"""What clients were told, against each other and the final listing: P1, P2 and P7."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from hasched.model.jobs import ENDED
+from hasched_soak.checks.story import Story
+from hasched_soak.evidence import Call, Plan, Violation
+
+
+def _issued(story: Story) -> Iterator[tuple[int, Plan, Call]]:
+    for call in story.calls("submit"):
+        if call.acknowledged:
+            for id_, plan in zip(call.reply.ids, call.step.plans, strict=False):
+                yield id_, plan, call
+
+
+def submits_survive(story: Story) -> Iterator[Violation]:
+    for id_, plan, call in _issued(story):
+        final = story.finals.get(id_)
+        if final is None or final.name != plan.name:
+            now = f"is now {final.name}" if final else "is gone"
+            detail = f"job {id_} ({plan.name}) was acknowledged by {call.controller} and {now}"
+            yield Violation("P1", "lost_submit", detail, call.ended)
+    for job, attempts in story.attempts.items():
+        if job not in story.finals:
+            task = next(iter(attempts.values()))[0]
+            yield Violation("P1", "lost_dispatch", f"{task} ran, and there is no such job", task.first.time)
+
+
+def changes_survive(story: Story) -> Iterator[Violation]:
+    for call in story.evidence.calls:
+        step, final = call.step, story.finals.get(call.step.job)
+        if not call.acknowledged:
+            continue
+        if step.op == "configure" and call.reply.version > story.evidence.config_version:
+            detail = f"config {call.reply.version} was acknowledged; the last is {story.evidence.config_version}"
+            yield Violation("P1", "lost_config", detail, call.ended)
+        if final is None:
+            continue
+        if step.op == "write" and final.priority < step.value:
+            detail = f"job {final.id} was given priority {step.value} and has {final.priority}"
+            yield Violation("P1", "lost_update", detail, call.ended)
+        if step.op == "release" and final.state == "held":
+            yield Violation("P1", "lost_release", f"job {final.id} was released and is held", call.ended)
+        cancelled = step.op == "cancel" and final.id in call.reply.ids and not final.is_array
+        if cancelled and final.state != "cancelled" and not story.asked("requeue", final):
+            yield Violation("P1", "lost_cancel", f"job {final.id} was cancelled and is {final.state}", call.ended)
+
+
+def once_each(story: Story) -> Iterator[Violation]:
+    """A plan, or an element of one, has one id, by the answers, the listing and the jobs themselves."""
+    pairs = {(id_, (plan.name, -1)) for id_, plan, _ in _issued(story)}
+    pairs |= {(final.id, (final.name, final.index or -1)) for final in story.evidence.finals}
+    pairs |= {(task.first.job, (task.plan.name, task.first.index or -1)) for task in story.tasks}
+    ids, owners = defaultdict(list), defaultdict(list)
+    for id_, (name, index) in sorted(pairs):
+        if name in story.plans:
+            label = name if index < 0 else f"{name}[{index}]"
+            ids[label].append(id_)
+            owners[id_].append(label)
+    for label, found in ids.items():
+        if len(found) > 1:
+            yield Violation("P2", "duplicate_job", f"{label} was submitted under one key and became jobs {found}")
+    for id_, labels in owners.items():
+        if len(labels) > 1:
+            yield Violation("P2", "id_reused", f"id {id_} was issued to {' and '.join(labels)}")
+
+
+def refusals_hold(story: Story) -> Iterator[Violation]:
+    listed = {final.name for final in story.evidence.finals}
+    for name, calls in story.submits.items():
+        if name in listed and all(call.reply.outcome == "refused" for call in calls):
+            yield Violation("P2", "refused_applied", f"{name} was only ever refused, and exists", calls[0].begun)
+    for call in story.calls("submit"):
+        made = [plan.name in listed for plan in call.step.plans]
+        if any(made) and not all(made):
+            yield Violation("P2", "partial_submit", f"only part of the request {call.step.key} exists", call.begun)
+        if call.reply.status == 409:
+            yield Violation("P2", "key_conflict", f"an exact repeat was refused: {call.reply.error}", call.begun)
+
+
+class _Floor:
+    """The highest value that had been reported before a given time."""
+
+    def __init__(self, reports: Iterable[tuple[float, int]]) -> None:
+        ordered = sorted(reports)
+        self._times = [time for time, _ in ordered]
+        self._highest = [0, *accumulate((value for _, value in ordered), max)]
+
+    def before(self, time: float) -> int:
+        return self._highest[bisect_left(self._times, time)]
+
+
+def reads_are_fresh(story: Story) -> Iterator[Violation]:
+    made: dict[int, float] = {}
+    for id_, _, call in _issued(story):
+        made[id_] = min(call.ended, made.get(id_, call.ended))
+    for id_, since in made.items():
+        if reads := story.reads(id_):
+            yield from _fresh(story, id_, since, reads)
+
+
+def _fresh(story: Story, id_: int, since: float, reads: list[Call]) -> Iterator[Violation]:
+    seen = [(call.ended, call.reply.seen) for call in reads if call.reply.seen]
+    written = [(call.ended, call.step.value) for call in story.calls("write", id_) if call.acknowledged]
+    priority = _Floor([*written, *((time, what.priority) for time, what in seen)])
+    started = [(tasks[0].first.time + 0.02, number) for number, tasks in story.attempts.get(id_, {}).items()]
+    attempt = _Floor([*started, *((time, what.attempt) for time, what in seen)])
+    ended = _Floor((time, what.state in ENDED) for time, what in seen if not story.calls("requeue", id_))
+    released = _Floor((call.ended, 1) for call in story.calls("release", id_) if call.acknowledged)
+    for call in reads:
+        what, problem = call.reply.seen, ""
+        if what is None:
+            problem = "no such job" if call.begun > since else ""
+        elif what.priority < priority.before(call.begun):
+            problem = f"priority {what.priority} after {priority.before(call.begun)}"
+        elif what.attempt < attempt.before(call.begun):
+            problem = f"attempt {what.attempt} after attempt {attempt.before(call.begun)}"
+        elif what.state not in ENDED and ended.before(call.begun):
+            problem = f"{what.state} after its end"
+        elif what.state == "held" and released.before(call.begun):
+            problem = "held after its release"
+        if problem:
+            yield Violation("P7", "stale_read", f"{call.controller} said of job {id_}: {problem}", call.begun)
+
+
+RULES = (submits_survive, changes_survive, once_each, refusals_hold, reads_are_fresh)

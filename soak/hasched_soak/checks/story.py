@@ -1,0 +1,130 @@
+"""The evidence, indexed by job and attempt, and the question that several rules ask: can a fault explain this loss?"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hasched.model.jobs import ENDED
+from hasched_soak.evidence import Call, Evidence, Fault, Final, FinalAttempt, Mark, Op, Plan
+
+Span = tuple[float, float]
+
+
+@dataclass(slots=True)
+class Task:
+    """One process of an attempt, which surely lived from its first mark to its last."""
+
+    plan: Plan
+    first: Mark
+    last: Mark
+    first_at: int
+    """This and `last_at` are positions among all the marks."""
+    last_at: int
+    starts: int = 0
+    code: int | None = None
+
+    def __str__(self) -> str:
+        return f"job {self.first.job} attempt {self.first.attempt} on {self.first.host}"
+
+
+def merged(faults: Iterable[Fault], slack: float) -> list[Span]:
+    """The periods in which any of the faults, or its aftermath, was at work."""
+    spans: list[Span] = []
+    for start, end in sorted((fault.start, fault.end + slack) for fault in faults):
+        if spans and start <= spans[-1][1]:
+            spans[-1] = (spans[-1][0], max(spans[-1][1], end))
+        else:
+            spans.append((start, end))
+    return spans
+
+
+class Story:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence, self.site = evidence, evidence.site
+        self.plans: dict[str, Plan] = {}
+        self.submits: dict[str, list[Call]] = defaultdict(list)
+        """By the name of the plan."""
+        self._calls: dict[tuple[Op, int], list[Call]] = defaultdict(list)
+        for call in evidence.calls:
+            self._calls[call.step.op, call.step.job].append(call)
+            for plan in call.step.plans:
+                self.plans[plan.name] = plan
+                self.submits[plan.name].append(call)
+        self.finals = {final.id: final for final in evidence.finals}
+        self.tasks = self._tasks()
+        self.attempts: dict[int, dict[int, list[Task]]] = defaultdict(dict)
+        for task in self.tasks:
+            self.attempts[task.first.job].setdefault(task.first.attempt, []).append(task)
+        self._unrest = merged(evidence.faults, self.site.slack)
+        self._silences = {host: self._long(host, self.site.lost_after, False) for host in self.site.workers}
+        self._lapses = {host: self._long(host, self.site.lease, True) for host in self.site.workers}
+
+    def _tasks(self) -> list[Task]:
+        tasks: dict[tuple[str, int, int, int, str], Task] = {}
+        for at, mark in enumerate(self.evidence.marks):
+            if plan := self.plans.get(mark.name):
+                key = (mark.name, mark.job, mark.attempt, mark.rank, mark.host)
+                task = tasks.get(key) or tasks.setdefault(key, Task(plan, mark, mark, at, at))
+                task.last, task.last_at = mark, at
+                task.starts += mark.kind == "start"
+                task.code = mark.code if mark.kind == "end" else task.code
+        return list(tasks.values())
+
+    def _long(self, host: str, length: float, control: bool) -> list[Span]:
+        """The periods in which the leader may have gone without word from the host for `length`."""
+        faults = (f for f in self.evidence.faults if host in f.cuts + f.destroys or (control and f.control))
+        # The silence counts from the last heartbeat before the fault.
+        least = length - self.site.silent_after
+        return [(start, end) for start, end in merged(faults, self.site.slack) if end - start >= least]
+
+    def calls(self, op: Op, job: int = 0) -> list[Call]:
+        return self._calls.get((op, job), [])
+
+    def reads(self, job: int) -> list[Call]:
+        return [call for call in (*self.calls("read", job), *self.calls("list", job)) if call.acknowledged]
+
+    def asked(self, op: Op, final: Final) -> int:
+        """How many requests of a kind may have reached the job, alone or through its array."""
+        calls = [*self.calls(op, final.id), *(self.calls(op, final.parent) if final.parent else ())]
+        return len({call.step.key for call in calls if call.reply.outcome != "refused"})
+
+    def submitted(self, name: str) -> float:
+        return min(call.begun for call in self.submits[name])
+
+    def jobs(self) -> list[tuple[Final, Plan]]:
+        """Plain jobs and elements."""
+        finals = (final for final in self.evidence.finals if not final.is_array)
+        return [(final, self.plans[final.name]) for final in finals if final.name in self.plans]
+
+    def account(self, job: int, number: int) -> FinalAttempt | None:
+        final = self.finals.get(job)
+        return next((attempt for attempt in final.attempts if attempt.number == number), None) if final else None
+
+    def declared_lost(self, job: int, number: int) -> list[str]:
+        """The hosts on which the product says that it gave the attempt up."""
+        account = self.account(job, number)
+        return [host for host, how in account.outcomes.items() if how in ("lost", "fenced")] if account else []
+
+    def may_lose(self, final: Final, number: int, host: str) -> bool:
+        """Whether a fault that allows the loss of the attempt on that host met it while it was live."""
+        start, end = self._lifetime(final, number)
+        destroying = merged((fault for fault in self.evidence.faults if host in fault.destroys), self.site.slack)
+        spans = destroying + self._silences.get(host, [])
+        if self.plans[final.name].on_lost == "fence":
+            spans += self._lapses.get(host, [])
+        return any(begins <= end and start <= ends for begins, ends in spans)
+
+    def _lifetime(self, final: Final, number: int) -> Span:
+        """Bounds on the time in which the attempt was live, from what jobs and clients saw."""
+        attempts = self.attempts.get(final.id, {})
+        ends = [task.first.time for later, tasks in attempts.items() if later > number for task in tasks]
+        for call in self.reads(final.id):
+            if (seen := call.reply.seen) and (seen.attempt, seen.state in ENDED) > (number, False):
+                ends.append(call.ended)
+        if not (tasks := attempts.get(number)):
+            return self.submitted(final.name), min(ends, default=math.inf)
+        # Its result reaches the log in the first calm after its last sign of life.
+        last = max(task.last.time for task in tasks) + self.site.slack
+        ends.append(next((end for start, end in self._unrest if start <= last <= end), last))
+        return min(task.first.time for task in tasks), min(ends)
