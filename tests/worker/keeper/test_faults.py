@@ -67,7 +67,8 @@ async def test_a_keeper_whose_folder_is_deleted_kills_its_jobs_and_leaves_its_su
         async with Bench(tmp_path / "w1") as new:
             assert new.hello.journal != old.hello.journal and new.hello.held == ()
             await until(lambda: not any(map(is_alive, [old.hello.pid, *pids])))
-            assert await new.output(new.start("s", script="echo fine")) == b"fine\n"
+            await new.exit(job := new.start("s", script="echo fine"))
+            assert await new.output(job) == b"fine\n"
             assert (await new.connect()).held[0].exit.exit_code == 0
 
 

@@ -1,4 +1,4 @@
-"""Users and cgroups. Limits of a cgroup are checked against a tree of plain files, since few test hosts delegate one."""
+"""Users and cgroups. Limits are checked against a tree of plain files, since few test hosts delegate a cgroup."""
 
 import os
 import pwd
