@@ -114,7 +114,7 @@ def _now_current(result: Json) -> str:
     return (
         f"applied as version {result['version']}"
         if result["changed"]
-        else f"no change from version {result['version']}"
+        else f"no setting changed; the current version is {result['version']}"
     )
 
 

@@ -1,0 +1,155 @@
+"""The commands that operators run, on a live cluster."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.support.cluster import HASCHED, Cluster, wait_until
+
+CONFIG = """# The lab.
+[queues.normal]
+default = true
+max_time = "2h"
+default_time = "1h"
+
+[limits.user_cpus]
+per = ["user"]
+cpus = 3
+
+[resources.matlab]
+scope = "shared"
+total = 10
+"""
+
+
+def row(done, first):
+    """The row of a table that starts with `first`, by column."""
+    return dict(zip(done.rows[0], next(each for each in done.rows if each[0] == first), strict=False))
+
+
+def test_status(cli, cluster):
+    done = cli("status")
+    assert ["leader", cluster.leader()] in done.rows
+    assert "2 up (w1, w2)" in done.out
+    assert sorted(each["role"] for each in cli.json("status")["controllers"]) == ["follower", "follower", "leader"]
+
+
+def test_config(cli, cluster, tmp_path):
+    before = cluster.status()["config_version"]
+    (tmp_path / "c.toml").write_bytes(CONFIG.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert "user_cpus" in cli("config", "check", "c.toml").out
+    assert cluster.status()["config_version"] == before
+    assert f"applied as version {before + 1}" in cli("config", "apply", "c.toml", "--note", "first").out
+    assert cli("config", "show").out == CONFIG
+    assert "changes nothing" in cli("config", "check", "c.toml").out
+    (tmp_path / "c.toml").write_text(CONFIG.replace("max_time", "max_tim"))
+    assert "did you mean 'max_time'" in cli("config", "apply", "c.toml", code=2).err
+    (tmp_path / "c.toml").write_text("")
+    assert "is empty" in cli("config", "apply", "c.toml", code=2).err
+    assert f"version {before + 2}" in cli("config", "rollback").out
+    assert "user_cpus" not in cli("config", "show").out
+    assert cli("config", "show", "--version", before + 1).out == CONFIG
+    assert next(each for each in cli("config", "history").rows if each[0] == str(before + 1))[-1] == "first"
+
+
+def test_a_config_can_be_checked_without_a_cluster(offline, tmp_path):
+    (tmp_path / "c.toml").write_text(CONFIG)
+    assert "only the file was checked" in offline("config", "check", "c.toml").err
+    (tmp_path / "c.toml").write_text("[queus.a]")
+    assert "queues" in offline("config", "check", "c.toml", code=2).err
+
+
+def test_queues_workers_limits_and_resources_show_what_is_in_use(cli, cluster):
+    cluster.apply_config(CONFIG)
+    options = ("-c", 2, "--gpus", 1, "-R", "rusage[matlab=4]", "--only-hosts", "w1", "--", "sleep", 600)
+    running, waiting = cli.submit(*options), cli.submit(*options)
+    cluster.wait_for(running, "running")
+    wait_until(lambda: "user_cpus" in cli("why", waiting).out)
+    assert "1 in queue normal" in cli("why", waiting).out
+    assert "user_cpus" in cli("jobs", waiting).out
+    assert row(cli("queues"), "normal*").items() >= {"PENDING": "1", "RUNNING": "1", "MAX_TIME": "2h"}.items()
+    assert row(cli("workers"), "w1").items() >= {"STATE": "up", "CPUS": "2/4", "GPUS": "1/2"}.items()
+    assert row(cli("limits"), "user_cpus").items() >= {"USED": "2", "CAP": "3"}.items()
+    assert row(cli("resources"), "matlab").items() >= {"USED": "4", "TOTAL": "10"}.items()
+
+
+def test_drain_and_resume(cli, cluster):
+    try:
+        assert cli("workers", "drain", "w[1-2]", "--reason", "new disks").out == "draining: w1, w2\n"
+        job = cli.submit("--", "true")
+        assert [each["state"] for each in cli.json("workers")["workers"]] == ["drained", "drained"]
+        assert "new disks" in cli("workers").out
+        cli("workers", "resume", "w2")
+        assert cluster.wait_for(job, "done")["allocation"][0]["host"] == "w2"
+    finally:
+        cli("workers", "resume", "w1", "w2")
+    assert "w9" in cli("workers", "remove", "w9", code=1).err
+
+
+def test_reservations(cli, cluster):
+    me = cli.json("whoami")["user"]
+    name = cli("reservation", "create", "--duration", "1h", "--hosts", "w1,w2", "--users", me).out.strip()
+    try:
+        assert "w1,w2" in cli("reservation", "list").out
+        outside = cli.submit("--", "true")
+        cli.submit("--wait", "--reservation", name, "--", "true")
+        wait_until(lambda: name in cli("why", outside).out)
+    finally:
+        cli("reservation", "delete", name)
+    cli("wait", outside)
+    assert cli.json("reservation", "list") == {"reservations": []}
+
+
+def test_tokens_and_the_audit_trail(cli, monkeypatch):
+    secret = cli("token", "create", "--user", "ada", "--role", "viewer", "--expires", "1h").out.strip()
+    with monkeypatch.context() as patch:
+        patch.setenv("HASCHED_TOKEN", secret)
+        assert ["user", "ada"] in cli("whoami").rows
+        token = cli.json("whoami")["token"]
+        cli("submit", "--", "true", code=1)
+    joining = cli.json("token", "create", "--role", "join", "--vouch")
+    listed = cli("token", "list")
+    assert (row(listed, token)["ROLE"], row(listed, joining["id"])["ROLE"]) == ("viewer", "join+vouch")
+    cli("token", "revoke", joining["id"])
+    cli("token", "revoke", token)
+    trail = cli("audit", "--limit", 4)
+    assert len(trail.rows) == 5
+    assert token in trail.out
+    assert secret not in trail.out + listed.out
+    monkeypatch.setenv("HASCHED_TOKEN", secret)
+    assert "token" in cli("whoami", code=1).err
+
+
+def test_events_go_on_across_a_change_of_leader(cli, cluster):
+    with subprocess.Popen([*HASCHED, "events", "--json"], env=cluster.env, stdout=subprocess.PIPE) as following:
+        try:
+            assert json.loads(following.stdout.readline())
+            successor = cluster.followers()[0]
+            assert cli("leader", "transfer", successor).out == f"{successor}\n"
+            assert cli("leader").out == f"{successor}\n"
+            cli.submit("--name", "after-the-change", "--", "true")
+            assert any(b"after-the-change" in line for line in following.stdout)
+        finally:
+            following.terminate()
+
+
+@pytest.mark.slow
+def test_workers_can_be_revoked_and_removed_and_a_lost_quorum_is_explained(offline, tmp_path, monkeypatch):
+    def states():
+        return {each["name"]: each["state"] for each in offline.json("workers")["workers"]}
+
+    with Cluster(tmp_path / "cluster", "--workers", 3) as cluster:
+        monkeypatch.setenv("HASCHED_CONFIG", str(cluster.config_file))
+        assert offline("workers", "revoke", "w3").out == "revoked: w3\n"
+        cluster.kill("w2")
+        wait_until(lambda: "up" not in (states()["w2"], states().get("w3")))
+        assert offline("workers", "remove", "w2").out == "removed: w2\n"
+        assert "w2" not in states()
+
+        survivor = cluster.leader()
+        for name in cluster.followers():
+            cluster.kill(name)
+        assert "quorum" in offline("submit", "--", "true", code=1).err
+        members = offline.json("status", code=1)["controllers"]
+        assert [each["name"] for each in members if each["role"] != "unreachable"] == [survivor]
