@@ -28,6 +28,8 @@ Feed = Callable[[list[Event]], None]
 LEASE_MARGIN = 2.0
 """Seconds for the keeper to kill an attempt whose lease has run out."""
 CLOCK_RATE_MARGIN = 0.02
+ATTEMPTS_A_TURN = 2000
+"""When a whole rack falls silent, about so many are given up at once, which bounds the work of a log entry."""
 MAX_GAUGES = 1024
 MAX_REASON = 1000
 
@@ -86,6 +88,12 @@ class Hosts:
         self.now = asyncio.get_running_loop().time
         self.since = self.now()
         self.known: dict[str, Host] = {}
+        self._turnstile = asyncio.Lock()
+
+    async def take_turn(self) -> None:
+        """Lets one session through in a turn of the loop. After an election all of them wake at once."""
+        async with self._turnstile:
+            await asyncio.sleep(0)
 
     def get(self, name: str) -> Host:
         if (host := self.known.get(name)) is None:
@@ -127,26 +135,31 @@ class Hosts:
             host.paused, changed = paused, True
         if changed and host.ready:
             self.announce(host)
-        if usage:
-            host.usage.update((each.job, each) for each in usage)
-            self._feed(_usage_events(host, usage, wall))
+        moved = [each for each in usage if each.job not in host.usage or host.usage[each.job].mem_mb != each.mem_mb]
+        host.usage.update((each.job, each) for each in usage)
+        if moved:
+            self._feed(_usage_events(host, moved, wall))
 
     def judge(self) -> None:
         """Proposes what has become true of workers that are away."""
         state, now = self._replica.state, self.now()
         lost_after = state.config.cluster.lost_after
+        budget = ATTEMPTS_A_TURN
         for name in sorted(state.workers):
             host, worker = self.get(name), state.workers[name]
+            if budget <= 0:
+                return
             if host.verdict and not host.verdict.done():
                 continue
             if worker.state == "up" and not host.connected and now - host.heard >= lost_after:
                 log.warning("%s has been silent for %.0f s and is lost", name, now - host.heard)
                 self._decide(host, Lose(name))
+                budget -= len(state.on_worker[name])
             elif worker.state == "lost":
-                self.expire(host, state.on_worker[name])
+                budget -= self.expire(host, state.on_worker[name])
 
-    def expire(self, host: Host, jobs: Iterable[int]) -> None:
-        """Of these jobs, whose leases on the host nobody renews, gives up those that have certainly run out."""
+    def expire(self, host: Host, jobs: Iterable[int]) -> int:
+        """Of these jobs, whose leases on the host nobody renews, gives up and counts those that have run out."""
         state, now = self._replica.state, self.now()
         over = []
         for id_ in sorted(jobs):
@@ -159,6 +172,7 @@ class Hosts:
             log.warning("%d leases on %s have run out", len(over), host.name)
             host.expired.update(over)
             self._decide(host, Expire(host.name, tuple(over)))
+        return len(over)
 
     def _decide(self, host: Host, command: Command) -> None:
         host.verdict = self._replica.propose(Call(command))

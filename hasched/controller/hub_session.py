@@ -165,6 +165,7 @@ class Session:
             await asyncio.wait([self.host.verdict])
         # Without the barrier, a deposed leader would have the agent kill attempts that it has not heard of.
         await self._replica.barrier()
+        await self._hosts.take_turn()
         epoch, term = self._replica.state.epoch, self._replica.term
         if (hello.epoch, hello.term) > (epoch, term):
             self.reject(f"it has obeyed a later leader (epoch {hello.epoch}, term {hello.term})")
@@ -177,6 +178,7 @@ class Session:
     async def _register(self, facts: Facts) -> None:
         """A new boot loses every attempt that is still live, so the journalled exits must be in the log first."""
         name = self.host.name
+        await self._hosts.take_turn()
         if self._reports:
             await asyncio.wait(self._reports)
         known = self._replica.state.workers.get(name)

@@ -29,6 +29,7 @@ PATIENCE = 2.0
 """Seconds without a word from the leader that end a session. It doubles while sessions keep ending so."""
 MAX_PATIENCE = 32.0
 USAGE_SECONDS = 3.0
+USAGE_STEP = 0.05
 KEEPER_PATIENCE = 10.0
 MAX_KEEPER_PAUSE = 10.0
 
@@ -298,9 +299,9 @@ class Agent:
         if (session := self._session) is None or session.epoch is None:
             return
         gauges = None if self.gauges is session.gauges else self.gauges
-        usage = {(each.job, each.attempt): each for each in self._usage}
-        changed = tuple(each for key, each in usage.items() if session.usage.get(key) != each)
-        session.gauges, session.usage = self.gauges, usage
+        told = {key: each for key, each in session.usage.items() if key in self._held}
+        changed = tuple(each for each in self._usage if _is_news(told.get((each.job, each.attempt)), each))
+        session.gauges, session.usage = self.gauges, told | {(each.job, each.attempt): each for each in changed}
         session.channel.send(link.Beat(self._clock(), self._wall(), "; ".join(self._pauses.values()), gauges, changed))
 
     async def _keep_beating(self, session: _Session) -> None:
@@ -324,6 +325,15 @@ class Agent:
                 self.pause("keeper", "")
             except TimeoutError:
                 self.pause("keeper", "the keeper does not answer")
+
+
+def _is_news(told: Usage | None, now: Usage) -> bool:
+    """Steady jobs cost the leader next to nothing, however many there are."""
+    return (
+        told is None
+        or abs(now.mem_mb - told.mem_mb) >= max(USAGE_STEP * told.mem_mb, 8)
+        or now.cpu_seconds - told.cpu_seconds >= max(USAGE_STEP * told.cpu_seconds, 5)
+    )
 
 
 def _drain_of(held: Iterable[Held]) -> str:

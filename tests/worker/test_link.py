@@ -1,10 +1,11 @@
 """Both ends of the link together, on a virtual clock."""
 
 import asyncio
+from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from hasched.controller import hub_orders
+from hasched.controller import hub_hosts, hub_orders
 from hasched.model import link
 from hasched.model.cluster import Enrollment, Facts, Gpu, Member
 from hasched.model.commands import (
@@ -237,6 +238,20 @@ async def test_each_leader_counts_afresh_also_for_a_worker_it_never_saw(world):
     assert await until(lambda: world.commands(Lose), 62) >= 60
     await asyncio.sleep(100)
     assert len(world.commands(Lose)) == 1
+
+
+@simulated(lost_after=10)
+async def test_many_silent_workers_are_lost_a_few_at_a_time(world):
+    workers = [await world.join(name) for name in ("w1", "w2", "w3")]
+    for worker in workers:
+        await started(world, worker, worker.name)
+        worker.cut()
+    with patch.object(hub_hosts, "ATTEMPTS_A_TURN", 2):
+        world.elect("c2")
+        await until(lambda: world.commands(Lose), 12)
+        await asyncio.sleep(0.1)
+        assert len(world.commands(Lose)) == 2
+        await until(lambda: world.state.counts["lost"] == 3, 2)
 
 
 @simulated(lost_after=10)

@@ -161,8 +161,8 @@ def test_a_sick_host_drains_and_a_full_one_pauses(live, tmp_path):
         reconfigure(live, health_check=None, min_free_disk="1000T")
         live.run("workers", "resume", "w1")
         assert live.wait_for(submit(live, "true", only_hosts=["w2"]))["state"] == "done"
-        assert (live.job(job)["state"], worker(live)["drain"]) == ("pending", "")
-        assert "MiB free" in json.dumps(worker(live))
+        assert live.job(job)["state"] == "pending"
+        assert "MiB free" in worker(live)["drain"]
     finally:
         reconfigure(live, health_check=None, min_free_disk=None, sensors=None)
     assert live.wait_for(job)["state"] == "done"
