@@ -90,6 +90,7 @@ def hosts(tmp_path_factory):
         hosts.start_controller("c1", "--bind", "127.0.0.1")
         hosts.start_controller("c2", env={"HASCHED_CONTROLLER_LOG_FORMAT": "json"})
         hosts.start_controller("c3")
+        wait_until(lambda: hosts.roles() == ["follower", "follower", "leader"], "every member")
         hosts.token = hosts.join_token()
         url = f"https://127.0.0.3:{port + 6}"
         words = ("join", url, "--name", "node1", "--dir", hosts.dir / "node1", "--run")
