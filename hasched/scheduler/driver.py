@@ -104,6 +104,9 @@ class Driver:
 
     def _answer(self, question: Ping | Ask, now: float) -> Pong | Answer:
         if isinstance(question, Ping):
+            if self._synced:
+                # A follower does now what would otherwise delay its first round as leader.
+                self._ingest.core.warm()
             return Pong(question.mark, self._last_round, self._recorder.status)
         core = self._ingest.core
         try:

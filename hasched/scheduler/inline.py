@@ -77,7 +77,7 @@ class InlineChild:
 
     async def end(self) -> str:
         self.crash()
-        return "its end"
+        return "a crash"
 
 
 class InlineLauncher:

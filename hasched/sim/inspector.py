@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from hasched.core.engine import Core
-from hasched.core.views import HostView, JobView, Trace
+from hasched.core.views import HostView, JobView, ResourceView, Trace
 from hasched.model import arrays
 from hasched.model.config import Limit
 from hasched.model.configfile import render_config
@@ -74,7 +74,7 @@ class Inspector:
         if topic == "worker":
             return [host.name for host in self._core.hosts()]
         if topic == "resource":
-            return [resource.name for resource in self._core.resources()]
+            return [resource.name for resource in self._resources()]
         return list(getattr(self._core.config, f"{topic}s")) if topic in ("queue", "limit") else []
 
     def _summary(self, _: str) -> Output:
@@ -170,8 +170,14 @@ class Inspector:
             if cards:
                 yield Table(("gpu", "model", "used", "mem", "exclusive"), cards)
 
+    def _resources(self) -> list[ResourceView]:
+        now, hosts = self._core.summary(), self._core.hosts()
+        mem = sum(host.mem_used_mb for host in hosts), sum(host.mem_mb for host in hosts if host.state != "lost")
+        built_in = {"cpus": (now.cpus_used, now.cpus), "mem": mem, "gpus": (now.gpus_used, now.gpus)}
+        return [ResourceView(name, "built in", "host", *use) for name, use in built_in.items()] + self._core.resources()
+
     def _resource(self, name: str) -> Output:
-        resources = {resource.name: resource for resource in self._core.resources()}
+        resources = {resource.name: resource for resource in self._resources()}
         chosen = [resources[each] for each in _chosen(name, resources, "resource")]
         rows = [(r.name, r.kind, r.scope, amount(r.name, r.used), amount(r.name, r.total)) for r in chosen]
         yield from _bounded(("resource", "kind", "scope", "used", "total"), rows)
@@ -225,7 +231,12 @@ class Inspector:
             yield f"It got alternative {trace.alternative + 1} of its request."
         yield "Checks that it passed:"
         checks = [
-            (c.kind, c.subject, c.resource, *(amount(c.resource, n) for n in (c.asked, c.used, c.cap)))
+            (
+                c.kind,
+                c.subject.removeprefix("limit "),
+                c.resource,
+                *(amount(c.resource, n) for n in (c.asked, c.used, c.cap)),
+            )
             for c in trace.checks
         ]
         yield from _bounded(("check", "of", "resource", "asked", "used", "cap"), checks)
@@ -256,7 +267,7 @@ def _host_row(host: HostView) -> tuple[object, ...]:
 def _limit_heading(name: str, limit: Limit) -> str:
     whole = "each host" if "host" in limit.per else "the cluster"
     caps = [
-        f"{resource} {cap.value:g}% of {whole}" if cap.percent else f"{resource} {amount(resource, cap.value)}"
+        f"{resource} up to " + (f"{cap.value:g}% of {whole}" if cap.percent else amount(resource, cap.value))
         for resource, cap in limit.caps.items()
     ]
     filters = [
@@ -265,7 +276,7 @@ def _limit_heading(name: str, limit: Limit) -> str:
         if (names := getattr(limit, kind))
     ]
     per = "per " + " and ".join(limit.per) if limit.per else "as one pool"
-    return f"limit {name}: at most {', '.join(caps)}, {per}, for {'; '.join(filters) or 'all jobs'}"
+    return f"limit {name}: {', '.join(caps)}, {per}, for {'; '.join(filters) or 'all jobs'}"
 
 
 def _limit_row(use: LimitUse) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from hasched.core.admission import Admission
+from hasched.core.admission import Admission, check_config
 from hasched.model.arrays import parse_array
 from hasched.model.cluster import Facts, Gpu, Reservation, Value, Worker
 from hasched.model.config import Config, Mebibytes, Seconds, Section
@@ -122,9 +122,9 @@ class _Scenario:
         own = {key: document.pop(key) for key in _Entries.__struct_fields__ if key in document}
         self._entries = from_document(own, _Entries)
         self._config = config_from_document(document)
+        check_config(self._config)
         self._workers: dict[str, WorkerChanged] = {}
         self._jobs: dict[str, list[SlimJob]] = {}
-        self._next_id = 1
 
     def workload(self) -> Workload:
         if not self._entries.workers:
@@ -138,8 +138,8 @@ class _Scenario:
         timeline: list[Happening] = [ConfigChanged(0.0, 1, self._config), *self._workers.values()]
         timeline += self._reservations()
         admission = Admission(self._config, {name: joined.worker for name, joined in self._workers.items()})
-        for position, job in enumerate(self._entries.jobs):
-            timeline += self._arrivals(job, ("jobs", position), admission)
+        for position, ids in enumerate(_job_ids(self._entries.jobs)):
+            timeline += self._arrivals(self._entries.jobs[position], ids, ("jobs", position), admission)
         for position, event in sorted(enumerate(self._entries.events), key=lambda pair: pair[1].at):
             timeline += self._happenings(event, ("events", position))
         return Workload(timeline, {job.id: name for name, jobs in self._jobs.items() if name for job in jobs})
@@ -181,20 +181,18 @@ class _Scenario:
             hosts = tuple(self._worker(name, (*key, "hosts")).name for name in entry.hosts)
             yield ReservationChanged(0.0, Reservation(entry.name, entry.start, entry.end, hosts, entry.users))
 
-    def _arrivals(self, entry: JobEntry, key: Key, admission: Admission) -> Iterator[Arrival]:
+    def _arrivals(self, entry: JobEntry, ids: list[int], key: Key, admission: Admission) -> Iterator[Arrival]:
         after = tuple(Dependency(job.id, entry.after_on) for job in self._named(entry.after, (*key, "after")))
         if entry.queue and entry.queue not in self._config.queues:
             raise refuse((*key, "queue"), f"unknown queue {entry.queue!r}; {nearest(entry.queue, self._config.queues)}")
         try:
             spec = _spec(entry)
             admission.check(spec, entry.user)
-            indexes = parse_array(entry.array) if entry.array else None
         except (Invalid, msgspec.ValidationError) as error:
             raise refuse(key, str(error)) from None
         needs = needs_of(spec)
-        for number in range(entry.count):
-            job_id = self._next_id
-            self._next_id += 1 + (indexes.size if indexes else 0)
+        indexes = parse_array(entry.array) if entry.array else None
+        for number, job_id in enumerate(ids):
             job = SlimJob(
                 id=job_id,
                 user=entry.user,
@@ -216,6 +214,7 @@ class _Scenario:
         if entry.set:
             try:
                 self._config = with_settings(self._config, entry.set)
+                check_config(self._config)
             except Invalid as error:
                 raise refuse((*key, "set"), str(error).removeprefix("--set ")) from None
             yield ConfigChanged(entry.at, 0, self._config)
@@ -231,6 +230,22 @@ class _Scenario:
             yield Amendment(entry.at, replace(job, state="pending"))
         for job in self._named(entry.cancel, (*key, "cancel")):
             yield Cancellation(entry.at, job.id)
+
+
+def _job_ids(entries: tuple[JobEntry, ...]) -> list[list[int]]:
+    """For each table, the ids of its jobs. They go up in order of submission, as a cluster's do."""
+    taken = []
+    for position, entry in enumerate(entries):
+        try:
+            taken.append(1 + (parse_array(entry.array).size if entry.array else 0))
+        except Invalid as error:
+            raise refuse(("jobs", position, "array"), str(error)) from None
+    ids: list[list[int]] = [[] for _ in entries]
+    next_id = 1
+    for _, position in sorted((e.at + n * e.every, at) for at, e in enumerate(entries) for n in range(e.count)):
+        ids[position].append(next_id)
+        next_id += taken[position]
+    return ids
 
 
 def _spec(entry: JobEntry) -> JobSpec:

@@ -6,6 +6,9 @@ The machine is one host, since a trace says nothing of where a job's processors 
 import math
 import re
 from collections import Counter
+from itertools import pairwise
+
+from msgspec.structs import replace
 
 from hasched.model.cluster import Facts, Worker
 from hasched.model.config import Config
@@ -52,7 +55,20 @@ def read_swf(text: str, name: str, cpus: int | None = None, *, exact_estimates: 
         raise Invalid(f"{name} holds no jobs")
     start = min((arrival.time for arrival in jobs.values()), default=0.0)
     machine: list[Happening] = [ConfigChanged(start, 1, Config()), WorkerChanged(start, _machine(cpus, name))]
-    return Workload([*machine, *jobs.values()], skipped=skipped)
+    arrivals, names = _in_order(list(jobs.values()))
+    return Workload([*machine, *arrivals], names, skipped)
+
+
+def _in_order(arrivals: list[Arrival]) -> tuple[list[Arrival], dict[int, str]]:
+    """The core takes a lower id for an earlier job. Where the trace's numbers break that, they become names."""
+    arrivals.sort(key=lambda arrival: (arrival.time, arrival.job.id))
+    if all(first.job.id < second.job.id for first, second in pairwise(arrivals)) and all(
+        a.job.id for a in arrivals[:1]
+    ):
+        return arrivals, {}
+    numbered = list(enumerate(arrivals, start=1))
+    names = {job_id: f"#{arrival.job.id}" for job_id, arrival in numbered}
+    return [replace(arrival, job=replace(arrival.job, id=job_id)) for job_id, arrival in numbered], names
 
 
 def _machine(cpus: int | None, name: str) -> Worker:
