@@ -106,7 +106,7 @@ def _send(file: str, method: str, path: str, body: Json, key: str | None = None)
         except Refused as error:
             if error.status != 400:
                 raise
-            raise Invalid(f"{file}: {error}") from None
+            raise Invalid(f"{file}: {str(error).removeprefix('the config: ')}") from None
     return result
 
 

@@ -117,7 +117,8 @@ def _act(action: str, args: argparse.Namespace, extra: Json | None = None, linge
     if args.json:
         print_json(result)
     elif not args.ids:
-        print(f"{result['count']} {'job' if result['count'] == 1 else 'jobs'} {_DONE[action]}")
+        number = f"at least {result['count']}" if result["more"] else str(result["count"])
+        print(f"{number} {'job' if number == '1' else 'jobs'} {_DONE[action]}")
     for job, reason in result["skipped"].items():
         note(f"hasched: job {job} was not {_DONE[action]}: {reason}")
     return 1 if missed else 0
