@@ -153,6 +153,9 @@ class ClusterViews:
             when = f"expires in {format_duration(left)}" if left > 0 else "has expired"
             yield f"the certificate of {name} {when}; renew it with `hasched cert renew`"
 
+    def gauge_names(self) -> set[str]:
+        return {gauge for name in self._replica.state.workers for gauge in self._parts.hub.view(name).gauges}
+
     def worker_state(self, worker: Worker) -> api.WorkerState:
         link = self._parts.hub.view(worker.name)
         if worker.state == "lost":

@@ -6,6 +6,7 @@ request language or the history, is checked here first.
 
 import asyncio
 import hashlib
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -39,8 +40,11 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Submitter:
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, gauges: Callable[[], set[str]] = set) -> None:
+        """`gauges` gives the names that workers' sensors report just now."""
         self._replica = replica
+        self._gauges = gauges
+        self._known_gauges: set[str] = set()
         self._admission: Admission | None = None
         replica.listen(self)
 
@@ -127,8 +131,15 @@ class Submitter:
                 raise Refused(refusal.code, refusal.message) from None
 
     def _fit(self, spec: JobSpec, user: str) -> str | None:
-        if self._admission is None:
-            self._admission = Admission(self._replica.state.config, self._replica.state.workers)
+        if self._admission:
+            try:
+                return self._admission.check(spec, user)
+            except Invalid:
+                # Sensors are not in the log, so a refusal is the first sign that there may be a new one.
+                if self._gauges() == self._known_gauges:
+                    raise
+        self._known_gauges = self._gauges()
+        self._admission = Admission(self._replica.state.config, self._replica.state.workers, self._known_gauges)
         return self._admission.check(spec, user)
 
     async def _commit(self, whole: Submit, user: str, admin: bool, key: RequestKey | None) -> Done:

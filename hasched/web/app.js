@@ -50,7 +50,7 @@ function show(next) {
 
 function signIn(why) {
   session.token = session.caller = null;
-  const input = h("input.grow", { type: "password", placeholder: "Token", required: "", pattern: "\\s*[!-~]+\\s*" });
+  const input = h("input.grow", { type: "password", autocomplete: "current-password", placeholder: "Token", required: "", pattern: "\\s*[!-~]+\\s*" });
   function onsubmit(event) {
     event.preventDefault();
     session.token = input.value.trim();

@@ -254,3 +254,13 @@ async def test_elements_that_are_named_beside_their_array_hide_none_of_the_other
     query = JobsQuery(ids=(1, 2, 3), expand=True, order="desc", limit=1)
     page = await Listing(replica, Jobs(replica, None), Pacer()).page(ADMIN, query)
     assert ([job.id for job in page.jobs], page.next) == ([5], "5")
+
+
+async def test_a_request_may_name_a_sensor_as_soon_as_a_worker_reports_it():
+    gauges = set()
+    submitter = Submitter(LoneReplica(), gauges.copy)
+    request = SubmitRequest(jobs=(JobSpec(command=("true",), requests=("select[heat<70]",)),))
+    with pytest.raises(Invalid, match="heat"):
+        await submitter.submit(ADMIN, request)
+    gauges.add("heat")
+    assert (await submitter.submit(ADMIN, request)).ids == (1,)

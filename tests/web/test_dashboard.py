@@ -71,7 +71,9 @@ def page(chromium, cluster):
     page.shows("leads", "#pulse")
     yield page
     # Failed requests are part of some tests. An exception or a breach of the security policy never is.
-    problems = [line for line in chromium.get_log("browser") if line["source"] != "network"]
+    problems = [
+        line for line in chromium.get_log("browser") if line["source"] != "network" and line["level"] != "DEBUG"
+    ]
     chromium.get("about:blank")
     cluster.up()
     cluster.cancel_all()

@@ -54,7 +54,7 @@ class Services:
         replica, pacer = parts.replica, Pacer(time.thread_time)
         jobs, cluster = Jobs(replica, parts.supervisor), ClusterViews(parts, pacer)
         return cls(
-            submitter=Submitter(replica),
+            submitter=Submitter(replica, cluster.gauge_names),
             jobs=jobs,
             listing=Listing(replica, jobs, pacer),
             cluster=cluster,

@@ -11,7 +11,7 @@ from hasched import pki
 from hasched.authority import Authority, load_key
 from hasched.controller.api.table import ROUTES
 from hasched.model.link import USER_HEADER
-from tests.controller.api.wire import ask, bearer, connect
+from tests.controller.api.wire import ask, bearer, connect, exchange
 from tests.support.cluster import wait_until
 
 # Written out, not derived: a new route fails here until somebody has decided who may use it.
@@ -52,15 +52,15 @@ MAY_USE = {
 NO_JOB = 2**50
 
 
-def probe(cluster, name, route, job=NO_JOB, **options):
+def probe(connection, route, job, headers):
     """A request that changes nothing even where it is let through."""
-    path = re.sub(r"{\w+}", "absent", route.path.replace("{id}", str(job)))
-    body = {"no_such_field": 1} if route.body else None
-    return ask(cluster, name, route.method, path + ("?no_such_field=1" if route.query else ""), body, **options)[0]
+    path = re.sub(r"{\w+}", "absent", route.path.replace("{id}", str(job))) + "?no_such_field=1" * bool(route.query)
+    return exchange(connection, route.method, path, {"no_such_field": 1} if route.body else None, headers)[0]
 
 
-def let_through(cluster, name, **options):
-    statuses = {(route.method, route.path): probe(cluster, name, route, **options) for route in ROUTES}
+def let_through(cluster, name, job=NO_JOB, headers=None, certificate=None):
+    with closing(connect(cluster, name, certificate)) as connection:
+        statuses = {(route.method, route.path): probe(connection, route, job, headers) for route in ROUTES}
     assert max(statuses.values()) < 500, statuses
     return {pair for pair, status in statuses.items() if status not in (401, 403)}
 

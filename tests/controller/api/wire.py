@@ -29,14 +29,19 @@ def bearer(secret):
     return {"Authorization": f"Bearer {secret}"}
 
 
-def ask(cluster, name, method, path, body=None, headers=None, certificate=None):
+def exchange(connection, method, path, body=None, headers=None):
     """The status, and the answer if it is JSON. Any other is left unread, since it may never end."""
+    connection.request(method, path, None if body is None else json.dumps(body), headers or {})
+    response = connection.getresponse()
+    if response.headers.get_content_type() == "application/json":
+        return response.status, json.load(response)
+    connection.close()
+    return response.status, None
+
+
+def ask(cluster, name, method, path, headers=None, certificate=None):
     with closing(connect(cluster, name, certificate)) as connection:
-        connection.request(method, path, None if body is None else json.dumps(body), headers or {})
-        response = connection.getresponse()
-        return response.status, json.load(
-            response
-        ) if response.headers.get_content_type() == "application/json" else None
+        return exchange(connection, method, path, headers=headers)
 
 
 @contextmanager
