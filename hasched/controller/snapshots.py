@@ -34,6 +34,11 @@ def decode_rows(reader: Reader, table: str, records: list[bytes]) -> list[Any]:
         raise reader.damaged(f"a record of {table} cannot be read: {error}") from None
 
 
+def _stored_rows(reader: Reader, table: str) -> Iterator[tuple[Any, Any]]:
+    for chunk in reader.scan(schema.metadata.tables[table]):
+        yield from zip(chunk.keys, decode_rows(reader, table, chunk.records), strict=True)
+
+
 def header_of(reader: Reader) -> Header:
     return msgspec.json.decode(reader.meta.header, type=Header)
 
@@ -94,8 +99,7 @@ class Snapshots:
             reader.verify(skip=TABLES)
             state = State(header_of(reader))
             for name in TABLES:
-                for chunk in reader.scan(schema.metadata.tables[name]):
-                    state.load(name, zip(chunk.keys, decode_rows(reader, name, chunk.records), strict=True))
+                state.load(name, _stored_rows(reader, name))
             self.written = state.header.entries
             return state, reader.meta.index, reader.meta.term
 

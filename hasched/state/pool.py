@@ -4,13 +4,16 @@ Decoding gives every job its own copy of its user, folder, queue and so on. The 
 saw. It only ever swaps a value for an equal one, so it may forget at any time, and does so when it is full.
 """
 
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec.structs import force_setattr
 
 from hasched.model.jobs import Job, JobSpec
 
-MAX_VALUES = 20_000
+MAX_VALUES = 10_000
+_SHARED = ("name", "queue", "cwd", "project", "submit_host", "stdout", "stderr", "requests")
+_SHARED_OF = attrgetter(*_SHARED)
 
 T = TypeVar("T")
 
@@ -18,6 +21,7 @@ T = TypeVar("T")
 class Pool:
     def __init__(self) -> None:
         self._values: dict[Any, Any] = {}
+        self._specs: dict[tuple[str, ...], JobSpec] = {}
 
     def share(self, value: T) -> T:
         if len(self._values) >= MAX_VALUES:
@@ -27,14 +31,19 @@ class Pool:
 
     def spec(self, spec: JobSpec) -> JobSpec:
         """`spec` must be a fresh copy that nobody else holds."""
-        shared = self.share(spec)
-        if shared is spec:
-            same = self._values.setdefault
-            for name in ("name", "queue", "cwd", "project", "submit_host", "stdout", "stderr", "requests"):
-                if value := getattr(spec, name):
-                    force_setattr(spec, name, same(value, value))
-            force_setattr(spec, "command", tuple(map(same, spec.command, spec.command)))
-        return shared
+        # Found by its command, since hashing a whole spec costs as much as decoding it.
+        if (last := self._specs.get(spec.command)) is not None and last == spec:
+            return last
+        if len(self._values) >= MAX_VALUES or len(self._specs) >= MAX_VALUES:
+            self._values.clear()
+            self._specs.clear()
+        same = self._values.setdefault
+        for name, value in zip(_SHARED, _SHARED_OF(spec), strict=False):
+            if value:
+                force_setattr(spec, name, same(value, value))
+        force_setattr(spec, "command", tuple(map(same, spec.command, spec.command)))
+        self._specs[spec.command] = spec
+        return spec
 
     def job(self, job: Job) -> None:
         """`job` must be freshly decoded."""

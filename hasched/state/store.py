@@ -5,6 +5,7 @@ rows in another order than one that lived through them, so whatever decides a ch
 or a set.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
@@ -179,12 +180,37 @@ class State:
         return Changes(header=self.header, claimed=True, **{name: getattr(self, name).copy() for name in TABLES})
 
     def load(self, table: str, rows: Iterable[tuple[Any, Any]]) -> None:
-        """Adds freshly decoded rows, which must come in the order of their keys."""
+        """Fills an empty table with freshly decoded rows, which must come in the order of their keys."""
+        if table == "jobs":
+            self._load_jobs(job for _, job in rows)
+            return
         for key, row in rows:
-            if table == "jobs":
-                self.pool.job(row)
-                key = row.id
             self.put(table, key, row)
+
+    def _load_jobs(self, jobs: Iterable[Job]) -> None:
+        """Jobs that simply wait are most of a large state, so they are indexed by the lot."""
+        ids: list[int] = []
+        kinds: defaultdict[tuple[str, JobState, str, str], int] = defaultdict(int)
+        namesakes: defaultdict[int, list[int]] = defaultdict(list)
+        for job in jobs:
+            self.pool.job(job)
+            if job.state not in WAITING or job.array or job.parent or job.waits_for:
+                self.put("jobs", job.id, job)
+                continue
+            self.jobs[job.id] = job
+            ids.append(job.id)
+            kinds[job.spec.queue, job.state, job.env, job.script] += 1
+            key = _name_key(job)
+            namesakes[key >> (ID_BITS + 56)].append(key)
+        self.ids.update(ids)
+        # Sorted in parts, as one sort of a million unordered keys would hold the GIL for too long.
+        self.namesakes.update([key for part in sorted(namesakes) for key in sorted(namesakes[part])])
+        self.waiting += len(ids)
+        for (queue, state, *blobs), number in kinds.items():
+            self.counts[state] += number
+            tally(self.queue_counts.setdefault(queue, {}), state, number)
+            for blob in filter(None, blobs):
+                tally(self.blob_users, blob, number)
 
     def rebuild_indexes(self) -> None:
         self._clear_indexes()

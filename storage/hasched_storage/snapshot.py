@@ -46,8 +46,10 @@ class Chunk(NamedTuple):
     """The sum over its rows."""
 
 
-def _checksum(key: object, record: bytes) -> int:
-    return zlib.crc32(record, key & 0xFFFFFFFF if isinstance(key, int) else zlib.crc32(str(key).encode()))
+def _checksums(keys: list[Any], records: list[bytes]) -> list[int]:
+    """The CRC of each record, started from its key."""
+    starts = [key & 0xFFFFFFFF if type(key) is int else zlib.crc32(str(key).encode()) for key in keys]
+    return list(map(zlib.crc32, records, starts))
 
 
 def among(column: ColumnElement[Any], values: Sequence[object]) -> ColumnElement[bool]:
@@ -86,7 +88,7 @@ class Reader:
         except msgspec.DecodeError:
             raise self.damaged(f"the keys of {table.name} cannot be read") from None
         records = lines.split(b"\n") if lines else []
-        if len(records) != len(keys) or list(map(_checksum, keys, records)) != sums:
+        if len(records) != len(keys) or _checksums(keys, records) != sums:
             raise self.damaged(f"a row of {table.name} from {keys[0]!r} on does not match its checksum")
         # SQLite does not promise that an aggregate keeps the order of its rows.
         if keys != sorted(keys, reverse=descending):
@@ -167,7 +169,7 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 def _insert(connection: Connection, table: Table, rows: list[Row]) -> int:
     """Returns the sum of the checksums. Core would take longer to compile this statement than SQLite to run it."""
-    sums = [_checksum(row[0], row[-1]) for row in rows]
+    sums = _checksums([row[0] for row in rows], [row[-1] for row in rows])
     marks = ",".join([f"({'?,' * (len(table.c) - 1)}CAST(? AS TEXT))"] * len(rows))
     values = chain.from_iterable((row[0], checksum, *row[1:]) for row, checksum in zip(rows, sums, strict=True))
     connection.exec_driver_sql(f'INSERT OR REPLACE INTO "{table.name}" VALUES {marks}', tuple(values))

@@ -1,0 +1,134 @@
+import random
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+
+from hasched.controller.history import HistoryFilter
+from hasched.model import commands as c
+from hasched.model.decisions import Preempt, Resume
+from hasched.model.jobs import Dependency, GpuUse
+from tests.state.harness import START, on, spec, submission
+from tests.state.stored import Stored
+
+DAY = 86_400
+
+
+@pytest.fixture
+def m(tmp_path, monkeypatch):
+    monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 0)
+    with closing(Stored(tmp_path / "snapshot.db")) as m:
+        yield m
+
+
+@pytest.fixture(params=["unwritten", "written"])
+def save(request, m):
+    """Every query must answer the same before and after the snapshot is written."""
+    return m.save if request.param == "written" else lambda: None
+
+
+def test_filters_and_paging(m, save):
+    m.run(m.submit(name="Alpha", project="p"))
+    m.exit(m.start(m.submit("bob", name="50%_'"), on("w2")), 1, "w2")
+    middle = m.time
+    m.run(m.submit(array="1-3") + 1)
+    m.control("cancel", 3)
+    save()
+
+    def ids(after=None, limit=100, descending=False, **wanted):
+        return [job.id for job in m.history.page(HistoryFilter(**wanted), after, limit, descending)]
+
+    assert (ids(), ids(1, 2), ids(4, 2, True), ids(2**70)) == ([1, 2, 3, 4], [2, 3], [3, 2], [])
+    assert (ids(elements=False), ids(parent=3), ids(ids=[2, 4, 2**70])) == ([1, 2, 3], [4], [2, 4])
+    assert (ids(states=["failed", "cancelled"]), ids(users=["bob"], elements=False)) == ([2, 3], [2])
+    assert (ids(projects=["p"]), ids(queues=["other"]), ids(names=["Alpha"]), ids(host="w2")) == ([1], [], [1], [2])
+    assert (ids(search="aLP"), ids(search="%_'"), ids(search="4")) == ([1], [2], [4])
+    assert (ids(since=middle), ids(until=middle), ids(since=m.time + 1)) == ([2, 3, 4], [1, 2], [])
+    assert (m.history.element(3, 3).state, m.history.job(5).index, m.history.job(7)) == ("cancelled", 2, None)
+
+
+async def test_dependencies_hold_on_jobs_in_the_history(m, save):
+    async def submit(**fields):
+        command = await m.history.stamp(m.state, submission(spec(**fields)))
+        return m.ok(command, "ann").ids[0]
+
+    m.run(m.submit())
+    array = m.submit(array="1-4")
+    m.run(3), m.run(4, 1), m.run(5)
+    save()
+    assert m[await submit(after=(Dependency(1), Dependency(4, "failed")))].waits_for == ()
+    early = await submit(array="1-4", after=(Dependency(array, each=True),))
+    assert m.states(early + 1, early + 2, early + 3) == ["pending", "cancelled", "pending"]
+    assert m[early + 4].waits_for == (Dependency(6),)
+    m.run(6)
+    save()
+    late = await submit(array="2-4", after=(Dependency(array, each=True),))
+    assert (m[array], m[late].array.ready) == (None, ((late + 2, late + 3),))
+
+
+async def test_a_stamp_covers_what_leaves_memory_before_it_is_applied(m, monkeypatch):
+    monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 5)
+    m.run(m.submit(array="1") + 1)
+    command = await m.history.stamp(m.state, submission(spec(array="1", after=(Dependency(1, each=True),))))
+    monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 0)
+    m.settle()
+    assert m[m.ok(command, "ann").ids[0]].array.ready == ((4, 4),)
+
+
+async def usage(m, *edges, by=("user",), **only):
+    return (await m.history.usage(m.state, m.time, edges, by, only)).groups
+
+
+async def test_retention_drops_jobs_but_not_their_usage(m):
+    m.configure(cluster={"retention": 1000, "max_history": 2})
+    for _ in range(3):
+        m.exit(m.start(m.submit()), ran_for=1)
+    for elapsed, left in ((60, [2, 3]), (1000, [])):
+        m.ok(c.Continue(), elapsed=elapsed)
+        m.save()
+        assert [job.id for job in m.history.page(HistoryFilter())] == left
+    assert await usage(m, 0, m.time) == {("ann",): [(3, 0)]}
+    m.snapshots.load()
+
+
+async def test_usage_counts_running_attempts_and_shares_of_cards_but_no_suspended_cpus(m, save):
+    m.start(m.submit(project="p"), on("w1", "w2", cpus=2, gpus=(GpuUse(0, 25, 1),)))
+    start = m.time
+    m.ok(m.batch(Preempt(1, 1, 0, "suspend")), elapsed=10)
+    m.ok(c.Continue(), elapsed=10)
+    save()
+    assert await usage(m, start, start + 999, by=("project", "queue")) == {("p", "normal"): [(40, 10)]}
+    m.ok(m.batch(Resume(1, 1)), elapsed=10)
+    m.ok(c.Continue(), elapsed=10)
+    save()
+    assert await usage(m, start + 5, start + 35, start + 999, by=()) == {(): [(40, 15), (20, 2.5)]}
+    assert await usage(m, start, start + 999, user=["bob"]) == {}
+
+
+async def test_usage_equals_the_overlap_of_each_attempt_with_each_period(m):
+    rng, attempts = random.Random(3), []
+    for _ in range(40):
+        user, cpus, length = rng.choice(("ann", "bob")), rng.randint(1, 4), rng.choice((0.25, 7, 1234.5, DAY / 2))
+        job = m.start(m.submit(user), on("w1", cpus=cpus))
+        attempts.append((user, cpus, m.time, m.time + length))
+        m.ok(c.Continue(), elapsed=length)
+        m.exit(job, ran_for=length)
+        if rng.random() < 0.3:
+            m.save()
+    edges = sorted({int(rng.choice(attempts)[2]) + rng.randint(-2, 900) for _ in range(30)})
+    assert await usage(m, *edges) == {
+        (name,): [
+            (sum(n * max(0, min(b, end) - max(a, start)) for user, n, start, end in attempts if user == name), 0)
+            for a, b in pairwise(edges)
+        ]
+        for name in ("ann", "bob")
+    }
+
+
+async def test_old_edges_move_to_the_quarter_hour(m):
+    m.exit(m.start(m.submit()), ran_for=DAY)
+    m.ok(c.Continue(), elapsed=60 * DAY)
+    m.save()
+    quarter = int(START) // 900 * 900 + 900
+    found = await m.history.usage(m.state, m.time, [quarter + 5, quarter + 1805], (), {})
+    assert found == ([quarter, quarter + 1800], {(): [(1800, 0)]})
