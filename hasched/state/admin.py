@@ -22,6 +22,8 @@ def apply_config(txn: Txn, command: commands.ApplyConfig) -> Done:
         raise Refused("conflict", f"the config is at version {current}, not {command.expected}; look at it again")
     if not command.config.queues:
         raise Refused("invalid", "the config has no queue; add one, such as [queues.normal]")
+    if current and (command.config, command.text) == (txn.state.config, txn.state.configs[current].text):
+        return Done(version=current)
     version = current + 1
     row = ConfigVersion(version, command.config, command.text, txn.now, txn.user, clip(command.note))
     txn.put("configs", version, row)

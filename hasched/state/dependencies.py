@@ -106,7 +106,9 @@ def follow_arrays(txn: Txn, job: Job, command: Submit) -> None:
     array = replace(job.array, ready=arrays.subtract(own, blocked), blocked=blocked, awaits=awaits)
     txn.put_job(replace(job, array=array))
     for dependency, _, never in verdicts:
-        _cancel_blocked(txn, job.id, never, dependency)
+        # Without records, which would name the element waited for in an array that may have left memory.
+        job = txn.state.jobs[job.id]
+        lifecycle.cancel_compact(txn, job, _still_waiting(job, never, dependency), _never_each(dependency))
 
 
 def _verdicts_at_submit(state: State, job: Job, dependency: Dependency, command: Submit) -> tuple[Ranges, Ranges]:

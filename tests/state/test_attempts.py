@@ -3,6 +3,7 @@
 import pytest
 
 from hasched.model import commands as c
+from hasched.model.config import Config
 from hasched.model.decisions import Capacity, Dispatch, Preempt, Resume
 from hasched.model.jobs import Exit, GpuUse
 from hasched.state import dispatch, events_of
@@ -78,7 +79,7 @@ def test_exclusion_groups(m, first, second, card, starts):
         c.Drain(("w1",), "fan"),
         c.Lose("w1"),
         c.Claim("successor"),
-        c.ApplyConfig(Machine().state.config),
+        c.ApplyConfig(Config(), "# the same, with a comment"),
     ],
 )
 def test_a_decision_made_before_a_change_starts_nothing(m, meanwhile):

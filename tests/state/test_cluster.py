@@ -50,8 +50,8 @@ class TestEntries:
 
 
 def test_config_versions(m):
-    for _ in range(admin.MAX_CONFIGS + 1):
-        version = m.configure().version
+    for number in range(2 * admin.MAX_CONFIGS + 2):
+        version = m.configure(cluster={"name": f"each twice {number // 2}"}).version
     assert (version, min(m.state.configs)) == (admin.MAX_CONFIGS + 2, 3)
     assert m.refused(c.ApplyConfig(m.state.config, expected=version - 1)).startswith("conflict")
 

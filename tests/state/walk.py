@@ -4,6 +4,7 @@ import random
 from unittest import mock
 
 from hasched.model import commands as c
+from hasched.model.arrays import from_ids
 from hasched.model.decisions import Preempt, Resume
 from hasched.model.jobs import Dependency, Exit, GpuUse
 from hasched.state import digest
@@ -34,6 +35,8 @@ class Walk:
         self.rng = random.Random(seed)
         self.m = Machine(check, **CONFIG)
         self.state = self.m.state
+        self.history = {}
+        self.m.listeners.append(lambda changes: self.history.update(changes.archived))
 
     def step(self):
         rng = self.rng
@@ -55,8 +58,15 @@ class Walk:
             for _ in range(rng.choice((0, 0, 1, 2)))
         )
         array = rng.choice(("", "", "", "1-4", "1-4%2", "2,4"))
-        if array and self.state.array_ids and rng.random() < 0.6:
-            after += (Dependency(rng.choice(self.state.array_ids), rng.choice(("done", "failed", "started")), True),)
+        arrays = {id_: job.spec.array for id_, job in sorted((self.history | self.state.jobs).items()) if job.array}
+        for _ in range(rng.choice((0, 1, 1, 2)) if array and arrays else 0):
+            after += (Dependency(rng.choice(list(arrays)[-9:]), rng.choice(("done", "failed", "started")), True),)
+        done = from_ids(id_ for id_, job in self.history.items() if job.state == "done")
+        stamps = {
+            "archived": {each.job: self.history[each.job].state for each in after if each.job in self.history},
+            "archived_done": {each.job: done for each in after if each.each},
+            "archived_arrays": {each.job: arrays[each.job] for each in after if each.each},
+        }
         job = spec(
             name=rng.choice("xy"),
             array=array,
@@ -70,7 +80,7 @@ class Walk:
         )
         env = rng.choice("abc")
         key = rng.choice((None, c.RequestKey(str(rng.randrange(40)), "digest", rng.random() < 0.3)))
-        return c.Call(c.Submit((c.Submission(job, env),), {env: "{}"}), rng.choice(USERS), key=key)
+        return c.Call(c.Submit((c.Submission(job, env),), {env: "{}"}, **stamps), rng.choice(USERS), key=key)
 
     def decide(self):
         rng = self.rng
