@@ -118,9 +118,7 @@ class Launcher:
             site.fixed |= mpi.path_variables(folder, to_wire(str(workspace.agent)))
             site.fixed |= {"HASCHED_JOB_DIR": folder, "HASCHED_HOSTFILE": f"{folder}/hosts"}
             site.fixed |= {"LSB_DJOB_HOSTFILE": f"{folder}/hosts"} if job.flavor == "lsf" else {}
-            site.defaults |= mpi.DEFAULTS
-            if self._account.uid == 0:
-                site.defaults |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+            site.defaults |= mpi.defaults(job, self._account.uid)
         return site
 
     def _write_files(self, script: str | None) -> None:

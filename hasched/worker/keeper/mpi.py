@@ -37,7 +37,7 @@ _PATHS = {
     "PRTE_MCA_prte_default_hostfile": "{folder}/hosts.slots",
 }
 
-DEFAULTS = {
+_DEFAULTS = {
     "HYDRA_LAUNCHER": "rsh",
     # The next three, and `ras` below, keep MPI from looking for the Slurm or LSF that the variables suggest.
     "HYDRA_RMK": "user",
@@ -57,11 +57,20 @@ DEFAULTS = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
 
-LAUNCHER_VARIABLES = (*_PATHS, *DEFAULTS)
+_AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+# Open MPI names shared memory after the machine, so the ranks of two workers on one machine would overwrite each other.
+_ON_ONE_MACHINE = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+
+LAUNCHER_VARIABLES = (*_PATHS, *_DEFAULTS)
 
 
 def applies(job: Assignment) -> bool:
     return job.launch == "mpi" or job.tasks > 1
+
+
+def defaults(job: Assignment, uid: int) -> dict[str, str]:
+    one_machine = len(job.peers) > 1 and (job.address in ("localhost", "::1") or job.address.startswith("127."))
+    return _DEFAULTS | (_AS_ROOT if uid == 0 else {}) | (_ON_ONE_MACHINE if one_machine else {})
 
 
 def host_files(job: Assignment) -> dict[str, bytes]:

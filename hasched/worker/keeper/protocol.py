@@ -29,10 +29,8 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     """Sent on every connect. `run_as`, `cgroup` and `scratch_dir` are read only when the keeper starts."""
 
     name: str
-    cpus: int = 0
-    """As offered. Cores beyond the real ones wrap around."""
     cores: tuple[int, ...] = ()
-    """The kernel's number for each offered core, from `facts.core_order`. Empty means the allowed ones in order."""
+    """The kernel's number for each offered core; further ones wrap around. Empty means the allowed ones in order."""
     gpus: int = 0
     """How many cards the host offers. With any, a job that has none sees none."""
     run_as: Literal["submitter", "self"] = "submitter"

@@ -1,0 +1,158 @@
+"""Execution as users meet it, on a live cluster."""
+
+import importlib.util
+import os
+import pwd
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import CONTROLLERS, Cluster, is_alive, wait_until
+
+TWO_BY_TWO = ("-N", 2, "--tasks-per-host", 2)
+MEET = """
+import os, socket, time
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+if rank == 0:
+    server = socket.create_server(address)
+    print("met", sorted(server.accept()[0].recv(99).decode() for _ in range(size - 1)))
+while rank:
+    try:
+        socket.create_connection(address).sendall(f"{rank} {os.environ['HASCHED_HOST_RANK']}".encode())
+        break
+    except ConnectionRefusedError:
+        time.sleep(0.02)
+"""
+ALL_REDUCE = """
+import os
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+assert int(os.environ["HASCHED_RANK"]) == world.rank or os.environ["LATE"]
+total, rows = world.allreduce(world.rank), world.gather((os.environ["HASCHED_HOST"], os.environ["LATE"]))
+if world.rank == 0:
+    print(total, *sorted(host + late for host, late in rows))
+"""
+
+
+def finish(cluster, *words, **options):
+    job = cluster.wait_for(cluster.submit(*words, **options))
+    return job, cluster.run("logs", job["id"]).stdout
+
+
+def test_tasks_on_two_hosts_meet_at_the_master_port(cluster):
+    job, output = finish(cluster, *TWO_BY_TWO, "--launch", "each", "--", sys.executable, "-IS", "-c", MEET)
+    assert (job["state"], output) == ("done", "met ['1 0', '2 1', '3 1']\n")
+
+
+def test_one_command_reaches_its_other_host(cluster):
+    script = """export LATE=x
+    for host in $(uniq $HASCHED_HOSTFILE); do hasched exec --host $host -- printenv HASCHED_HOST LATE; done"""
+    job, output = finish(cluster, *TWO_BY_TWO, "--", "sh", "-c", script, env={"PATH": "/usr/bin:/bin"})
+    assert job["state"] == "done"
+    assert output.split() == [word for share in job["allocation"] for word in (share["host"], "x")]
+
+
+def test_a_host_that_fails_stops_the_rest(cluster):
+    script = "[ $HASCHED_HOST_RANK = 1 ] && exit 9; sleep 600"
+    job = cluster.wait_for(cluster.submit(*TWO_BY_TWO, "--launch", "each", "--", "sh", "-c", script))
+    assert (job["state"], job["exit_code"]) == ("failed", 9)
+
+
+def test_an_array_of_elements_with_several_tasks(cluster, tmp_path):
+    say = "echo $HASCHED_ARRAY_INDEX $HASCHED_RANK $HASCHED_NTASKS"
+    array = cluster.submit(
+        "--array", "2-6:2", "-n", 5, "--launch", "each", "-o", "%a.%t", "--", "sh", "-c", say, cwd=tmp_path
+    )
+    cluster.run("wait", array)
+    expected = {f"{index}.{rank}": f"{index} {rank} 5\n" for index in (2, 4, 6) for rank in range(5)}
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == expected
+
+
+def test_odd_text_reaches_the_job_unchanged(cluster, tmp_path):
+    odd, folder = 'it\'s "$(a)" \n\t日本 \udcff', tmp_path / "a b\udcfe"
+    folder.mkdir()
+    script = 'printf "%s|" "$1" "$ODD" "$PWD"'
+    job = cluster.submit("--", "sh", "-c", script, "sh", odd, env={"ODD": odd}, cwd=folder)
+    cluster.wait_for(job)
+    assert cluster.run("logs", job, text=False).stdout == os.fsencode(f"{odd}|{odd}|{folder}|")
+
+
+def test_a_job_over_its_memory_fails_with_that_reason(cluster):
+    hog = "import time; x = b'x' * (100 << 20); time.sleep(600)"
+    job = cluster.wait_for(cluster.submit("--mem", "50M", "--", sys.executable, "-IS", "-c", hog))
+    assert job["state"] == "failed" and "memory limit" in job["reason"]
+
+
+@pytest.mark.mpi
+@pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py and an MPI")
+@pytest.mark.parametrize("form", ["command", "script", "slurm", "lsf"])
+def test_an_mpi_all_reduce_across_two_workers(cluster, tmp_path, form):
+    (tmp_path / "sum.py").write_text(script := f"#!{sys.executable}{ALL_REDUCE}")
+    own_launcher = ["sh", "-c", 'export LATE=+; mpiexec -n $HASCHED_NTASKS "$0" sum.py', sys.executable]
+    spec = {
+        "command": {"launch": "mpi", "command": [sys.executable, "sum.py"]},
+        "script": {"launch": "mpi", "command": ["sum.py"], "script": script},
+    }.get(form, {"flavor": form, "command": own_launcher})
+    spec |= {"hosts": 2, "tasks_per_host": 2, "cwd": str(tmp_path), "env": cluster.env | {"LATE": ""}}
+    [number] = cluster.api("POST", "/v1/jobs", {"jobs": [spec]})["ids"]
+    state, logs, late = cluster.wait_for(number)["state"], cluster.run("logs", number), "+" * ("flavor" in spec)
+    expected = ["6", *(host + late for host in ("w1", "w1", "w2", "w2"))]
+    assert (state, logs.stdout.split()) == ("done", expected), logs.stderr
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("own"), "--workers", 2, "--cpus", 2) as running:
+        yield running
+
+
+def restart_worker(cluster, name, **settings):
+    cluster.kill(name, signum=signal.SIGTERM)
+    cluster.kill(name, "keeper", signal.SIGTERM)
+    variables = {f"HASCHED_WORKER_{key.upper()}": value for key, value in settings.items()}
+    cluster.run("up", "--dir", cluster.dir, env=variables)
+
+
+@pytest.mark.slow
+def test_a_time_limit_holds_with_no_controller_and_no_agent(own, tmp_path):
+    job = own.submit("-t", "4s", "--", "sh", "-c", "echo $$ >new; mv new pid; exec sleep 600", cwd=tmp_path)
+    wait_until((tmp_path / "pid").exists, "the job to start")
+    for name in (*CONTROLLERS, "w1", "w2"):
+        own.kill(name)
+    wait_until(lambda: not is_alive(int((tmp_path / "pid").read_text())), "the time limit")
+    own.up()
+    assert own.wait_for(job)["state"] == "timeout"
+
+
+@pytest.mark.slow
+def test_a_failed_prolog_drains_its_host_and_the_job_runs_elsewhere(own, tmp_path):
+    restart_worker(own, "w1", prolog="sh -c 'echo no scratch; exit 1'")
+    jobs = [own.submit("-c", 2, "--hold", "--", "sh", "-c", "echo $HASCHED_HOST >>ran", cwd=tmp_path) for _ in "ab"]
+    own.run("release", *jobs)
+    own.run("wait", *jobs)
+    assert (tmp_path / "ran").read_text() == "w2\nw2\n"
+    assert "no scratch" in own.run("workers").stdout
+    restart_worker(own, "w1")
+    own.api("POST", "/v1/workers/resume", {"names": ["w1"]})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_root_worker_runs_a_job_as_its_submitter(own):
+    public = Path(tempfile.mkdtemp())
+    try:
+        public.chmod(0o755)
+        restart_worker(own, "w2", run_as="submitter", scratch_dir=str(public), socket=str(public / "socket"))
+        token = own.api("POST", "/v1/tokens", {"user": "nobody", "role": "user"})["secret"]
+        job = {"command": ["s"], "script": "id -u", "only_hosts": ["w2"]}
+        [number] = own.http("POST", "/v1/jobs", {"jobs": [job]}, token=token)[1]["ids"]
+        assert own.wait_for(number)["state"] == "done"
+        assert int(own.run("logs", number).stdout) == pwd.getpwnam("nobody").pw_uid
+        restart_worker(own, "w2")
+    finally:
+        shutil.rmtree(public)
