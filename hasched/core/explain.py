@@ -13,6 +13,7 @@ from hasched.core.shapes import Option, Part, Shape
 from hasched.model.decisions import Reason
 from hasched.model.units import format_size
 
+_COUNTS = ("jobs", "tasks")
 _NOUNS = {"cpus": "CPUs", "mem": "memory", "gpus": "GPUs"}
 
 
@@ -24,6 +25,7 @@ class Sieve(NamedTuple):
     left: int
     tasks: int
     """What the hosts that are left have room for."""
+    alive: Mask
     eligible: Mask
     """The hosts that failed nothing but for lack of room."""
 
@@ -55,7 +57,7 @@ def sift(option: Option, part: Part, search: Search, at_least: int = 1) -> Sieve
             turned_away[label] = turned_away.get(label, 0) + int(left - now_left)
             left = int(now_left)
     room_for = int(np.minimum(tasks, part.span.tile or np.inf)[alive].sum()) if left else 0
-    return Sieve(turned_away, left, room_for, eligible)
+    return Sieve(turned_away, left, room_for, alive, eligible)
 
 
 def _failing_part(option: Option, search: Search) -> Part:
@@ -67,11 +69,11 @@ def _failing_part(option: Option, search: Search) -> Part:
 
 
 def _wants(option: Option) -> str:
-    asked = [
-        amount_of(name, amount) for name, amount in option.floor.items() if amount and name not in ("jobs", "tasks")
-    ]
+    names = dict.fromkeys(("cpus", "mem", "gpus", *option.floor))
+    asked = [amount_of(name, option.floor[name]) for name in names if option.floor.get(name) and name not in _COUNTS]
     first, tasks = option.parts[0], option.floor["tasks"]
-    where = f" ({first.span.label})" if first.span.label and len(option.parts) == 1 else ""
+    clauses = " ".join(filter(None, (first.span.label, first.same and f"same[{':'.join(first.same)}]")))
+    where = f" ({clauses})" if clauses and len(option.parts) == 1 else ""
     whole = " on whole hosts" if first.needs.exclusive else ""
     return ", ".join(asked) + (f" for {count_of(tasks, 'task')}" if tasks > 1 else "") + whole + where
 
@@ -153,6 +155,9 @@ def lack(shape: Shape, search: Search, unavailable: Callable[[], str]) -> Reason
     refusals = _refusals(sieve, part, "free ", unavailable() if UNAVAILABLE in sieve.turned_away else "")
     if len(options) < len(shape.options):
         refusals += "; a further alternative applies later"
+    if missing := [search.catalog.fleet.names[column] for column in part.anchors if not sieve.alive[column]]:
+        text = f"waiting for its required host {missing[0]}: it needs {_wants(option)}; {refusals}"
+        return Reason("resources", text, {"host": missing[0], **_numbers(sieve)})
     if _scattered(option, part, search, sieve):
         text = f"enough is free in all, but not together: it needs {_wants(option)}; {refusals}"
         return Reason("fragmented", text, _numbers(sieve))

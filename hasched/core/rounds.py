@@ -59,6 +59,11 @@ def preempting() -> Reason:
     return Reason("preempting", "waiting for the jobs that are making room for it to stop")
 
 
+def _gist(reason: Reason) -> str:
+    """Whether room is short or only scattered changes with every job that starts, and is not worth a `Pend`."""
+    return "resources" if reason.code == "fragmented" else reason.code
+
+
 class _Round:
     def __init__(self, world: World, now: float, tracing: bool) -> None:
         self._world, self._now = world, now
@@ -219,11 +224,11 @@ class _Round:
         self._bind(Dispatch(job_id, attempt, allocation), len(allocation.shares))
 
     def _pend(self, group: Group, reason: Reason) -> None:
-        group.said = "resources" if reason.code == "fragmented" else reason.code
+        group.said = _gist(reason)
         self._decisions.append(Pend(group.lead.id, self._backlog.waiting(group), reason))
 
     def _park(self, group: Group, obstacle: Obstacle) -> None:
-        if group.said != obstacle.reason.code:
+        if group.said != _gist(obstacle.reason):
             self._pend(group, obstacle.reason)
         self._lineup.tell(group.lead, False)
         self._backlog.park(group, obstacle.wake)

@@ -111,6 +111,7 @@ def load(data: bytes, plugins: Plugins, caching: bool) -> World:
         world.add_run(run)
     _load_backlog(world, saved)
     world.pace = saved.pace
+    world.refresh()
     return world
 
 

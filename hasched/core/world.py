@@ -217,7 +217,8 @@ class World:
         if not self.stale:
             self._charge(run, -1)
         if wake and self.backlog.parked:
-            counters = () if self.stale else self.limits.counters(run.job)
+            # Nothing is parked while the world is stale.
+            counters = self.limits.counters(run.job)
             self.backlog.wake([("array", str(parent)), *(counter.key for counter in counters)])
 
     def amend_run(self, run: Run, **changes: object) -> None:
