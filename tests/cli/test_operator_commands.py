@@ -43,6 +43,7 @@ def test_config(cli, cluster, tmp_path):
     assert f"applied as version {before + 1}" in cli("config", "apply", "c.toml", "--note", "first").out
     assert cli("config", "show").out == CONFIG
     assert "changes nothing" in cli("config", "check", "c.toml").out
+    assert "no setting changed" in cli("config", "apply", "c.toml").out
     (tmp_path / "c.toml").write_text(CONFIG.replace("max_time", "max_tim"))
     assert "did you mean 'max_time'" in cli("config", "apply", "c.toml", code=2).err
     (tmp_path / "c.toml").write_text("")
