@@ -40,7 +40,8 @@ def key_of(job: SlimJob) -> Key:
 
 class Group:
     __slots__ = (
-        "_first", "_ids", "behind", "by_place", "closed", "counters", "epoch", "key", "lead", "parked", "said", "shape",
+        "_first", "_ids", "behind", "by_place", "closed", "counters", "epoch", "key", "lead", "owed", "parked", "said",
+        "shape",
     )  # fmt: skip
 
     def __init__(self, key: Key, lead: SlimJob) -> None:
@@ -51,6 +52,8 @@ class Group:
         """The code of the last `Pend`."""
         self.behind: tuple[int, float | None] | None = None
         """The job that it last had to let go first, and when that one should start."""
+        self.owed = 0
+        """How many of its jobs have had victims preempted. No hold that arises afterwards keeps them from that room."""
         self.epoch = -1
         """Dates the four that follow, which are filled in when the group is examined."""
         self.shape = _UNBOUND
@@ -156,7 +159,7 @@ class Backlog:
         old = self.remove(job.id)
         new = self.add(job, ready)
         if old and new and old.key == new.key:
-            new.said, new.behind = old.said, old.behind
+            new.said, new.behind, new.owed = old.said, old.behind, old.owed
 
     def take(self, group: Group) -> int:
         """Removes the group's first job, or its array's first element, and returns the id."""

@@ -108,7 +108,11 @@ def _over_limit(group: Group, counter: limits.Counter, resource: str, column: in
     if asked > cap and not counter.by_place:
         text += f", and the job alone needs {explain.amount_of(resource, asked)}"
     else:
-        text += f"; in use: {explain.amount_of(resource, used)}; the job needs {explain.amount_of(resource, asked)}"
+        needs = f"the job needs {explain.amount_of(resource, asked)}"
+        enough = used + asked <= cap or (counter.per_host and not group.shape.options[0].parts[0].span.one_host)
+        text += f"; in use: {explain.amount_of(resource, used)}; " + (
+            "the rest cannot hold the job" if enough else needs
+        )
     numbers = {"used": used, "cap": cap, "asked": asked}
     details = {name: limits.plain(resource, amount) for name, amount in numbers.items()}
     return Obstacle(Reason("limit", text, {"limit": counter.name, "resource": resource, **details}), counter.key)

@@ -100,9 +100,17 @@ def _deal(part: Part, search: Search, budgets: list[Budget]) -> Deal | None:
         if span.one_host and span.least == most:
             return None
     room_for = slots(part, search, budgets)
+    deal = _deal_alike(part, search, budgets, room_for, most)
+    if deal is None and budgets and most > span.least:
+        # Pools are shared out greedily, which can fail for many tasks where it would not for few.
+        return _deal_alike(part, search, budgets, room_for, span.least)
+    return deal
+
+
+def _deal_alike(part: Part, search: Search, budgets: list[Budget], room_for: Floats, most: int) -> Deal | None:
     if not part.same:
         return _deal_within(part, search, budgets, room_for, most)
-    masks = _same_value(part.same, part, search, room_for, span.least)
+    masks = _same_value(part.same, part, search, room_for, part.span.least)
     deals = (_deal_within(part, search, budgets, room_for * mask, most) for mask in masks)
     return _largest(deals, lambda deal: sum(tasks for _, tasks in deal), most)
 
@@ -153,13 +161,15 @@ def _deal_within(part: Part, search: Search, budgets: list[Budget], room_for: Fl
         each = price(part, pool).per_task
         if pool.hosts is None and not isinstance(each, np.ndarray) and each:
             most = min(most, int(pool.left // each))
-    deal = _deal_out(part, search, room_for.copy(), most)
-    if deal is None or all(_spent(part, pool, deal) <= max(at(pool.left, 0), 0) for pool in pools):
-        return deal
-    for pool in pools:
-        room_for = _trimmed(part, pool, room_for)
-    deal = _deal_out(part, search, room_for, most)
-    return deal if deal and all(_spent(part, pool, deal) <= max(at(pool.left, 0), 0) for pool in pools) else None
+    for _ in range(len(pools) + 1):
+        if (deal := _deal_out(part, search, room_for.copy(), most)) is None:
+            return None
+        if (
+            over := next((pool for pool in pools if _spent(part, pool, deal) > max(at(pool.left, 0), 0)), None)
+        ) is None:
+            return deal
+        room_for = _trimmed(part, over, room_for)
+    return None
 
 
 def _spent(part: Part, pool: Budget, deal: Deal) -> float:

@@ -66,7 +66,7 @@ def candidates(world: World, shape: Shape, search: Search, prey: dict[str, int],
     runs = [
         run
         for run in runs_in_the_way(world, shape, usable_hosts(world, shape, search.allowed))
-        if run.job.queue in prey and not (run.tentative or run.leaving or run.stopping or (suspend and run.suspended))
+        if run.job.queue in prey and not (run.id in world.unconfirmed or run.stopping or (suspend and run.suspended))
     ]
     return sorted(runs, key=lambda run: (prey[run.job.queue], _size(run), -run.started, -run.id))
 

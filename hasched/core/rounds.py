@@ -7,8 +7,8 @@ stops early. Verdicts are remembered on shapes with what they were true of, and 
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from hasched.core import obstacles, preemption, traces
 from hasched.core.backfill import Hold, hosts_of
@@ -116,32 +116,24 @@ class _Round:
             world.capacities_sent[host] = amounts = world.capacities_due.pop(host)
             self._bind(Capacity(host, amounts))
 
-    def _groups(self) -> Iterator[Group]:
-        following = self._lineup.next
+    def _examine_all(self) -> None:
+        following, shortest_first = self._lineup.next, self._settings.backfill == "sjbf"
         for level in range(self._lineup.levels):
             if self._world.special:
                 self._resume(level)
-            while not self._over and (group := following(level)):
-                yield group
-
-    def _examine_all(self) -> None:
-        groups, shortest_first = self._groups(), self._settings.backfill == "sjbf"
-        for group in groups:
-            self._examine(group)
-            if self._over:
-                return
-            if shortest_first and self._claims.blocked:
-                self._examine_shortest_first(list(itertools.islice(groups, self._settings.backfill_depth)))
-                return
+            while not (self._over or (shortest_first and self._claims.blocked)) and (group := following(level)):
+                self._examine(group)
+            if shortest_first and self._claims.blocked and not self._over:
+                rest = iter(partial(following, level), None)
+                self._examine_shortest_first(list(itertools.islice(rest, self._settings.backfill_depth)))
 
     def _examine_shortest_first(self, groups: list[Group]) -> None:
-        def entry(group: Group) -> tuple[int, float, int, Group]:
-            job = group.lead
-            return self._lineup.level(job.queue), job.time_limit or math.inf, job.id, group
+        def entry(group: Group) -> tuple[float, int, Group]:
+            return group.lead.time_limit or math.inf, group.lead.id, group
 
         heap, parked = sorted(map(entry, {id(group): group for group in groups}.values())), self._parked
         while heap and not self._over:
-            group = heapq.heappop(heap)[3]
+            group = heapq.heappop(heap)[2]
             if self._examine(group) and self._backlog.groups.get(group.key) is group:
                 heapq.heappush(heap, entry(group))
         # Groups that were parked took the places of others that might start.
@@ -191,13 +183,13 @@ class _Round:
                 self._cannot_fit(group, allowed, steady)
                 return False
             shape.memo["fits"] = world.version, allowed
-        holds = claims.in_the_way(group.lead.time_limit)
+        holds = () if group.owed else claims.in_the_way(group.lead.time_limit)
         steady = steady and claims.promised is None and self._barrier is None
         known = shape.memo.get("behind") if steady else None
         if not (known and known[0] == world.version and known[1] is allowed and known[2] == holds):
             search = obstacles.search_for(world, group, self._now)
             search.room = claims.room_beside(holds)
-            if self._barrier:
+            if self._barrier and not group.owed:
                 search.allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(shape.shared)
             if placed := place(shape, search):
                 self._dispatch(group, search, *placed, holds)
@@ -219,6 +211,9 @@ class _Round:
         world.add_run(Run(job_id, job, attempt, allocation, self._now, True))
         self._lineup.tell(job, True)
         self._backlog.take(group)
+        if group.owed:
+            group.owed -= 1
+            holds = tuple(claims.holds)
         if claims.blocked or claims.promised:
             claims.started(job, allocation, holds)
         self._bind(Dispatch(job_id, attempt, allocation), len(allocation.shares))
@@ -282,26 +277,27 @@ class _Round:
         world, queue = self._world, self._world.config.queues[group.lead.queue]
         if not queue.preempts or self._preemptors >= MAX_PREEMPTORS:
             return False
-        prey = preemption.prey_of(world.config, group.lead.queue)
-        holds = self._claims.in_the_way(group.lead.time_limit) if prey else ()
-        if not prey or any(not group.shape.shared.isdisjoint(hold.allocation.shared) for hold in holds):
-            return False
-        for hold in holds:
-            allowed = allowed & ~hosts_of(world, hold.allocation)
-        if self._barrier:
-            allowed = allowed & self._barrier.hosts
-        provided = 0
-        while provided < min(self._backlog.waiting(group), obstacles.throttle_room(world, group.lead)):
-            if (
-                self._over
-                or self._preemptors >= MAX_PREEMPTORS
-                or not self._preempt(group, queue, prey, allowed, provided)
-            ):
+        prey, provided = preemption.prey_of(world.config, group.lead.queue), 0
+        while prey and provided < min(self._backlog.waiting(group), obstacles.throttle_room(world, group.lead)):
+            if self._over or self._preemptors >= MAX_PREEMPTORS:
+                break
+            hosts = allowed if provided < group.owed else self._unclaimed(group, allowed)
+            if not self._preempt(group, queue, prey, hosts, provided):
+                group.owed = min(group.owed, provided)
                 break
             provided += 1
         if provided and group.said != "preempting":
             self._pend(group, preempting())
         return provided > 0
+
+    def _unclaimed(self, group: Group, allowed: Mask) -> Mask:
+        """Room made on an earlier job's hosts, or in its shared resources, would be that job's."""
+        for hold in self._claims.in_the_way(group.lead.time_limit):
+            allowed = allowed & ~hosts_of(self._world, hold.allocation)
+            allowed &= group.shape.shared.isdisjoint(hold.allocation.shared)
+        if self._barrier:
+            allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(group.shape.shared)
+        return allowed
 
     def _preempt(self, group: Group, queue: Queue, prey: dict[str, int], allowed: Mask, member: int) -> bool:
         world, job, suspend = self._world, group.lead, queue.preempt_mode == "suspend"
@@ -316,6 +312,7 @@ class _Round:
         by = job.id if job.elements is not None else group.ids(member + 1)[member]
         soon = self._claims.soon(by)
         for run in eviction.victims:
+            group.owed = max(group.owed, member + 1)
             (preemption.charge_cpus if suspend else preemption.charge_run)(soon, run, -1)
             world.amend_run(run, leaving=queue.preempt_mode)
             self._bind(Preempt(run.id, run.attempt, by, queue.preempt_mode, queue.preempt_signal, queue.preempt_grace))

@@ -33,6 +33,7 @@ class _SavedGroup(Struct, array_like=True):
     said: str
     parked: Wake | None
     behind: tuple[int, float | None] | None
+    owed: int = 0
 
 
 class _Saved(_Header):
@@ -62,7 +63,7 @@ def _by_key(table: Mapping[K, V]) -> list[V]:
 def save(world: World) -> bytes:
     backlog = world.backlog
     groups = {
-        group.lead.id: _SavedGroup(group.lead.id, group.said, group.parked, group.behind)
+        group.lead.id: _SavedGroup(group.lead.id, group.said, group.parked, group.behind, group.owed)
         for group in backlog.groups.values()
         if group.said or group.parked
     }
@@ -122,6 +123,6 @@ def _load_backlog(world: World, saved: _Saved) -> None:
     for each in saved.groups:
         if (lead := backlog.jobs.get(each.lead)) is None or (group := backlog.group_of(lead)) is None:
             raise Invalid(f"the scheduler snapshot is damaged: job {each.lead} leads a group, and is not pending")
-        group.said, group.behind = each.said, each.behind
+        group.said, group.behind, group.owed = each.said, each.behind, each.owed
         if each.parked:
             backlog.park(group, each.parked)
