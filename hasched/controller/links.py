@@ -34,7 +34,11 @@ def link_handler(hub: Hub) -> Callable[[web.Request], Awaitable[web.StreamRespon
             error = {"code": "forbidden", "message": "this route needs a worker's certificate"}
             return web.json_response({"error": error}, status=403)
         socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE, compress=False)
-        await socket.prepare(request)
+        try:
+            await socket.prepare(request)
+        except ConnectionError:
+            # The agent gave up waiting, and dials again.
+            return web.Response(status=503)
         async with Channel(socket, _decoder) as channel:
             await hub.serve(peer, channel)
         return socket

@@ -58,7 +58,7 @@ async def run_worker(folder: Path, settings: WorkerSettings) -> None:
             works.append(Relay(name, finder, dialler, agent, runs_as_self=settings.run_as == "self").serve(listener))
         log.info("hasched %s %s", __version__, "runs jobs" if agent else "serves local users")
         try:
-            await _first_of([*works, finder.run(), _watch_folder(folder, lock), stop.wait()])
+            await _first_of([*works, finder.run(), _watch_folder(folder, lock, dialler, finder), stop.wait()])
         except KeeperGone as error:
             raise Invalid(str(error)) from None
     log.info("stopped; running jobs go on" if agent else "stopped")
@@ -84,8 +84,10 @@ def _raise_descriptor_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
 
 
-async def _watch_folder(folder: Path, lock: int) -> None:
+async def _watch_folder(folder: Path, lock: int, dialler: Dialler, finder: Finder) -> None:
     while holds_folder(folder, lock):
+        if dialler.take_up_renewal():
+            finder.redial("this worker has a new certificate")
         await asyncio.sleep(FOLDER_CHECK_SECONDS)
     raise Invalid(f"{folder} was deleted or replaced under this worker")
 

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import ssl
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -27,7 +26,7 @@ _decoder: msgspec.msgpack.Decoder[Down] = msgspec.msgpack.Decoder(Down)
 class Dialler:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tls = pki.client_context(folder)
+        self.tls = pki.client_context(folder)
         self._stamp = self._certificate_stamp()
         # Names are looked up at every dial, since a controller may come back at another address.
         self.http = aiohttp.ClientSession(
@@ -37,14 +36,14 @@ class Dialler:
             auto_decompress=False,
         )
 
-    @property
-    def tls(self) -> ssl.SSLContext:
-        """With the certificate that is on disk now, so that a renewal needs no restart."""
+    def take_up_renewal(self) -> bool:
+        """Whether there was a new certificate on disk, which the connections that follow then use."""
         if (stamp := self._certificate_stamp()) != self._stamp:
             # Caught between its key and its certificate, it is tried again next time.
             with contextlib.suppress(Invalid):
-                self._tls, self._stamp = pki.client_context(self._folder), stamp
-        return self._tls
+                self.tls, self._stamp = pki.client_context(self._folder), stamp
+                return True
+        return False
 
     def _certificate_stamp(self) -> list[int] | None:
         try:

@@ -102,6 +102,10 @@ class Finder:
             return "; ".join(f"{address}: {why}" for address, why in self._problems.items()) or "it is still dialling"
         return f"none of {', '.join(sorted(self._lines))} leads"
 
+    def redial(self, reason: str) -> None:
+        for line in self._lines.values():
+            line.close(reason)
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             self._watch_new()
