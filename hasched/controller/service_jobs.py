@@ -161,7 +161,7 @@ class Jobs:
             command = Control(action, await self._selector(request), signal, request.to)
             result = await commit(self._replica, caller, command, key)
         await self.finish(result)
-        return Controlled(ids=result.ids, count=result.count, skipped=result.skipped)
+        return Controlled(ids=result.ids, count=result.count, skipped=result.skipped, more=bool(result.work))
 
     async def _selector(self, request: ControlRequest) -> Selector:
         parsed = [_parse(each) for each in request.ids]

@@ -262,6 +262,8 @@ class Controlled(Answer, frozen=True):
     count: int
     skipped: dict[int, str]
     """Jobs named by id that the action did not apply to, and why."""
+    more: bool
+    """More jobs matched than one log entry may touch. They were acted on too, but the other fields leave them out."""
 
 
 class WaitRequest(Request, frozen=True):

@@ -4,7 +4,7 @@
 // refreshed at once. While the leader cannot be asked, the page is greyed out under a banner that says why.
 
 import { Failure, get, session, sleep, watch } from "./client.js";
-import { badge, fill, h, notice } from "./dom.js";
+import { fill, h, notice } from "./dom.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
 import { overview } from "./overview.js";
@@ -74,9 +74,9 @@ function explain(error) {
   if (error.status === 401) return signIn(error.message);
   if (error.status === 503) {
     const own = error.body?.controllers?.[0];
-    const view = own && h("div", {}, `This is ${own.name}, a `, badge(own.role), ` in term ${own.term}.`);
+    const view = own && h("div", {}, `This page comes from ${own.name} (${own.role}, term ${own.term}).`);
     const effect = "Running jobs go on. Nothing can be read or changed, and what is shown below may be out of date.";
-    const banner = notice("red", own ? "No quorum" : "Unavailable", error.message, view, h("div.dim", {}, own && effect));
+    const banner = notice("red", own ? "No quorum" : "Unavailable", error.message.replace(/^no quorum: /, ""), view, h("div.dim", {}, own && effect));
     return report(h("span.badge.red", {}, own ? "no quorum" : "unavailable"), banner, true);
   }
   if (error.status === 0) {

@@ -8,11 +8,13 @@ takes a barrier only where it is refused before that.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from hasched.controller.api import access, bodies
 from hasched.controller.api.forward import NOT_LEADER_HEADER, Forwarder
@@ -24,6 +26,8 @@ from hasched.controller.replica import Unavailable
 from hasched.controller.service import Caller, Refused, request_key
 from hasched.model.api import MAX_BODY, NoLeader
 from hasched.model.errors import Invalid, nearest
+
+log = logging.getLogger(__name__)
 
 ELECTION_SECONDS = 2.0
 RETRY_SECONDS = 0.1
@@ -42,8 +46,16 @@ def build_apps(parts: Parts) -> tuple[web.Application, web.Application]:
 
 
 def runner_for(app: web.Application) -> web.AppRunner:
+    log.addFilter(_is_own_fault)
     # Bodies are not decompressed, so that their bound holds for what is really kept in memory.
-    return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5, auto_decompress=False)
+    return web.AppRunner(
+        app, logger=log, access_log=None, handler_cancellation=True, shutdown_timeout=0.5, auto_decompress=False
+    )
+
+
+def _is_own_fault(record: logging.LogRecord) -> bool:
+    """The report of a malformed request quotes it, token and all. The client is told, and the log is not."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 class Server:
@@ -58,7 +70,9 @@ class Server:
     def app(self, *, link: bool) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY + 1)
         for route in ROUTES:
-            app.router.add_route(route.method, route.path, self._handler(route, link))
+            app.router.add_route(route.method, route.path, handler := self._handler(route, link))
+            if route.access == "public" and route.method == "GET":
+                app.router.add_route("HEAD", route.path, handler)
         if link:
             app.router.add_route("GET", "/link", link_handler(self._parts.hub))
             app.on_shutdown.append(self._close_links)
@@ -169,12 +183,16 @@ class Server:
     async def _serve(self, request: web.Request, route: Route, link: bool) -> web.StreamResponse:
         if not route.writes and not route.local:
             await self._replica.barrier()
+        state = self._replica.state
         try:
             answer = await route.handler(await self._context(request, route, link))
         except (Refused, Invalid):
-            if route.writes and not route.local:
+            if not route.local and (route.writes or self._replica.state is not state):
                 await self._replica.barrier()
             raise
+        if not route.writes and not route.local and self._replica.state is not state:
+            # The state that passed the barrier is gone, and one that is being rebuilt may still be empty.
+            raise Unavailable(f"{self._replica.name} reloaded its state while it answered")
         return answer if isinstance(answer, web.StreamResponse) else bodies.respond(answer)
 
     async def _context(self, request: web.Request, route: Route, link: bool) -> Context:

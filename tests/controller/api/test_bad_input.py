@@ -140,3 +140,11 @@ def test_the_cap_on_pending_jobs(cluster, held):
     held()
     status, answer, headers = cluster.http("POST", "/v1/jobs", job())
     assert (status, answer["error"]["code"], headers["Retry-After"]) == (429, "too_many", None)
+
+
+def test_a_malformed_header_is_refused_and_its_token_is_not_logged(cluster):
+    leader = cluster.leader()
+    with closing(connect(cluster, leader)) as connection:
+        connection.request("GET", "/v1/status", headers=bearer(cluster.token + "\x01"))
+        assert connection.getresponse().status == 400
+    assert cluster.token not in cluster.log(leader)

@@ -107,3 +107,7 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(cluster, h
 def test_the_manual_lists_every_route():
     manual = (ROOT / "docs/api.md").read_text()
     assert [f"{r.method} {r.path}" for r in ROUTES if f"`{r.method} {r.path}`" not in manual] == []
+
+
+def test_probes_also_answer_head(cluster):
+    assert [cluster.http("HEAD", path, token="")[0] for path in ("/", "/metrics")] == [200, 200]

@@ -65,7 +65,7 @@ def test_an_array_is_one_row_unless_expanded(cluster, held):
 def test_a_bulk_cancel_is_answered_only_when_it_is_all_done(cluster):
     for _ in range(3):
         cluster.api("POST", "/v1/jobs", {"jobs": [{"command": ["true"], "hold": True, "name": "bulk"}] * 1000})
-    cluster.api("POST", "/v1/jobs/cancel", {"name": "bulk"})
+    assert cluster.api("POST", "/v1/jobs/cancel", {"name": "bulk"})["more"]
     assert cluster.status()["jobs"]["held"] == 0
 
 
