@@ -1,0 +1,203 @@
+"""`hasched soak chaos`: overlapping random faults under a mixed load; then heal, drain and check.
+
+The seed settles the schedule: when each fault strikes, its kind, its length and the role that it aims at. Who holds
+that role at the time, and all else that depends on timing, differs from run to run.
+"""
+
+import argparse
+import asyncio
+import random
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from hasched.cli.parsing import duration
+from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE
+from hasched.model.errors import Invalid
+from hasched_soak.clients import NoAnswer, Request
+from hasched_soak.command import progress, suite_parser
+from hasched_soak.evidence import Demands, Site
+from hasched_soak.real.rig import CLIENT, Rig
+from hasched_soak.real.suite import add_options, case_of, repeat_command, run_suite
+from hasched_soak.real.trial import Trial, verify_recordings
+from hasched_soak.report import Case
+
+SHORTEST, LONGEST = 20.0, 24 * 3600.0
+MEAN_INTERVAL = 4.5
+LEAST_FAULTS_PER_SECOND = 300 / 1800
+PROGRESS_SECONDS = 10.0
+
+Role = Literal["controller", "worker", "all"]
+Strike = Callable[[Trial, str, random.Random], AbstractAsyncContextManager[None]]
+
+
+class Kind(NamedTuple):
+    weight: float
+    role: Role
+    strike: Strike
+    needs: tuple[Literal["process", "disk", "clock"], ...] = ()
+    """What it must have to itself: the node's processes or clock, or the one controller's disk that may be harmed."""
+    longest: float = 8.0
+
+
+class Blow(NamedTuple):
+    at: float
+    kind: str
+    seconds: float
+    seed: int
+
+
+@asynccontextmanager
+async def _hand_over(trial: Trial, node: str, rng: random.Random) -> AsyncIterator[None]:
+    with trial.faults.recorded("hand-over", node, control=True), suppress(NoAnswer):
+        await trial.rig.gateway.send(node, Request("POST", "/v1/leader/transfer", {}))
+    yield
+
+
+def _peer(trial: Trial, node: str, rng: random.Random) -> list[str]:
+    return [rng.choice([name for name in trial.site.controllers if name != node])]
+
+
+def _one_way(trial: Trial, node: str, rng: random.Random) -> AbstractAsyncContextManager[None]:
+    return trial.faults.partition(node, (), "in" if rng.random() < 0.5 else "out")
+
+
+def _skew(trial: Trial, node: str, rng: random.Random) -> AbstractAsyncContextManager[None]:
+    return trial.faults.skew(node, rng.choice((-3600, -30, 30, 3600)))
+
+
+_PROCESS, _DISK = ("process",), ("disk", "process")
+KINDS: dict[str, Kind] = {
+    "kill controller": Kind(8, "controller", lambda t, node, _: t.faults.kill(node), _PROCESS, 5),
+    "stop controller": Kind(2, "controller", lambda t, n, _: t.faults.kill(n, number=signal.SIGTERM), _PROCESS, 3),
+    "pause controller": Kind(7, "controller", lambda t, node, _: t.faults.pause(node), _PROCESS),
+    "kill scheduler": Kind(4, "controller", lambda t, node, _: t.faults.kill_scheduler(node), _PROCESS, 1),
+    "pause scheduler": Kind(2, "controller", lambda t, node, _: t.faults.pause_scheduler(node), _PROCESS),
+    "hand over": Kind(2, "controller", _hand_over, (), 1),
+    "isolate controller": Kind(6, "controller", lambda t, node, _: t.faults.partition(node)),
+    "cut one link": Kind(4, "controller", lambda t, node, rng: t.faults.partition(node, _peer(t, node, rng))),
+    "one-way controller": Kind(6, "controller", _one_way),
+    "lose answers": Kind(3, "controller", lambda t, node, _: t.faults.partition(node, [CLIENT], "out"), (), 5),
+    "delay controller": Kind(4, "controller", lambda t, node, rng: t.faults.delay(node, rng.uniform(0.02, 0.4))),
+    "drop controller": Kind(4, "controller", lambda t, node, _: t.faults.drop(node), (), 5),
+    "wipe controller": Kind(3, "controller", lambda t, node, _: t.faults.wipe_controller(node), _DISK, 3),
+    "corrupt log": Kind(1.5, "controller", lambda t, node, _: t.faults.corrupt(node, LOG_FILE), _DISK, 2),
+    "corrupt snapshot": Kind(1.5, "controller", lambda t, node, _: t.faults.corrupt(node, SNAPSHOT_FILE), _DISK, 2),
+    "fill controller": Kind(3, "controller", lambda t, node, _: t.faults.fill_disk(node), _PROCESS),
+    "skew controller": Kind(3, "controller", _skew, ("clock",), 20),
+    "kill agent": Kind(5, "worker", lambda t, node, _: t.faults.kill(node), _PROCESS),
+    "pause agent": Kind(3, "worker", lambda t, node, _: t.faults.pause(node), _PROCESS, 24),
+    "kill keeper": Kind(2, "worker", lambda t, node, _: t.faults.kill_keeper(node), _PROCESS, 1),
+    "pause keeper": Kind(2, "worker", lambda t, node, _: t.faults.pause_keeper(node), _PROCESS),
+    "crash host": Kind(2, "worker", lambda t, node, _: t.faults.crash_host(node), _PROCESS, 20),
+    "corrupt journal": Kind(1, "worker", lambda t, n, _: t.faults.crash_host(n, damage_journal=True), _PROCESS, 2),
+    "wipe worker": Kind(1.5, "worker", lambda t, node, _: t.faults.wipe_worker(node), _PROCESS, 2),
+    "fill worker": Kind(2, "worker", lambda t, node, _: t.faults.fill_worker_disk(node), _PROCESS),
+    "isolate worker": Kind(5, "worker", lambda t, node, _: t.faults.partition(node), (), 28),
+    "one-way worker": Kind(3, "worker", _one_way, (), 24),
+    "delay worker": Kind(2, "worker", lambda t, node, rng: t.faults.delay(node, rng.uniform(0.05, 1.0))),
+    "drop worker": Kind(3, "worker", lambda t, node, _: t.faults.drop(node), (), 5),
+    "skew worker": Kind(2, "worker", _skew, ("clock",), 20),
+    "kill everything": Kind(1.5, "all", lambda t, _, __: t.faults.kill(*t.rig.nodes), _PROCESS, 4),
+}
+
+
+def schedule(seed: int, seconds: float) -> list[Blow]:
+    """Some blows come hard on the heels of the last, to strike while the cluster recovers."""
+    rng, blows, at = random.Random(f"chaos {seed}"), [], 2.0
+    while at < seconds:
+        (name,) = rng.choices(list(KINDS), [kind.weight for kind in KINDS.values()])
+        blows.append(Blow(at, name, rng.uniform(0.3, KINDS[name].longest), rng.getrandbits(32)))
+        gap = rng.uniform(0, 1) if rng.random() < 0.3 else rng.uniform(3, 9)
+        # However the dice fall, the run gets the faults that it needs.
+        at = min(at + gap, (len(blows) + 1) * MEAN_INTERVAL)
+    return blows
+
+
+class _Chaos:
+    def __init__(self, trial: Trial, seed: int, seconds: float) -> None:
+        self._trial, self._seed, self._seconds = trial, seed, seconds
+        self._locks: dict[str, asyncio.Lock] = {}
+
+    async def run(self) -> None:
+        trial, rig = self._trial, self._trial.rig
+        reporter = asyncio.create_task(self._report())
+        try:
+            async with trial.load(clients=4, pause=0.25, in_flight=20, longest=25), asyncio.TaskGroup() as group:
+                began = rig.now()
+                for blow in schedule(self._seed, self._seconds):
+                    await asyncio.sleep(began + blow.at - rig.now())
+                    group.create_task(self._deal(blow))
+                await asyncio.sleep(began + self._seconds - rig.now())
+        finally:
+            reporter.cancel()
+        progress("healed; draining")
+
+    async def _deal(self, blow: Blow) -> None:
+        kind, rng = KINDS[blow.kind], random.Random(blow.seed)
+        nodes = await self._targets(kind.role, rng)
+        # One order for all, so that no two blows wait for each other.
+        names = sorted({need if need == "disk" else f"{need} {node}" for need in kind.needs for node in nodes})
+        async with AsyncExitStack() as stack:
+            for name in names:
+                await stack.enter_async_context(self._locks.setdefault(name, asyncio.Lock()))
+            async with kind.strike(self._trial, nodes[0], rng):
+                await asyncio.sleep(blow.seconds)
+
+    async def _targets(self, role: Role, rng: random.Random) -> tuple[str, ...]:
+        site = self._trial.site
+        if role != "controller":
+            return self._trial.rig.nodes if role == "all" else (rng.choice(site.workers),)
+        anyone, aims_at_leader = rng.choice(site.controllers), rng.random() < 0.35
+        leaders = self._trial.evidence.leaders
+        return ((leaders[-1].leader if leaders and aims_at_leader else None) or anyone,)
+
+    async def _report(self) -> None:
+        evidence, rig = self._trial.evidence, self._trial.rig
+        while True:
+            await asyncio.sleep(PROGRESS_SECONDS)
+            evidence.marks += rig.jobs.new_marks()
+            ended = sum(mark.kind == "end" for mark in evidence.marks)
+            good = sum(call.acknowledged for call in evidence.calls)
+            leader = evidence.leaders[-1].leader if evidence.leaders else None
+            progress(
+                f"{rig.now() - evidence.start:5.0f} of {self._seconds:.0f} s: {len(evidence.faults)} faults, "
+                f"{ended} tasks ended, {good} of {len(evidence.calls)} calls acknowledged, leader {leader or 'none'}"
+            )
+
+
+def demands(seconds: float) -> Demands:
+    return Demands(faults=int(seconds * LEAST_FAULTS_PER_SECOND), jobs=int(seconds / 2), reads=int(seconds))
+
+
+async def _run(options: argparse.Namespace, folder: Path, cases: list[Case]) -> None:
+    seconds = options.duration
+    progress(f"chaos with seed {options.seed} for {seconds:g} s, in {folder}")
+    async with Rig.running(folder, Site(), options.plant) as rig:
+        trial = Trial(rig, "x-", random.Random(options.seed), demands(seconds))
+        await trial.carry_out(_Chaos(trial, options.seed, seconds).run)
+        progress("replaying the recordings")
+        violations, figures = await verify_recordings(rig)
+    trial.evidence.findings += violations
+    case = case_of(trial, "chaos", repeat_command("chaos", options, "--duration", f"{seconds:g}s"))
+    cases.append(replace(case, figures=case.figures | figures))
+
+
+def main(argv: list[str]) -> int:
+    parser = suite_parser(
+        "chaos",
+        "Starts a cluster on loopback, puts a mixed load on it, and deals it overlapping random faults.\n"
+        "Then it heals, drains and checks every promise. It needs no root, and touches no other cluster.",
+        "hasched soak chaos --seed 1 --duration 30m --out results",
+    )
+    parser.add_argument("--duration", type=duration, default=60.0, metavar="T", help="of the faults; default: 60s")
+    add_options(parser)
+    options = parser.parse_args(argv)
+    if not SHORTEST <= options.duration <= LONGEST:
+        raise Invalid(f"--duration must be from {SHORTEST:g}s to 24h; a shorter run would show nothing")
+    return run_suite("chaos", options, partial(_run, options))
