@@ -75,11 +75,16 @@ def _combined(name: str, values: list[float]) -> float:
     return max(values) if name.startswith("longest_") else sum(values)
 
 
-def judge(name: str, evidence: Evidence, seconds: float, repeat: str, *, timeline: bool = True) -> Case:
-    """Checks the evidence. A case that fails always has its timeline."""
+def judge(
+    name: str, evidence: Evidence, seconds: float, repeat: str, *, timeline: bool = True, partial: bool = False
+) -> Case:
+    """Checks the evidence. A case that fails always has its timeline.
+
+    A `partial` one broke off before its final listing, so only its findings count.
+    """
     violations = [
         msgspec.structs.replace(found, time=None if found.time is None else round(found.time - evidence.start, 2))
-        for found in check(evidence)
+        for found in (evidence.findings if partial else check(evidence))
     ]
     drawn = _timeline(evidence)
     return Case(

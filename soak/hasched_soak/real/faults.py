@@ -52,7 +52,9 @@ class Faults:
     async def kill(self, *nodes: str, number: int = signal.SIGKILL) -> Held:
         """Of a worker, only the agent."""
         kind = "kill" if number == signal.SIGKILL else "stop"
-        with self.recorded(kind, nodes[0] if len(nodes) == 1 else f"several {','.join(nodes)}", **self._absence(*nodes)):
+        with self.recorded(
+            kind, nodes[0] if len(nodes) == 1 else f"several {','.join(nodes)}", **self._absence(*nodes)
+        ):
             await asyncio.gather(*(self._rig.stop(node, number) for node in nodes))
             yield
             await asyncio.gather(*map(self._rig.start, nodes))

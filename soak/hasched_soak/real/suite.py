@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from hasched.cli.parsing import Parser
 from hasched_soak.command import output_folder, progress, publish
+from hasched_soak.evidence import Violation
 from hasched_soak.real.bugs import BUGS
 from hasched_soak.real.rig import Broken
 from hasched_soak.real.trial import Trial
 from hasched_soak.report import Case, Report, judge, save_evidence
-from hasched_soak.evidence import Violation
 
 Body = Callable[[Path, list[Case]], Coroutine[None, None, None]]
 """Runs its cases in the folder, and adds each to the list as it ends."""
