@@ -70,7 +70,7 @@ class Keeper:
         self._timer_due = inf
         self._told_sick: dict[str, float] = {}
         self._threads = Threads(2, ready=2)
-        self._ending = ""
+        self._ending: asyncio.Future[str] = self._loop.create_future()
         self._sick_at_start = ""
         ledger = load_ledger(folder)
         self._host = host = Host(folder, settings, ledger.id, self._spawned)
@@ -101,10 +101,10 @@ class Keeper:
         """Returns when the keeper has ended its jobs."""
         for duty in (self._watch, self._sample, self._tidy, self._check_health):
             self._start(duty())
-        await self._bell.until(lambda: self._ending)
-        log.info("ending: %s", self._ending)
+        reason = await self._ending
+        log.info("ending: %s", reason)
         self._server.close()
-        self._machine.close(self._ending, boot_time())
+        self._machine.close(reason, boot_time())
         self._flush()
         epilog = self._host.settings.script_timeout if self._host.settings.epilog else 0.0
         await self._bell.within(KILL_PATIENCE + epilog, lambda: self._machine.settled)
@@ -119,8 +119,8 @@ class Keeper:
             workspace.remove_if_unused()
 
     def _end(self, reason: str) -> None:
-        self._ending = self._ending or reason
-        self._bell.ring()
+        if not self._ending.done():
+            self._ending.set_result(reason)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)

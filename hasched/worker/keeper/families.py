@@ -77,6 +77,7 @@ class Tracker:
         """`note` hears of each new root, so that a later keeper can find it."""
         self._note = note
         self._pid = os.getpid()
+        self._peak_floor = 0.0
         self._families: dict[str, Family] = {}
         self._owners: dict[int, Family | None] = {}
         self._strays: dict[int, set[Family]] = {}
@@ -111,7 +112,9 @@ class Tracker:
             family.reaped_cpu += usage.ru_utime + usage.ru_stime
             family.cpu_seconds = max(family.cpu_seconds, family.reaped_cpu)
             # A child's peak starts at the size of the keeper that it was forked from.
-            if usage.ru_maxrss > 1.25 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+            if usage.ru_maxrss > self._peak_floor:
+                self._peak_floor = 1.25 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            if usage.ru_maxrss > self._peak_floor:
                 family.peak_memory = max(family.peak_memory, usage.ru_maxrss << 10)
             family.bell.ring()
 
