@@ -184,7 +184,8 @@ class _Session:
         from hasched.sim.repl import Repl
 
         run = self._run(self._change if self._change.label else None, tracing=True)
-        session = Repl(run, self._words(run), repl.show, _pacer(self._args.speed), self._args.file)
+        pace = _pacer(self._args.speed, lambda: session.debugger.interrupted)
+        session: Repl = Repl(run, self._words(run), repl.show, pace, self._args.file)
         session.logging = bool(self._args.log or self._args.speed)
         return repl.converse(session)
 
@@ -268,14 +269,16 @@ class _Session:
         return runs[chief] | about | ({"runs": runs} if len(runs) > 1 else {})
 
 
-def _pacer(speed: float | None) -> Callable[[Step], None]:
+def _pacer(speed: float | None, interrupted: Callable[[], bool] = bool) -> Callable[[Step], None]:
     """Sleeps from one step to the next. After a jump back in virtual time it starts afresh."""
     last: tuple[float, float] | None = None
 
     def pace(step: Step) -> None:
         nonlocal last
         if speed and last:
-            time.sleep(max(0.0, (step.time - last[0]) / speed - (time.monotonic() - last[1])))
+            due = last[1] + (step.time - last[0]) / speed
+            while (left := due - time.monotonic()) > 0.001 and not interrupted():
+                time.sleep(min(left, 0.25))
         last = step.time, time.monotonic()
 
     return pace

@@ -31,10 +31,10 @@ log = logging.getLogger(__name__)
 PING_EVERY = 2.0
 PATIENCE = 5
 """Pings without a sign of life before a child counts as hung. Counted, not timed, so that a controller that was itself
-stopped blames nobody. It doubles with each failure in a row, so that a round that is merely slow gets to finish."""
+stopped blames nobody. It doubles with each hang in a row, so that a round that is merely slow gets to finish."""
 START_PATIENCE = 15
-STEADY_AFTER = 30.0
-"""A child that lived this long ends a run of failures."""
+STEADY_AFTER = 15
+"""A child that answered this many pings ends a run of failures."""
 FIRST_DELAY = 0.05
 LONGEST_DELAY = 10.0
 HAND_OVER_AFTER = 3
@@ -80,7 +80,7 @@ class Supervisor:
         self._child: Child | None = None
         self._feed: Feed | None = None
         self._pong = Pong(0, None, "off")
-        self._silence = 0
+        self._silence = self._hangs = 0
         self._failures = self._failures_in_office = self._restarts = self._resyncs = self._refusals = 0
         self._last_failure = ""
         self._owner = ""
@@ -140,12 +140,8 @@ class Supervisor:
 
     async def run(self) -> None:
         """Runs until cancelled, and leaves no child behind."""
-        loop = asyncio.get_running_loop()
         while True:
-            started = loop.time()
             self._last_failure = await self._one_child()
-            if loop.time() - started >= STEADY_AFTER + self._silence * PING_EVERY:
-                self._failures = self._failures_in_office = 0
             delay = min(FIRST_DELAY * 2 ** min(self._failures, 16), LONGEST_DELAY)
             self._failures += 1
             self._failures_in_office += 1
@@ -205,10 +201,15 @@ class Supervisor:
                         self._start_from_snapshot(feed)
 
     async def _watch(self, feed: Feed) -> None:
-        while self._silence <= (PATIENCE if self._feed else START_PATIENCE) << min(self._failures, 4):
+        answered = 0
+        while self._silence <= (PATIENCE if self._feed else START_PATIENCE) << min(self._hangs, 4):
             await asyncio.sleep(PING_EVERY)
+            answered += self._silence == 0
+            if answered >= STEADY_AFTER:
+                self._failures = self._failures_in_office = self._hangs = 0
             self._silence += 1
             feed.ping()
+        self._hangs += 1
         raise _Failure(f"it has not answered for {self._silence * PING_EVERY:.0f} s")
 
     def _resync(self, cause: str) -> None:

@@ -43,6 +43,8 @@ def _quote_line(text: str, message: str) -> str:
     if not (found := re.search(r"at line (\d+)", message)):
         return ""
     line = text.split("\n")[int(found[1]) - 1].strip()
+    if any(char.isspace() and not char.isascii() for char in line):
+        return f": {line[:80]!r}; it has a special blank, as pasted text may, where TOML wants a plain one"
     unquoted = re.fullmatch(r"[\w.-]+\s*=\s*[^\"'\[{\s].*", line)
     return f": {line[:80]!r}" + ('; text goes in straight quotes, as in "5m"' if unquoted else "")
 

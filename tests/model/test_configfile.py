@@ -51,6 +51,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saved):
         ("backfill = 'easy'", "it belongs under [scheduler]"),
         ("[scheduler]\nbackfill = 'esy'", "did you mean 'easy'?"),
         ("[cluster]\nlost_after = 5m", "line 2, column 15): 'lost_after = 5m'; text goes in straight quotes"),
+        ("[cluster]\nlost_after =\xa0'5m'", "it has a special blank"),
         ("[cluster]\nlost_after = 'soon'", "cluster.lost_after: 'soon' is not a duration"),
         ("[cluster]\nlost_after = nan", "cluster.lost_after: expected a finite number"),
         ("[cluster]\nlost_after = -1", "must be at least 0"),
