@@ -290,6 +290,8 @@ class Keeper:
                 self._journal.tend()
             procfs.keep_spares()
             self._host.tracker.adopt()
+            for key, run in self._runs.items():
+                self._machine.still_running(key, run.family.roots)
             spool = self._host.spool
             for reason in [self._journal.trouble, spool.trouble, *(run.tend() for run in self._runs.values())]:
                 self._tell_sick(reason)

@@ -188,7 +188,7 @@ def kill_leftovers(ledger: Ledger, boot: str, token: str, hierarchy: Hierarchy |
         line.pid: line.seen
         for key, accepted in ledger.accepted.items()
         if accepted.boot == boot
-        for line in ledger.spawned.get(key, ())
+        for line in ledger.spawned.get(key, {}).values()
     }
     groups = hierarchy.existing() if hierarchy else []
     deadline = time.monotonic() + patience

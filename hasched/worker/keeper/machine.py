@@ -27,7 +27,7 @@ from hasched.worker.keeper.protocol import (
     Renew,
     Started,
 )
-from hasched.worker.keeper.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Spawned
+from hasched.worker.keeper.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Reaped, Spawned
 
 PORT_PATIENCE = 30.0
 """How long a host waits to hear the first host's port, before its tasks start with the likeliest one."""
@@ -194,6 +194,11 @@ class Machine:
 
     def spawned(self, key: Key, pid: int, now: float) -> None:
         self._write(Spawned(*key, pid, now))
+
+    def still_running(self, key: Key, pids: set[int]) -> None:
+        """Of those that were spawned. A later keeper must not kill whatever has taken the others' ids."""
+        if reaped := self.ledger.spawned.get(key, {}).keys() - pids:
+            self._write(Reaped(*key, tuple(sorted(reaped))))
 
     def began(self, key: Key, now: float) -> None:
         """The prolog is over, and the time limit counts."""

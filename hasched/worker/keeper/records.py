@@ -54,6 +54,14 @@ class Spawned(_Line, frozen=True, tag="spawned"):
     seen: float
 
 
+class Reaped(_Line, frozen=True, tag="reaped"):
+    """These ids may be given out again, and no longer lead to the attempt's processes. Never synced."""
+
+    job: int
+    attempt: int
+    pids: tuple[int, ...]
+
+
 class Exited(_Line, frozen=True, tag="exited"):
     held: Held
 
@@ -62,9 +70,7 @@ class Forgotten(_Line, frozen=True, tag="forgotten"):
     keys: tuple[Key, ...]
 
 
-Line = Header | Obeyed | Accepted | Spawned | Exited | Forgotten
-MAX_SPAWNED = 4096
-"""Of one attempt. Older ones are still found by their cgroup or their environment."""
+Line = Header | Obeyed | Accepted | Spawned | Reaped | Exited | Forgotten
 
 
 @dataclass
@@ -75,7 +81,7 @@ class Ledger:
     epoch: int = 0
     term: int = 0
     accepted: dict[Key, Accepted] = field(default_factory=dict)
-    spawned: dict[Key, list[Spawned]] = field(default_factory=dict)
+    spawned: dict[Key, dict[int, Spawned]] = field(default_factory=dict)
     exited: dict[Key, Held] = field(default_factory=dict)
     forgotten: OrderedDict[Key, None] = field(default_factory=OrderedDict)
 
@@ -84,10 +90,10 @@ class Ledger:
             case Accepted():
                 self.accepted[line.job, line.attempt] = line
             case Spawned() if (line.job, line.attempt) in self.accepted:
-                processes = self.spawned.setdefault((line.job, line.attempt), [])
-                processes.append(line)
-                if len(processes) > MAX_SPAWNED:
-                    del processes[1]
+                self.spawned.setdefault((line.job, line.attempt), {})[line.pid] = line
+            case Reaped():
+                for pid in line.pids:
+                    self.spawned.get((line.job, line.attempt), {}).pop(pid, None)
             case Exited():
                 self.accepted.pop(line.held.key, None)
                 self.spawned.pop(line.held.key, None)
@@ -109,7 +115,7 @@ class Ledger:
             Obeyed(self.epoch, self.term),
             Forgotten(tuple(self.forgotten)),
             *self.accepted.values(),
-            *(line for lines in self.spawned.values() for line in lines),
+            *(line for lines in self.spawned.values() for line in lines.values()),
             *map(Exited, self.exited.values()),
         ]
 

@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from hasched.model.jobs import Stop
+from hasched.worker.keeper.families import kill_leftovers
 from hasched.worker.keeper.link import KeeperGone
-from hasched.worker.keeper.protocol import Assign, Forget, Sick
-from hasched.worker.keeper.records import Header, encode
+from hasched.worker.keeper.protocol import Assign, Forget, Sick, boot_time
+from hasched.worker.keeper.records import Accepted, Header, Ledger, Spawned, encode
 from tests.support.cluster import is_alive
 from tests.worker.keeper.harness import Bench, until
 
@@ -48,6 +49,20 @@ async def test_a_dead_keepers_jobs_are_killed_and_lost_and_never_run_again(tmp_p
         keeper.link.send(Assign((forgotten,)))
         assert (await keeper.exit(forgotten)).outcome == "lost"
         assert (tmp_path / "ran").read_text() == ".\n"
+
+
+def test_a_process_that_has_taken_a_recorded_id_is_spared():
+    before = boot_time() - 1
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as process:
+        try:
+            for boot, seen, spared in [("this", before, True), ("last", boot_time(), True), ("this", boot_time(), False)]:
+                ledger = Ledger()
+                ledger.add(Accepted(1, 1, 1, boot))
+                ledger.add(Spawned(1, 1, process.pid, seen))
+                assert kill_leftovers(ledger, "this", "no-such-token", None, 30) == []
+                assert is_alive(process.pid) == spared
+        finally:
+            process.kill()
 
 
 async def test_sigterm_ends_the_jobs_and_journals_them(tmp_path):

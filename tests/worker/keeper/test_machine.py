@@ -174,6 +174,15 @@ def test_a_later_epoch_kills_the_earlier_ones_attempts_and_frees_their_numbers(d
     driver.run(replace(done, epoch=2)), driver.run(replace(running, epoch=2))
 
 
+def test_a_later_keeper_looks_only_for_processes_that_were_not_reaped(driver):
+    job = driver.run(assignment())
+    for pid in (10, 11, 12):
+        driver.machine.spawned(job.key, pid, 5.0)
+    driver.machine.still_running(job.key, {10, 12})
+    driver.sync()
+    assert list(replay(driver.disk)[0].spawned[job.key]) == [10, 12]
+
+
 def test_a_restarted_host_says_so(driver):
     driver.run(assignment())
     driver.restart("another boot")
