@@ -55,7 +55,11 @@ def test_a_process_that_has_taken_a_recorded_id_is_spared():
     before = boot_time() - 1
     with subprocess.Popen(["sleep", "600"], start_new_session=True) as process:
         try:
-            for boot, seen, spared in [("this", before, True), ("last", boot_time(), True), ("this", boot_time(), False)]:
+            for boot, seen, spared in [
+                ("this", before, True),
+                ("last", boot_time(), True),
+                ("this", boot_time(), False),
+            ]:
                 ledger = Ledger()
                 ledger.add(Accepted(1, 1, 1, boot))
                 ledger.add(Spawned(1, 1, process.pid, seen))
