@@ -30,7 +30,7 @@ from hasched.sim.simulation import Simulation
 from hasched.sim.sources import open_source
 from hasched.sim.swf import NO_ESTIMATE
 from hasched.sim.words import Words, count
-from hasched.sim.workload import Workload
+from hasched.sim.workload import Arrival, Workload
 from hasched.sim.world import DEFAULT_RUN_TIME
 from hasched.version import __version__
 
@@ -147,6 +147,11 @@ class _Session:
             for cause, number in self._workload.skipped.items():
                 hint = "; --exact-estimates takes their run times instead" * (cause == NO_ESTIMATE)
                 self._warn(f"skipped {count(number, 'record')} with {cause}{hint}")
+            unknown = sum(type(each) is Arrival and each.run_time is None for each in self._workload.timeline)
+            if unknown and self._source.kind != "scenario":
+                self._warn(
+                    f"no run time is known for {count(unknown, 'job')}; each runs to its limit, or for --run-time"
+                )
             # The workload lives as long as the process, so the collector need never walk it.
             gc.freeze()
         return self._workload

@@ -106,10 +106,17 @@ class Inspector:
         yield from (self._told(moment) for moment in story if not isinstance(moment.what, Trace))
 
     def _look_up(self, job: int) -> tuple[JobView | None, list[Moment]]:
-        view, story = self._core.job(job), self._debugger.story(job)
+        view, story = self._core.job(job) or self._array_holding(job), self._debugger.story(job)
         if view is None and not story:
             raise Invalid(f"there is no job {job} at this point; try 'break job {job}' and 'continue'")
         return view, story
+
+    def _array_holding(self, element: int) -> JobView | None:
+        """An element that has not started has no record but its array's."""
+        for view in map(self._core.job, self._core.job_ids()):
+            if view and arrays.contains(view.job.elements or (), element):
+                return view
+        return None
 
     def _job_row(self, view: JobView) -> tuple[object, ...]:
         job = view.job
@@ -188,7 +195,7 @@ class Inspector:
             yield "no limit is configured"
         for each in chosen:
             yield _limit_heading(each, limits[each])
-            if rows := [_limit_row(use) for use in uses if use.limit == each]:
+            if rows := [_limit_row(use, limits[each]) for use in uses if use.limit == each]:
                 yield from _bounded(("instance", "resource", "used", "cap", "full"), rows)
             else:
                 yield "nothing counts against it now"
@@ -279,7 +286,8 @@ def _limit_heading(name: str, limit: Limit) -> str:
     return f"limit {name}: {', '.join(caps)}, {per}, for {'; '.join(filters) or 'all jobs'}"
 
 
-def _limit_row(use: LimitUse) -> tuple[object, ...]:
-    instance = " ".join(f"{dimension}={name}" for dimension, name in use.instance.items()) or "all"
+def _limit_row(use: LimitUse, limit: Limit) -> tuple[object, ...]:
+    instance = " ".join(f"{dimension}={name}" for dimension, name in use.instance.items())
+    instance = instance or ("any" if limit.per else "all")
     cap = amount(use.resource, use.cap) + ("" if use.percent is None else f" ({use.percent:g}%)")
     return instance, use.resource, amount(use.resource, use.used), cap, f"{use.used / use.cap if use.cap else 1:.0%}"

@@ -92,6 +92,11 @@ def test_breakpoints(sim, point, stop):
     assert re.search(rf"\nat {stop}, step \d+: breakpoint 1\n$", sim.repl(STUCK, f"break {point}", "continue"))
 
 
+def test_an_element_that_has_not_started_can_be_asked_about(sim):
+    path = sim.file("workers = [{cpus = 4}]\njobs = [{array = '1-9%1'}]")
+    assert re.search(r"job 7 waits: .*\nreason +array_throttle", sim.repl(path, "step", "why 7"))
+
+
 def test_going_back_forgets_the_future(sim):
     said = sim.repl(STUCK, "continue", "until 15m", "why model", "back 99", "info job 3", code=2)
     assert "job 3 (model) waits" in said and said.endswith("at 00:00:00, step 1\n(sim) info job 3\n")
