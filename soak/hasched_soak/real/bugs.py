@@ -1,19 +1,120 @@
-"""Changes that the launcher makes to the product in memory."""
+"""Changes that the launcher makes to the product, in the memory of one process. The product has no switch for any.
 
+Most are bugs, each a plausible slip that breaks one promise, to show that the suites can fail. The rest stand in for
+what a scenario cannot get otherwise, such as another release. Each imports only what its own process loads anyway.
+"""
+
+import os
+import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from hasched_soak.evidence import Promise
+
+POISON = "a record that cannot apply"
 
 
 class Bug(NamedTuple):
-    promise: str
+    promise: Promise | None
+    """None for a stand-in."""
     process: str
     plant: Callable[[], None]
-
-
-BUGS: dict[str, Bug] = {}
 
 
 def plant(names: Sequence[str], process: str) -> None:
     for name in names:
         if BUGS[name].process == process:
             BUGS[name].plant()
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """The wrapper gets the original first. A name that the product no longer has is an error."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def _ignore_keys() -> None:
+    from hasched.state.keys import KeyIndex
+
+    _wrap(KeyIndex, "find", lambda *_: None)
+
+
+def _restart_means_reboot() -> None:
+    from msgspec.structs import replace
+
+    from hasched.model import link
+
+    def hello(original: Any, *args: Any) -> Any:
+        said = original(*args)
+        return replace(said, boot=f"{said.boot} {os.getpid()}")
+
+    _wrap(link, "Hello", hello)
+
+
+def _spare_disowned() -> None:
+    from hasched.worker import agent
+
+    _wrap(agent, "reconcile", lambda original, *args: original(*args)._replace(kill=()))
+
+
+def _read_locally() -> None:
+    from hasched.controller.api.app import Server
+
+    async def answer(original: Any, server: Any, request: Any, route: Any, link: bool) -> Any:
+        if route.writes or route.path != "/v1/jobs/{id}":
+            return await original(server, request, route, link)
+        from hasched.controller.api.bodies import respond
+
+        return respond(await route.handler(await server._context(request, route, link)))
+
+    _wrap(Server, "_try", answer)
+
+
+def _unrecorded_chance() -> None:
+    from hasched.core.policies import Binpack
+
+    def hosts(original: Any, *args: Any) -> Any:
+        return original(*args) * random.choice((1, -1))
+
+    _wrap(Binpack, "hosts", hosts)
+
+
+def _poisoned_dispatch() -> None:
+    from hasched.state import dispatch
+
+    def apply(original: Any, txn: Any, decision: Any) -> None:
+        original(txn, decision)
+        if txn.state.job(decision.job).spec.name == POISON:
+            raise ValueError(POISON)
+
+    _wrap(dispatch, "_dispatch", apply)
+
+
+def _release_before_reservations() -> None:
+    from hasched.model.commands import Refusal
+    from hasched.state import machine
+
+    def decode(original: Any, raw: Any) -> Any:
+        known = b'"create_reservation"' not in bytes(raw)
+        return original(raw) if known else Refusal("invalid", "the command could not be read")
+
+    _wrap(machine, "_decode_call", decode)
+
+
+def _release_with_reservations() -> None:
+    from hasched.model import commands
+
+    commands.LEVEL += 1
+    commands.LEVELS[commands.CreateReservation] = commands.LEVEL
+
+
+BUGS = {
+    "ignore-keys": Bug("P2", "controller", _ignore_keys),
+    "restart-means-reboot": Bug("P4", "worker", _restart_means_reboot),
+    "spare-disowned": Bug("P5", "worker", _spare_disowned),
+    "read-locally": Bug("P7", "controller", _read_locally),
+    "unrecorded-chance": Bug("P9", "scheduler", _unrecorded_chance),
+    "poison": Bug(None, "controller", _poisoned_dispatch),
+    "old-release": Bug(None, "controller", _release_before_reservations),
+    "new-release": Bug(None, "controller", _release_with_reservations),
+}

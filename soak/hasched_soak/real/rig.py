@@ -82,6 +82,8 @@ class Rig:
         self.settings: dict[str, Json] = {name: {} for name in self.nodes}
         """Laid over the rig's own at a node's next start."""
         self.bugs = {name: list(bugs) for name in self.nodes}
+        self.expected_errors: list[str] = []
+        """A traceback that ends in one of these is no finding."""
         self._findings: list[Violation] = []
         self._daemons: dict[str, tuple[int, asyncio.Future[int]]] = {}
         self._may_end: set[int] = set()
@@ -195,9 +197,9 @@ class Rig:
             detail = f"{node} ended by itself with exit code {code}: {self.log_of(node)[-300:]}"
             self._findings.append(Violation("run", "daemon_ended", detail, self.now()))
 
-    async def command(self, *words: str, config: Path | None = None) -> tuple[int, str, str]:
+    async def command(self, *words: str) -> tuple[int, str, str]:
         """Runs `hasched WORDS` as an admin would. Returns its exit code, output and errors."""
-        env = self._environment() | {"HASCHED_CONFIG": str(config or self.cluster.folder / "client.toml")}
+        env = self._environment() | {"HASCHED_CONFIG": str(self.cluster.folder / "client.toml")}
         out = self.folder / "commands" / f"{next(self._numbers)}.out"
         code, errors = await self.processes.run([sys.executable, "-P", "-m", "hasched", *words], env, out)
         return code, out.read_text(errors="replace"), errors
@@ -303,7 +305,8 @@ class Rig:
         for path in sorted((self.folder / "logs").glob("*.log")):
             for trace in self._unread(path).decode(errors="replace").split(_TRACEBACK)[1:]:
                 error = next((line for line in trace.splitlines()[1:] if not line.startswith(" ")), "")
-                self._findings.append(Violation("run", "traceback", f"in logs/{path.name}: {error[:300]}"))
+                if not error.endswith(tuple(self.expected_errors)):
+                    self._findings.append(Violation("run", "traceback", f"in logs/{path.name}: {error[:300]}"))
         findings, self._findings = self._findings, []
         return findings
 

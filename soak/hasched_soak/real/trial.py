@@ -89,6 +89,9 @@ class Trial:
                 next_digests = self.rig.now() + DIGEST_SECONDS
             await asyncio.sleep(WATCH_SECONDS)
 
+    async def compare_replicas(self) -> None:
+        await until("the replicas to reach one index", lambda: self._take_digests(PATIENCE), "P6")
+
     async def _take_digests(self, seconds: float) -> bool:
         """Whether every controller answered for the same index."""
 
@@ -114,8 +117,7 @@ class Trial:
             evidence.finals.append(final_of(await rig.ask("GET", f"/v1/jobs/{final.id}")) if detailed else final)
         evidence.config_version = (await rig.ask("GET", "/v1/status"))["config_version"]
         evidence.listed = rig.now()
-        with suppress(Broken):
-            await until("the replicas to reach one index", lambda: self._take_digests(PATIENCE))
+        await self.compare_replicas()
         self.complete = True
         await self._tidy_up()
 

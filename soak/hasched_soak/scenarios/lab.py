@@ -1,0 +1,111 @@
+"""What a lab relies on from day to day, across a failover: streams, sick hosts, reservations, usage and notices."""
+
+import asyncio
+import json
+
+from hasched_soak.real.rig import until
+from hasched_soak.scenarios.stage import SITE, Stage, scenario
+
+WORKER, *OTHERS = SITE.workers
+
+
+async def terminal_outlives_failover(stage: Stage) -> None:
+    """A job on a terminal goes on through a failover, and its output arrives whole and once."""
+    began, go = stage.rig.folder / "terminal-began", stage.rig.folder / "terminal-go"
+    script = 'test -t 1 && seq 500; touch "$1"; until [ -e "$2" ]; do sleep 0.1; done; seq 501 1000; exit 4'
+    run = asyncio.create_task(stage.rig.command("run", "--pty", "--", "sh", "-c", script, "sh", str(began), str(go)))
+
+    async def has_begun() -> bool:
+        return began.exists() or run.done()
+
+    async def has_ended() -> bool:
+        return run.done()
+
+    await until("the terminal's job to start", has_begun)
+    await stage.fail_over()
+    go.touch()
+    await until("`hasched run` to end", has_ended)
+    code, output, errors = run.result()
+    whole = [word for word in output.split() if word.isdigit()] == [str(number) for number in range(1, 1001)]
+    stage.expect(code == 4 and whole, "P4", f"run exited with {code} after {len(output.split())} lines: {errors}")
+    await stage.serves(WORKER)
+
+
+async def sick_host_stays_drained(stage: Stage) -> None:
+    """A failed prolog drains its host and requeues the job, and the next leader keeps the host drained."""
+    await stage.restart_agent(WORKER, prolog=["sh", "-c", "echo a fan is dead; exit 1"])
+    await stage.drain(*OTHERS)
+    job = await stage.submit(seconds=0)
+    await stage.rig.worker_is(WORKER, "drained")
+    await stage.fail_over()
+    view = await stage.rig.worker_is(WORKER, "drained")
+    stage.expect("a fan is dead" in view["drain"], "P1", f"the reason for the drain is now {view['drain']!r}")
+    await stage.resume(*OTHERS)
+    await stage.reaches(job.id, "done")
+    stage.expect(stage.marks(job, "start")[0].host != WORKER, "P5", "the job ran on the sick host")
+    async with stage.faults.kill(WORKER):
+        stage.rig.settings[WORKER] = {}
+    await stage.rig.worker_is(WORKER, "drained")
+    await stage.resume(WORKER)
+
+
+async def reservation_outlives_failover(stage: Stage) -> None:
+    """A reservation keeps a job off its host under the next leader too, and `why` names it."""
+    await stage.rig.ask("POST", "/v1/reservations", {"name": "repairs", "duration": 3600, "hosts": [WORKER]})
+    job = await stage.submit(seconds=0, only_hosts=(WORKER,))
+    await stage.fail_over()
+    await stage.serves(*OTHERS)
+    why = await stage.rig.ask("GET", f"/v1/jobs/{job.id}/why")
+    stage.expect(not stage.marks(job, "start"), "P5", "the job ran on a host that is reserved")
+    stage.expect("repairs" in json.dumps(why), "P9", f"why does not name the reservation: {why}")
+    await stage.rig.ask("DELETE", "/v1/reservations/repairs")
+
+
+async def usage_outlives_failover(stage: Stage) -> None:
+    """A job's usage is counted once, and a controller that was rebuilt from its peers reports the same."""
+    user = f"{stage.prefix}payer"
+    job = await stage.submit(user=user, cpus=40, gpus=4)
+    await stage.started(job)
+    await stage.fail_over()
+    stage.finish(job)
+    hours = (await stage.reaches(job.id, "done"))["elapsed"] / 3600
+
+    async def reported() -> tuple[float, float]:
+        usage = await stage.rig.ask("GET", "/v1/usage", user=user, to=str(2**34), **{"from": "0"})
+        return usage["cpu_hours"], usage["gpu_hours"]
+
+    before, rebuilt = await reported(), (await stage.followers())[0]
+    right = abs(before[0] / 40 - hours) < 1 / 3600 and abs(before[1] / 4 - hours) < 1 / 3600
+    stage.expect(right, "P1", f"40 CPUs and 4 GPUs for {hours:.5f} hours are reported as {before}")
+    async with stage.faults.wipe_controller(rebuilt):
+        pass
+    await stage.make_leader(rebuilt)
+    after = await reported()
+    stage.expect(abs(after[0] - before[0]) + abs(after[1] - before[1]) < 1e-6, "P6", f"usage was {before}, is {after}")
+
+
+async def notices_outlive_failover(stage: Stage) -> None:
+    """Notices that a receiver had not taken when the leader died are delivered by the next, each under one id."""
+    inbox, ready = stage.rig.folder / "notices", stage.rig.folder / "receiver-ready"
+    inbox.touch()
+    command = ["sh", "-c", 'test -e "$1" && cat >>"$2"', "receiver", str(ready), str(inbox)]
+    await stage.configure(f"[notify.soak]\ncommand = {json.dumps(command)}")
+    jobs = await stage.submit_all([stage.plan(seconds=0, code=code) for code in (0, 0, 1, 2, 0)])
+    for job in jobs:
+        await stage.reaches(job.id, "done", "failed")
+    await stage.fail_over()
+    ready.touch()
+
+    async def delivered() -> set[tuple[int, str]] | None:
+        events = [json.loads(line) for line in inbox.read_text().split("\n")[:-1]]
+        found = {(event["job"], event["id"]) for event in events}
+        return found if {job for job, _ in found} >= {job.id for job in jobs} else None
+
+    found = await until("a notice of each job", delivered, "P1")
+    stage.expect(len(found) == len({id_ for _, id_ in found}) == len(jobs), "P2", f"jobs and event ids: {found}")
+
+
+SCENARIOS = [
+    *map(scenario, (terminal_outlives_failover, sick_host_stays_drained, reservation_outlives_failover)),
+    *map(scenario, (usage_outlives_failover, notices_outlive_failover)),
+]
