@@ -85,8 +85,10 @@ class Agent:
         return self._session is not None and self._session.epoch is not None and self._session.dying is None
 
     def owner_of(self, job: int) -> str | None:
-        """Of a job that is held here."""
-        return self._owners.get(job)
+        """Empty where the job is not held here; None where that or its owner is not known yet, as after a restart."""
+        if job in self._owners:
+            return self._owners[job]
+        return "" if self.keeper and all(key[0] != job for key in self._held) else None
 
     def pause(self, source: str, reason: str) -> None:
         """The worker takes no work for as long as any source gives a reason."""

@@ -70,7 +70,9 @@ class Relay:
         headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
         if "Authorization" not in headers:
             uid = _uid_of(request.get_extra_info("socket").getsockopt)
-            if (user := await self._user(uid, request.path)) is None:
+            if (owner := self._owner(uid, request.path)) is None:
+                return self._no_leader()
+            if (user := owner or await self._user(uid)) is None:
                 return _error(403, "forbidden", f"uid {uid} has no user name on {self._name}; use a token")
             headers[USER_HEADER] = quote(user, safe="", errors="replace")
         try:
@@ -82,11 +84,12 @@ class Relay:
             return _error(408, "timeout", f"the request's body did not arrive in {BODY_SECONDS:g} s")
         return await self._relay(request, headers, body)
 
-    async def _user(self, uid: int, path: str) -> str | None:
-        # Where every job runs as the worker's own user, that user is all that the kernel can tell of a job's owner.
-        inside = self._agent and self._runs_as_self and uid == os.geteuid() and _STEPS.match(path)
-        if self._agent and inside and (owner := self._agent.owner_of(int(inside[1]))):
-            return owner
+    def _owner(self, uid: int, path: str) -> str | None:
+        """Where every job runs as the worker's own user, that user stands for the owner of any job that is here."""
+        inside = self._runs_as_self and uid == os.geteuid() and _STEPS.match(path)
+        return self._agent.owner_of(int(inside[1])) if self._agent and inside else ""
+
+    async def _user(self, uid: int) -> str | None:
         if uid == 0:
             return "root"
         now = asyncio.get_running_loop().time()

@@ -83,6 +83,29 @@ def test_jobs_and_their_readers_outlive_the_agent(live, tmp_path):
     assert live.wait_for(staying)["attempt"] == 1
 
 
+@pytest.mark.slow
+def test_a_step_from_inside_outlives_the_agent_and_a_frozen_leader(live, tmp_path):
+    token = live.api("POST", "/v1/tokens", {"user": "ann"})["secret"]
+    script = f"echo one; {after(tmp_path / 'two', 'echo two')}; {after(tmp_path / 'end', 'exit 6')}"
+    command = [*HASCHED, "exec", "--host", "w2", "--", "sh", "-c", script]
+    spec = {"command": command, "tasks": 2, "tasks_per_host": 1}
+    job = live.http("POST", "/v1/jobs", {"jobs": [spec]}, token=token)[1]["ids"][0]
+    with Watched(live, "logs", job, "-f") as logs:
+        logs.expect("one")
+        for name in ("w1", "w2"):
+            live.kill(name)
+        live.up()
+        leader = live.leader()
+        live.kill(leader, signum=signal.SIGSTOP)
+        try:
+            (tmp_path / "two").touch()
+            logs.expect("two")
+        finally:
+            live.kill(leader, signum=signal.SIGCONT)
+        (tmp_path / "end").touch()
+        assert live.wait_for(job)["exit_code"] == 6
+
+
 def test_a_dead_keeper_leaves_no_orphan_and_no_success(live, tmp_path):
     job, pid = sleeper(live, tmp_path)
     live.kill("w1", "keeper")

@@ -5,7 +5,7 @@ nothing and any request can be repeated, on another leader too. Bytes travel as 
 """
 
 import asyncio
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypedDict, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -102,6 +102,13 @@ class StepView(Answer, frozen=True):
     closed: bool
 
 
+class _Target(TypedDict):
+    job: int
+    attempt: int
+    user: str
+    step: str
+
+
 async def hosts(ctx: Context) -> Placement:
     query: HostsQuery = ctx.query
     job = await _single_job(ctx)
@@ -164,25 +171,17 @@ async def logs(ctx: Context) -> web.Response:
 
 
 async def start_step(ctx: Context) -> StepView:
-    job, attempt, host, step = await _step(ctx)
-    if attempt.ended is not None:
-        raise Refused("conflict", f"attempt {attempt.number} of job {job.id} is over; a step needs a running job")
-    request = launch.StartStep(job=job.id, attempt=attempt.number, user=job.user, step=step, spec=ctx.body)
+    host, target = await _step(ctx)
+    if not _is_live(ctx, host, target["job"], target["attempt"]):
+        raise Refused("conflict", f"job {target['job']} is over on {host}; a step needs a running job")
+    request = launch.StartStep(**target, spec=ctx.body)
     return await _step_view(ctx, host, request)
 
 
 async def read_step(ctx: Context) -> web.Response:
     query: OutputQuery = ctx.query
-    job, attempt, host, step = await _step(ctx)
-    request = launch.ReadStep(
-        job=job.id,
-        attempt=attempt.number,
-        user=job.user,
-        step=step,
-        stdout=query.stdout,
-        stderr=query.stderr,
-        wait=min(query.wait, MAX_WAIT),
-    )
+    host, target = await _step(ctx)
+    request = launch.ReadStep(**target, stdout=query.stdout, stderr=query.stderr, wait=min(query.wait, MAX_WAIT))
     output = await _ask(ctx, host, request, launch.StepOutput)
     return _bytes(
         output.stdout + output.stderr,
@@ -198,32 +197,22 @@ async def read_step(ctx: Context) -> web.Response:
 
 async def write_step(ctx: Context) -> StepView:
     query: InputQuery = ctx.query
-    job, attempt, host, step = await _step(ctx)
+    host, target = await _step(ctx)
     began = _now()
     if len(data := await read_body(ctx.request)) > MAX_CHUNK:
         raise Refused("too_large", f"one write to a step is at most {MAX_CHUNK >> 20} MiB; send it in parts")
     await _reauthorize_after(ctx, began)
     request = launch.WriteStep(
-        job=job.id,
-        attempt=attempt.number,
-        user=job.user,
-        step=step,
-        offset=query.offset,
-        data=data,
-        close=query.close,
-        wait=min(query.wait, MAX_WAIT),
+        **target, offset=query.offset, data=data, close=query.close, wait=min(query.wait, MAX_WAIT)
     )
     return await _step_view(ctx, host, request)
 
 
 async def control_step(ctx: Context) -> StepView:
     body: StepControl = ctx.body
-    job, attempt, host, step = await _step(ctx)
+    host, target = await _step(ctx)
     request = launch.ControlStep(
-        job=job.id,
-        attempt=attempt.number,
-        user=job.user,
-        step=step,
+        **target,
         rows=body.rows,
         columns=body.columns,
         signal=body.signal and parse_signal(body.signal),
@@ -256,7 +245,7 @@ def _place(job: Job, where: Where) -> tuple[Attempt, str]:
     return attempt, where.host or names[0]
 
 
-async def _step(ctx: Context) -> tuple[Job, Attempt, str, str]:
+async def _step(ctx: Context) -> tuple[str, _Target]:
     """A step runs as the job's owner, so not even an admin may start one or type into it."""
     job = await _single_job(ctx)
     if ctx.caller.user != job.user:
@@ -265,7 +254,8 @@ async def _step(ctx: Context) -> tuple[Job, Attempt, str, str]:
         step = msgspec.convert(ctx.param("step"), StepId)
     except msgspec.ValidationError:
         raise Invalid("a step's id is 1 to 64 letters, digits, dots, dashes and underscores") from None
-    return job, *_place(job, ctx.query), step
+    attempt, host = _place(job, ctx.query)
+    return host, _Target(job=job.id, attempt=attempt.number, user=job.user, step=step)
 
 
 async def _step_view(ctx: Context, host: str, request: launch.Request) -> StepView:
