@@ -186,6 +186,19 @@ async def test_a_full_disk_stops_the_recording_and_not_the_scheduler(tmp_path, c
     assert (code, result["decisions"], result["started"]) == (0, 2, 3)
 
 
+@pytest.mark.parametrize(("bound", "free", "cause"), [(300, 0, "too large"), (1 << 20, 1 << 62, "nearly full")])
+@virtual
+async def test_a_recorder_without_room_says_why_and_does_not_pile_up_files(tmp_path, monkeypatch, bound, free, cause):
+    monkeypatch.setattr(recording, "KEEP_FREE", free)
+    async with Rig(store=FolderStore(tmp_path, bound)) as rig:
+        await asyncio.sleep(3600)
+        rig.submit()
+        await until(rig.running)
+        assert cause in rig.supervisor.status().recording
+    rig.store.close()
+    assert len(segments(tmp_path)) <= 2
+
+
 @virtual
 async def test_what_if_reruns_the_recorded_workload(tmp_path, capsys):
     async with Rig("[limits.one]\njobs = 1") as rig:

@@ -127,7 +127,7 @@ def test_what_if_by_setting_and_by_file(sim):
 
 
 def test_the_report_compares_runs_and_keeps_text_as_text(sim, tmp_path):
-    source = sim.file(STUCK.read_text().replace("bob", "<script>x</script>"), "<img src=x>.toml")
+    source = sim.file(STUCK.read_text().replace("genomics", "<script>x</script>"), "<img src=x>.toml")
     sim.run(source, "--set", "limits.user_cpus=", "--report", tmp_path / "out.html")
     page, tags = (tmp_path / "out.html").read_text(), []
     parser = HTMLParser()
