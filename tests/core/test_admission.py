@@ -1,0 +1,81 @@
+import pytest
+
+from hasched.core.admission import Admission, check_config
+from hasched.model.cluster import Facts, Worker
+from hasched.model.errors import Invalid
+from hasched.model.jobs import JobSpec, Needs
+from tests.core.rig import config_of
+
+CONFIG = """
+[queues.normal]
+default = true
+[queues.small]
+max_tasks = 4
+[resources.ib]
+kind = "static"
+[resources.diskio]
+kind = "diskio"
+options = { total = 100 }
+"""
+
+
+def check(**fields):
+    workers = {"w1": Worker("w1", Facts(4, 4096, tags=("ssd",), attributes={"model": "x"}, refuses_root=True))}
+    user = fields.pop("user", "ann")
+    return Admission(config_of(CONFIG), workers, ["heat"]).check(JobSpec(command=("true",), **fields), user)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"requests": ("select[",)}, "column 8"),
+        ({"requests": ("sdd",)}, "did you mean 'ssd'"),
+        ({"requests": ("rusage[matlab=1]",)}, "unknown resource or tag 'matlab'"),
+        ({"requests": ("order[speed]",)}, "unknown resource"),
+        ({"requests": ("rusage[ssd=1]",)}, "cannot be reserved"),
+        ({"requests": ("model>2",)}, "is a string"),
+        ({"requests": ("rusage[diskio.reed=1]",)}, "diskio.read"),
+        ({"requests": ("{ssd} || {ib}", "1*{} + 1*{}")}, "only one"),
+        ({"requests": ("1*{} + 2*{}",), "tasks": 5}, "add up to 3"),
+        ({"requests": ("1*{} + 8*{}",), "queue": "small"}, "at most 4 tasks"),
+        ({"host_policy": "binpak"}, "did you mean 'binpack'"),
+        ({"gpu_policy": "numa,fast"}, "unknown policy key 'fast'"),
+        ({"tasks": 4, "max_tasks": 2}, "above the most"),
+        ({"tasks": 2, "hosts": 3}, "cannot cover 3 hosts"),
+    ],
+)
+def test_what_is_refused(fields, words):
+    with pytest.raises(Invalid, match=words):
+        check(**fields)
+
+
+@pytest.mark.parametrize("text", ["ssd", "ut<0.1", "heat<80", "rusage[tmp=10G]", "rusage[diskio.read=1]"])
+def test_what_might_fit_draws_no_warning(text):
+    assert check(requests=(text,)) is None
+
+
+def test_what_no_known_host_fits_draws_a_warning_that_names_the_clause():
+    assert "select[ib]" in check(requests=("ib",))
+    assert "users" in check(user="root")
+
+
+def test_task_counts_follow_from_the_request():
+    admission = Admission(config_of(""), {})
+    assert admission.tasks(Needs(hosts=2, tasks_per_host=3)) == (6, 6)
+    assert admission.tasks(Needs(tasks=4, max_tasks=9, requests=("1*{} + {}",))) == (4, 9)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('[scheduler]\npicker = "fifo"', "scheduler.picker: unknown picker 'fifo'"),
+        ('[scheduler]\ngpu_policy = "numa,sprad"', "scheduler.gpu_policy: .*'spread'"),
+        ('[queues.a]\nrequest = "span[hosts"', "queues.a.request: .*column"),
+        ('[resources.a]\nkind = "guage"', "resources.a: .*'gauge'"),
+        ('[resources.a]\nkind = "diskio"', "no budget"),
+        ('[resources.a]\nkind = "diskio"\noptions = { total = 1, blocks = { 4 = { read = 1, write = 1 } } }', "unit"),
+    ],
+)
+def test_a_bad_config_is_refused_by_key(text, words):
+    with pytest.raises(Invalid, match=words):
+        check_config(config_of(text))
