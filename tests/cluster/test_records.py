@@ -2,12 +2,15 @@
 
 import csv
 import json
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.cluster import Cluster, wait_until
+from hasched.client.config import load_config
+from hasched.client.transport import Transport
+from tests.support.cluster import HASCHED, Cluster, free_port_run, is_alive, wait_until
 
 
 @pytest.fixture
@@ -111,3 +114,26 @@ def test_restoring_an_old_backup_and_a_lost_quorum(tmp_path):
             assert (fresh["state"], fresh["id"] > later + 10**6) == ("done", True)
             new.run("release", pending)
             assert new.wait_for(pending)["state"] == "done"
+
+
+@pytest.mark.slow
+def test_workers_follow_a_restored_controller_and_drop_what_the_old_cluster_started(tmp_path):
+    port, mark = free_port_run(9), tmp_path / "pid"
+    with Cluster(tmp_path / "old", "--port", port, "--cpus", 1) as old:
+        running = submit(old, "sh", "-c", 'echo $$ > "$0"; exec sleep 600', str(mark))
+        pid = int(wait_until(lambda: mark.exists() and mark.read_text(), "the job to start"))
+        survivor = old.leader()
+        for name in (survivor, *old.followers()):
+            old.kill(name)
+        old.run("restore", old.dir / survivor, "--dir", tmp_path / "new", f"solo=127.0.0.1:{port}")
+        with (
+            subprocess.Popen([*HASCHED, "controller", "--dir", tmp_path / "new" / "solo"], env=old.env) as controller,
+            Transport(load_config(tmp_path / "new" / "client.toml"), patience=90) as new,
+        ):
+            try:
+                (fresh,) = new.json("POST", "/v1/jobs", {"jobs": [{"command": ["true"]}]})["ids"]
+                wait_until(lambda: new.json("GET", f"/v1/jobs/{fresh}")["state"] == "done", "the old worker to run it")
+                lost = new.json("GET", f"/v1/jobs/{running}")
+                assert (is_alive(pid), lost["state"], lost["exit_code"]) == (False, "lost", None)
+            finally:
+                controller.kill()
