@@ -262,8 +262,7 @@ async def test_a_worker_that_returns_while_its_loss_is_in_flight_kills_first(wor
     world.commit_delay, worker.keeper.kill_delay = 0.5, 3
     await until(lambda: world.proposed, 12)
     worker.start()
-    await until(lambda: world.state.workers["w1"].state == "lost")
-    await until(lambda: world.state.workers["w1"].state == "up", 10)
+    await until(world.usable, 10)
     assert (job, 1) not in worker.keeper.running
 
 
