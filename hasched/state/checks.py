@@ -68,7 +68,9 @@ def _job_problems(state: State, job: Job) -> Iterator[str]:
         yield "its id has not been issued"
     if (job.state in ENDED) != (job.ended is not None):
         yield f"it is {job.state}, with the end time {job.ended}"
-    if job.ended is None and not state.work:
+    # An array keeps a dependency that failed, for the day that its cancelled elements are requeued.
+    waiting = bool(job.array.ready or job.array.blocked) if job.array else job.ended is None
+    if waiting and not state.work:
         for dependency in job.waits_for:
             if (target := state.job(dependency.job)) is None or target.ended is not None:
                 yield f"it still waits for job {dependency.job}, which has ended"

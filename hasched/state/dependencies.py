@@ -82,6 +82,9 @@ def tell_waiters(txn: Txn, work: Cascade) -> Cascade | None:
     if link is None:
         return None
     target_id, job = link[0], txn.state.jobs[link[1]]
+    if txn.state.job(target_id) is None:
+        # An array that lives on in other elements still names the dependency that cancelled the rest.
+        return Cascade(target_id, work.last, job.id)
     left, never = unmet(txn.state, tuple(each for each in job.waits_for if each.job == target_id), {})
     if never:
         lifecycle.cancel_waiting(txn, job, never)

@@ -143,6 +143,10 @@ def own_record(txn: Txn, id_: int) -> Job:
     save_array(txn, parent, array)
     job = replace(job, spec=txn.state.pool.share(job.spec))
     txn.put_job(job)
+    # The news of what it waits for may be on its way to its array, which no longer speaks for it.
+    for dependency in job.waits_for if job.ended is None else ():
+        if (target := txn.state.job(dependency.job)) and has_started(target):
+            txn.add_work(Cascade(target.id, target.id, told=id_ - 1))
     return job
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hasched.model import commands as c
-from hasched.model.jobs import Dependency
+from hasched.model.jobs import Dependency, Exit
 from hasched.state import dependencies, validate_state
 from tests.state.harness import Machine, on, spec, submission
 
@@ -141,3 +141,21 @@ def test_a_requeued_job_waits_again_for_what_it_never_got(m):
     assert verdict(m[2]) == "waits"
     m.ok(c.Update(2, {"after": []}), "ann")
     assert verdict(m[2]) == "met"
+
+
+def test_an_element_that_gets_a_record_just_as_its_dependency_ends_is_still_told(m):
+    m.start(m.submit(array="1-2") + 1)
+    element = m.submit(array="1-2", after=(Dependency(1, each=True),)) + 1
+    report = c.Report("j-w1", (Exit(2, 1, "w1", "exited", 0),))
+    m.apply(c.Call(report), c.Call(c.Control("hold", c.Selector((element,)))))
+    assert (m[element].state, verdict(m[element])) == ("held", "met")
+
+
+def test_an_array_that_outlives_its_failed_dependency_holds_up_no_other_waiter(m, monkeypatch):
+    monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 0)
+    m.submit(array="1-2")
+    array, plain = m.submit(array="1-2", after=(Dependency(2),)), m.submit(after=(Dependency(3, "ended"),))
+    m.ok(c.Update(array + 1, {"after": []}))
+    m.run(2, 1)
+    m.control("cancel", 1)
+    assert (verdict(m[array + 1]), verdict(m[array + 2]), verdict(m[plain])) == ("met", "never", "met")
