@@ -1,0 +1,304 @@
+"""Each rule of the checker, with the nearest run that it must let pass."""
+
+import pytest
+
+from hasched_soak.checks import MOST_PER_RULE, check
+from hasched_soak.evidence import Demands, Digest, Plan, Reply
+from tests.soak.tales import Tale
+
+
+@pytest.fixture
+def tale():
+    return Tale()
+
+
+def only(rule, when=True):
+    return {rule} if when else set()
+
+
+def test_a_sound_run_passes(tale):
+    job = tale.job(1, 2)
+    tale.read(job, 1.5)
+    tale.read(job, 3, "done")
+    assert tale.broken() == set()
+
+
+def test_an_acknowledged_submit_must_be_listed(tale):
+    tale.submit()
+    assert tale.broken() == {"P1 lost_submit"}
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("outcome", ["unknown", "refused"])
+def test_an_unknown_submit_may_exist_and_a_refused_one_may_not(tale, outcome, listed):
+    tale.plans[1] = plan = Plan(name="j1", runnable=False)
+    tale.call("submit", 0, Reply(outcome, 503), plans=(plan,))
+    if listed:
+        tale.listed(1, "held", None, ())
+    assert tale.broken() == only("P2 refused_applied", listed and outcome == "refused")
+
+
+def test_a_batch_is_all_or_nothing(tale):
+    tale.plans[1] = Plan(name="a", runnable=False)
+    tale.call("submit", 0, Reply("unknown"), plans=(tale.plans[1], Plan(name="b")))
+    tale.listed(1, "held", None, ())
+    assert tale.broken() == {"P2 partial_submit"}
+
+
+@pytest.mark.parametrize("kept", [4, 5, 6])
+def test_the_last_acknowledged_write_is_kept(tale, kept):
+    job = tale.submit(hold=True, runnable=False)
+    tale.call("write", 1, job=job, value=5)
+    tale.call("write", 2, Reply("unknown"), job=job, value=6)
+    tale.listed(job, "held", None, (), priority=kept)
+    assert tale.broken() == only("P1 lost_update", kept < 5)
+
+
+@pytest.mark.parametrize("acted", [False, True])
+def test_a_cancel_that_took_hold_is_kept(tale, acted):
+    job = tale.job(1, 5)
+    tale.call("cancel", 2, Reply("acknowledged", 200, (job,) * acted), job=job)
+    assert tale.broken() == only("P1 lost_cancel", acted)
+
+
+def test_an_acknowledged_config_is_kept(tale):
+    tale.call("configure", 1, Reply("acknowledged", 200, version=3), value=9)
+    tale.evidence.config_version = 2
+    assert tale.broken() == {"P1 lost_config"}
+
+
+def test_one_key_makes_one_job(tale):
+    job = tale.job(1, 2)
+    tale.plans[7] = tale.plans[job]
+    tale.ran(7, 3, 4)
+    tale.listed(7)
+    assert tale.broken() == {"P2 duplicate_job"}
+
+
+def test_an_id_is_issued_once(tale):
+    job = tale.job(1, 2)
+    tale.call("submit", 5, Reply("acknowledged", 200, (job,)), plans=(Plan(name="other"),))
+    assert tale.broken() == {"P2 id_reused", "P1 lost_submit"}
+
+
+@pytest.mark.parametrize("host", ["w1", "w2"])
+def test_an_attempt_starts_once(tale, host):
+    tale.ran(tale.job(1, 2), 3, 4, host=host)
+    assert "P3 started_twice" in tale.broken()
+
+
+def test_every_attempt_that_ran_is_on_record(tale):
+    tale.ran(tale.job(1, 2), 3, 4, attempt=2)
+    assert tale.broken() == {"P3 unknown_attempt"}
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_held_job_waits_for_its_release(tale, released):
+    job = tale.job(3, 4, hold=True)
+    if released:
+        tale.call("release", 2, job=job)
+    assert tale.broken() == only("P3 ran_while_held", not released)
+
+
+@pytest.mark.parametrize("start", [4, 6])
+def test_a_job_waits_for_its_dependency(tale, start):
+    tale.job(start, 7, after=tale.job(1, 5))
+    assert tale.broken() == only("P3 ran_too_early", start < 5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "requeued", "stop_reason", "allowed"),
+    [
+        ({}, 0, False, "", False),
+        ({}, 0, True, "", True),
+        ({}, 1, False, "", False),
+        ({"retries": 1}, 1, False, "", True),
+        ({"retries": 1}, 0, False, "", False),
+        ({"on_lost": "requeue"}, 0, False, "", False),
+        ({"queue": "spare"}, None, False, "preempted by job 1", True),
+        ({"queue": "normal"}, None, False, "preempted by job 1", False),
+    ],
+)
+def test_a_further_attempt_needs_a_cause(tale, fields, code, requeued, stop_reason, allowed):
+    tale.job(2, 3, queue="urgent")
+    job = tale.submit(**fields)
+    tale.ran(job, 1, 2, code)
+    tale.ran(job, 4, 5, attempt=2)
+    if requeued:
+        tale.call("requeue", 3, job=job)
+    tale.listed(job, outcomes=["w1:exited"] * 2, stop_reason=stop_reason)
+    assert tale.broken() == only("P3 needless_attempt", not allowed)
+
+
+@pytest.mark.parametrize(
+    ("on_lost", "old_lives_until", "keeper_runs", "broken"),
+    [
+        ("requeue", 30, True, set()),
+        ("fence", 15, True, set()),
+        ("fence", 30, True, {"P3 fence_overlap"}),
+        ("fence", 30, False, set()),
+        ("fail", 15, True, {"P3 needless_attempt"}),
+    ],
+)
+def test_what_follows_a_loss(tale, on_lost, old_lives_until, keeper_runs, broken):
+    job = tale.submit(on_lost=on_lost)
+    tale.fault(5, 30, cuts=("w1",), unfences=() if keeper_runs else ("w1",))
+    tale.ran(job, 1, old_lives_until, None)
+    tale.ran(job, 22, 40, attempt=2, host="w2")
+    tale.listed(job, outcomes=["w1:lost", "w2:exited"])
+    assert tale.broken() == broken
+
+
+@pytest.mark.parametrize(
+    ("faults", "excused"),
+    [
+        ([], False),
+        ([(22, 60, {"control": True})], False),
+        ([(22, 24, {"cuts": ("w1",)})], False),
+        ([(22, 26, {"cuts": ("w1",)}), (28, 33, {"cuts": ("w1",)})], True),
+        ([(22, 60, {"cuts": ("w2",)})], False),
+        ([(22, 23, {"destroys": ("w1",)})], True),
+        ([(2, 3, {"destroys": ("w1",)})], False),
+        ([(70, 71, {"destroys": ("w1",)})], False),
+        ([(21, 72, {"control": True}), (70, 71, {"destroys": ("w1",)})], True),
+    ],
+)
+def test_a_loss_needs_a_fault_that_can_cause_it(tale, faults, excused):
+    job = tale.submit()
+    tale.ran(job, 20, 22, None)
+    tale.listed(job, "lost", None, ["w1:lost"])
+    for start, end, harm in faults:
+        tale.fault(start, end, **harm)
+    assert tale.broken() == only("P4 needless_loss", not excused)
+
+
+@pytest.mark.parametrize(
+    ("written", "state", "exit_code", "true"),
+    [
+        (7, "failed", 7, True),
+        (7, "failed", 1, False),
+        (7, "done", 0, False),
+        (0, "failed", 0, False),
+        (None, "done", 0, False),
+        (None, "failed", 137, False),
+        (None, "cancelled", 143, False),
+        (None, "timeout", 143, False),
+    ],
+)
+def test_the_outcome_is_what_the_job_wrote(tale, written, state, exit_code, true):
+    job = tale.submit(time_limit=600.0)
+    tale.ran(job, 1, 2, written)
+    tale.listed(job, state, exit_code)
+    assert tale.broken() == only("P4 wrong_outcome", not true)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "other_host", "rule"),
+    [
+        ({"cpus": 5}, "w1", "host_overused"),
+        ({"gpus": 1, "cards": (2,)}, "w1", "gpu_overused"),
+        ({"gpus": 1, "cards": (2,), "gpu_percent": 70}, "w1", "gpu_overused"),
+        ({"licences": 2}, "w2", "shared_overused"),
+        ({"cpus": 6, "user": "capped"}, "w2", "limit_exceeded"),
+    ],
+)
+def test_capacity(tale, fields, other_host, rule, overlap):
+    tale.job(1, 5, **fields)
+    tale.job(4.99 if overlap else 5, 9, other_host, **fields)
+    assert tale.broken() == only(f"P5 {rule}", overlap)
+
+
+def test_shares_of_a_card_may_add_up_to_the_whole(tale):
+    for percent in (30, 70):
+        tale.job(1, 5, cards=(0,), gpus=1, gpu_percent=percent)
+    assert tale.broken() == set()
+
+
+def test_a_job_gets_the_cards_that_it_asked_for(tale):
+    tale.job(1, 2, cards=(1,), gpus=2)
+    assert tale.broken() == {"P5 wrong_gpus"}
+
+
+@pytest.mark.parametrize("throttle", [1, 2])
+def test_an_array_keeps_to_its_throttle(tale, throttle):
+    array = tale.submit(array=2, throttle=throttle)
+    tale.listed(array, outcomes=(), is_array=True)
+    for index in (1, 2):
+        id_, place = tale.element(array, index)
+        tale.ran(id_, index, 5, index=index)
+        tale.listed(id_, **place)
+    assert tale.broken() == only("P5 throttle_exceeded", throttle == 1)
+
+
+@pytest.mark.parametrize(("host", "broken"), [("w2", set()), ("w1", {"P5 host_overused"})])
+def test_a_lost_attempt_counts_on_its_host_but_not_against_shared_resources(tale, host, broken):
+    lost = tale.submit(cpus=5, licences=3)
+    tale.fault(2, 20, cuts=("w1",))
+    tale.ran(lost, 1, 30, None)
+    tale.listed(lost, "lost", None, ["w1:lost"])
+    tale.job(25, 35, host, cpus=5, licences=3)
+    assert tale.broken() == broken
+
+
+@pytest.mark.parametrize(("submitted", "broken"), [(1.5, set()), (3, {"P5 limit_exceeded"})])
+def test_a_lowered_limit_binds_only_what_came_later(tale, submitted, broken):
+    tale.call("configure", 2, value=8)
+    for host in ("w1", "w2"):
+        tale.job(5, 9, host, at=submitted, cpus=5, user="capped")
+    assert tale.broken() == broken
+
+
+def test_no_process_outlives_the_end_of_its_job(tale):
+    tale.read(tale.job(1, 5), 3, "done")
+    assert tale.broken() == {"P5 orphan"}
+
+
+def test_replicas_are_compared_at_one_index(tale):
+    tale.evidence.digests += [Digest("c1", 3, "a"), Digest("c2", 4, "b")]
+    assert tale.broken() == set()
+    tale.evidence.digests.append(Digest("c3", 4, "c"))
+    assert tale.broken() == {"P6 replicas_differ"}
+    tale.evidence.digests = [Digest("c1", 3, "a"), Digest("c2", 3, "a")]
+    assert tale.broken() == {"P6 never_compared"}
+
+
+@pytest.mark.parametrize(("at", "stale"), [(5.05, False), (5.2, True)])
+def test_a_read_may_miss_only_a_write_that_it_overlaps(tale, at, stale):
+    job = tale.submit(hold=True, runnable=False)
+    tale.call("write", 5, job=job, value=2)
+    tale.read(job, at, "held", 0, priority=1)
+    tale.listed(job, "held", None, (), priority=2)
+    assert tale.broken() == only("P7 stale_read", stale)
+
+
+@pytest.mark.parametrize(("state", "attempt"), [(None, 0), ("pending", 0), ("running", 1)])
+def test_reads_never_go_back(tale, state, attempt):
+    job = tale.job(1, 2)
+    tale.read(job, 3, "done")
+    tale.read(job, 4, state, attempt)
+    assert tale.broken() == {"P7 stale_read"}
+
+
+def test_every_runnable_job_ends(tale):
+    tale.listed(tale.submit(runnable=False), "pending", None, ())
+    assert tale.broken() == set()
+    tale.listed(tale.submit(), "pending", None, ())
+    assert tale.broken() == {"P8 stalled"}
+
+
+def test_too_little_is_no_pass(tale):
+    tale.job(1, 2)
+    tale.evidence.demands = Demands(faults=1, jobs=2)
+    assert tale.broken() == {"run too_few_faults", "run too_little_load"}
+
+
+def test_an_internal_error_fails_the_run(tale):
+    tale.call("read", 1, Reply("unknown", 500), job=1)
+    assert tale.broken() == {"run bad_answer"}
+
+
+def test_violations_of_one_kind_are_bounded(tale):
+    for _ in range(MOST_PER_RULE + 5):
+        tale.submit()
+    assert len(check(tale.evidence)) == MOST_PER_RULE

@@ -1,0 +1,76 @@
+import json
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+from hasched_soak.command import publish
+from hasched_soak.evidence import Leadership, Reply, Violation
+from hasched_soak.report import Case, Report, judge, to_junit
+from hasched_soak.timeline import to_html
+from tests.soak.tales import Tale
+
+NASTY = '<script>alert("x")</script> \x1b[31m & \x00'
+
+
+def report_of(*cases):
+    return Report(suite="chaos", seed=7, seconds=1, cases=list(cases))
+
+
+def sound_case():
+    tale = Tale()
+    job = tale.job(1, 2)
+    tale.fault(10, 12, "kill", control=True)
+    tale.evidence.leaders = [Leadership(0, "c1", 1), Leadership(10, None), Leadership(13, "c2", 2)]
+    tale.call("cancel", 10.5, Reply("unknown"), key="k", job=job)
+    tale.call("cancel", 12.9, key="k", job=job)
+    return judge("sound", tale.evidence, 1, "again")
+
+
+def failed_case():
+    tale = Tale()
+    tale.fault(1, 2, NASTY)
+    tale.evidence.findings.append(Violation("P4", "scenario", NASTY, 5))
+    return judge("failed", tale.evidence, 1, "hasched soak chaos --seed 7")
+
+
+def test_a_gap_runs_from_the_first_failed_write_to_the_next_good_one():
+    case = sound_case()
+    assert case.timeline.gaps == [(10.5, 13.0)]
+    assert (case.figures["longest_gap"], case.figures["leader_changes"], case.violations) == (2.5, 1, [])
+
+
+def test_a_failure_prints_how_to_repeat_it_and_exits_with_1(tmp_path, capsys):
+    assert publish(report_of(sound_case(), failed_case()), tmp_path, json=False) == 1
+    printed = capsys.readouterr().out
+    assert "repeat with: hasched soak chaos --seed 7" in printed
+    assert "\x1b" not in printed
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert (saved["passed"], saved["figures"]["faults"]) == (False, 2)
+
+
+def test_a_pass_exits_with_0_and_json_is_all_that_is_printed(tmp_path, capsys):
+    assert publish(report_of(sound_case()), tmp_path, json=True) == 0
+    assert json.loads(capsys.readouterr().out)["passed"] is True
+
+
+def test_a_run_of_nothing_does_not_pass():
+    assert not report_of().passed
+    assert not report_of(Case(name="left", seconds=0, skipped=True)).passed
+
+
+def test_junit_is_well_formed_whatever_a_detail_holds():
+    suite = ElementTree.fromstring(to_junit(report_of(sound_case(), failed_case()))).find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    assert [case.find("failure") is not None for case in suite] == [False, True]
+
+
+def test_the_page_runs_and_loads_nothing():
+    tags = []
+
+    class Tags(HTMLParser):
+        def handle_starttag(self, tag, attrs):
+            tags.append(tag)
+            assert not {"src", "href"} & dict(attrs).keys()
+
+    Tags().feed(to_html(report_of(sound_case(), failed_case())))
+    assert "script" not in tags
+    assert tags.count("svg") == 2

@@ -1,0 +1,133 @@
+"""The suites of real processes. Those that start a cluster are marked `soak`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from hasched.cli.main import main
+from hasched_soak import chaos
+from hasched_soak.evidence import Plan
+from hasched_soak.real.jobs import Jobs
+from tests.support.cluster import wait_until
+
+SOAK = [sys.executable, "-m", "hasched", "soak"]
+
+
+def soak(folder, *words):
+    """The exit code and the report."""
+    done = subprocess.run([*SOAK, *words, "--out", str(folder), "--json"], capture_output=True, text=True)
+    assert done.stdout, done.stderr
+    assert not processes_in(folder)
+    return done.returncode, json.loads(done.stdout)
+
+
+def violations(report):
+    return [each for case in report["cases"] for each in case["violations"]]
+
+
+def processes_in(folder):
+    return [each for each in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(each.info["cmdline"] or ())]
+
+
+def test_the_list_has_every_role_and_can_be_narrowed(capsys):
+    assert main(["soak", "sequential", "--list", "--json", "--only", "*-kill,million-array"]) == 0
+    roles = ("leader", "follower", "scheduler", "agent", "keeper", "everything")
+    names = [each["name"] for each in json.loads(capsys.readouterr().out)]
+    assert names == [*(f"{role}-kill" for role in roles), "million-array"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["sequential", "--only", "leader-kil"], "did you mean 'leader-kill'?"),
+        (["chaos", "--duration", "1s"], "--duration must be from 20s"),
+        (["chaos", "--plant", "nothing"], "ignore-keys"),
+        (["chaoss"], "did you mean 'chaos'?"),
+    ],
+)
+def test_bad_options_name_the_mend(words, said, capsys):
+    assert main(["soak", *words]) == 2
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seconds", [20, 60, 1800])
+def test_every_seed_has_its_own_schedule_with_enough_faults(seconds):
+    schedules = [chaos.schedule(seed, seconds) for seed in range(50)]
+    assert schedules[3] == chaos.schedule(3, seconds)
+    assert len(set(map(tuple, schedules))) == 50
+    assert min(map(len, schedules)) >= chaos.demands(seconds).faults >= seconds // 6
+
+
+@pytest.mark.parametrize(("attempt", "code"), [(1, 1), (2, 9)])
+def test_the_job_script_writes_its_marks(tmp_path, attempt, code):
+    jobs, plan = Jobs(tmp_path / "it's a folder"), Plan(name="j", seconds=0.2, code=9, fails=1)
+    env = {"HASCHED_JOB_ID": "5", "HASCHED_ATTEMPT": str(attempt), "HASCHED_HOST": "w2", "CUDA_VISIBLE_DEVICES": "1,3"}
+    began = jobs.now()
+    assert subprocess.run(jobs.command(plan), env=env | {"PATH": os.environ["PATH"]}).returncode == code
+    start, alive, end = jobs.new_marks()
+    assert [each.kind for each in (start, alive, end)] == ["start", "alive", "end"]
+    assert (end.job, end.attempt, end.host, end.gpus, end.code) == (5, attempt, "w2", (1, 3), plan.exit_code(attempt))
+    assert began - 0.02 <= start.time <= end.time - 0.18 <= jobs.now()
+    assert jobs.new_marks() == []
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_a_short_sequence(tmp_path):
+    only = "leader-kill,follower-wipe,scheduler-kill,agent-kill,keeper-kill,leader-dies-before-reply,leader-disk-fills"
+    code, report = soak(tmp_path, "sequential", "--seed", "1", "--only", only)
+    assert (code, violations(report)) == (0, [])
+    assert len(report["cases"]) == 8
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["junit.xml", "report.json", "timeline.html"]
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_short_chaos(tmp_path):
+    code, report = soak(tmp_path, "chaos", "--seed", "1", "--duration", "60s")
+    assert (code, violations(report)) == (0, [])
+    assert report["figures"]["faults"] >= 10
+    assert report["figures"]["decisions_replayed"] > 0
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("bug", "scenario", "promise"),
+    [
+        ("ignore-keys", "leader-dies-before-reply", "P2"),
+        ("restart-means-reboot", "agent-kill", "P4"),
+        ("read-locally", "follower-partition", "P7"),
+        ("unrecorded-chance", "follower-skew", "P9"),
+    ],
+)
+def test_a_planted_bug_is_caught(tmp_path, bug, scenario, promise):
+    code, report = soak(tmp_path, "sequential", "--seed", "1", "--only", scenario, "--plant", bug)
+    assert code == 1
+    # By the checker, not by an assertion of the scenario.
+    assert promise in {each["promise"] for each in violations(report) if each["rule"] != "scenario"}
+    assert f"--only {scenario} --plant {bug}" in report["cases"][0]["repeat"]
+    assert list(tmp_path.glob("run-*/cluster1/logs/c1.log"))
+
+
+@pytest.mark.soak
+def test_ctrl_c_leaves_no_process(tmp_path):
+    def notes():
+        return tmp_path.glob("*/logs/harness.log")
+
+    with subprocess.Popen([*SOAK, "chaos", "--seed", "1", "--duration", "10m", "--out", str(tmp_path)]) as run:
+        try:
+            wait_until(
+                lambda: any("begin pause" in log.read_text() for log in tmp_path.glob("*/logs/harness.log")), 120
+            )
+            family = psutil.Process(run.pid).children(recursive=True)
+        finally:
+            run.send_signal(signal.SIGINT)
+    assert run.returncode == 130
+    assert len(family) >= 12
+    assert [each for each in family if each.is_running()] + processes_in(tmp_path) == []
