@@ -70,6 +70,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "cert": ("cli.deploy:cert", "show or renew certificates"),
         "controller": ("controller.daemon:main", "run a controller"),
         "worker": ("cli.worker:main", "run a worker"),
+        "compat": ("compat.install:main", "install the Slurm and LSF commands"),
         "completion": ("cli.completion:main", "print the completion script for bash, zsh or fish"),
     },
 }

@@ -1,0 +1,52 @@
+"""Slurm's and LSF's commands, as translators onto the client.
+
+The programs that `hasched compat install` writes call `main` with their name, so it must keep working as it is. Each
+command's module is imported only when it is called, and reads its options by a table.
+"""
+
+import os
+import sys
+
+from hasched.cli.main import guarded
+from hasched.client.errors import ClientError
+from hasched.compat.commands.line import Finished, Usage, complain
+from hasched.model.errors import Invalid
+
+COMMANDS = {
+    "sbatch": ("submitting", 255, 1),
+    "salloc": ("submitting", 255, 1),
+    "srun": ("srun", 255, 1),
+    "squeue": ("squeue", 1, 1),
+    "sacct": ("sacct", 1, 1),
+    "sacctmgr": ("sacct", 1, 1),
+    "sshare": ("sacct", 1, 1),
+    "sinfo": ("sinfo", 1, 1),
+    "scancel": ("scancel", 1, 1),
+    "scontrol": ("scontrol", 1, 1),
+    "bsub": ("lsf", 255, 255),
+    "bjobs": ("lsf", 255, 255),
+    "bkill": ("lsf", 255, 255),
+}
+"""The module that has a function of that name, and the exit codes for a wrong option and for any other failure."""
+
+
+def main(name: str) -> None:
+    from hasched.compat.commands import line
+
+    line.installed_in = os.path.dirname(os.path.abspath(sys.argv[0]))
+    sys.exit(run(name, sys.argv[1:]))
+
+
+def run(name: str, argv: list[str]) -> int:
+    module, usage_code, failure_code = COMMANDS[name]
+
+    def command(words: list[str]) -> int:
+        try:
+            return int(getattr(__import__(f"{__name__}.{module}", fromlist=[name]), name)(words))
+        except Finished:
+            return 0
+        except (Invalid, ClientError) as error:
+            complain(name, str(error))
+            return usage_code if isinstance(error, Usage) else failure_code
+
+    return guarded(f"{name}: error", command, argv)

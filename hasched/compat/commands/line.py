@@ -1,0 +1,150 @@
+"""What the commands share: reading a command line, `--help`, remarks, and the way to the cluster."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from hasched.client.transport import Transport
+from hasched.compat.options import WORKS, Dialect, Layer, Option, fixed, job_ref
+from hasched.model.errors import Invalid
+from hasched.model.text import printable, to_wire
+from hasched.version import __version__
+
+SLURM_VERSION = "22.05.0"
+"""The release whose formats are followed. Tools choose their options by it."""
+PATIENCE = 60.0
+"""Workflow tools give up on a failed call, so these commands wait for a leader longer than a person would."""
+MAX_NAMED = 100_000
+
+installed_in = ""
+"""The folder of the running command, if it is an installed one."""
+
+ONE_CLUSTER = Option("-M --clusters --cluster NAMES", "accepted: there is one cluster")
+_ABOUT = {
+    "slurm": [
+        Option("-h --help --usage", "shows this help", fixed(help=True)),
+        Option("-V --version", "shows the version", fixed(version=True)),
+    ],
+    "lsf": [
+        Option("-h -help --help", "shows this help", fixed(help=True)),
+        Option("-V", "shows the version", fixed(version=True)),
+    ],
+}
+
+
+class Usage(Invalid):
+    """A mistake in the options."""
+
+
+class Finished(Exception):
+    """The help or the version was asked for, and has been printed."""
+
+
+class Line:
+    """One command's options. With `mixed`, they may also follow its other words."""
+
+    def __init__(
+        self, usage: str, example: str, options: Iterable[Option], *, flavor: str = "slurm", mixed: bool = False
+    ) -> None:
+        self.name = usage.split()[0]
+        self.dialect = Dialect("", flavor, [*_ABOUT[flavor], *options], getopt=flavor == "slurm")
+        self._usage, self._example, self._mixed = usage, example, mixed
+
+    def read(self, argv: Sequence[str]) -> tuple[Layer, list[str]]:
+        layer, words = Layer(), list[str]()
+        try:
+            rest = self.dialect.scan(argv, layer)
+            while self._mixed and rest and not layer.separated:
+                words.append(rest[0])
+                rest = self.dialect.scan(rest[1:], layer)
+        except Invalid as error:
+            raise Usage(f"{error} (see '{self.name} --help')") from None
+        if layer.settings.get("help"):
+            print(self._help())
+        elif layer.settings.get("version"):
+            print(f"slurm {SLURM_VERSION}" if self.dialect.flavor == "slurm" else f"hasched {__version__}")
+        else:
+            return layer, words + rest
+        raise Finished
+
+    def read_alone(self, argv: Sequence[str]) -> Layer:
+        """For a command that takes nothing but options."""
+        layer, words = self.read(argv)
+        if words:
+            raise Usage(f"{words[0]!r} is not an option (see '{self.name} --help')")
+        return layer
+
+    def from_environment(self, variables: Mapping[str, str]) -> Layer:
+        """`variables` maps a variable's name to the option that it stands for."""
+        layer = Layer()
+        flags = {name for option in self.dialect.options if not option.needs_value for name in option.names}
+        for variable, name in variables.items():
+            value = os.environ.get(variable, "")
+            if not value or (name in flags and value.lower() in ("0", "no")):
+                continue
+            try:
+                self.dialect.scan([name if name in flags else f"{name}={value}"], layer)
+            except Invalid as error:
+                raise Usage(f"${variable}: {error}") from None
+        return layer
+
+    def _help(self) -> str:
+        lines, taken = list[str](), set[str]()
+        for option in reversed(self.dialect.options):
+            names = [name for name in option.names if name not in taken]
+            taken.update(names)
+            if names and option.treatment == WORKS:
+                lines.append(f"  {', '.join(names) + ' ' + option.value:<36} {option.note}".replace("`", ""))
+        intro = f"usage: {self._usage}\n\nThis is hasched's {self.name}.\n"
+        return "\n".join([intro, *reversed(lines), "", "example:", f"  {self._example}"])
+
+
+def listed(usage: str, note: str, key: str, parse: Callable[[str], Sequence[object]] | None = None) -> Option:
+    """An option whose value is a comma-separated list, and which may be repeated."""
+    return Option(usage, note, lambda text: {key: list((parse or names)(text))}, adds=True)
+
+
+def names(text: str) -> list[str]:
+    return [to_wire(word.strip()) for word in text.split(",") if word.strip()]
+
+
+def job_refs(text: str) -> list[int | str]:
+    """From `4`, `4_1`, `4_*` and `4_[1-3,7]`, apart by commas or spaces. LSF's `4[1-3]` reads alike."""
+    refs: list[int | str] = []
+    for word in re.findall(r"(?:\[[^\]]*\]|[^\s,])+", text):
+        if found := re.fullmatch(r"([0-9]+)_?(\[.*\])", word):
+            from hasched.model.arrays import parse_array
+
+            indexes = parse_array(found[2])
+            if len(refs) + indexes.size > MAX_NAMED:
+                raise Invalid(f"{word} names more than {MAX_NAMED:,} elements; name the whole array, {found[1]}")
+            refs += (job_ref(f"{found[1]}_{index}") for index in indexes.values())
+        else:
+            refs.append(job_ref(word.removesuffix("_*")))
+    return refs
+
+
+def connect() -> Transport:
+    return Transport(patience=PATIENCE)
+
+
+def own_name(transport: Transport) -> str:
+    """As the cluster knows the caller, whose token may be in another name than the login."""
+    return str(transport.json("GET", "/v1/whoami")["user"])
+
+
+def say(program: str, message: str) -> None:
+    print(f"{program}: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def complain(program: str, message: str) -> None:
+    for line in message.split("\n"):
+        say(program, f"error: {line}")
+
+
+def warn(program: str, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(program, f"warning: {warning}")

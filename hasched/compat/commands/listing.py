@@ -1,0 +1,107 @@
+"""Jobs as the status commands list them: an array's elements one by one, and those that wait folded into one row.
+
+Tools take a job that is missing from a listing as finished. So jobs are fetched in one pass in order of id, which sees
+each whatever state it moves to meanwhile, and nothing is printed until all have been fetched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
+
+from hasched.client.jobs import ENDED, STATES, WAITING, Json, by_id, paged
+from hasched.client.submission import job_path
+from hasched.client.transport import Transport
+
+_FETCHED_WAITING = 2000
+"""Of an array with more waiting elements, only the first is fetched, and stands for all from there on."""
+
+
+class Job:
+    """A row of a listing. What only the whole job tells is fetched when a column asks for it."""
+
+    def __init__(self, transport: Transport, row: Json, array: Json | None = None) -> None:
+        self._transport = transport
+        self.row = row
+        self.array = array
+        """For an element that was listed with its array: that array's `indexes`, `throttle` and `counts`."""
+        self.folded = ""
+        """The indexes that this row stands for, if they are several."""
+        self.batch = False
+        """It stands for the job's script, which Slurm counts as a step."""
+
+    @cached_property
+    def detail(self) -> Json:
+        answer: Json = self._transport.json("GET", job_path(self.row["id"]))
+        return answer
+
+    @cached_property
+    def start(self) -> float | None:
+        """When it started, or when the scheduler expects it to."""
+        if self.row["state"] == "pending":
+            expected: float | None = self._transport.json("GET", job_path(self.row["id"], "/why"))["estimated_start"]
+            return expected
+        return float(self.row["started"]) if self.row["started"] else None
+
+    @property
+    def hosts(self) -> list[str]:
+        return [share["host"] for share in self.row["allocation"]]
+
+
+def fetch(transport: Transport, query: Json, ids: Sequence[int | str] | None = None, *, fold: bool = True) -> list[Job]:
+    """`query` is that of `GET /v1/jobs`. With `ids`, only those jobs; an empty list names none."""
+    wanted = [state for state in STATES if state in query.get("state", STATES)]
+    # An array is not listed under the states in which its elements ended, so these are sorted out here.
+    outer = query | {"state": None if set(wanted) & set(ENDED) else wanted}
+    rows = paged(transport, "/v1/jobs", outer) if ids is None else by_id(transport, "/v1/jobs", outer, ids)
+    found = {row["id"]: row for row in rows} if wanted else {}
+    arrays = {id_: row["array"] for id_, row in found.items() if row["array"]}
+    jobs = [Job(transport, row) for row in found.values() if not row["array"] and row["parent"] not in arrays]
+    long = {id_ for id_, array in arrays.items() if fold and _is_long(array)}
+    inner = query | {"expand": True, "state": wanted}
+    short = [id_ for id_ in arrays if id_ not in long]
+    elements = [Job(transport, row, arrays[row["parent"]]) for row in by_id(transport, "/v1/jobs", inner, short)]
+    jobs += _folded(elements) if fold else elements
+    for id_ in long:
+        jobs += _of_long_array(transport, inner, id_, arrays[id_])
+    return sorted((job for job in jobs if job.row["state"] in wanted), key=lambda job: job.row["id"])
+
+
+def _is_long(array: Json) -> bool:
+    counts = array["counts"]
+    return max(counts["pending"], counts["held"]) > _FETCHED_WAITING and not counts["cancelled"]
+
+
+def _of_long_array(transport: Transport, query: Json, id_: int, array: Json) -> list[Job]:
+    from hasched.model.arrays import parse_array
+
+    def elements(states: Iterable[str], limit: int | None = None) -> list[Job]:
+        chosen = [state for state in states if state in query["state"]]
+        rows = paged(transport, "/v1/jobs", query | {"ids": [id_], "state": chosen}, limit) if chosen else ()
+        return [Job(transport, row, array) for row in rows]
+
+    bulk = max(WAITING, key=lambda state: array["counts"][state])
+    first, others = elements([bulk], 1), elements(state for state in STATES if state != bulk)
+    listed = {job.row["index"] for job in others}
+    for job in first:
+        rest = [each for each in parse_array(array["indexes"]).values() if each >= job.row["index"]]
+        job.folded = _ranges([each for each in rest if each not in listed])
+    return first + others
+
+
+def _folded(elements: list[Job]) -> Iterator[Job]:
+    alike: dict[tuple[int, str], list[Job]] = {}
+    for job in elements:
+        if job.row["state"] in WAITING and not job.row["attempt"]:
+            alike.setdefault((job.row["parent"], job.row["state"]), []).append(job)
+        else:
+            yield job
+    for first, *rest in alike.values():
+        first.folded = _ranges([job.row["index"] for job in (first, *rest)]) if rest else ""
+        yield first
+
+
+def _ranges(indexes: Sequence[int]) -> str:
+    runs = ([index for _, index in run] for _, run in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,73 @@
+"""`scancel`: ends or signals jobs. As in Slurm, a job that has ended or does not exist is no error."""
+
+import itertools
+from collections.abc import Sequence
+
+from hasched.client.jobs import LIVE, WAITING, Json, by_id, control
+from hasched.client.transport import Transport
+from hasched.compat.commands import words
+from hasched.compat.commands.line import ONE_CLUSTER, Line, Usage, complain, connect, job_refs, listed, own_name
+from hasched.compat.options import Option, field, fixed, refused
+from hasched.model.units import parse_signal
+
+OPTIONS = [
+    listed("-u --user NAMES", "jobs of these users", "user", words.users),
+    Option("--me", "your own jobs", fixed(me=True)),
+    listed("-n --name --jobname NAMES", "jobs of these names", "name"),
+    listed("-p --partition NAMES", "jobs in these queues", "queue"),
+    listed("-t --state STATES", "jobs in these states", "states", words.parse_states),
+    Option("-s --signal SIGNAL", "sends it to the job's steps, and does not cancel", field("signal", parse_signal)),
+    Option("-b --batch", "the signal goes to the script alone", fixed(to="main")),
+    Option("-f --full", "the signal goes to every process", fixed(to="all")),
+    Option("-Q --quiet -v --verbose --ctld", "accepted"),
+    ONE_CLUSTER,
+    *refused(
+        "pick the jobs with squeue", "-A --account NAME", "-w --nodelist HOSTS", "-q --qos NAME", "-i --interactive"
+    ),
+]
+_LINE = Line("scancel [OPTIONS] [ID...]", "scancel 42 43_[1-5]", OPTIONS, mixed=True)
+_CONDITIONS = ("user", "name", "queue")
+
+
+def scancel(argv: list[str]) -> int:
+    layer, given = _LINE.read(argv)
+    settings = layer.settings
+    if any("." in word for word in given):
+        raise Usage("a step cannot be named; signal the srun that runs it, or the whole job")
+    ids = job_refs(" ".join(given)) if given else None
+    if not (ids or any(settings.get(key) for key in (*_CONDITIONS, "states", "me"))):
+        raise Usage("No job identification provided")
+    signal, to = settings.get("signal", "KILL"), settings.get("to", "steps")
+    ends = signal == "KILL" and to != "main"
+    body: Json = {} if ends else {"signal": signal, "to": to}
+    if "states" in settings:
+        body["states"] = [state for state in words.our_states(settings["states"]) if state in (*WAITING, *LIVE)]
+    # An empty list, as from an unset shell variable, picks no job. To the cluster it would be no condition.
+    if body.get("states") == [] or any(settings.get(key) == [] for key in _CONDITIONS):
+        return 0
+    skipped: Json = {}
+    with connect() as transport:
+        if settings.get("me") or not (ids or "user" in settings or _is_admin(transport)):
+            settings["user"] = [own_name(transport)]
+        known = None if ids is None else resolved(transport, ids)
+        for values in itertools.product(*(settings.get(key, [""]) for key in _CONDITIONS)):
+            conditions = body | dict(zip(_CONDITIONS, values, strict=True))
+            skipped |= control(transport, "cancel" if ends else "signal", known, conditions)["skipped"]
+    failures = {id_: why for id_, why in skipped.items() if is_forbidden(why) or why in ("it is pending", "it is held")}
+    for id_, why in failures.items():
+        complain("scancel", f"Kill job error on job id {id_}: {why}")
+    return int(bool(failures))
+
+
+def _is_admin(transport: Transport) -> bool:
+    return bool(transport.json("GET", "/v1/whoami")["role"] == "admin")
+
+
+def is_forbidden(why_skipped: str) -> bool:
+    return " belongs to " in why_skipped
+
+
+def resolved(transport: Transport, ids: Sequence[int | str]) -> list[int | str]:
+    """Without the elements that do not exist, one of which would make the cluster refuse the whole request."""
+    elements = by_id(transport, "/v1/jobs", {}, [each for each in ids if isinstance(each, str)])
+    return [*(each for each in ids if isinstance(each, int)), *(row["id"] for row in elements)]
