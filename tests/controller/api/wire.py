@@ -8,7 +8,6 @@ from functools import cache
 
 from hasched import pki
 
-
 _context = cache(pki.client_context)
 
 
