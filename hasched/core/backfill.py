@@ -8,7 +8,7 @@ for it is bounded. One without may take only what is spare, so the jobs to wait 
 the oldest may never end, a job that has waited long holds further sets of hosts.
 """
 
-import heapq
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -29,6 +29,8 @@ HORIZON = 2000
 PATIENCE = 600.0
 """A job whose start is unknown holds one more set of hosts each time its wait, in these seconds, doubles."""
 MAX_SETS = 8
+MAX_TIES = 64
+"""Jobs that end at the very time of the last one needed add to the spare, up to this many."""
 
 
 @dataclass(slots=True, eq=False)
@@ -106,24 +108,22 @@ def usable_hosts(world: World, shape: Shape, allowed: Mask) -> Mask:
     return usable if allowed is world.fleet.everywhere else usable & allowed
 
 
-def runs_in_the_way(world: World, shape: Shape, hosts: Mask) -> list[Run]:
+def runs_in_the_way(world: World, shape: Shape, hosts: Mask) -> Iterator[Run]:
+    """Those on these hosts, or holding a shared resource that the shape needs, in the order in which they end."""
+    runs = (world.runs[order[-1]] for order in world.by_end)
     if hosts is world.fleet.everywhere:
-        return list(world.runs.values())
-    names, shared = set(np.array(world.fleet.names, dtype=object)[hosts]), shape.shared
-    return [
-        run
-        for run in world.runs.values()
-        if run.held[0].host in names
-        or (len(run.held) > 1 and any(share.host in names for share in run.held))
-        or (shared and not shared.isdisjoint(run.allocation.shared))
-    ]
-
-
-def _by_end(world: World, runs: list[Run]) -> Iterator[Run]:
-    heap = [(run.end, run.suspended, run.started, run.id) for run in runs]
-    heapq.heapify(heap)
-    for _ in range(min(len(heap), HORIZON)):
-        yield world.runs[heapq.heappop(heap)[3]]
+        yield from runs
+        return
+    # A host that the fleet no longer has reads the last byte.
+    wanted, column, shared = hosts.tobytes() + b"\0", world.fleet.layout.column.get, shape.shared
+    for run in runs:
+        for share in run.held:
+            if wanted[column(share.host, -1)]:
+                yield run
+                break
+        else:
+            if shared and not shared.isdisjoint(run.allocation.shared):
+                yield run
 
 
 def sets_after(waited: float) -> tuple[int, float]:
@@ -163,14 +163,14 @@ def hosts_of(world: World, allocation: Allocation) -> Mask:
 def _plan_once(world: World, group: Group, search: Search) -> Hold | None:
     job, shape = group.lead, group.shape
     runs = runs_in_the_way(world, shape, usable_hosts(world, shape, search.allowed))
-    releases = Releases(world.room.copy(), _by_end(world, runs), charge_run)
+    releases = Releases(world.room.copy(), itertools.islice(runs, HORIZON), charge_run)
     search.room = releases.room
     fitted = releases.until_fits(shape, search)
     until = releases.seen[releases.count - 1].end if releases.count else 0.0
     if not fitted:
-        return _hold_whole_hosts(world, group, search, until) if len(runs) > HORIZON else None
+        return _hold_whole_hosts(world, group, search, until) if releases.count == HORIZON else None
     least = releases.count
-    while until < math.inf and (run := releases.peek()) and run.end == until:
+    while until < math.inf and releases.count < least + MAX_TIES and (run := releases.peek()) and run.end == until:
         releases.seek(releases.count + 1)
     if (placed := place(shape, search)) is None:
         releases.seek(least)

@@ -11,7 +11,7 @@ from hasched.core.fleet import BUILT_IN_KINDS, SIZES, Fleet
 from hasched.core.interfaces import PluginFailed, PolicyKey, ResourceKind
 from hasched.core.plugins import Plugins
 from hasched.core.request import MAX_AMOUNT, Piece, Usage, combine
-from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, units
+from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, Room, units
 from hasched.core.selection import Condition, bare_size, bind, unknown
 from hasched.core.shapes import Amount, Cards, Chain, Cost, Option, Part, Shape, Span, memory_cost, spans
 from hasched.model.cluster import Worker
@@ -80,6 +80,9 @@ class Catalog:
         self.fleet = fleet
         self.problems = problems
         self.caching = True
+        self.live_room: Room | None = None
+        """The room that `boards` follow."""
+        self.boards: dict[tuple[Part, int], Any] = {}
         self.chosen_cards: dict[object, Any] = {}
         self._plugins, self._kinds = plugins, kinds
         self._shapes: dict[tuple[Needs, str, str], Shape] = {}

@@ -35,6 +35,7 @@ class Claims:
         self._planned = self._plans = self._holders = 0
         self._free_hosts: Mask | None = None
         """Those that no holder could use; None before the first."""
+        self._unheld: dict[tuple[tuple[Hold, ...], int], tuple[Mask, Mask]] = {}
         self._spare: dict[tuple[Hold, ...], Room] = {}
 
     def soon(self, job_id: int) -> Room:
@@ -97,15 +98,21 @@ class Claims:
             self._spare[holds] = room
         return self._spare[holds]
 
+    def hosts_beside(self, holds: tuple[Hold, ...], allowed: Mask) -> Mask:
+        """The allowed hosts that none of these holds is on."""
+        key = holds, id(allowed)
+        if key not in self._unheld:
+            held = np.logical_or.reduce([backfill.hosts_of(self._world, hold.allocation) for hold in holds])
+            self._unheld[key] = allowed, self._world.fleet.shared_copy(allowed & ~held)
+        return self._unheld[key][1]
+
     def started(self, job: SlimJob, allocation: Allocation, holds: tuple[Hold, ...]) -> None:
-        """`holds` are those that the job may outlast."""
-        for room in (self.promised, *(hold.future for hold in holds)):
-            if room is not None:
-                room.charge(allocation.shares, allocation.shared, job.needs, 1)
-        spare, self._spare = self._spare.get(holds), {}
-        if spare is not None and spare is not self._world.room and not (job.needs.exclusion_group or spare.cards.size):
-            spare.charge(allocation.shares, allocation.shared, job.needs, 1)
-            self._spare[holds] = spare
+        """`holds` are those whose room the job has taken from."""
+        if self.promised is not None:
+            self.promised.charge(allocation.shares, allocation.shared, job.needs, 1)
+        for hold in holds:
+            hold.future.charge(allocation.shares, allocation.shared, job.needs, 1)
+        self._spare = {}
 
     def changed(self) -> None:
         self._spare = {}

@@ -98,6 +98,7 @@ class Fleet:
         self.layout = Layout(self.names, amounts, [[gpu.index for gpu in cards] for cards in self.cards])
         self.measured_rows = {self.layout.row[name] for name in self.measured}
         self.empty = self._empty_room(capacities)
+        self.totals: Floats = np.maximum(self.empty.free[: IDLE_CARDS + 1], 1)
         self.everywhere: Mask = np.ones(self.size, dtype=bool)
         self.open: Mask = self.everywhere
         """The hosts that take new work. It is replaced, never changed, so its identity dates what is made from it."""

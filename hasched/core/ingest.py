@@ -50,6 +50,11 @@ def _same_account(one: SlimJob, other: SlimJob) -> bool:
     return one.user == other.user and one.queue == other.queue and one.project == other.project
 
 
+def _same_charge(old: Run, new: Run) -> bool:
+    plain = not (new.suspended or new.stopping) and old.parent == new.parent
+    return plain and _same_account(old.job, new.job) and old.job.needs == new.job.needs
+
+
 def _running(world: World, job: SlimJob, time: float) -> None:
     assert job.allocation is not None
     suspended = job.state == "suspended" or bool(job.suspension)
@@ -66,6 +71,9 @@ def _running(world: World, job: SlimJob, time: float) -> None:
             # A tentative resumption stands for as long as the job is one that the scheduler may resume.
             if old.job.suspension and not old.suspended and job.suspension in ("preempted", "resuming"):
                 run.suspended = False
+        if same and old.tentative and _same_charge(old, run):
+            world.confirm_run(old, run)
+            return
         world.drop_run(old, wake=not (same and _same_account(old.job, job)))
     world.add_run(run)
 

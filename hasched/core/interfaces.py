@@ -121,8 +121,8 @@ class HostChoice:
     index: Indexes
     """The candidates, as columns of the rooms."""
     room: Room
-    empty: Room
-    """The same hosts with nothing on them."""
+    totals: Floats
+    """[row, host]: CPUs, memory and cards, in the rows of `Room.free`, and each at least 1 so that it can divide."""
     workers: Sequence[Worker]
     """By column."""
     devices: Callable[[int], tuple[CardChoice, tuple[Card, ...], tuple[int, ...]]]
@@ -141,6 +141,13 @@ class PolicyKey:
 
     def hosts(self, choice: HostChoice) -> Floats | None:
         """A score for each of `choice.index`."""
+        return None
+
+    def scorer(self, choice: HostChoice) -> Callable[[int], float] | None:
+        """Optional, for speed, where a host's score depends only on the ask and on what is free there.
+
+        The function gives for one column exactly what `hosts` would, reading `choice.room` as it is when called.
+        """
         return None
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float | None:

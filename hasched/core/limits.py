@@ -127,8 +127,11 @@ class Limits:
         elif shares:
             yield 0, measure(shares, allocation.shared)
 
-    def charge(self, counters: tuple[Counter, ...], allocation: Allocation, sign: int) -> None:
-        totals = measure(allocation.shares, allocation.shared)
+    def charge(
+        self, counters: tuple[Counter, ...], allocation: Allocation, sign: int, totals: dict[str, float] | None = None
+    ) -> None:
+        """`totals` is the allocation's `measure`, where the caller has it."""
+        totals = totals or measure(allocation.shares, allocation.shared)
         for counter in counters:
             used = counter.used
             if not counter.by_place:

@@ -30,13 +30,16 @@ class Obstacle(NamedTuple):
     wake: Wake
 
 
-def search_for(world: World, group: Group, now: float) -> Search:
+def search_for(world: World, group: Group, now: float, allowed: Mask | None = None) -> Search:
     """The question of whether the group's first job can start now."""
     job = group.lead
-    allowed = world.calendar.allowed(job, now, world.fleet)
+    if allowed is None:
+        allowed = world.calendar.allowed(job, now, world.fleet)
     budgets = limits.budgets(group.counters) if group.by_place else ()
     salt = world.seed + (job.id if job.elements is None else world.backlog.ready[job.id][0][0]) * 1_000_003
-    return Search(world.catalog, world.room, allowed, world.mix, budgets, salt, max(now - job.submitted, 0))
+    return Search(
+        world.catalog, world.room, allowed, world.mix, budgets, salt, now - job.submitted if now > job.submitted else 0
+    )
 
 
 def never_fits(shape: Shape, catalog: Catalog) -> Reason | None:

@@ -13,7 +13,8 @@ import numpy as np
 
 from hasched.core.devices import card_uses, choose_cores
 from hasched.core.ranking import best, ordered, value_codes
-from hasched.core.room import UNIT, Floats, Indexes, Mask
+from hasched.core.room import UNIT, Floats, Mask
+from hasched.core.scoreboard import best_host, hosts_for_all
 from hasched.core.search import Budget, Search, budgets_of, price, slots
 from hasched.core.shapes import Option, Part, Shape, at
 from hasched.model.jobs import Allocation, Needs, Share
@@ -41,7 +42,8 @@ def fits(shape: Shape, search: Search) -> bool:
         option = shape.options[0]
         part = option.parts[0]
         if part.quick and option.fixed and len(option.parts) == 1 and not (option.shared or option.delay):
-            if len(_hosts_for_all(part, search)):
+            column = best_host(part, search)
+            if len(hosts_for_all(part, search)) if column is None else column >= 0:
                 return True
             if part.span.one_host:
                 return False
@@ -71,21 +73,19 @@ def _shared(option: Option, deals: list[tuple[Part, Deal]]) -> dict[str, float]:
 
 
 def _shares(part: Part, search: Search, deal: Deal) -> tuple[Share, ...]:
-    fleet, costs, shares = search.catalog.fleet, part.costs, []
+    fleet = search.catalog.fleet
+    if part.whole and deal[0][1] == part.span.most:
+        return (Share(fleet.names[deal[0][0]], *part.whole),)
+    shares: list[Share] = []
     for column, tasks in deal:
-        first = not shares
         cpus = fleet.workers[column].facts.cpus if part.needs.exclusive else part.cpus * tasks
-        mem = int(costs["mem"].on(column, tasks, first)) if "mem" in costs else 0
         gpus = card_uses(part, part.cards, search, column, tasks) if part.cards else ()
         cores: tuple[int, ...] = ()
         if part.cores:
             taken = {use.index for use in gpus}
             nodes = {gpu.numa for gpu in fleet.cards[column] if gpu.index in taken}
             cores = choose_cores(part, search, column, tasks, nodes)
-        amounts = {}
-        for name, cost in part.amounts:
-            if amount := cost.on(column, tasks, first):
-                amounts[name] = amount / UNIT
+        mem, amounts = part.mem_on(column, tasks, not shares), part.amounts_on(column, tasks, not shares)
         shares.append(Share(fleet.names[column], tasks, cpus, mem, gpus, cores, amounts))
     return tuple(shares)
 
@@ -94,9 +94,12 @@ def _deal(part: Part, search: Search, budgets: list[Budget]) -> Deal | None:
     span = part.span
     most = span.least if search.least else span.most
     if part.quick and not budgets and most == span.most and not search.ever:
-        index = _hosts_for_all(part, search)
-        if len(index):
-            return [(best(part, search, index, most), most)]
+        column = best_host(part, search)
+        if column is None:
+            index = hosts_for_all(part, search)
+            column = best(part, search, index, most) if len(index) else -1
+        if column >= 0:
+            return [(column, most)]
         if span.one_host and span.least == most:
             return None
     room_for = slots(part, search, budgets)
@@ -113,21 +116,6 @@ def _deal_alike(part: Part, search: Search, budgets: list[Budget], room_for: Flo
     masks = _same_value(part.same, part, search, room_for, part.span.least)
     deals = (_deal_within(part, search, budgets, room_for * mask, most) for mask in masks)
     return _largest(deals, lambda deal: sum(tasks for _, tasks in deal), most)
-
-
-def _hosts_for_all(part: Part, search: Search) -> Indexes:
-    free, everywhere, fits = search.room.free, search.catalog.fleet.everywhere, None
-    for row, amount in part.quick or ():
-        if fits is None:
-            fits = free[row] >= amount
-        else:
-            fits &= free[row] >= amount
-    assert fits is not None, "every part takes CPUs"
-    if part.mask is not everywhere:
-        fits &= part.mask
-    if search.allowed is not everywhere:
-        fits &= search.allowed
-    return fits.nonzero()[0]  # type: ignore[no-any-return]
 
 
 def _largest(attempts: Iterable[T | None], size: Callable[[T], int], enough: int) -> T | None:

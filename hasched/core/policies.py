@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from hasched.core.interfaces import Ask, Card, CardChoice, HostChoice, Mix, PolicyKey
-from hasched.core.room import CPUS, MEM, PERCENT, Floats
+from hasched.core.room import CPUS, IDLE_CARDS, MEM, PERCENT, Floats
 
 MAX_INSPECTED = 128
 """A key that must work out the cards and cores on each host does so for this many candidates."""
@@ -20,18 +20,34 @@ def words(chain: str) -> tuple[str, ...]:
 
 def _host_vacancy(choice: HostChoice) -> Floats:
     """The share left after placement, summed over CPUs and, where the job asks for them, memory and cards."""
-    ask, index, free, total = choice.ask, choice.index, choice.room.free, choice.empty.free
+    ask, index, free, totals = choice.ask, choice.index, choice.room.free, choice.totals
+    # Arithmetic over whole rows and one gather beat a gather for each row.
+    left: Floats = (free[CPUS] - ask.cpus) / totals[CPUS]
     if ask.mem_mb:
-        # Arithmetic over whole rows and one gather beat two more gathers.
-        left: Floats = (free[CPUS] - ask.cpus) / total[CPUS] + (free[MEM] - ask.mem_mb) / np.maximum(total[MEM], 1)
-        left = left.take(index)
-    else:
-        left = ((free[CPUS] - ask.cpus) / total[CPUS]).take(index)
+        left += (free[MEM] - ask.mem_mb) / totals[MEM]
+    left = left.take(index)
     if ask.cards:
-        percent = np.maximum(choice.room.cards[PERCENT].take(index, axis=1), 0).sum(axis=0)
-        whole = np.maximum(choice.empty.cards[PERCENT].take(index, axis=1), 0).sum(axis=0)
-        left += (percent - ask.cards * ask.percent) / whole
+        percent = choice.room.cards[PERCENT].take(index, axis=1).clip(0).sum(axis=0)
+        left += (percent - ask.cards * ask.percent) / (100 * totals[IDLE_CARDS].take(index))
     return left
+
+
+def _vacancy_scorer(choice: HostChoice, sign: int) -> Callable[[int], float]:
+    """`_host_vacancy` for one host, with the same operations in the same order."""
+    ask, cards = choice.ask, choice.room.cards[PERCENT]
+    cpus, mem, all_cpus, all_mem = (rows[row].data for rows in (choice.room.free, choice.totals) for row in (CPUS, MEM))
+    asked_cpus, asked_mem, asked_percent = ask.cpus, ask.mem_mb, ask.cards * ask.percent
+
+    def score(column: int) -> float:
+        left = (cpus[column] - asked_cpus) / all_cpus[column]
+        if asked_mem:
+            left += (mem[column] - asked_mem) / all_mem[column]
+        if ask.cards:
+            percent = sum(each for each in cards[:, column].tolist() if each > 0)
+            left += (percent - asked_percent) / (100 * choice.totals.item(IDLE_CARDS, column))
+        return sign * left
+
+    return score
 
 
 def _card_vacancy(ask: Ask, chosen: tuple[Card, ...]) -> float:
@@ -55,6 +71,9 @@ class Binpack(PolicyKey):
     def hosts(self, choice: HostChoice) -> Floats:
         return _host_vacancy(choice)
 
+    def scorer(self, choice: HostChoice) -> Callable[[int], float]:
+        return _vacancy_scorer(choice, 1)
+
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float:
         return _card_vacancy(choice.ask, chosen)
 
@@ -64,6 +83,9 @@ class Spread(PolicyKey):
 
     def hosts(self, choice: HostChoice) -> Floats:
         return -_host_vacancy(choice)
+
+    def scorer(self, choice: HostChoice) -> Callable[[int], float]:
+        return _vacancy_scorer(choice, -1)
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float:
         return -_card_vacancy(choice.ask, chosen)

@@ -38,12 +38,15 @@ def _devices(
     return choice, cards, choose_cores(part, search, column, tasks, {card.gpu.numa for card in cards})
 
 
-def _policy_scores(part: Part, search: Search, index: Indexes, tasks: int, position: int) -> Floats | None:
-    fleet, (name, key) = search.catalog.fleet, part.keys[position]
-    devices = partial(_devices, part, search, tasks)
-    choice = HostChoice(
-        part.ask(tasks), index, search.room, fleet.empty, fleet.workers, devices, search.mix, search.salt
-    )
+def host_choice(part: Part, search: Search, index: Indexes, tasks: int) -> HostChoice:
+    fleet, devices = search.catalog.fleet, partial(_devices, part, search, tasks)
+    ask = part.ask(tasks)
+    return HostChoice(ask, index, search.room, fleet.totals, fleet.workers, devices, search.mix, search.salt)
+
+
+def policy_scores(part: Part, search: Search, index: Indexes, tasks: int, position: int) -> Floats | None:
+    name, key = part.keys[position]
+    choice = host_choice(part, search, index, tasks)
     try:
         scores = key.hosts(choice)
         return None if scores is None else np.asarray(scores, dtype=np.float64).reshape(index.shape)
@@ -59,7 +62,7 @@ def scores(part: Part, search: Search, index: Indexes, tasks: int) -> Iterator[t
     for name, reverse in part.order:
         yield f"order[{'-' * reverse}{name}]", _order_scores(name, reverse, search, index)
     for position, (name, _) in enumerate(part.keys):
-        if (found := _policy_scores(part, search, index, tasks, position)) is not None:
+        if (found := policy_scores(part, search, index, tasks, position)) is not None:
             yield name, found
 
 
@@ -67,7 +70,7 @@ def best(part: Part, search: Search, index: Indexes, tasks: int) -> int:
     if len(index) == 1:
         return index.item(0)
     if len(part.keys) == 1 and not part.order and search.avoid is None:
-        found = _policy_scores(part, search, index, tasks, 0)
+        found = policy_scores(part, search, index, tasks, 0)
         return index.item(0 if found is None else found.argmin())
     tied = np.ones(len(index), dtype=bool)
     for _, found in scores(part, search, index, tasks):

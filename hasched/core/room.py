@@ -22,6 +22,8 @@ PERCENT, CARD_MEM, VACANCY = range(3)
 _CLOSED = 1000
 """Taken from the percent of a card that is held exclusively, so that not even a share of no compute fits."""
 
+_MAX_CHANGES = 10_000
+
 Member = tuple[str, tuple[int, ...]]
 """A job of an exclusion group on a host: its scope and its cards."""
 
@@ -42,7 +44,10 @@ class Layout:
 class Room:
     """In every array, more is freer. A slot without a card is negative throughout."""
 
-    __slots__ = ("_card_cell", "_cell", "cards", "cores", "cpus", "free", "layout", "live", "members", "shared")
+    __slots__ = (
+        "_card_cell", "_cell", "cards", "changed", "cores", "cpus", "forgotten", "free", "layout", "live", "members",
+        "shared",
+    )  # fmt: skip
 
     def __init__(self, layout: Layout, free: Floats, cards: Floats, shared: dict[str, int], cpus: float) -> None:
         self.layout = layout
@@ -58,6 +63,9 @@ class Room:
         self.members: dict[str, dict[int, tuple[Member, ...]]] = {}
         self.live = False
         """It stands for the present, so the memory that workers report applies to it."""
+        self.changed: list[int] = []
+        """The columns charged lately, in order, after the `forgotten` ones."""
+        self.forgotten = 0
         # One number is read or written several times faster through these than through numpy.
         self._cell: memoryview[float] = free.reshape(-1).data  # type: ignore[assignment]
         self._card_cell: memoryview[float] = cards.reshape(-1).data  # type: ignore[assignment]
@@ -90,10 +98,14 @@ class Room:
         """Takes an allocation out of the room, or with a `sign` of -1 gives it back. What is unknown is skipped."""
         layout, cell = self.layout, self._cell
         width = len(layout.column)
+        if len(self.changed) > _MAX_CHANGES:
+            self.forgotten += len(self.changed)
+            self.changed = []
         for share in shares:
             column = layout.column.get(share.host)
             if column is None:
                 continue
+            self.changed.append(column)
             before = cell[column]
             after = cell[column] = before - sign * share.cpus
             self.cpus += after - before if before >= 0 and after >= 0 else max(after, 0) - max(before, 0)

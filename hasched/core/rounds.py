@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from hasched.core import obstacles, preemption, traces
-from hasched.core.backfill import Hold, hosts_of
+from hasched.core.backfill import Hold
 from hasched.core.backlog import ANYTHING, Group
 from hasched.core.claims import Barrier, Claims
 from hasched.core.obstacles import Obstacle
@@ -62,6 +62,10 @@ def preempting() -> Reason:
 def _gist(reason: Reason) -> str:
     """Whether room is short or only scattered changes with every job that starts, and is not worth a `Pend`."""
     return "resources" if reason.code == "fragmented" else reason.code
+
+
+def _holds_any(holds: tuple[Hold, ...], shared: set[str]) -> bool:
+    return any(not shared.isdisjoint(hold.allocation.shared) for hold in holds)
 
 
 class _Round:
@@ -159,7 +163,7 @@ class _Round:
         claims = self._claims
         if claims.blocked or claims.promised or self._barrier:
             return self._examine_behind(group, allowed, steady)
-        search = obstacles.search_for(world, group, now)
+        search = obstacles.search_for(world, group, now, allowed)
         if placed := place(shape, search):
             self._dispatch(group, search, *placed)
             return True
@@ -177,9 +181,10 @@ class _Round:
     def _examine_behind(self, group: Group, allowed: Mask, steady: bool) -> bool:
         """For a job that comes after one that is blocked."""
         world, claims, shape = self._world, self._claims, group.shape
+        search = obstacles.search_for(world, group, self._now, allowed)
         known = shape.memo.get("fits") if steady else None
         if not (known and known[0] == world.version and known[1] is allowed):
-            if not fits(shape, obstacles.search_for(world, group, self._now)):
+            if not fits(shape, search):
                 self._cannot_fit(group, allowed, steady)
                 return False
             shape.memo["fits"] = world.version, allowed
@@ -187,17 +192,27 @@ class _Round:
         steady = steady and claims.promised is None and self._barrier is None
         known = shape.memo.get("behind") if steady else None
         if not (known and known[0] == world.version and known[1] is allowed and known[2] == holds):
-            search = obstacles.search_for(world, group, self._now)
-            search.room = claims.room_beside(holds)
-            if self._barrier and not group.owed:
-                search.allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(shape.shared)
-            if placed := place(shape, search):
-                self._dispatch(group, search, *placed, holds)
+            if self._start_beside(group, search, holds):
                 return True
             if steady:
                 shape.memo["behind"] = world.version, allowed, holds
         self._pass_over(group, allowed, holds)
         return False
+
+    def _start_beside(self, group: Group, search: Search, holds: tuple[Hold, ...]) -> bool:
+        """On hosts that nobody holds where that is as good, else in what the holds leave spare."""
+        claims, shape, allowed = self._claims, group.shape, search.allowed
+        if self._barrier and not group.owed:
+            allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(shape.shared)
+        if holds and shape.fixed and claims.promised is None and not (shape.shared and _holds_any(holds, shape.shared)):
+            search.allowed = claims.hosts_beside(holds, allowed)
+            if placed := place(shape, search):
+                self._dispatch(group, search, *placed)
+                return True
+        search.allowed, search.room = allowed, claims.room_beside(holds)
+        if placed := place(shape, search):
+            self._dispatch(group, search, *placed, holds)
+        return placed is not None
 
     def _dispatch(
         self, group: Group, search: Search, allocation: Allocation, option: Option, holds: tuple[Hold, ...] = ()
@@ -208,7 +223,7 @@ class _Round:
             self._traces.append(traces.trace(world, group, search, allocation, option, self._now, passed))
         job_id = job.id if job.elements is None else self._backlog.ready[job.id][0][0]
         attempt = job.attempt + 1 if job.elements is None else 1
-        world.add_run(Run(job_id, job, attempt, allocation, self._now, True))
+        world.add_run(Run(job_id, job, attempt, allocation, self._now, True), group)
         self._lineup.tell(job, True)
         self._backlog.take(group)
         if group.owed:
@@ -292,9 +307,8 @@ class _Round:
 
     def _unclaimed(self, group: Group, allowed: Mask) -> Mask:
         """Room made on an earlier job's hosts, or in its shared resources, would be that job's."""
-        for hold in self._claims.in_the_way(group.lead.time_limit):
-            allowed = allowed & ~hosts_of(self._world, hold.allocation)
-            allowed &= group.shape.shared.isdisjoint(hold.allocation.shared)
+        if holds := self._claims.in_the_way(group.lead.time_limit):
+            allowed = self._claims.hosts_beside(holds, allowed) & (not _holds_any(holds, group.shape.shared))
         if self._barrier:
             allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(group.shape.shared)
         return allowed

@@ -12,7 +12,7 @@ import numpy as np
 
 from hasched.core.interfaces import Ask, PolicyKey
 from hasched.core.request import Piece, Request
-from hasched.core.room import CPUS, IDLE_CARDS, MEM, Floats, Mask
+from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Mask
 from hasched.core.selection import Condition
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Needs
@@ -87,7 +87,7 @@ class Span:
         return self.least if self.one_host else min(self.tile or 1, self.least // (self.hosts or 1))
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Part:
     needs: Needs
     span: Span
@@ -106,8 +106,10 @@ class Part:
     order: tuple[tuple[str, bool], ...]
     same: tuple[str, ...]
     keys: Chain
-    quick: list[tuple[int, Amount]] | None = field(init=False)
+    quick: list[tuple[int, Amount]] = field(init=False)
     """Where comparing rows alone tells whether a host can take all the tasks: each row, and the amount."""
+    whole: tuple[int, int, int, tuple[()], tuple[()], dict[str, float]] | None = field(init=False)
+    """Where it is the same on any host: the share that holds all the tasks, without the host's name."""
     amounts: list[tuple[str, Cost]] = field(init=False)
     first_host: list[Cost] = field(init=False)
     _asks: dict[int, Ask] = field(init=False)
@@ -119,10 +121,27 @@ class Part:
         span, cards = self.span, self.cards
         special = self.conditions or self.anchors or self.same or self.needs.exclusion_group
         by_card = cards and not (cards.exclusive and cards.models is None and not cards.mem_mb)
-        self.quick = None
+        self.quick = []
         if not (special or by_card or span.hosts > 1 or 0 < span.tile < span.most):
             costs = [*self.costs.values(), *([cards.count] if cards else [])]
             self.quick = [(cost.row, _largest(cost, span.most)) for cost in costs]
+
+        self.whole = None
+        if not (cards or self.cores) and all(cost.uniform for cost in self.costs.values()):
+            self.whole = (
+                span.most,
+                self.cpus * span.most,
+                self.mem_on(0, span.most),
+                (),
+                (),
+                self.amounts_on(0, span.most),
+            )
+
+    def mem_on(self, column: int, tasks: int, first: bool = True) -> int:
+        return int(self.costs["mem"].on(column, tasks, first)) if "mem" in self.costs else 0
+
+    def amounts_on(self, column: int, tasks: int, first: bool = True) -> dict[str, float]:
+        return {name: amount / UNIT for name, cost in self.amounts if (amount := cost.on(column, tasks, first))}
 
     def price(self, resource: str) -> Cost | None:
         """In the units that limits count in."""
@@ -204,6 +223,7 @@ class Shape:
     floor: dict[str, float] = field(init=False)
     fixed: bool = field(init=False)
     cpus: float = field(init=False)
+    shared: set[str] = field(init=False)
     memo: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     """Verdicts by question, each with what it was true of."""
 
@@ -213,10 +233,7 @@ class Shape:
         self.floor = {name: min(floor.get(name, 0) for floor in floors) for name in names}
         self.fixed = len(floors) == 1 and self.options[0].fixed
         self.cpus = self.floor.get("cpus", 0)
-
-    @property
-    def shared(self) -> set[str]:
-        return {name for option in self.options for name in option.shared}
+        self.shared = {name for option in self.options for name in option.shared}
 
 
 def memory_cost(needs: Needs, totals: Floats) -> Cost:

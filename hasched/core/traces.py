@@ -23,10 +23,13 @@ def trace(
     job, part = group.lead, option.parts[0]
     winner = world.fleet.layout.column[allocation.shares[0].host]
     tasks = min(allocation.shares[0].tasks, part.span.most)
-    sieve = explain.sift(option, part, search, tasks)
+    least = min(tasks, *(share.tasks for share in allocation.shares)) if len(option.parts) == 1 else tasks
+    sieve = explain.sift(option, part, search, least)
     room_for = slots(part, search, budgets_of(option, search))
-    index = np.union1d(np.flatnonzero(room_for >= tasks), [winner])
+    index = np.union1d(np.flatnonzero(room_for >= least), [winner])
     scores = list(ranking.scores(part, search, index, tasks))
+    if len(allocation.shares) > 1 and not part.span.hosts:
+        scores.insert(0, ("fewest hosts", -np.minimum(room_for.take(index), tasks)))
     order = np.lexsort([index, *(found for _, found in reversed(scores)), index != winner])[:MAX_CANDIDATES].tolist()
     candidates = tuple(
         Candidate(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from sortedcontainers import SortedList
 
 from hasched.core.backlog import HOSTS, Backlog, Group
 from hasched.core.catalog import Catalog, Problems, derive, resource_kinds
@@ -26,6 +27,9 @@ from hasched.model.cluster import Value, Worker
 from hasched.model.config import Config
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation, Share
+
+
+Order = tuple[float, bool, float, int]
 
 
 class Run(Struct, gc=False, omit_defaults=True):
@@ -57,11 +61,17 @@ class Run(Struct, gc=False, omit_defaults=True):
         return self.job.stopping or self.leaving == "requeue"
 
     @property
+    def order(self) -> Order:
+        """When it should be gone, then what decides among equals, with its id last."""
+        job = self.job
+        if job.stopping or self.leaving == "requeue":
+            return 0.0, False, self.started, self.id
+        end = math.inf if job.time_limit is None or self.suspended else self.started + job.time_limit
+        return end, self.suspended, self.started, self.id
+
+    @property
     def end(self) -> float:
-        """When it should be gone."""
-        if self.stopping:
-            return 0.0
-        return math.inf if self.job.time_limit is None or self.suspended else self.started + self.job.time_limit
+        return self.order[0]
 
 
 class Pace(Struct):
@@ -100,6 +110,7 @@ class World:
         self.lineup = Lineup(plugins, self.usage, self.problems)
         self.backlog = Backlog(self.lineup)
         self.runs: dict[int, Run] = {}
+        self.by_end: SortedList[Order] = SortedList()
         self.unconfirmed: dict[int, Run] = {}
         """Runs with a decision about them that the log has not shown yet."""
         self.special: dict[int, Run] = {}
@@ -142,6 +153,7 @@ class World:
         self.limits = Limits(self.fleet)
         self.room = self.fleet.empty.copy()
         self.room.live = True
+        self.catalog.live_room = self.room if self.caching else None
         self.usage.reset(self.config.scheduler)
         self.stale, self.mix, self.capacities_due = False, {}, {}
         self.epoch += 1
@@ -190,8 +202,10 @@ class World:
         group.by_place = bool(counters) and (not shape.fixed or any(counter.by_place for counter in counters))
         group.closed = queue is None or not queue.open
 
-    def add_run(self, run: Run) -> None:
+    def add_run(self, run: Run, group: Group | None = None) -> None:
+        """The group that it comes from saves working out again what it counts for."""
         self.runs[run.id] = run
+        self.by_end.add(run.order)
         job = run.job
         if job.parent or job.elements is not None:
             self.siblings[run.parent] = self.siblings.get(run.parent, 0) + 1
@@ -202,11 +216,12 @@ class World:
         self.version += 1
         self.pace.dirty = True
         if not self.stale:
-            self._charge(run, 1)
+            self._charge(run, 1, group)
 
     def drop_run(self, run: Run, wake: bool = True) -> None:
         """Without `wake` it is about to be added again, and counts the same against limits and its array."""
         del self.runs[run.id]
+        self.by_end.remove(run.order)
         self.unconfirmed.pop(run.id, None)
         self.special.pop(run.id, None)
         if parent := run.parent:
@@ -221,17 +236,30 @@ class World:
             counters = self.limits.counters(run.job)
             self.backlog.wake([("array", str(parent)), *(counter.key for counter in counters)])
 
+    def confirm_run(self, tentative: Run, run: Run) -> None:
+        """For the usual record, which changes no charge but the time from which usage counts."""
+        run.held, run.allocation = tentative.held, tentative.allocation
+        self.runs[run.id] = run
+        del self.unconfirmed[run.id]
+        if (before := tentative.order) != (after := run.order):
+            self.by_end.remove(before)
+            self.by_end.add(after)
+        self.touch(freed=False)
+        if self.lineup.uses_usage and not self.stale:
+            self.usage.charge(tentative.job, run.allocation, tentative.started, -1)
+            self.usage.charge(run.job, run.allocation, run.started, 1)
+
     def amend_run(self, run: Run, **changes: object) -> None:
         self.drop_run(run, wake=False)
         self.add_run(replace(run, **changes))
 
-    def _charge(self, run: Run, sign: int) -> None:
+    def _charge(self, run: Run, sign: int, group: Group | None = None) -> None:
         job, allocation = run.job, run.allocation
         if sign > 0:
             run.held = self.held(run) if run.suspended or run.actual else allocation.shares
         self.room.charge(run.held, allocation.shared, job.needs, sign)
-        if counters := self.limits.counters(job):
-            self.limits.charge(counters, allocation, sign)
+        if counters := group.counters if group else self.limits.counters(job):
+            self.limits.charge(counters, allocation, sign, group.shape.floor if group and group.shape.fixed else None)
         if self.lineup.uses_usage and not run.suspended:
             self.usage.charge(job, allocation, run.started, sign)
         for share in allocation.shares:
