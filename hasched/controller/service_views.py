@@ -118,9 +118,11 @@ def _fields(job: Job, now: float, why: Why | None) -> dict[str, Any]:
         "cpus": cpus,
         "mem_mb": mem_mb,
         "gpus": gpus,
+        "hosts": len(last.allocation.shares) if last else spec.hosts or -(-tasks // (spec.tasks_per_host or tasks)),
         "peak_mem_mb": max((each.peak_mem_mb for each in last.exits), default=0) if last else 0,
         "cpu_seconds": sum((each.cpu_seconds for each in last.exits), 0.0) if last else 0.0,
         "cwd": spec.chdir or spec.cwd,
+        "submit_host": spec.submit_host,
         "comment": spec.comment,
         "array": array
         and ArrayView(indexes=spec.array, size=array.size, throttle=array.throttle, counts=all_counts(array.counts)),

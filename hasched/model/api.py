@@ -178,11 +178,14 @@ class JobView(Answer, frozen=True):
     cpus: int
     mem_mb: int
     gpus: int
+    hosts: int
+    """As allocated, or the fewest that the job asks for."""
     peak_mem_mb: int
     cpu_seconds: float
     command: tuple[str, ...]
     """In a listing, its first kilobyte. Other users see only the first word."""
     cwd: str
+    submit_host: str
     comment: str
     array: ArrayView | None
     parent: int | None

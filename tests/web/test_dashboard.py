@@ -53,7 +53,12 @@ class Page:
         )
 
     def shows(self, text, selector="body"):
-        wait_until(lambda: any(text in each for each in self.texts(selector)), f"{text!r} in {selector}", pause=0.1)
+        try:
+            wait_until(lambda: any(text in each for each in self.texts(selector)), f"{text!r} in {selector}", pause=0.1)
+        except AssertionError as error:
+            visibility = self.driver.execute_script("return document.visibilityState")
+            error.add_note(f"the page is {visibility} and says {self.texts('body')}; {self.driver.get_log('browser')}")
+            raise
 
     def lists(self, ids):
         wanted = list(map(str, ids))
