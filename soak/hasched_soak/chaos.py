@@ -40,8 +40,8 @@ class Kind(NamedTuple):
     weight: float
     role: Role
     strike: Strike
-    needs: tuple[Literal["process", "disk", "clock"], ...] = ()
-    """What it must have to itself: the node's processes or clock, or the one controller's disk that may be harmed."""
+    needs: tuple[str, ...] = ()
+    """What it must have to itself: the node's `process` or `clock`, or the one `disk` that may be harmed."""
     longest: float = 8.0
 
 

@@ -116,7 +116,7 @@ def _figures(evidence: Evidence, timeline: Timeline) -> dict[str, float]:
         "write_gaps": len(gaps),
     }
     if gaps:
-        figures |= {"median_gap": round(statistics.median(gaps), 2), "longest_gap": round(max(gaps), 2)}
+        figures |= {"median_gap_seconds": round(statistics.median(gaps), 2), "longest_gap_seconds": round(max(gaps), 2)}
     return figures
 
 

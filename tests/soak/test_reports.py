@@ -35,7 +35,7 @@ def failed_case():
 def test_a_gap_runs_from_the_first_failed_write_to_the_next_good_one():
     case = sound_case()
     assert case.timeline.gaps == [(10.5, 13.0)]
-    assert (case.figures["longest_gap"], case.figures["leader_changes"], case.violations) == (2.5, 1, [])
+    assert (case.figures["longest_gap_seconds"], case.figures["leader_changes"], case.violations) == (2.5, 1, [])
 
 
 def test_a_failure_prints_how_to_repeat_it_and_exits_with_1(tmp_path, capsys):

@@ -122,9 +122,7 @@ def test_ctrl_c_leaves_no_process(tmp_path):
 
     with subprocess.Popen([*SOAK, "chaos", "--seed", "1", "--duration", "10m", "--out", str(tmp_path)]) as run:
         try:
-            wait_until(
-                lambda: any("begin pause" in log.read_text() for log in tmp_path.glob("*/logs/harness.log")), 120
-            )
+            wait_until(lambda: any("begin pause" in log.read_text() for log in notes()), "a paused process", 120)
             family = psutil.Process(run.pid).children(recursive=True)
         finally:
             run.send_signal(signal.SIGINT)

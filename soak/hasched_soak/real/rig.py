@@ -262,7 +262,7 @@ class Rig:
 
         return await until("an election", probe)
 
-    async def ask(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+    async def ask(self, method: str, path: str, body: Json | None = None, /, **query: str) -> Json:
         """The leader's successful answer. It is tried again, under one key, while the cluster is unavailable."""
         request = Request(method, path, body, query, "" if method == "GET" else f"observer{next(self._numbers)}")
 

@@ -71,7 +71,7 @@ async def usage_outlives_failover(stage: Stage) -> None:
     hours = (await stage.reaches(job.id, "done"))["elapsed"] / 3600
 
     async def reported() -> tuple[float, float]:
-        usage = await stage.rig.ask("GET", "/v1/usage", user=user, to=str(2**34), **{"from": "0"})
+        usage = await stage.rig.ask("GET", "/v1/usage", None, user=user, to=str(2**34), **{"from": "0"})
         return usage["cpu_hours"], usage["gpu_hours"]
 
     before, rebuilt = await reported(), (await stage.followers())[0]

@@ -34,7 +34,7 @@ _COMMON = {
     "mute": Blow("can receive but not send", partial(Faults.partition, direction="out")),
     "delay": Blow("has its messages delayed", partial(Faults.delay, seconds=0.15)),
     "drop": Blow("keeps losing its connections", Faults.drop),
-    "skew": Blow("has its clock jump an hour back, and then ahead", partial(Faults.skew, seconds=-3600)),
+    "skew": Blow("has its clock an hour behind for a while", partial(Faults.skew, seconds=-3600)),
 }
 _CONTROLLER = _COMMON | {
     "wipe": Blow("loses its disk", Faults.wipe_controller),

@@ -10,6 +10,8 @@ from contextlib import AbstractAsyncContextManager, suppress
 from itertools import count
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from hasched_soak.clients import Answer, Json, NoAnswer, Request
 from hasched_soak.evidence import Call, Mark, Op, Plan, Promise, Site, Step
 from hasched_soak.real.jobs import LONG
@@ -29,7 +31,7 @@ class Job(NamedTuple):
 class Stage(Trial):
     def plan(self, **fields: Any) -> Plan:
         """Unless it is given `seconds`, the job runs until it is told to finish."""
-        return Plan(**{"name": f"{self.prefix}s{next(_numbers)}", "seconds": LONG} | fields)
+        return replace(Plan(name=f"{self.prefix}s{next(_numbers)}", seconds=LONG), **fields)
 
     def step(self, op: Op, **fields: Any) -> Step:
         return Step(op=op, key=f"{self.prefix}key{next(_numbers)}", **fields)
@@ -54,7 +56,7 @@ class Stage(Trial):
 
     async def submit_unchecked(self, **fields: Any) -> Job:
         """A job that the checker does not see, because the scenario does to it what no promise allows for."""
-        plan = Plan(**{"name": f"unchecked{next(_numbers)}", "seconds": LONG} | fields)
+        plan = self.plan(name=f"unchecked{next(_numbers)}", **fields)
         return Job(await self.submit_spec(job_spec(plan, self.rig.jobs.command(plan))), plan)
 
     async def submit_spec(self, spec: Json) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AbstractAsyncContextManager, nullcontext
 
+from hasched.model.jobs import OnLost
 from hasched.worker.keeper.journal import JOURNAL_FILE
 from hasched_soak.real.rig import until
 from hasched_soak.scenarios.stage import SITE, Job, Stage, scenario
@@ -10,10 +11,10 @@ from hasched_soak.scenarios.stage import SITE, Job, Stage, scenario
 WORKER, *OTHERS = SITE.workers
 
 
-async def _start_on_worker(stage: Stage, *jobs: dict[str, object]) -> list[Job]:
-    """Their further attempts may go anywhere."""
+async def _start_on_worker(stage: Stage, policies: list[OnLost]) -> list[Job]:
+    """A job for each policy. Their further attempts may go anywhere."""
     await stage.drain(*OTHERS)
-    started = await stage.submit_all([stage.plan(**fields) for fields in jobs])
+    started = await stage.submit_all([stage.plan(on_lost=policy) for policy in policies])
     await stage.started(*started)
     await stage.resume(*OTHERS)
     return started
@@ -43,7 +44,7 @@ async def purged_job_resent(stage: Stage) -> None:
 
 async def worker_dies_with_fifty_jobs(stage: Stage) -> None:
     """A worker with 50 requeueable jobs dies: each is requeued once, and attempt counts survive a failover."""
-    jobs = await _start_on_worker(stage, *[{"on_lost": "requeue"} for _ in range(50)])
+    jobs = await _start_on_worker(stage, ["requeue"] * 50)
     async with stage.faults.crash_host(WORKER):
         await stage.started(*jobs, attempt=2)
         await stage.fail_over()
@@ -55,7 +56,7 @@ async def worker_dies_with_fifty_jobs(stage: Stage) -> None:
 
 async def worker_cut_off_and_back(stage: Stage) -> None:
     """A worker is cut off past `lost_after`, and returns: each `on_lost` policy does what it says."""
-    fail, requeue, fence = await _start_on_worker(stage, *({"on_lost": each} for each in ("fail", "requeue", "fence")))
+    fail, requeue, fence = await _start_on_worker(stage, ["fail", "requeue", "fence"])
     async with stage.faults.partition(WORKER):
         cut = stage.rig.now()
         await stage.reaches(fail.id, "lost")
@@ -89,7 +90,7 @@ async def forking_job_cancelled(stage: Stage) -> None:
 
 async def worker_folder_deleted(stage: Stage) -> None:
     """A worker's folder is deleted under running jobs: no attempt starts twice."""
-    fail, *again = await _start_on_worker(stage, *({"on_lost": each} for each in ("fail", "requeue", "fence")))
+    fail, *again = await _start_on_worker(stage, ["fail", "requeue", "fence"])
     async with stage.faults.wipe_worker(WORKER):
         pass
     await stage.reaches(fail.id, "lost")
