@@ -1,0 +1,127 @@
+"""Many workers: real agents on real TLS connections, all in this process, with keepers that start nothing."""
+
+import asyncio
+import logging
+import resource
+import signal
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import uvloop
+
+from hasched.authority import Authority
+from hasched.local import HOST
+from hasched.model.cluster import Facts
+from hasched.model.launch import Key, Reply, Request, Usage
+from hasched.pki import Identity
+from hasched.worker.agent import Agent
+from hasched.worker.dial import Dialler
+from hasched.worker.finder import Finder
+from hasched.worker.keeper.protocol import Assign, Disown, Hello, News, Obey, Order
+from hasched_soak.bench.cluster import PATIENCE, Cluster, Meter, local_cluster
+from hasched_soak.bench.figures import Figure, require
+from hasched_soak.real.processes import send
+
+JOBS_EACH = 10
+JOINS_A_SECOND = 200
+STEADY_SECONDS = 8
+"""Longer than `silent_after`."""
+
+
+class _Keeper:
+    def __init__(self, name: str) -> None:
+        self.held: set[Key] = set()
+        self.disowned = self.term = 0
+        self._name = name
+
+    async def connect(self) -> Hello:
+        return Hello(self._name, "boot")
+
+    def send(self, order: Order) -> None:
+        match order:
+            case Assign():
+                self.held.update(each.key for each in order.assignments)
+            case Disown():
+                self.disowned += len(order.keys)
+            case Obey():
+                self.term = order.term
+
+    async def receive(self) -> News:
+        return await asyncio.Future[News]()
+
+    async def call(self, request: Request) -> Reply:
+        raise NotImplementedError("the benchmark asks for no output")
+
+    async def usage(self) -> tuple[Usage, ...]:
+        return ()
+
+    def close(self) -> None:
+        pass
+
+
+def workers(count: int) -> list[Figure]:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    require(most > 4 * count, f"{count:,} workers need {4 * count:,} open files; raise `ulimit -Hn` from {most:,}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Every agent would report the failover.
+    logging.getLogger("hasched").setLevel(logging.CRITICAL)
+    with local_cluster() as cluster:
+        return uvloop.run(_measure(cluster, count))
+
+
+async def _measure(cluster: Cluster, count: int) -> list[Figure]:
+    async with AsyncExitStack() as stack:
+        authority = Authority.load(cluster.folder / "ca")
+        fleet = [await _join(cluster, authority, f"s{number}", stack) for number in range(count)]
+        await _until(lambda: all(agent.in_step for agent, _ in fleet), "every worker to join")
+        job = {"command": ["true"], "exclude_hosts": ["w1"]}
+        await asyncio.to_thread(cluster.submit_batches, JOBS_EACH * count, lambda _: job)
+        await _until(lambda: all(len(keeper.held) == JOBS_EACH for _, keeper in fleet), "every job to be assigned")
+        await asyncio.sleep(3)
+        meter = Meter(cluster)
+        doubted = await _doubted(cluster)
+        cpu_ms = meter.cpu_ms(count * meter.seconds)
+        term, began = max(keeper.term for _, keeper in fleet), time.perf_counter()
+        send([cluster.pid(cluster.leader)], signal.SIGKILL)
+        await _until(lambda: all(agent.in_step and keeper.term > term for agent, keeper in fleet), "the resync")
+        resync = time.perf_counter() - began
+        cluster.leader = cluster.followers[0]
+        doubted |= await _doubted(cluster)
+        await asyncio.to_thread(cluster.expect, running=JOBS_EACH * count)
+        require(not any(keeper.disowned for _, keeper in fleet), "a running attempt was given up")
+        return [
+            Figure("workers taken for silent or lost", len(doubted), "", at_most=0, cpu_ms=cpu_ms),
+            Figure("crash to all resynced", resync, "s", at_most=5),
+        ]
+
+
+async def _join(cluster: Cluster, authority: Authority, name: str, stack: AsyncExitStack) -> tuple[Agent, _Keeper]:
+    folder = cluster.folder / "stand-ins" / name
+    folder.mkdir(parents=True)
+    authority.equip(folder, Identity("worker", name))
+    keeper, dialler = _Keeper(name), Dialler(folder)
+    stack.push_async_callback(dialler.http.close)
+    agent = Agent(keeper, Facts(JOBS_EACH, 1024 * JOBS_EACH))
+    finder = Finder([f"{HOST}:{link}" for _, _, link in cluster.local.layout.ports.values()], dialler.dial, agent.serve)
+    for work in (agent.run(), finder.run()):
+        stack.callback(asyncio.create_task(work).cancel)
+    await asyncio.sleep(1 / JOINS_A_SECOND)
+    return agent, keeper
+
+
+async def _doubted(cluster: Cluster) -> set[str]:
+    """The workers that the leader shows as anything but up, at any of some looks."""
+    names: set[str] = set()
+    for _ in range(STEADY_SECONDS):
+        await asyncio.sleep(1)
+        status = await asyncio.to_thread(cluster.call, "GET", "/v1/status")
+        names.update(worker["name"] for worker in status["workers"] if worker["state"] != "up")
+    return names
+
+
+async def _until(condition: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        require(time.monotonic() < deadline, f"waited {PATIENCE:.0f} s in vain for {what}")
+        await asyncio.sleep(0.02)
