@@ -204,6 +204,8 @@ class Exit(Record, frozen=True):
     """By the worker's monotonic clock, so that a late report or a wrong clock does not stretch the job."""
     peak_mem_mb: int = 0
     cpu_seconds: float = 0.0
+    passing: bool = False
+    """With `host_failed`: the worker takes no work until the trouble has passed, so it needs no drain."""
 
 
 class Stop(Record, frozen=True):

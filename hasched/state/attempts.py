@@ -2,7 +2,8 @@
 
 One exit is *decisive*: the first to arrive that is a failure, or that comes from the host that runs the command of a
 `once` or `mpi` job. It settles the outcome, and the other hosts are told to stop. The job moves on only when every host
-has reported or is lost, since until then its processes may still hold the allocation.
+has reported or is lost, since until then its processes may still hold the allocation. After an outage the reports come
+in any order, so a command that turns out to have ended by itself can still have the last word.
 """
 
 from typing import NamedTuple
@@ -39,10 +40,10 @@ def record_exit(txn: Txn, job: Job, exit_: Exit) -> None:
     attempt = job.attempts[-1]
     exit_ = replace(exit_, reason=clip(exit_.reason))
     job = with_attempt(job, exits=(*attempt.exits, exit_))
-    if exit_.outcome == "host_failed":
+    if exit_.outcome == "host_failed" and not exit_.passing:
         _drain_sick(txn, exit_)
     if len(attempt.exits) + 1 == len(attempt.allocation.shares):
-        decisive = next((each for each in job.attempts[-1].exits if _is_decisive(job, each)), job.attempts[-1].exits[0])
+        decisive = _last_word(job)
         _settle(txn, job, decisive, _verdict(job, attempt.stop, decisive))
         return
     if attempt.stop is None and _is_decisive(job, exit_):
@@ -85,6 +86,26 @@ def _is_decisive(job: Job, exit_: Exit) -> bool:
     return exit_.outcome != "exited" or bool(exit_.exit_code)
 
 
+def _last_word(job: Job) -> Exit:
+    attempt = job.attempts[-1]
+    first = next((each for each in attempt.exits if _is_decisive(job, each)), attempt.exits[0])
+    own = next(each for each in attempt.exits if each.host == attempt.allocation.shares[0].host)
+    if job.spec.launch == "each" or own.outcome != "exited" or first.outcome == "memory":
+        return first
+    # The loss of another host may be why the command failed. A time limit would have caught the command too.
+    return own if _succeeded(own) or first.outcome == "timeout" else first
+
+
+def _may_have_started(job: Job) -> bool:
+    """Whether the command may have run on any host, now that all have reported."""
+    attempt = job.attempts[-1]
+    return any(
+        each.outcome != "host_failed" and (each.ran_for is not None or each.outcome == "lost")
+        for each in attempt.exits
+        if job.spec.launch == "each" or each.host == attempt.allocation.shares[0].host
+    )
+
+
 def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
     attempt = job.attempts[-1]
     ended = story_time(job, _end_time(attempt, txn.now))
@@ -122,17 +143,20 @@ def _verdict(job: Job, stop: Stop | None, exit_: Exit) -> _Verdict:
     if _succeeded(exit_):
         return _Verdict("done")
     where = f" on {exit_.host}" if len(job.attempts[-1].allocation.shares) > 1 else ""
+    retry = job.retried < job.spec.retries
     match exit_.outcome:
         case "timeout":
             return _Verdict("timeout", exit_.reason or "it reached its time limit")
         case "host_failed":
-            return _Verdict("failed", f"{exit_.host} could not start it: {exit_.reason or 'no reason given'}", True)
+            reason = f"{exit_.host} could not start it: {exit_.reason or 'no reason given'}"
+            if job.spec.on_lost != "fail" or not _may_have_started(job):
+                return _Verdict("failed", reason, again=True)
+            return _Verdict("failed", f"{reason}; it had started on another host", again=retry, retry=retry)
         case "fenced":
             return _Verdict("lost", exit_.reason or f"its lease ran out on {exit_.host}", again=True)
         case "lost" | "stopped":
             reason = exit_.reason or f"its processes on {exit_.host} were lost"
             return _Verdict("lost", reason, again=job.spec.on_lost != "fail")
-    retry = job.retried < job.spec.retries
     return _Verdict("failed", (exit_.reason or _failure(exit_)) + where, again=retry, retry=retry)
 
 

@@ -154,6 +154,11 @@ def test_a_sick_host_is_drained_rather_than_eating_the_queue(m):
     assert "takes no work" in m.refused(m.batch(m.dispatch(1)))
 
 
+def test_a_host_that_pauses_by_itself_is_not_drained(m):
+    m.exit(m.start(m.submit()), None, outcome="host_failed", passing=True)
+    assert (m[1].state, m.state.workers["w1"].drain) == ("pending", "")
+
+
 def test_a_stale_repeated_or_foreign_report_attaches_to_nothing(m):
     m.start(m.run(m.submit(retries=1), 1))
     exits = {"j-w1": Exit(1, 1, "w1", "exited", 0), "other": Exit(1, 2, "w1", "exited", 0)}
@@ -193,6 +198,40 @@ class TestSeveralHosts:
         m.exit(m.start(m.submit(on_lost="requeue"), on("w1", "w2")))
         m.ok(c.Lose("w2"))
         assert m[1].state == "done"
+
+    @pytest.mark.parametrize(
+        ("other", "code", "state"),
+        [
+            ("timeout", 0, "done"),
+            ("timeout", 3, "failed"),
+            ("fenced", 0, "done"),
+            ("lost", 0, "done"),
+            ("host_failed", 0, "done"),
+            ("lost", 3, "pending"),
+        ],
+    )
+    def test_a_command_that_ended_by_itself_keeps_its_code_whoever_reports_first(self, m, other, code, state):
+        m.start(m.submit(on_lost="fence"), on("w1", "w2"))
+        m.exit(1, None, "w2", other)
+        m.exit(1, code, ran_for=5.0)
+        assert (m[1].state, m[1].exit_code) == (state, None if state == "pending" else code)
+
+    @pytest.mark.parametrize(
+        ("fields", "sick", "ran_for", "state"),
+        [
+            ({}, "w2", 0.5, "failed"),
+            ({}, "w2", None, "pending"),
+            ({}, "w1", 0.5, "pending"),
+            ({"launch": "each"}, "w1", 0.5, "failed"),
+            ({"on_lost": "requeue"}, "w2", 0.5, "pending"),
+            ({"retries": 1}, "w2", 0.5, "pending"),
+        ],
+    )
+    def test_a_sick_host_does_not_rerun_a_command_that_started_on_another(self, m, fields, sick, ran_for, state):
+        m.start(m.submit(**fields), on("w1", "w2"))
+        m.exit(1, None, sick, "host_failed")
+        m.exit(1, None, "w1" if sick == "w2" else "w2", "stopped", ran_for=ran_for)
+        assert m[1].state == state
 
 
 class TestLostWorkers:
