@@ -107,7 +107,7 @@ async function keepCurrent() {
     try {
       if (token && !document.hidden) await refresh();
     } catch (error) {
-      if (token === session.token) explain(error);
+      if (token === session.token && !document.hidden) explain(error);
       pause = RETRY_MS;
     }
     if (!due) await Promise.race([sleep(pause), new Promise((resolve) => (wake = resolve))]);

@@ -14,6 +14,16 @@ export const session = {
   caller: null,
 };
 
+// A browser allows six connections to a host, over all its tabs and the pages that it keeps for the back button. So a
+// page that goes out of sight drops its reads, which may be streams and long polls.
+let inSight = new AbortController();
+function dropReads() {
+  inSight.abort();
+  inSight = new AbortController();
+}
+addEventListener("pagehide", dropReads);
+document.addEventListener("visibilitychange", () => document.hidden && dropReads());
+
 export class Failure extends Error {
   // A status of 0 means that the controller did not answer.
   constructor(status, body) {
@@ -27,7 +37,9 @@ export async function request(path, { query = {}, body, signal = AbortSignal.tim
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   const headers = { Authorization: `Bearer ${session.token}` };
   if (body) headers["Idempotency-Key"] = `auto-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
-  const options = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
+  const options = body
+    ? { method: "POST", headers, body: JSON.stringify(body), signal }
+    : { headers, signal: AbortSignal.any([inSight.signal, signal].filter(Boolean)) };
   const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options).catch(() => {
     throw new Failure(0);
   });
@@ -45,11 +57,9 @@ export async function watch(changed) {
     if (session.token && !document.hidden) {
       try {
         const reader = (await request("events", { query: { kinds: "tick" }, signal: null })).body.getReader();
-        // A browser allows few connections to one host, so a hidden tab gives its own up.
-        for (let piece; !document.hidden && !(piece = await reader.read()).done; ) {
+        for (let piece; !(piece = await reader.read()).done; ) {
           if (new TextDecoder().decode(piece.value).includes("event:")) changed();
         }
-        await reader.cancel();
       } catch {
         // The refresh that follows shows what is wrong.
       }

@@ -50,7 +50,7 @@ export function output(id) {
         fill(remark, `attempt ${attempt} on ${header("Host")}${ended ? "" : ", live"}`);
       } catch (error) {
         if (signal.aborted) return;
-        fill(remark, error.message);
+        if (!document.hidden) fill(remark, error.message);
         await sleep(3000);
       }
     }
