@@ -142,6 +142,7 @@ class Agent:
         self._held = {each.key: each for each in hello.held}
         self._wanted, self._owners, self._usage = {}, {}, ()
         self._drain = hello.sick or _drain_of(hello.held) or self._drain
+        self.pause("journal", hello.shortage)
         self._has_keeper.set()
 
     def _take_news(self, news: keeper.News) -> None:
@@ -150,6 +151,8 @@ class Agent:
                 self._take_ended(news.held)
             case keeper.Sick():
                 self._report((), news.reason)
+            case keeper.Shortage():
+                self.pause("journal", news.reason)
             case keeper.Started() if held := self._held.get((news.job, news.attempt)):
                 self._held[held.key] = replace(held, port=news.port)
                 self._send(link.Port(news.job, news.attempt, news.port))

@@ -23,7 +23,7 @@ from hasched.model.commands import (
 )
 from hasched.model.events import JobUsage, ResourceValues
 from hasched.model.launch import Failure, Output, ReadOutput
-from hasched.worker.keeper.protocol import Sick
+from hasched.worker.keeper.protocol import Shortage, Sick
 from tests.worker.world import Keeper, now, simulated, until
 
 
@@ -426,6 +426,16 @@ async def test_a_sick_host_is_drained_before_it_is_ever_usable(world):
     assert not world.state.workers["w1"].drain
     worker.keeper.news.put_nowait(Sick("it failed again"))
     await until(lambda: world.state.workers["w1"].drain == "it failed again")
+
+
+@simulated()
+async def test_trouble_with_the_journal_holds_work_off_only_while_it_lasts(world):
+    worker = await world.join()
+    worker.keeper.news.put_nowait(Shortage("the disk is full"))
+    await until(lambda: not world.usable())
+    worker.keeper.news.put_nowait(Shortage(""))
+    await until(world.usable)
+    assert not world.state.workers["w1"].drain
 
 
 @simulated()

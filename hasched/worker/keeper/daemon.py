@@ -20,7 +20,7 @@ from hasched.worker.keeper import procfs
 from hasched.worker.keeper.families import kill_leftovers
 from hasched.worker.keeper.host import Host
 from hasched.worker.keeper.journal import Journal, load_ledger
-from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Result, Send, Write
+from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Send, Write, handed_back
 from hasched.worker.keeper.protocol import (
     PID_FILE,
     SOCKET_FILE,
@@ -32,6 +32,7 @@ from hasched.worker.keeper.protocol import (
     KeeperSettings,
     News,
     Order,
+    Shortage,
     Sick,
     boot_time,
     frame,
@@ -72,6 +73,7 @@ class Keeper:
         self._threads = Threads(2, ready=2)
         self._ending: asyncio.Future[str] = self._loop.create_future()
         self._sick_at_start = ""
+        self._told_shortage = ""
         ledger = load_ledger(folder)
         self._host = host = Host(folder, settings, ledger.id, self._spawned)
         self._lost = [line for line in ledger.accepted.values() if line.boot == self._boot]
@@ -158,6 +160,9 @@ class Keeper:
 
     def _flush(self) -> None:
         self._flush_due = False
+        if self._journal.trouble != self._told_shortage:
+            self._told_shortage = self._journal.trouble
+            self._tell(Shortage(self._told_shortage))
         for effect in self._machine.take():
             self._perform(effect)
         self._bell.ring()
@@ -186,9 +191,7 @@ class Keeper:
 
     async def _carry_out(self, run: Run) -> None:
         trouble = self._journal.trouble
-        result = (
-            run.conclude(Result("host_failed", reason=trouble, drain=trouble)) if trouble else await run.carry_out()
-        )
+        result = run.conclude(handed_back(trouble)) if trouble else await run.carry_out()
         del self._runs[run.job.key]
         self._requests.retire(run)
         self._machine.gone(run.job.key, result, boot_time())
@@ -254,10 +257,11 @@ class Keeper:
             isolation=self._host.isolation,
             only_user=accounts.only_user,
             refuses_root=accounts.switches and not settings.allow_root,
-            sick=self._journal.trouble or self._host.unhealthy or self._sick_at_start,
+            sick=self._host.unhealthy or self._sick_at_start,
             pid=os.getpid(),
             version=__version__,
             format=LAUNCH_FORMAT,
+            shortage=self._told_shortage,
         )
         self._sick_at_start = ""
         self._tell(hello)
@@ -293,7 +297,7 @@ class Keeper:
             for key, run in self._runs.items():
                 self._machine.still_running(key, run.family.roots)
             spool = self._host.spool
-            for reason in [self._journal.trouble, spool.trouble, *(run.tend() for run in self._runs.values())]:
+            for reason in [spool.trouble, *(run.tend() for run in self._runs.values())]:
                 self._tell_sick(reason)
             spool.trouble = ""
             spool.expire()

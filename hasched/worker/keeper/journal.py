@@ -1,7 +1,7 @@
 """The journal's file. Appends go to the page cache at once; one thread syncs, so each sync covers a batch.
 
 After a failed write or sync the file's content is unknown, so it is rewritten whole from the ledger. A reserve file is
-given up to make room for that, and the host counts as unfit until the reserve is back.
+given up to make room for that, and the worker takes no work until the reserve is back.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ class Journal:
         self._syncing = False
         self._broken = False
         self.trouble = ""
-        """Why the host is unfit, if the disk is the cause."""
+        """Why the worker can take no work, for as long as that is so."""
         self._rewrite()
         self._keep_reserve()
 

@@ -85,6 +85,12 @@ class Result:
     peak_mem_mb: int = 0
     cpu_seconds: float = 0.0
     drain: str = ""
+    passing: bool = False
+
+
+def handed_back(trouble: str) -> Result:
+    """For an attempt that met trouble with the journal. The worker is paused while that lasts, and not drained."""
+    return Result("host_failed", reason=trouble, passing=True)
 
 
 @dataclass(slots=True)
@@ -190,7 +196,7 @@ class Machine:
         """The journal cannot be written. Exits wait for it; attempts that have not started are handed back."""
         self._stalled = reason
         for key in [key for key, live in self._live.items() if live.phase == "syncing"]:
-            self.kill(key, Result("host_failed", reason=reason, drain=reason), now)
+            self.kill(key, handed_back(reason), now)
 
     def spawned(self, key: Key, pid: int, now: float) -> None:
         self._write(Spawned(*key, pid, now))
@@ -240,6 +246,7 @@ class Machine:
             live.ran_for,
             result.peak_mem_mb,
             result.cpu_seconds,
+            verdict.passing,
         )
         self._record_exit(Held(*key, live.launch.assignment.epoch, report, live.port, result.drain or verdict.drain))
 
@@ -301,7 +308,7 @@ class Machine:
         elif missing := [name for name in (assignment.env, assignment.script) if name and name not in blobs]:
             self._refuse(assignment, Result("launch_failed", reason=f"the job's stored text {missing[0]} is missing"))
         elif self._stalled:
-            self._refuse(assignment, Result("host_failed", reason=self._stalled, drain=self._stalled))
+            self._refuse(assignment, handed_back(self._stalled))
         else:
             launch = Launch(assignment, blobs.get(assignment.env), blobs.get(assignment.script))
             live = self._live[key] = _Live(launch, assignment.wanted, "syncing", now + PORT_PATIENCE)
@@ -309,7 +316,7 @@ class Machine:
             self._steer(live, now)
 
     def _refuse(self, assignment: Assignment, result: Result) -> None:
-        report = Exit(*assignment.key, self.host, result.outcome, reason=result.reason)
+        report = Exit(*assignment.key, self.host, result.outcome, reason=result.reason, passing=result.passing)
         self._record_exit(Held(*assignment.key, assignment.epoch, report, drain=result.drain))
 
     def _renew(self, key: Key, until: float, now: float) -> None:

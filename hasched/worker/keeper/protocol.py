@@ -146,6 +146,8 @@ class Hello(_Message, frozen=True, tag="hello"):
     pid: int = 0
     version: str = ""
     format: int = 1
+    shortage: str = ""
+    """As in `Shortage`."""
 
 
 class Ended(_Message, frozen=True, tag="ended"):
@@ -168,13 +170,19 @@ class Sick(_Message, frozen=True, tag="sick"):
     reason: str
 
 
+class Shortage(_Message, frozen=True, tag="shortage"):
+    """Why the worker must take no work for now; empty once it has passed. It comes before any exit that it causes."""
+
+    reason: str
+
+
 class Answer(_Message, frozen=True, tag="answer"):
     id: int
     reply: Reply | None = None
     usage: tuple[Usage, ...] = ()
 
 
-News = Ended | Started | Sick
+News = Ended | Started | Sick | Shortage
 
 _encoder = msgspec.msgpack.Encoder()
 

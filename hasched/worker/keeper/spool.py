@@ -6,6 +6,7 @@ keeps an empty file, which tells a reader how much there was.
 """
 
 import contextlib
+import errno
 import os
 import time
 from dataclasses import dataclass, field
@@ -59,7 +60,9 @@ class Spool:
         try:
             self._write(name, files, offset, data)
         except OSError as error:
-            self.trouble = f"the worker cannot keep its jobs' output: {error.strerror}"
+            # The agent pauses a worker that is short of disk, and only until there is room again.
+            if error.errno != errno.ENOSPC:
+                self.trouble = f"the worker cannot keep its jobs' output: {error.strerror}"
             self._drop_all(name, files, offset + len(data))
         while files.size > self.stream_bound and len(files.starts) > 1:
             self._drop_oldest(name, files)

@@ -13,7 +13,7 @@ import pytest
 from hasched.model.jobs import Stop
 from hasched.worker.keeper.families import kill_leftovers
 from hasched.worker.keeper.link import KeeperGone
-from hasched.worker.keeper.protocol import Assign, Forget, Sick, boot_time
+from hasched.worker.keeper.protocol import Assign, Forget, Shortage, Sick, boot_time
 from hasched.worker.keeper.records import Accepted, Header, Ledger, Spawned, encode
 from tests.support.cluster import is_alive
 from tests.worker.keeper.harness import Bench, until
@@ -183,11 +183,14 @@ async def test_a_journal_that_cannot_be_written_starts_nothing_and_loses_no_exit
         limits = process.rlimit(resource.RLIMIT_FSIZE)
         process.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
         os.kill(pid, signal.SIGUSR1)
-        await until(lambda: any(isinstance(news, Sick) for news in keeper.news))
+        await until(lambda: any(isinstance(news, Shortage) for news in keeper.news))
         job = keeper.start("mkdir", str(tmp_path / "ran"))
-        assert (await keeper.exit(job)).outcome == "host_failed"
-        assert "cannot write its journal" in keeper.ended[job.key].drain
+        refusal = await keeper.exit(job)
+        assert (refusal.outcome, refusal.passing, keeper.ended[job.key].drain) == ("host_failed", True, "")
+        assert "cannot write its journal" in refusal.reason
         assert running.key not in keeper.ended and not (tmp_path / "ran").exists()
         process.rlimit(resource.RLIMIT_FSIZE, limits)
         assert (await keeper.exit(running)).exit_code == 5
+        await until(lambda: Shortage("") in keeper.news)
+        assert not any(isinstance(news, Sick) for news in keeper.news)
         assert (await keeper.exit(keeper.start("true"))).exit_code == 0
