@@ -304,7 +304,9 @@ class Rig:
             self._collect_keeper_log(worker)
         for path in sorted((self.folder / "logs").glob("*.log")):
             for trace in self._unread(path).decode(errors="replace").split(_TRACEBACK)[1:]:
-                error = next((line for line in trace.splitlines()[1:] if not line.startswith(" ")), "")
+                # One that is part of a log message has its line ends escaped.
+                lines = trace.replace("\\n", "\n").splitlines()[1:]
+                error = next((line for line in lines if not line.startswith(" ")), "")
                 if not error.endswith(tuple(self.expected_errors)):
                     self._findings.append(Violation("run", "traceback", f"in logs/{path.name}: {error[:300]}"))
         findings, self._findings = self._findings, []
