@@ -1,0 +1,116 @@
+"""A plausible slip for each promise, patched into the product for the length of one run, to show that the suite can fail.
+
+The product has no switch for any of them. A name that it no longer has is an error.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from msgspec.structs import replace
+
+from hasched.controller.replica import Replica
+from hasched.core.engine import Core
+from hasched.core.policies import Binpack
+from hasched.model.events import WorkerChanged
+from hasched.state import dispatch
+from hasched.state.keys import KeyIndex
+from hasched.worker import agent
+from hasched.worker.keeper.machine import Machine
+from hasched.worker.keeper.records import Accepted
+from hasched_raft.outbox import Outbox
+from hasched_soak.evidence import Promise
+
+Planted = AbstractContextManager[object]
+
+
+class Bug(NamedTuple):
+    promise: Promise
+    plant: Callable[[], Planted]
+
+
+def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Planted:
+    """The wrapper gets the original first."""
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *args: wrapper(original, *args))
+
+
+@contextmanager
+def _answer_before_sync() -> Iterator[None]:
+    with (
+        patch.object(Outbox, "post", lambda outbox, peer, message: outbox._free.append((peer, message))),
+        patch.object(Outbox, "applicable", property(lambda outbox: outbox._journal.commit)),
+    ):
+        yield
+
+
+def _skip_journal() -> Planted:
+    def write(original: Any, machine: Machine, line: Any) -> None:
+        machine.ledger.add(line) if isinstance(line, Accepted) else original(machine, line)
+
+    return _wrapped(Machine, "_write", write)
+
+
+def _restart_means_reboot() -> Planted:
+    def hello(original: Any, *args: Any) -> Any:
+        said = original(*args)
+        return replace(said, boot=said.instance)
+
+    return _wrapped(agent.Agent, "_hello", hello)
+
+
+def greedy_scheduler() -> Planted:
+    """It takes every host for twice its size. That alone must not break P5."""
+
+    def doubled(event: Any) -> Any:
+        if not (isinstance(event, WorkerChanged) and (worker := event.worker)):
+            return event
+        return replace(event, worker=replace(worker, facts=replace(worker.facts, cpus=2 * worker.facts.cpus)))
+
+    return _wrapped(Core, "push", lambda original, core, events: original(core, list(map(doubled, events))))
+
+
+@contextmanager
+def _skip_recheck() -> Iterator[None]:
+    with greedy_scheduler(), patch.object(dispatch, "_why_not_fit", lambda *_: None):
+        yield
+
+
+def _clock_in_apply() -> Planted:
+    def story_time(original: Any, job: Any, now: float) -> Any:
+        return original(job, now + asyncio.get_running_loop().time() % 0.001)
+
+    return _wrapped(dispatch, "story_time", story_time)
+
+
+def _skip_barrier() -> Planted:
+    async def barrier(original: Any, replica: Replica) -> None:
+        if not replica.leading:
+            await original(replica)
+
+    return _wrapped(Replica, "barrier", barrier)
+
+
+def _report_once() -> Planted:
+    return _wrapped(agent, "reconcile", lambda original, *args: original(*args)._replace(report=()))
+
+
+def _unrecorded_chance() -> Planted:
+    signs = itertools.cycle((1, -1, -1, 1, -1, 1, 1))
+    return _wrapped(Binpack, "hosts", lambda original, *args: original(*args) * next(signs))
+
+
+BUGS = {
+    "answer-before-sync": Bug("P1", _answer_before_sync),
+    "ignore-keys": Bug("P2", lambda: patch.object(KeyIndex, "find", lambda *_: None)),
+    "skip-journal": Bug("P3", _skip_journal),
+    "restart-means-reboot": Bug("P4", _restart_means_reboot),
+    "skip-recheck": Bug("P5", _skip_recheck),
+    "clock-in-apply": Bug("P6", _clock_in_apply),
+    "skip-barrier": Bug("P7", _skip_barrier),
+    "report-once": Bug("P8", _report_once),
+    "unrecorded-chance": Bug("P9", _unrecorded_chance),
+}

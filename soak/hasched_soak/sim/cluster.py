@@ -1,0 +1,67 @@
+"""Founds a simulated cluster, and gives the harness its own view of it."""
+
+import asyncio
+import random
+
+from hasched.model.cluster import Token
+from hasched.model.commands import ApplyConfig, Call, Command, CreateToken
+from hasched.model.configfile import parse_config
+from hasched.pki import token_hash, token_id
+from hasched.state import State, apply_calls
+from hasched_soak.clients import Json, NoAnswer, Request
+from hasched_soak.evidence import Evidence
+from hasched_soak.sim.controller import Controller
+from hasched_soak.sim.http import SECRET, SimulatedGateway
+from hasched_soak.sim.network import Network
+from hasched_soak.sim.node import FIRST_WALL, Node
+from hasched_soak.sim.referee import Referee
+from hasched_soak.sim.variety import Variety
+from hasched_soak.sim.worker import Worker
+from hasched_soak.workload import config_text
+
+CLIENT = "client"
+RETRY_SECONDS = 0.25
+
+
+def _first_state(text: str) -> State:
+    hashed, state = token_hash(SECRET), State()
+    token = Token(id=token_id(hashed), hash=hashed, user="admin", role="admin")
+    commands: list[Command] = [CreateToken(token), ApplyConfig(parse_config(text), text)]
+    apply_calls(state, FIRST_WALL, 0.0, [Call(command, "admin", admin=True) for command in commands])
+    return state
+
+
+class Cluster:
+    def __init__(self, variety: Variety, evidence: Evidence, rng: random.Random) -> None:
+        self.site = site = variety.site
+        self.evidence = evidence
+        self.network = Network(random.Random(rng.random()), variety.latency)
+        self.referee = Referee(self.network, evidence)
+        self.gateway = SimulatedGateway()
+        self._rng = rng
+
+        def node(name: str) -> tuple[object, ...]:
+            hosts = (*site.controllers, *site.workers, CLIENT)
+            return name, hosts, self.network, self.referee, random.Random(rng.random()), variety.sync_seconds
+
+        first = _first_state(config_text(site))
+        self.controllers = [Controller(variety, first, *node(name)) for name in site.controllers]
+        self.workers = [Worker(site, *node(name)) for name in site.workers]
+        self.nodes: list[Node] = [*self.controllers, *self.workers]
+
+    def last_leader(self) -> Controller | None:
+        name = self.evidence.leaders[-1].leader if self.evidence.leaders else None
+        return next((each for each in self.controllers if each.name == name), None)
+
+    async def ask(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+        """Tries until it is answered with success; the caller bounds the wait."""
+        while True:
+            controller = self.last_leader() or self._rng.choice(self.controllers)
+            try:
+                status, answer = await self.gateway.send(controller.name, Request(method, path, body, query))
+                if status == 200:
+                    return answer
+                self.referee.say(CLIENT, f"{method} {path} got {status}: {answer}")
+            except NoAnswer as error:
+                self.referee.say(CLIENT, f"{method} {path} got no answer: {error}")
+            await asyncio.sleep(RETRY_SECONDS)

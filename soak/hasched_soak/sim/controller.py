@@ -1,0 +1,104 @@
+"""A simulated controller: the product's replica, raft network, supervisor, scheduler, hub and API, wired together."""
+
+import asyncio
+import ssl
+from collections.abc import Coroutine, Sequence
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hasched.channel import Channel
+from hasched.controller.hub import Hub, Peer
+from hasched.controller.members import Members
+from hasched.controller.parts import Parts
+from hasched.controller.replica import Replica
+from hasched.controller.settings import Addresses, ControllerSettings
+from hasched.controller.supervisor import Supervisor
+from hasched.founding import FOUNDING_INDEX, FOUNDING_TERM
+from hasched.model.link import Up
+from hasched.scheduler.inline import InlineLauncher, MemoryStore
+from hasched.state import State
+from hasched_raft import Position, TlsNetwork
+from hasched_soak.sim.disk import MemoryDisk
+from hasched_soak.sim.http import API_PORT, Api
+from hasched_soak.sim.network import Messages
+from hasched_soak.sim.node import Node
+from hasched_soak.sim.variety import Variety
+
+RAFT_PORT, LINK_PORT = 7701, 7702
+CLUSTER_ID = "simulated"
+
+_UP: msgspec.msgpack.Decoder[Up] = msgspec.msgpack.Decoder(Up)
+# Raft's network insists on a context that asks for certificates. The simulated one never uses it.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def addresses(name: str) -> Addresses:
+    return Addresses(f"https://{name}:{API_PORT}", f"{name}:{RAFT_PORT}", f"{name}:{LINK_PORT}")
+
+
+class Controller(Node):
+    def __init__(self, variety: Variety, first: State, *node: Any) -> None:
+        super().__init__(*node)
+        self.disk = MemoryDisk(first, Position(FOUNDING_INDEX, FOUNDING_TERM))
+        self.recording = MemoryStore(variety.recording_bytes) if variety.recording_bytes else None
+        self.launcher = InlineLauncher(self.wall)
+        self._variety = variety
+        self._parts: Parts | None = None
+
+    @property
+    def replica(self) -> Replica | None:
+        return self._parts.replica if self._parts else None
+
+    def start(self) -> None:
+        self._parts = None
+        super().start()
+
+    async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
+        variety, names = self._variety, self._variety.site.controllers
+        settings = ControllerSettings(name=self.name, cluster_id=CLUSTER_ID, members={n: addresses(n) for n in names})
+        replica = Replica(
+            self.name,
+            names,
+            self.disk,
+            lambda: self._raft_network(members),
+            timing=settings.timing,
+            limits=variety.limits,
+            snapshot_interval=variety.snapshot_interval,
+            wall=self.wall,
+            rng=self.new_rng(),
+        )
+        self.referee.watch(replica)
+        hub = Hub(replica, lambda events: supervisor.feed(events))
+        self.launcher = InlineLauncher(self.wall, self.recording, delay=self._round_time)
+        supervisor: Supervisor = Supervisor(replica, hub.soft_state, self.launcher, self.new_rng())
+        members: Members = Members(settings, replica, lambda: None, lambda *_: None)
+        self._parts = Parts(Path(self.name), settings, replica, members, supervisor, hub)
+        await Api(self._parts).listen()
+        accept = partial(Messages, lambda connection: asyncio.create_task(_serve_worker(hub, connection)))
+        await self.network.create_server(accept, self.name, LINK_PORT)
+        return [replica.run(), supervisor.run(), hub.run(), members.run()]
+
+    def _raft_network(self, members: Members) -> TlsNetwork:
+        peers = {name: (name, RAFT_PORT) for name in self._variety.site.controllers}
+        identify = itemgetter("name")
+        return TlsNetwork(
+            self.name, CLUSTER_ID, peers[self.name], peers, _TLS, _TLS, identify, info=members.encode_info
+        )
+
+    def _round_time(self) -> float:
+        return self._variety.round_seconds * self.rng.random()
+
+    def _lose_power(self) -> None:
+        """The scheduler goes with the daemon, and the disk has no cache."""
+
+    def _set_full(self, full: bool) -> None:
+        self.disk.fill(full)
+
+
+async def _serve_worker(hub: Hub, connection: Any) -> None:
+    async with Channel(connection, _UP) as channel:
+        await hub.serve(Peer("worker", connection.peer), channel)

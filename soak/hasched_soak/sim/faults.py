@@ -1,0 +1,264 @@
+"""The faults of a simulation, and the storm that deals them. Any may overlap any other, but for harm to two disks.
+
+Each seed leaves some kinds out, so that the rest meet each other more often. A blow may wait for a moment worth hitting,
+such as an election or the start of a task. Each records the harm that the promises allow it to do.
+"""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple, get_args
+
+from hasched_soak.clients import NoAnswer, Request
+from hasched_soak.evidence import Fault
+from hasched_soak.sim.cluster import CLIENT, Cluster
+from hasched_soak.sim.controller import Controller
+from hasched_soak.sim.node import Node
+from hasched_soak.sim.referee import Moment
+from hasched_soak.sim.worker import Worker
+
+FIRST_BLOW = 2.0
+MEAN_INTERVAL = 3.5
+AIM_SECONDS = 2.0
+KINDS_KEPT = 0.6
+POLL_SECONDS = 0.25
+
+
+class Blow:
+    """One fault. Each public method is a kind: it strikes, lasts for `seconds`, and heals."""
+
+    def __init__(self, cluster: Cluster, disk_lock: asyncio.Lock, rng: random.Random, seconds: float) -> None:
+        self._cluster, self._network, self._disk_lock = cluster, cluster.network, disk_lock
+        self._rng, self._seconds = rng, seconds
+
+    @contextmanager
+    def _recorded(self, kind: str, target: str, **harm: Any) -> Iterator[None]:
+        fault = Fault(kind=kind, target=target, start=self._network.now, end=self._network.now, **harm)
+        self._cluster.evidence.faults.append(fault)
+        self._cluster.referee.say("fault", f"begin {kind} {target}")
+        try:
+            yield
+        finally:
+            fault.end = self._network.now
+        self._cluster.referee.say("fault", f"end {kind} {target}")
+
+    async def _hold(self, *effects: Any) -> None:
+        with ExitStack() as stack:
+            for effect in effects:
+                stack.enter_context(effect)
+            await asyncio.sleep(self._seconds)
+
+    def _absent(self, kind: str, node: Node, detail: str = "") -> Any:
+        harm: dict[str, Any] = {"cuts": (node.name,)} if isinstance(node, Worker) else {"control": True}
+        return self._recorded(kind, f"{node.name} {detail}".strip(), **harm)
+
+    def _coin(self) -> bool:
+        return self._rng.random() < 0.5
+
+    def _peers(self, node: Node) -> list[str]:
+        return [each.name for each in self._cluster.nodes if each is not node]
+
+    async def kill(self, node: Node) -> None:
+        await self._hold(self._absent("kill", node), node.killed())
+
+    async def pause(self, node: Node) -> None:
+        await self._hold(self._absent("pause", node), node.daemon.paused(input_first=self._coin()))
+
+    async def kill_scheduler(self, node: Controller) -> None:
+        with self._recorded("kill-scheduler", node.name):
+            if node.launcher.child:
+                node.launcher.child.crash()
+
+    async def pause_scheduler(self, node: Controller) -> None:
+        with self._recorded("pause-scheduler", node.name):
+            if child := node.launcher.child:
+                child.freeze()
+                await self._hold()
+                child.freeze(False)
+
+    async def kill_keeper(self, node: Worker) -> None:
+        """Its jobs run on until an agent starts the next keeper, so the harm lasts until then."""
+        with self._recorded("kill-keeper", node.name, destroys=(node.name,), unfences=(node.name,)):
+            node.kill_keeper()
+            orphans = [task.status for task in node.host.tasks]
+            while node.keeper is None or not all(status.done() for status in orphans):
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def pause_keeper(self, node: Worker) -> None:
+        recorded = self._recorded("pause-keeper", node.name, cuts=(node.name,), unfences=(node.name,))
+        await self._hold(recorded, *([node.keeper.paused(input_first=self._coin())] if node.keeper else []))
+
+    async def hand_over(self, node: Controller) -> None:
+        with self._absent("hand-over", node), suppress(NoAnswer):
+            await self._cluster.gateway.send(node.name, Request("POST", "/v1/leader/transfer", {}))
+
+    async def cut_power(self, *nodes: Node) -> None:
+        """Often the disks hang just before, so that much is left unsynced."""
+        workers = tuple(node.name for node in nodes if isinstance(node, Worker))
+        target = nodes[0].name if len(nodes) == 1 else f"several {','.join(node.name for node in nodes)}"
+        with self._recorded("power-cut", target, destroys=workers, control=len(workers) < len(nodes)):
+            if self._rng.random() < 0.7:
+                with ExitStack() as stack:
+                    for node in nodes:
+                        stack.enter_context(node.slowed(3.0))
+                    await asyncio.sleep(self._rng.uniform(0.1, 1.5))
+            await self._hold(*(node.without_power() for node in nodes))
+
+    async def black_out(self, _: Node) -> None:
+        await self.cut_power(*(self._cluster.nodes if self._coin() else self._cluster.controllers))
+
+    async def isolate(self, node: Node) -> None:
+        """Clients still reach it."""
+        await self._cut("partition", node, self._peers(node))
+
+    async def one_way(self, node: Node) -> None:
+        out = self._coin()
+        await self._cut("one-way", node, self._peers(node), out=out, back=not out)
+
+    async def cut_link(self, node: Controller) -> None:
+        await self._cut("partition", node, [self._rng.choice(self._peers(node))])
+
+    async def split(self, node: Controller) -> None:
+        """Its workers still reach it."""
+        await self._cut("partition", node, [name for name in self._cluster.site.controllers if name != node.name])
+
+    async def lose_answers(self, node: Controller) -> None:
+        ways = node.ways([CLIENT], back=False)
+        await self._hold(self._recorded("one-way", f"{node.name} -> {CLIENT}"), self._network.cut(ways))
+
+    async def _cut(self, kind: str, node: Node, others: Sequence[str], *, out: bool = True, back: bool = True) -> None:
+        ways, site = node.ways(others, out=out, back=back), self._cluster.site
+        target = f"{node.name} {'<' * back}-{'>' * out} {','.join(others)}"
+        cuts = (node.name,) if isinstance(node, Worker) else tuple(name for name in others if name in site.workers)
+        control = isinstance(node, Controller) and any(name in site.controllers for name in others)
+        await self._hold(self._recorded(kind, target, cuts=cuts, control=control), self._network.cut(ways))
+        if self._coin():
+            self._network.reset(ways)
+
+    async def delay(self, node: Node) -> None:
+        seconds = self._rng.uniform(0.02, 1.0 if isinstance(node, Worker) else 0.5)
+        await self._hold(self._absent("delay", node, f"by {seconds:.2f} s"), self._network.delay(node.ways(), seconds))
+
+    async def drop(self, node: Node) -> None:
+        until = self._network.now + self._seconds
+        with self._absent("drop", node):
+            while self._network.now < until:
+                self._network.reset(node.ways())
+                await asyncio.sleep(self._rng.uniform(0.01, 1.0))
+
+    async def wipe(self, node: Controller) -> None:
+        """Or damages the disk. It is over only once the controller has rejoined, and no other is harmed until then."""
+        damage = self._rng.random() < 0.3
+        if self._disk_lock.locked():
+            return await self.kill(node)
+        async with self._disk_lock:
+            with self._absent("corrupt" if damage else "wipe", node):
+                with node.killed():
+                    node.disk.damaged = damage
+                    if not damage:
+                        node.disk.wipe()
+                    await self._hold()
+                while node.disk.rejoining:
+                    await asyncio.sleep(POLL_SECONDS)
+
+    async def wipe_worker(self, node: Worker) -> None:
+        """Or damages its journal. The host does not restart."""
+        damage = self._coin()
+        with self._recorded("corrupt" if damage else "wipe", node.name, destroys=(node.name,)), node.killed():
+            node.kill_keeper()
+            node.host.kill_tasks()
+            node.host.journal.damage(self._rng) if damage else node.host.journal.replace(b"")
+            await self._hold()
+
+    async def fill(self, node: Node) -> None:
+        await self._hold(self._recorded("disk-full", node.name, control=isinstance(node, Controller)), node.filled())
+        if isinstance(node, Worker):
+            # A full disk drains its worker until an operator says otherwise.
+            await asyncio.sleep(2)
+            await self._cluster.ask("POST", "/v1/workers/resume", {"names": [node.name]})
+
+    async def slow_disk(self, node: Node) -> None:
+        seconds = self._rng.choice((0.1, 0.5, 2.0, 8.0))
+        with self._absent("slow-disk", node, f"by {seconds:g} s"):
+            await self._hold(node.slowed(seconds))
+            await asyncio.sleep(seconds)
+
+    async def skew(self, node: Node) -> None:
+        seconds = self._rng.choice((-3600, -30, 30, 3600))
+        await self._hold(self._recorded("skew", f"{node.name} by {seconds:+} s"), node.skewed(seconds))
+
+
+class Kind(NamedTuple):
+    weight: float
+    role: type[Node]
+    strike: Callable[[Blow, Any], Awaitable[None]]
+    longest: float
+
+
+KINDS = (
+    Kind(8, Controller, Blow.kill, 4),
+    Kind(7, Controller, Blow.pause, 5),
+    Kind(4, Controller, Blow.cut_power, 4),
+    Kind(4, Controller, Blow.black_out, 2),
+    Kind(4, Controller, Blow.kill_scheduler, 0),
+    Kind(2, Controller, Blow.pause_scheduler, 15),
+    Kind(3, Controller, Blow.hand_over, 0),
+    Kind(4, Controller, Blow.isolate, 8),
+    Kind(4, Controller, Blow.split, 14),
+    Kind(4, Controller, Blow.cut_link, 12),
+    Kind(4, Controller, Blow.one_way, 8),
+    Kind(3, Controller, Blow.lose_answers, 4),
+    Kind(4, Controller, Blow.delay, 8),
+    Kind(4, Controller, Blow.drop, 4),
+    Kind(5, Controller, Blow.wipe, 2),
+    Kind(3, Controller, Blow.fill, 6),
+    Kind(3, Controller, Blow.slow_disk, 6),
+    Kind(3, Controller, Blow.skew, 20),
+    Kind(5, Worker, Blow.kill, 18),
+    Kind(3, Worker, Blow.pause, 20),
+    Kind(4, Worker, Blow.kill_keeper, 0),
+    Kind(2, Worker, Blow.pause_keeper, 16),
+    Kind(3, Worker, Blow.cut_power, 12),
+    Kind(3, Worker, Blow.wipe_worker, 2),
+    Kind(5, Worker, Blow.isolate, 25),
+    Kind(3, Worker, Blow.one_way, 20),
+    Kind(2, Worker, Blow.delay, 8),
+    Kind(3, Worker, Blow.drop, 5),
+    Kind(2, Worker, Blow.fill, 5),
+    Kind(2, Worker, Blow.slow_disk, 6),
+    Kind(2, Worker, Blow.skew, 20),
+)
+
+
+class Storm:
+    def __init__(self, cluster: Cluster, rng: random.Random) -> None:
+        self._cluster, self._rng = cluster, rng
+        self._kinds = rng.sample(KINDS, round(KINDS_KEPT * len(KINDS)))
+        self._disk_lock = asyncio.Lock()
+        self.blows: list[asyncio.Task[None]] = []
+
+    async def rage(self, seconds: float) -> None:
+        """Some blows come hard on the heels of the last. A few may still be healing when this returns."""
+        rng, loop = self._rng, self._cluster.network
+        began, at = loop.now, FIRST_BLOW
+        for number in range(1, int(seconds * 10)):
+            if at >= seconds:
+                break
+            await asyncio.sleep(began + at - loop.now)
+            self.blows.append(asyncio.create_task(self._deal(random.Random(rng.random()), seconds - at)))
+            gap = rng.uniform(0, 1) if rng.random() < 0.4 else rng.uniform(2, 8)
+            # However the dice fall, the run gets the faults that it needs.
+            at = min(at + gap, FIRST_BLOW + number * MEAN_INTERVAL)
+        await asyncio.sleep(began + seconds - loop.now)
+
+    async def _deal(self, rng: random.Random, left: float) -> None:
+        cluster = self._cluster
+        (kind,) = rng.choices(self._kinds, [kind.weight for kind in self._kinds])
+        if rng.random() < 0.5:
+            await cluster.referee.wait_for(rng.choice(get_args(Moment)), AIM_SECONDS)
+            await asyncio.sleep(rng.choice((0, 0.002, 0.02)) * rng.random())
+        node = rng.choice([node for node in cluster.nodes if isinstance(node, kind.role)])
+        if kind.role is Controller and rng.random() < 0.4:
+            node = cluster.last_leader() or node
+        await kind.strike(Blow(cluster, self._disk_lock, rng, min(rng.uniform(0, kind.longest), left)), node)

@@ -1,0 +1,108 @@
+"""What a keeper finds on its host: a boot-time clock, the journal's file with its page cache, and jobs' processes.
+
+A process here is a timer. It writes its marks for the checker as a real one would, and one more at the instant at which
+it is killed, so its lifetime is known exactly.
+"""
+
+import asyncio
+import random
+import signal
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from hasched.model.launch import Assignment
+from hasched_soak.evidence import Mark, Plan
+from hasched_soak.sim.loop import Loop, Process
+
+DRIFT = 0.01
+"""How far the rate of a host's clock may be off."""
+DYING_SECONDS = 0.05
+DEAF = 0.3
+"""The share of processes that ignore every signal but KILL."""
+
+
+def command_of(plan: Plan) -> list[str]:
+    return ["task", msgspec.json.encode(plan).decode()]
+
+
+class File:
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self.durable = 0
+        self.full = False
+
+    def replace(self, data: bytes) -> None:
+        self.data, self.durable = bytearray(data), len(data)
+
+    def lose_power(self, rng: random.Random) -> None:
+        """None, all or a torn part of what was not synced is kept."""
+        kept = rng.choice((self.durable, self.durable, len(self.data), rng.randint(self.durable, len(self.data))))
+        self.replace(bytes(self.data[:kept]))
+
+    def damage(self, rng: random.Random) -> None:
+        start = rng.randrange(len(self.data) or 1)
+        self.data[start : start + 32] = bytes(len(self.data[start : start + 32]))
+
+
+class Task:
+    def __init__(self, host: "Host", job: Assignment, local_rank: int) -> None:
+        self.status: asyncio.Future[tuple[int, int | None]] = host.loop.create_future()
+        """Its exit code as a shell gives it, and the signal that ended it."""
+        self._host, self._job, self._rank = host, job, job.first_rank + local_rank
+        self._deaf = host.rng.random() < DEAF
+        each = len(job.share.gpus) // job.share.tasks
+        self._gpus = tuple(use.index for use in job.share.gpus[local_rank * each : (local_rank + 1) * each])
+        plan = msgspec.json.decode(job.command[1], type=Plan)
+        self.mark("start")
+        host.after(plan.seconds + 0.01, self.end, plan.exit_code(job.attempt))
+
+    def send(self, name: str) -> None:
+        if name == "KILL" or not self._deaf:
+            number = signal.Signals[f"SIG{name}"].value
+            self._host.after(self._host.rng.uniform(0, DYING_SECONDS), self.end, 128 + number, number)
+
+    def end(self, code: int, number: int | None = None) -> None:
+        if self in self._host.tasks:
+            del self._host.tasks[self]
+            self.mark("alive") if number else self.mark("end", code)
+            self.status.set_result((code, number))
+
+    def mark(self, kind: Literal["start", "alive", "end"], code: int | None = None) -> None:
+        job, host = self._job, self._host
+        index = job.element.index if job.element else None
+        host.note(
+            Mark(kind, host.loop.now, job.name, job.job, job.attempt, host.name, self._rank, index, self._gpus, code)
+        )
+
+
+class Host:
+    def __init__(self, name: str, loop: Loop, rng: random.Random, note: Callable[[Mark], None]) -> None:
+        self.name, self.loop, self.rng, self.note = name, loop, rng, note
+        self.journal = File()
+        self.tasks: dict[Task, None] = {}
+        self.rate = 1 + rng.uniform(-DRIFT, DRIFT)
+        self.boots = 1
+        self._booted = -rng.uniform(0, 1000)
+        self._kernel = Process(loop, name, "kernel")
+
+    def clock(self) -> float:
+        return (self.loop.now - self._booted) * self.rate
+
+    def after(self, seconds: float, callback: Callable[..., object], *args: object) -> None:
+        self._kernel.deliver(self.loop.now + seconds, callback, *args)
+
+    def spawn(self, job: Assignment, local_rank: int) -> Task:
+        self.tasks[task := Task(self, job, local_rank)] = None
+        return task
+
+    def kill_tasks(self) -> None:
+        for task in list(self.tasks):
+            task.end(128 + signal.SIGKILL, signal.SIGKILL)
+
+    def lose_power(self) -> None:
+        self.kill_tasks()
+        self.journal.lose_power(self.rng)
+        self.boots += 1
+        self._booted = self.loop.now

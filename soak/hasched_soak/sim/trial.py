@@ -1,0 +1,231 @@
+"""One seed, from founding to verdict: load and faults for a time, then heal, drain and check."""
+
+import asyncio
+import gc
+import hashlib
+import logging
+import random
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import msgspec
+from msgspec.structs import replace
+
+from hasched.sim.reader import Recording
+from hasched.sim.replay import Replay
+from hasched.state import digest
+from hasched_soak.clients import Clients, Json, final_of, needs_attempts
+from hasched_soak.evidence import Demands, Digest, Evidence, Promise
+from hasched_soak.report import Case, judge
+from hasched_soak.sim import http
+from hasched_soak.sim.bugs import BUGS
+from hasched_soak.sim.cluster import Cluster
+from hasched_soak.sim.faults import Storm
+from hasched_soak.sim.host import command_of
+from hasched_soak.sim.loop import Livelock
+from hasched_soak.sim.variety import Variety
+from hasched_soak.workload import Workload
+
+CLIENTS, PAUSE = 3, 0.3
+IN_FLIGHT, LONGEST_JOB = 12, 16.0
+PATIENCE = 60.0
+DRAIN_SECONDS = 240.0
+POLL_SECONDS = 1.0
+COLLECT_SECONDS = 300.0
+_LOGGERS = ("hasched", "hasched_raft")
+
+
+class Outcome(NamedTuple):
+    case: Case
+    evidence: Evidence
+    log: list[str]
+    """What every process said and every task did, with the faults and the findings, in order."""
+
+
+class _Stuck(Exception):
+    pass
+
+
+def demands(seconds: float) -> Demands:
+    return Demands(faults=int(seconds / 5), jobs=int(seconds / 10), reads=int(seconds / 4))
+
+
+def simulate(seed: int, seconds: float, bugs: Sequence[str] = (), *, timeline: bool = False) -> Outcome:
+    began, rng = time.perf_counter(), random.Random(f"sim {seed}")
+    variety = Variety.draw(rng)
+    evidence = Evidence(site=variety.site, demands=demands(seconds))
+    cluster = Cluster(variety, evidence, rng)
+    cluster.referee.say("seed", f"{seed}: {variety}")
+    trial = _Trial(cluster, rng)
+    with _surroundings(variety, bugs):
+        trial.play(seconds)
+        figures = _replay(cluster) | cluster.referee.counts | {"virtual_seconds": round(evidence.end, 1)}
+    words = ["hasched soak sim --seed", str(seed), f"--duration {seconds:g}s", *(f"--plant {bug}" for bug in bugs)]
+    case = judge(f"seed {seed}", evidence, 0, " ".join(words), timeline=timeline, partial=not trial.complete)
+    trace = hashlib.sha256(msgspec.json.encode((evidence, cluster.referee.lines, trial.callbacks))).hexdigest()[:16]
+    took = round(time.perf_counter() - began, 2)
+    case = replace(case, seconds=took, figures=case.figures | figures, note=f"trace {trace}")
+    return Outcome(case, evidence, cluster.referee.lines)
+
+
+@contextmanager
+def _surroundings(variety: Variety, bugs: Sequence[str]) -> Iterator[None]:
+    """The few places in which the product would look past its event loop, and the planted bugs."""
+    with ExitStack() as stack:
+        stack.enter_context(patch("hasched.controller.api.route.time", SimpleNamespace(thread_time=float)))
+        stack.enter_context(patch("hasched.controller.api.access.peer_of", http.peer_of))
+        stack.enter_context(patch("hasched.state.store.KEEP_ENDED", variety.keep_ended))
+        for name in bugs:
+            stack.enter_context(BUGS[name].plant())
+        # Finalizers must not run at times that the seed does not settle.
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
+
+
+@contextmanager
+def _logging_to(handler: logging.Handler) -> Iterator[None]:
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOGGERS):
+            stack.enter_context(patch.multiple(logger, handlers=[handler], propagate=False))
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.INFO)
+        yield
+
+
+class _Trial:
+    def __init__(self, cluster: Cluster, rng: random.Random) -> None:
+        self.complete = False
+        self.callbacks = 0
+        self._cluster, self._evidence, self._referee = cluster, cluster.evidence, cluster.referee
+        self._loop, self._rng = cluster.network, rng
+
+    def play(self, seconds: float) -> None:
+        try:
+            with _logging_to(self._referee), suppress(_Stuck):
+                self._loop.play(self._run(seconds))
+        except Livelock as error:
+            self._referee.find("P8", "livelock", str(error))
+        finally:
+            self._evidence.end, self.callbacks = self._loop.now, self._loop.callbacks
+            self._collect()
+            with _logging_to(logging.NullHandler()), self._referee.looking_away():
+                self._loop.wind_up()
+
+    def _collect(self) -> None:
+        """With the collector off, all that the run has made since the last time is in its youngest generation."""
+        self._loop.drop_finished()
+        gc.collect(0)
+
+    async def _keep_collecting(self) -> None:
+        while True:
+            await asyncio.sleep(COLLECT_SECONDS)
+            self._collect()
+
+    @asynccontextmanager
+    async def _within(self, seconds: float, promise: Promise, rule: str, what: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            self._referee.find(promise, rule, f"{what} after {seconds:g} s without a new fault")
+            raise _Stuck from None
+
+    async def _run(self, seconds: float) -> None:
+        cluster, rng = self._cluster, self._rng
+        for node in cluster.nodes:
+            node.start()
+        self._loop.create_task(self._keep_collecting())
+        clients = Clients(cluster.gateway, self._evidence, random.Random(rng.random()), self._loop.time, command_of)
+        workload = Workload(cluster.site, random.Random(rng.random()), "", IN_FLIGHT, LONGEST_JOB)
+        storm, stop = Storm(cluster, random.Random(rng.random())), asyncio.Event()
+        load = asyncio.create_task(clients.run(workload, stop, CLIENTS, PAUSE))
+        await storm.rage(seconds)
+        stop.set()
+        async with self._within(PATIENCE, "P8", "unrecovered", "the cluster has not recovered"):
+            await asyncio.gather(*storm.blows)
+        async with self._within(PATIENCE, "P8", "unavailable", "writes still fail"):
+            await load
+        await self._drain()
+        async with self._within(PATIENCE, "P8", "unavailable", "reads still fail"):
+            await self._list()
+        self.complete = True
+        await self._compare_replicas()
+
+    async def _listing(self, **query: str) -> list[Json]:
+        rows, cursor = [], ""
+        while cursor is not None:
+            page = await self._cluster.ask("GET", "/v1/jobs", limit="1000", cursor=cursor, **query)
+            rows, cursor = rows + page["jobs"], page["next"]
+        return rows
+
+    async def _drain(self) -> None:
+        """What is left after the deadline is for the checker to name."""
+        cluster = self._cluster
+        idle = {plan.name for call in self._evidence.calls for plan in call.step.plans if not plan.runnable}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                while not await self._workers_are_up() or any(
+                    row["name"] not in idle for row in await self._listing(state="active")
+                ):
+                    await asyncio.sleep(POLL_SECONDS)
+                for view in (await cluster.ask("GET", "/v1/workers"))["workers"]:
+                    if view["used_cpus"] or view["used_gpus"] or view["jobs"]:
+                        self._referee.find("P8", "leak", f"every job has ended, and {view['name']} is still in use")
+                return
+        self._referee.find("P8", "unsettled", f"a job or a worker has not come to rest in {DRAIN_SECONDS:g} s")
+
+    async def _workers_are_up(self) -> bool:
+        """Only a worker whose disk was full gets the operator's help, since its drain may have come late."""
+        cluster = self._cluster
+        states = {view["name"]: view["state"] for view in (await cluster.ask("GET", "/v1/workers"))["workers"]}
+        if names := [each.name for each in cluster.workers if each.was_full and "drain" in states.get(each.name, "")]:
+            await cluster.ask("POST", "/v1/workers/resume", {"names": names})
+        return all(states.get(name) == "up" for name in cluster.site.workers)
+
+    async def _list(self) -> None:
+        cluster, evidence = self._cluster, self._evidence
+        rows = {row["id"]: row for expand in "01" for row in await self._listing(expand=expand)}
+        for row in rows.values():
+            final = final_of(row)
+            detailed = needs_attempts(final)
+            evidence.finals.append(final_of(await cluster.ask("GET", f"/v1/jobs/{final.id}")) if detailed else final)
+        evidence.config_version = (await cluster.ask("GET", "/v1/config"))["version"]
+        evidence.listed = self._loop.now
+        await asyncio.sleep(0.1)
+        for task in [task for worker in cluster.workers for task in worker.host.tasks]:
+            task.mark("alive")
+
+    async def _compare_replicas(self) -> None:
+        controllers = self._cluster.controllers
+        async with self._within(PATIENCE, "P6", "never_compared", "the replicas are not at one index"):
+            while len({each.replica.applied if each.replica else each.name for each in controllers}) > 1:
+                await asyncio.sleep(POLL_SECONDS / 10)
+        for replica in filter(None, (each.replica for each in controllers)):
+            self._referee.validate(replica.name, replica.state)
+            self._evidence.digests.append(Digest(replica.name, replica.applied, digest(replica.state)))
+
+
+def _replay(cluster: Cluster) -> dict[str, float]:
+    """P9, for the seeds that record."""
+    recordings = {each.name: each.recording.data for each in cluster.controllers if each.recording}
+    decisions = 0
+    for name, data in recordings.items():
+        with tempfile.NamedTemporaryFile(prefix="hasched-soak-") as file:
+            file.write(data)
+            file.flush()
+            replay = Replay(Recording([Path(file.name)], lambda why: cluster.referee.find("P9", "torn", why)))
+            while replay.upcoming() is not None:
+                step = replay.step()
+                decisions += len(step.decisions or ())
+                if step.difference:
+                    cluster.referee.find("P9", "replay_differs", f"in the recording of {name}: {step.difference}")
+                    break
+    return {"recordings_verified": len(recordings), "decisions_replayed": decisions} if recordings else {}

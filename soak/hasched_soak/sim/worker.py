@@ -1,0 +1,89 @@
+"""A simulated worker: the product's agent, finder and link to the keeper, and a keeper that outlives them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hasched.channel import Channel
+from hasched.model.cluster import Facts, Gpu
+from hasched.model.link import AgentEnd, Down
+from hasched.settings import split_address
+from hasched.worker.agent import Agent
+from hasched.worker.finder import Finder
+from hasched.worker.keeper.link import SocketLink
+from hasched.worker.keeper.protocol import Configure, Hello, KeeperSettings, frame, read_frame
+from hasched_soak.evidence import Site
+from hasched_soak.sim.controller import addresses
+from hasched_soak.sim.host import Host
+from hasched_soak.sim.keeper import KEEPER_PORT, Keeper
+from hasched_soak.sim.loop import Process
+from hasched_soak.sim.network import Messages
+from hasched_soak.sim.node import Node
+
+MEM_MB = 16_384
+REDIAL_SECONDS = 0.05
+
+_DOWN: msgspec.msgpack.Decoder[Down] = msgspec.msgpack.Decoder(Down)
+
+
+class _Link(SocketLink):
+    def __init__(self, name: str, start_keeper: Callable[[], None]) -> None:
+        super().__init__(Path("/", name), KeeperSettings(name=name))
+        self._start_keeper = start_keeper
+
+    async def _greet(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, Hello]:
+        while True:
+            self._start_keeper()
+            with contextlib.suppress(ConnectionError):
+                reader, writer = await asyncio.open_connection(self._settings.name, KEEPER_PORT)
+                writer.write(frame(Configure(self._settings)))
+                return reader, writer, msgspec.msgpack.decode(await read_frame(reader), type=Hello)
+            await asyncio.sleep(REDIAL_SECONDS)
+
+
+@contextlib.asynccontextmanager
+async def _dial(address: str) -> AsyncIterator[AgentEnd]:
+    connection: Any = await Messages.dial(*split_address(address))
+    async with Channel(connection, _DOWN) as channel:
+        yield channel
+
+
+class Worker(Node):
+    def __init__(self, site: Site, *node: Any) -> None:
+        super().__init__(*node)
+        self.host = Host(self.name, self.network, self.rng, self.referee.note)
+        self.keeper: Process | None = None
+        self.was_full = False
+        self._site = site
+
+    async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
+        site = self._site
+        cards = tuple(Gpu(index, "simulated", MEM_MB) for index in range(site.gpus))
+        facts = Facts(site.cpus, MEM_MB, cards, address=self.name)
+        link = _Link(self.name, self._start_keeper)
+        agent = Agent(link, facts, wall=self.wall, clock=self.host.clock, rng=self.new_rng())
+        finder = Finder([addresses(name).link for name in site.controllers], _dial, agent.serve, rng=self.new_rng())
+        return [agent.run(), finder.run()]
+
+    def _start_keeper(self) -> None:
+        if self.keeper is None:
+            self.keeper = Process(self.network, self.name, "keeper", self.disk_time)
+            self.keeper.spawn(Keeper(self.host).run())
+
+    def kill_keeper(self) -> None:
+        """Its jobs run on until the next keeper finds them."""
+        if self.keeper:
+            self.network.kill(self.keeper)
+            self.keeper = None
+
+    def _lose_power(self) -> None:
+        self.kill_keeper()
+        self.host.lose_power()
+
+    def _set_full(self, full: bool) -> None:
+        self.host.journal.full = full
+        self.was_full |= full
