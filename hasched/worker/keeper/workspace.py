@@ -7,10 +7,11 @@ import contextlib
 import errno
 import os
 import re
+import secrets
 import shlex
-import shutil
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from hasched.datadir import write_file
@@ -35,7 +36,7 @@ class Workspace:
         self.commands = root / "bin"
         self.agent = self.commands / "hasched-rsh"
         self._build()
-        shutil.rmtree(root / "jobs")
+        remove_tree(root / "jobs")
         self._folder(root / "jobs")
 
     def mend(self) -> None:
@@ -75,7 +76,7 @@ class Workspace:
 
     def clear(self, job: Assignment) -> None:
         """A scratch folder with anything in it stays, since that may be the job's only result."""
-        shutil.rmtree(self.job_folder(job), ignore_errors=True)
+        remove_tree(self.job_folder(job))
         with contextlib.suppress(OSError):
             os.rmdir(self.scratch_folder(job))
         with contextlib.suppress(OSError):
@@ -88,12 +89,12 @@ class Workspace:
             for entry in list(os.scandir(self.root / "scratch")):
                 # Unlike the time of the last write, the time of the last change cannot be set by the folder's owner.
                 if entry.name not in in_use and entry.stat().st_ctime < listed - max(retention, 1.0):
-                    shutil.rmtree(entry.path, ignore_errors=True)
+                    remove_tree(Path(entry.path))
 
     def remove_if_unused(self) -> None:
         with contextlib.suppress(OSError):
             os.rmdir(self.root / "scratch")
-            shutil.rmtree(self.root)
+            remove_tree(self.root)
 
     def _build(self) -> None:
         for folder in (self.root, self.commands, self.root / "jobs", self.root / "scratch"):
@@ -108,6 +109,44 @@ class Workspace:
         if path.is_symlink() or path.stat().st_uid != os.geteuid():
             raise OSError(errno.EPERM, f"{path} belongs to another user; remove it")
         path.chmod(0o755 if path == self.commands else 0o711)
+
+
+def remove_tree(path: Path) -> None:
+    """Removes what it can, and follows no link.
+
+    A job can nest folders beyond any limit on recursion, descriptors or paths, so each is moved to the top in its turn.
+    """
+    with contextlib.suppress(OSError):
+        with _opened(path) as top:
+            folders = _flatten(top, top)
+            while folders:
+                name = folders.pop()
+                with contextlib.suppress(OSError), _opened(name, top) as folder:
+                    folders += _flatten(folder, top)
+                    os.rmdir(name, dir_fd=top)
+        path.rmdir()
+
+
+def _flatten(folder: int, top: int) -> list[str]:
+    """Removes the files in a folder. Returns the names that its folders now have in `top`."""
+    moved = []
+    for entry in list(os.scandir(folder)):
+        with contextlib.suppress(OSError):
+            if entry.is_dir(follow_symlinks=False):
+                os.rename(entry.name, name := secrets.token_hex(8), src_dir_fd=folder, dst_dir_fd=top)
+                moved.append(name)
+            else:
+                os.unlink(entry.name, dir_fd=folder)
+    return moved
+
+
+@contextlib.contextmanager
+def _opened(path: Path | str, within: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=within)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _name(job: Assignment) -> str:

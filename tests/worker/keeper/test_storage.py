@@ -1,6 +1,9 @@
 """The journal's file, the spool and the scratch folders, within their bounds."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import time
 
 from hasched.worker.keeper import journal, spool
@@ -76,3 +79,22 @@ def test_old_scratch_folders_go_unless_their_job_still_runs(tmp_path, monkeypatc
     monkeypatch.setattr(time, "time", lambda: later)
     workspace.expire(100, [live])
     assert [folder.exists() for folder in folders] == [False, True]
+
+
+def test_a_scratch_folder_of_any_depth_goes_and_its_links_are_not_followed(tmp_path, monkeypatch):
+    workspace, kept = Workspace(tmp_path / "work"), tmp_path / "kept"
+    folder = workspace.make_scratch(assignment(), Account("ada", 0, 0))
+    (kept / "inner").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    for _ in range(sys.getrecursionlimit() + 100):
+        os.mkdir("d")
+        os.chdir("d")
+    os.symlink(kept, "link")
+    os.chdir(tmp_path)
+    later = time.time() + 200
+    monkeypatch.setattr(time, "time", lambda: later)
+    try:
+        workspace.expire(100, [])
+        assert (folder.exists(), (kept / "inner").exists()) == (False, True)
+    finally:
+        subprocess.run(["rm", "-rf", folder], check=True)
