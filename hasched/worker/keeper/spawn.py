@@ -248,6 +248,8 @@ def _run_child(work: Callable[[int], None], pipe: int, keep: Iterable[int]) -> N
             os.closerange(low, descriptor)
             low = max(low, descriptor + 1)
         os.closerange(low, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        # A user's path can name a descriptor, as /dev/stderr does, and this one is the keeper's log.
+        os.dup2(1, 2)
         os.setsid()
         for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)

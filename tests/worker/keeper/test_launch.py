@@ -208,3 +208,11 @@ async def test_tasks_are_bound_to_their_cores_even_beyond_the_real_ones(keeper):
     job = keeper.shell("echo $RANK $(grep Cpus_allowed_list /proc/self/status)", share=share, launch="each")
     bound = sorted((line.split()[0], int(line.split()[-1])) for line in await keeper.lines(job, 2))
     assert bound == [("0", real[0]), ("1", real[1 % len(real)])]
+
+
+async def test_a_job_cannot_reach_the_keepers_log_through_its_own_descriptors(keeper):
+    job = keeper.shell("echo of-the-job >&2", stderr="/dev/stderr")
+    assert (await keeper.exit(job)).exit_code == 0
+    assert (await keeper.read(job, stream="stderr")).data == b""
+    log = (keeper.folder / "keeper.log").read_text()
+    assert "started with journal" in log and "of-the-job" not in log
