@@ -17,6 +17,7 @@ from hasched.model.cluster import Gpu, Value
 from hasched.model.errors import Invalid
 from hasched.worker.agent import Agent
 from hasched.worker.facts import missing_gpus
+from hasched.worker.keeper.waiting import Threads
 from hasched.worker.sensors import Gauges, run_sensor
 from hasched.worker.settings import WorkerSettings, words
 
@@ -35,6 +36,8 @@ class Monitor:
     def __init__(self, agent: Agent, settings: WorkerSettings, folder: Path, gpus: tuple[Gpu, ...]) -> None:
         self._agent, self._settings, self._gpus = agent, settings, gpus
         self._folders = [folder, *([folder / settings.scratch_dir] if settings.scratch_dir else [])]
+        # Started now, while there are processes to be had. One that hangs does not keep the agent from ending.
+        self._threads = Threads(2, ready=2)
         self._gauges = Gauges()
         self._built_in = self._gauges.read()
         self._sensed: list[dict[str, Value]] = [{} for _ in settings.sensors]
@@ -49,7 +52,7 @@ class Monitor:
                 tasks.create_task(self._watch_gpus())
             while True:
                 await asyncio.sleep(CHECK_SECONDS)
-                self._agent.pause("host", await asyncio.to_thread(self._shortage))
+                self._agent.pause("host", await self._threads.run(self._shortage))
                 with contextlib.suppress(OSError):
                     if moved(self._built_in, reading := self._gauges.read()):
                         self._built_in = reading
@@ -84,7 +87,7 @@ class Monitor:
     async def _watch_gpus(self) -> None:
         while True:
             await asyncio.sleep(GPU_SECONDS)
-            check = asyncio.ensure_future(asyncio.to_thread(missing_gpus, self._gpus))
+            check = self._threads.run(lambda: missing_gpus(self._gpus))
             while not (await asyncio.wait([check], timeout=self._settings.seconds("script_timeout")))[0]:
                 self._agent.condemn("the GPU driver does not answer")
             if reason := check.result():

@@ -76,10 +76,14 @@ class Threads:
     def _serve(self) -> None:
         while True:
             work, future = self._work.get()
+            value, failure = None, None
             try:
-                self._loop.call_soon_threadsafe(self._finish, future, work(), None)
+                value = work()
             except Exception as error:
-                self._loop.call_soon_threadsafe(self._finish, future, None, error)
+                failure = error
+            # Work that hung may return after the loop has closed.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._finish, future, value, failure)
 
     def _finish(self, future: asyncio.Future[Any], value: object, error: Exception | None) -> None:
         self._idle += 1
