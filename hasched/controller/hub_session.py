@@ -35,6 +35,7 @@ from hasched.model.link import (
     Up,
     Welcome,
 )
+from hasched.state.attempts import open_share
 
 log = logging.getLogger(__name__)
 
@@ -134,6 +135,10 @@ class Session:
         name = self.host.name
         if self.ended or not self._welcomed:
             return Failure("unavailable", f"the worker {name} is connecting")
+        live = open_share(self._replica.state, request.job, request.attempt, name)
+        if live and not self._mirror.hold_of(request.job, request.attempt):
+            # To the keeper, an attempt that is yet to come looks like one that ended long ago.
+            return Failure("unavailable", f"job {request.job} has not reached {name} yet")
         if len(self._questions) >= MAX_QUESTIONS:
             return Failure("unavailable", f"the worker {name} has {MAX_QUESTIONS} requests open")
         number = next(self._question_ids)

@@ -291,7 +291,7 @@ class Agent:
                 blobs |= {name: session.blobs[name] for name in (each.env, each.script) if name in session.blobs}
                 needs_lease |= each.lease is not None
             self._wanted[each.key], self._owners[each.job] = each.wanted, each.user
-        self._link.send(keeper.Assign(work.assignments, blobs))
+        self._link.send(keeper.Assign(work.assignments, blobs, self._drain))
         for name in work.evict:
             session.blobs.pop(name, None)
         if needs_lease:

@@ -526,3 +526,29 @@ async def test_a_request_is_answered_or_fails_as_worth_repeating(world):
     for reply in (waiting.result(), await world.hub.call("w9", ReadOutput(job=1, attempt=1))):
         assert isinstance(reply, Failure)
         assert reply.code == "unavailable"
+
+
+@simulated()
+async def test_a_keeper_is_not_asked_about_an_attempt_that_has_yet_to_reach_it(world):
+    worker = await world.join()
+    job = await started(world, worker)
+    await worker.stop()
+    world.commit(Lose("w1"))
+    world.commit(Register("w1", worker.facts, worker.keeper.ledger.id, worker.keeper.boot))
+    late, worker.keeper.kill_delay = world.run(), 10
+    worker.start()
+    await asyncio.sleep(1)
+    # The keeper would say that there is no such attempt, and a reader would take its output as ended.
+    assert list(worker.keeper.running) == [(job, 1)]
+    assert (await world.hub.call("w1", ReadOutput(job=late, attempt=1))).code == "unavailable"
+    await until(lambda: (late, 1) in worker.keeper.running, 20)
+    assert await world.hub.call("w1", ReadOutput(job=late, attempt=1)) == Output(b"w1")
+
+
+@simulated()
+async def test_work_that_crosses_a_drain_on_its_way_is_handed_back(world):
+    worker = await world.join()
+    job = world.run()
+    worker.agent.condemn("GPU 1 has vanished")
+    await until(lambda: world.job(job).state == "pending")
+    assert (worker.keeper.launches, world.state.workers["w1"].drain) == ([], "GPU 1 has vanished")

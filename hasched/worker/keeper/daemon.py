@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import shutil
 import signal
 import socket
 from collections.abc import Coroutine
@@ -23,6 +22,7 @@ from hasched.worker.keeper.journal import Journal, load_ledger
 from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Send, Write, handed_back
 from hasched.worker.keeper.protocol import (
     PID_FILE,
+    READ_ONCE,
     SOCKET_FILE,
     Abort,
     Answer,
@@ -42,6 +42,7 @@ from hasched.worker.keeper.records import Accepted
 from hasched.worker.keeper.requests import Requests
 from hasched.worker.keeper.run import Run, hook_variables, mebibytes
 from hasched.worker.keeper.waiting import Bell, Threads
+from hasched.worker.keeper.workspace import remove_tree
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class Keeper:
         """Blocks until whatever an earlier keeper left running is dead. Raises `Invalid` or `OSError`."""
         self._folder = folder
         self._lock = lock
+        self._first_settings = settings
         self._loop = asyncio.get_running_loop()
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._bell = Bell()
@@ -117,7 +119,7 @@ class Keeper:
         workspace = self._host.workspace
         if not workspace.root.is_relative_to(self._folder):
             if self._is_deleted():
-                shutil.rmtree(workspace.root, ignore_errors=True)
+                remove_tree(workspace.root)
             workspace.remove_if_unused()
 
     def _end(self, reason: str) -> None:
@@ -262,6 +264,7 @@ class Keeper:
             version=__version__,
             format=LAUNCH_FORMAT,
             shortage=self._told_shortage,
+            stale=tuple(name for name in READ_ONCE if getattr(settings, name) != getattr(self._first_settings, name)),
         )
         self._sick_at_start = ""
         self._tell(hello)

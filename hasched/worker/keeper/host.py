@@ -36,6 +36,8 @@ class Host:
         self.workspace = Workspace(choose_root(folder, settings.scratch_dir, journal, self.accounts.switches))
         self.unhealthy = ""
         """Why the last health check failed."""
+        self._passed: tuple[str, ...] = ()
+        """The health check, if it passed the last time."""
         self.ports: set[int] = set()
         self._allowed = tuple(sorted(os.sched_getaffinity(0)))
 
@@ -44,6 +46,11 @@ class Host:
         if not self.hierarchy:
             return "process groups"
         return "cgroup v2" if "memory" in self.hierarchy.controllers else "cgroup v2, memory polled"
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the health check has failed, or has yet to answer for the first time."""
+        return self._passed != self.settings.health_check
 
     def configure(self, settings: KeeperSettings) -> None:
         self.settings = self.spool.settings = settings
@@ -66,6 +73,7 @@ class Host:
         argv, timeout = self.settings.health_check, self.settings.script_timeout
         variables = {"HASCHED_HOST": self.settings.name}
         self.unhealthy = await self.hooks.run("health check", argv, variables, timeout) if argv else ""
+        self._passed = () if self.unhealthy else argv
         return self.unhealthy
 
 

@@ -8,6 +8,7 @@ attempts as lost.
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import signal
 import socket
@@ -35,6 +36,8 @@ from hasched.worker.keeper.protocol import (
     frame,
     read_frame,
 )
+
+log = logging.getLogger(__name__)
 
 START_TIMEOUT = 120.0
 MAX_LOG = 8 << 20
@@ -82,9 +85,10 @@ class SocketLink:
         try:
             async with asyncio.timeout(START_TIMEOUT):
                 reader, writer, hello = await self._greet()
-                if hello.version != __version__ and all(held.exit for held in hello.held):
-                    # An idle keeper of another release is replaced; its journal keeps the exits.
-                    os.kill(hello.pid, signal.SIGTERM)
+                if (hello.version != __version__ or hello.stale) and all(held.exit for held in hello.held):
+                    # An idle keeper can be replaced, since its journal keeps the exits.
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(hello.pid, signal.SIGTERM)
                     writer.close()
                     while running_pid(self._folder, PID_FILE) == hello.pid:
                         await asyncio.sleep(0.02)
@@ -94,6 +98,9 @@ class SocketLink:
         if hello.format != LAUNCH_FORMAT:
             writer.close()
             raise KeeperGone(f"the keeper is of release {hello.version}; it is replaced once its jobs have ended")
+        if hello.stale:
+            changed = ", ".join(hello.stale)
+            log.warning("the keeper has jobs and keeps its old %s; drain the worker, then restart it again", changed)
         self._writer, self._news = writer, asyncio.Queue()
         self._reading = asyncio.create_task(self._read(reader))
         return hello
@@ -169,11 +176,11 @@ class SocketLink:
 
 def start_keeper(folder: Path, settings: KeeperSettings) -> None:
     """Blocks until a new keeper listens. It says on its standard output why it cannot start, and closes it."""
-    log = folder / LOG_FILE
+    path = folder / LOG_FILE
     try:
-        if log.exists() and log.stat().st_size > MAX_LOG:
-            log.replace(log.with_suffix(".log.old"))
-        with log.open("ab") as errors:
+        if path.exists() and path.stat().st_size > MAX_LOG:
+            path.replace(path.with_suffix(".log.old"))
+        with path.open("ab") as errors:
             started = subprocess.run(
                 [sys.executable, "-P", "-m", "hasched.worker.keeper", str(folder)],
                 input=msgspec.json.encode(settings),
@@ -185,7 +192,7 @@ def start_keeper(folder: Path, settings: KeeperSettings) -> None:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise KeeperGone(f"cannot start a keeper in {folder}: {error}") from None
     if (said := started.stdout.decode(errors="replace").strip()) != "ready" and not running_pid(folder, PID_FILE):
-        raise KeeperGone(f"the keeper could not start: {said or f'see {log}'}")
+        raise KeeperGone(f"the keeper could not start: {said or f'see {path}'}")
 
 
 def _dial(folder: Path) -> socket.socket:

@@ -89,7 +89,7 @@ class Result:
 
 
 def handed_back(trouble: str) -> Result:
-    """For an attempt that met trouble with the journal. The worker is paused while that lasts, and not drained."""
+    """For trouble that the leader hears of by itself: that with the journal pauses the worker, and drains nothing."""
     return Result("host_failed", reason=trouble, passing=True)
 
 
@@ -161,7 +161,7 @@ class Machine:
         match order:
             case Assign():
                 for assignment in order.assignments:
-                    self._assign(assignment, order.blobs, now)
+                    self._assign(assignment, order, now)
             case Forget():
                 if keys := tuple(key for key in order.keys if key in self.ledger.exited and key not in self._untold):
                     self._write(Forgotten(keys))
@@ -223,6 +223,11 @@ class Machine:
             self._effects.append(Started(*key, port))
         self._steer(live, now)
 
+    def task_failed(self, key: Key, now: float) -> None:
+        """The other tasks might wait for it for good, so they are stopped. The driver still tells the outcome."""
+        live = self._live[key]
+        self._stop(live, Result(), "TERM", live.launch.assignment.grace, now)
+
     def over(self, key: Key, now: float) -> None:
         """The command has ended, so nothing that happens during the clean-up changes the outcome."""
         live = self._live[key]
@@ -233,7 +238,7 @@ class Machine:
     def gone(self, key: Key, result: Result, now: float) -> None:
         self.over(key, now)
         live = self._live.pop(key)
-        verdict = live.verdict or result
+        verdict = live.verdict if live.verdict and live.verdict.outcome != "exited" else result
         known = verdict.outcome not in ("lost", "fenced", "host_failed")
         code, signal = (result.exit_code, result.signal) if known else (None, None)
         report = Exit(
@@ -293,8 +298,8 @@ class Machine:
         for key in [key for key, live in self._live.items() if live.launch.assignment.epoch < order.epoch]:
             self.kill(key, Result("lost", reason="the cluster was restored from a backup"), now)
 
-    def _assign(self, assignment: Assignment, blobs: dict[str, str], now: float) -> None:
-        key = assignment.key
+    def _assign(self, assignment: Assignment, order: Assign, now: float) -> None:
+        key, blobs = assignment.key, order.blobs
         if assignment.epoch != self.ledger.epoch or key in self.ledger.exited or self._closed:
             return
         if live := self._live.get(key):
@@ -307,8 +312,8 @@ class Machine:
             self._refuse(assignment, Result("lost", reason="the worker has already run this attempt"))
         elif missing := [name for name in (assignment.env, assignment.script) if name and name not in blobs]:
             self._refuse(assignment, Result("launch_failed", reason=f"the job's stored text {missing[0]} is missing"))
-        elif self._stalled:
-            self._refuse(assignment, handed_back(self._stalled))
+        elif trouble := self._stalled or order.unfit:
+            self._refuse(assignment, handed_back(trouble))
         else:
             launch = Launch(assignment, blobs.get(assignment.env), blobs.get(assignment.script))
             live = self._live[key] = _Live(launch, assignment.wanted, "syncing", now + PORT_PATIENCE)

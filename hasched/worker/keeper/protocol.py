@@ -18,6 +18,8 @@ SOCKET_FILE = "keeper.sock"
 PID_FILE = "keeper.pid"
 LOG_FILE = "keeper.log"
 MAX_FRAME = 1 << 30
+READ_ONCE = ("run_as", "cgroup", "scratch_dir")
+"""The settings that a keeper reads only when it starts."""
 
 
 def boot_time() -> float:
@@ -26,7 +28,7 @@ def boot_time() -> float:
 
 
 class KeeperSettings(Record, frozen=True, kw_only=True):
-    """Sent on every connect. `run_as`, `cgroup` and `scratch_dir` are read only when the keeper starts."""
+    """Sent on every connect."""
 
     name: str
     cores: tuple[int, ...] = ()
@@ -80,6 +82,8 @@ class Assign(_Message, frozen=True, tag="assign"):
     assignments: tuple[Assignment, ...]
     blobs: dict[str, str] = {}
     """The environments and scripts of the new ones, by hash."""
+    unfit: str = ""
+    """A reason for a drain that the leader did not have when it sent these: the new ones end as `host_failed`."""
 
 
 class Renew(_Message, frozen=True, tag="renew"):
@@ -148,6 +152,8 @@ class Hello(_Message, frozen=True, tag="hello"):
     format: int = 1
     shortage: str = ""
     """As in `Shortage`."""
+    stale: tuple[str, ...] = ()
+    """The settings that have changed, and that only a new keeper can take up."""
 
 
 class Ended(_Message, frozen=True, tag="ended"):

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 STRAGGLERS = 1.0
 """How long a step's output is still read after its process has ended, while something else holds the pipe."""
 UNKILLABLE_AFTER = 60.0
+LAST_WORDS = 2.0
+"""How long the other tasks have to end by themselves once one has failed, since they often fail alike."""
 
 
 class Run:
@@ -67,7 +69,7 @@ class Run:
         result, prepared = Result(), False
         try:
             self._account = await self._host.accounts.of(self.job.user, self._host.settings.allow_root)
-            if self._host.unhealthy and (failure := await self._host.check_health()):
+            if self._host.in_doubt and (failure := await self._host.check_health()):
                 return self.conclude(Result("host_failed", reason=failure, drain=failure))
             prepared = True
             if failure := await self._hook("prolog", self._host.settings.prolog):
@@ -166,8 +168,7 @@ class Run:
         self._host.tracker.add(self.family)
         try:
             await self._start()
-            await self._wait()
-            result = self._result()
+            result = await self._wait()
         except (LaunchError, Invalid, OSError) as error:
             result = _failure(error)
             if self._tasks and result.outcome == "host_failed":
@@ -234,18 +235,29 @@ class Run:
         if child.status is None and (number := self._halt or (signal.SIGSTOP if self.paused else None)):
             send([-child.pid], number)
 
-    async def _wait(self) -> None:
-        if self._tasks:
-            await self.bell.until(lambda: all(task.status is not None for task in self._tasks))
-        else:
-            await self.bell.until(lambda: self.ending)
+    async def _wait(self) -> Result:
+        await self.bell.until(lambda: self._tasks or self.ending)
+        failed = await self._wait_for_tasks()
         if self.ending:
             # A script dies of TERM at once, while the program that it started may need the grace to save its work.
             await self.bell.until(lambda: self._killed_at is not None or self._is_empty())
-
-    def _result(self) -> Result:
-        task = next((task for task in self._tasks if task.status), self._tasks[0] if self._tasks else None)
+        task = failed or next(iter(self._tasks), None)
         return Result("exited", task.exit_code, task.signal) if task else Result("stopped")
+
+    async def _wait_for_tasks(self) -> Child | None:
+        """Returns the lowest that failed, before any was stopped for another's failure."""
+
+        def all_ended() -> bool:
+            return all(task.status is not None for task in self._tasks)
+
+        await self.bell.until(lambda: all_ended() or any(task.status for task in self._tasks))
+        await self.bell.within(LAST_WORDS, all_ended)
+        failed = next((task for task in self._tasks if task.status), None)
+        if not (all_ended() or self.ending):
+            self._machine.task_failed(self.job.key, boot_time())
+            self._changed()
+        await self.bell.until(all_ended)
+        return failed
 
     async def _clean_up(self) -> None:
         def nothing_is_left() -> bool:

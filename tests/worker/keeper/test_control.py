@@ -12,6 +12,7 @@ from tests.support.cluster import is_alive
 from tests.worker.keeper.harness import until
 
 PYTHON = f"{shlex.quote(sys.executable)} -IS -c"
+EACH = {"launch": "each", "tasks": 3}
 ESCAPES = """
 sleep 600 & echo $!
 (setsid sleep 600 & echo $!)
@@ -139,3 +140,14 @@ async def test_peak_memory_and_cpu_time_of_short_jobs(keeper):
     assert 90 <= report.peak_mem_mb < 130
     assert report.cpu_seconds >= 0.2
     assert (await keeper.exit(keeper.start("true"))).peak_mem_mb < 5
+
+
+async def test_a_task_that_fails_stops_the_others_on_its_host_and_gives_the_code(keeper):
+    job = keeper.shell("[ $RANK = 1 ] && exit 9; [ $RANK = 2 ] && trap '' TERM; sleep 600", **EACH, grace=0.2)
+    report = await keeper.exit(job)
+    assert (report.outcome, report.exit_code) == ("exited", 9)
+
+
+async def test_tasks_that_fail_together_all_have_their_say(keeper):
+    job = keeper.shell("[ $RANK = 2 ] || sleep 0.1; echo $RANK; exit $((RANK + 4))", **EACH)
+    assert (sorted((await keeper.output(job)).split()), (await keeper.exit(job)).exit_code) == ([b"0", b"1", b"2"], 4)

@@ -1,11 +1,14 @@
 """Dead keepers, deleted folders, damaged journals and sick hosts."""
 
+import contextlib
 import os
 import re
 import resource
 import shutil
 import signal
 import subprocess
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +18,7 @@ from hasched.worker.keeper.families import kill_leftovers
 from hasched.worker.keeper.link import KeeperGone
 from hasched.worker.keeper.protocol import Assign, Forget, Shortage, Sick, boot_time
 from hasched.worker.keeper.records import Accepted, Header, Ledger, Spawned, encode
-from tests.support.cluster import is_alive
+from tests.support.cluster import is_alive, wait_until
 from tests.worker.keeper.harness import Bench, until
 
 FAMILY = "echo $$; (setsid sleep 600 & echo $!); (env -i sleep 600 & echo $!); exec env -i sleep 600"
@@ -157,6 +160,76 @@ async def test_a_sick_host_hands_jobs_back_until_it_is_well(keeper, tmp_path):
     assert (await keeper.exit(keeper.start("true"))).outcome == "host_failed"
     (tmp_path / "well").touch()
     assert (await keeper.exit(keeper.start("true"))).exit_code == 0
+
+
+async def test_nothing_starts_before_the_first_health_check_has_answered(tmp_path):
+    check = hook(f"touch {tmp_path}/asked; until [ -e {tmp_path}/go ]; do sleep 0.02; done; exit 1")
+    async with Bench(tmp_path, health_check=check) as keeper:
+        job = keeper.start("touch", str(tmp_path / "ran"))
+        await until((tmp_path / "asked").exists)
+        while not (await keeper.link.usage() or keeper.ended):
+            pass
+        (tmp_path / "go").touch()
+        assert ((await keeper.exit(job)).outcome, (tmp_path / "ran").exists()) == ("host_failed", False)
+
+
+async def test_a_keeper_of_another_release_is_replaced_only_when_idle(tmp_path, monkeypatch):
+    async with Bench(tmp_path) as keeper:
+        first, job = keeper.hello, keeper.shell("trap 'exit 5' USR1; echo $$; sleep 600 & wait")
+        [pid] = await keeper.pids(job)
+        monkeypatch.setattr("hasched.worker.keeper.link.__version__", "999")
+        assert (await keeper.connect()).pid == first.pid and is_alive(pid)
+        os.kill(pid, signal.SIGUSR1)
+        await keeper.exit(job)
+        second = await keeper.connect()
+        assert second.pid != first.pid and second.journal == first.journal
+        assert [held.exit.exit_code for held in second.held] == [5]
+
+
+async def test_a_setting_that_is_read_at_the_start_gets_a_new_keeper_when_idle(tmp_path, caplog):
+    async with Bench(tmp_path / "w1") as keeper:
+        first, job = keeper.hello.pid, keeper.shell("echo $$; sleep 600")
+        await keeper.pids(job)
+        assert (await keeper.connect(run_as="submitter", scratch_dir=str(tmp_path))).pid == first
+        assert "run_as, scratch_dir" in caplog.text
+        keeper.steer(job, stop=Stop("cancel"))
+        await keeper.exit(job)
+        second = await keeper.connect()
+        assert second.pid != first and (second.refuses_root or second.only_user)
+        assert (await keeper.connect()).pid == second.pid
+
+
+@pytest.fixture
+def pids_cgroup():
+    mounts = psutil.disk_partitions(all=True)
+    roots = [each.mountpoint for each in mounts if each.fstype == "cgroup2" or "pids" in each.opts.split(",")]
+    for root in roots:
+        with contextlib.suppress(OSError):
+            path = Path(tempfile.mkdtemp(prefix="hasched-test-", dir=root))
+            if (path / "pids.max").exists():
+                break
+            path.rmdir()
+    else:
+        pytest.skip("needs a writable cgroup with the pids controller")
+    yield path
+    wait_until(lambda: (path / "pids.current").read_text() == "0\n", "the cgroup to empty")
+    path.rmdir()
+
+
+async def test_out_of_processes_fails_the_host_and_can_still_kill(tmp_path, pids_cgroup):
+    async with Bench(tmp_path) as keeper:
+        (pids_cgroup / "cgroup.procs").write_text(str(keeper.hello.pid))
+        running = keeper.shell(FAMILY)
+        pids = await keeper.pids(running, 3)
+        (pids_cgroup / "pids.max").write_text("0")
+        for job in [keeper.start("mkdir", str(tmp_path / "ran"), **way) for way in ({}, {}, {"stdin": os.devnull})]:
+            assert (await keeper.exit(job)).outcome == "host_failed"
+            assert "out of processes" in keeper.ended[job.key].drain
+        keeper.steer(running, stop=Stop("cancel"))
+        await keeper.exit(running)
+        assert not any(map(is_alive, pids))
+        (pids_cgroup / "pids.max").write_text("max")
+        assert (await keeper.exit(keeper.start("mkdir", str(tmp_path / "ran")))).exit_code == 0
 
 
 async def test_out_of_descriptors_fails_the_host_and_can_still_kill(tmp_path):
