@@ -142,14 +142,16 @@ def test_a_waiting_job_says_why_and_a_viewer_cannot_cancel_it(cluster, page):
     page.shows("there is no job 999999999", "#banner")
 
 
-def test_pages_that_were_left_do_not_use_up_the_browsers_connections(cluster, page):
-    (job,), link = submit(cluster, "sleep", "300"), page.driver.current_url
-    for _ in range(7):
-        page.go(f"#/jobs/{job}")
-        page.find("#output")
-        page.driver.get("about:blank")
-        page.driver.get(link)
-        page.shows("leads", "#pulse")
+def test_a_page_that_is_left_drops_its_stream(page):
+    """Otherwise the pages that are kept for the back button use up the browser's connections to the controller."""
+    script = """
+        const { request } = await import(new URL("static/client.js", location));
+        const reader = (await request("events", { signal: null })).body.getReader();
+        await reader.read();
+        dispatchEvent(new Event("pagehide"));
+        return reader.read().then(() => "still open", (error) => error.name);
+    """
+    assert page.driver.execute_script(f"return (async () => {{ {script} }})()") == "AbortError"
 
 
 def test_a_revoked_token_leads_to_the_sign_in_form(cluster, page):
