@@ -10,15 +10,16 @@ is also put in a small "-seen" file after each sync. That file needs no sync of 
 
 import os
 import secrets
+import sqlite3
 import struct
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import msgspec
-from sqlalchemy import Boolean, Column, Connection, Integer, LargeBinary, MetaData, Table, Text, bindparam, select
+from sqlalchemy import Boolean, Column, Connection, Integer, LargeBinary, MetaData, Table, Text, select
 
 from hasched_raft.protocols import Entry, LogState
 from hasched_storage.database import Format, check_structure, create_database, open_database, translate_errors
@@ -50,10 +51,12 @@ _entries = Table(
 )
 FORMAT = Format("raft log", int.from_bytes(b"HSlg"), version=1, metadata=_metadata)
 
-_UPDATE_STATE = _state.update()
-_INSERT_ENTRY = _entries.insert()
-_DROP_UP_TO = _entries.delete().where(_entries.c.log_index <= bindparam("limit"))
-_DROP_AFTER = _entries.delete().where(_entries.c.log_index > bindparam("limit"))
+# A write is on the path of every request, so it goes straight to the driver: through Core it costs four times as much.
+_BEGIN = "BEGIN"
+_UPDATE_STATE = f"UPDATE state SET {', '.join(f'{column.name} = :{column.name}' for column in _state.c)}"
+_INSERT_ENTRY = "INSERT INTO entries (log_index, term, checksum, data) VALUES (?, ?, ?, ?)"
+_DROP_UP_TO = "DELETE FROM entries WHERE log_index <= ?"
+_DROP_AFTER = "DELETE FROM entries WHERE log_index > ?"
 
 _PAIR = struct.Struct("!qq")
 _CHECKSUM = struct.Struct("!I")
@@ -94,6 +97,7 @@ class SqliteLog:
             engine = open_database(path, FORMAT)
             resources.callback(engine.dispose)
             self._connection = resources.enter_context(engine.connect())
+            self._driver = cast(sqlite3.Connection, self._connection.connection.driver_connection)
             self._seen = os.open(path.with_name(path.name + "-seen"), os.O_RDWR | os.O_CREAT, 0o600)
             resources.callback(os.close, self._seen)
             self._loaded: list[Entry] | None = self._read()
@@ -121,15 +125,15 @@ class SqliteLog:
             raise StorageError(f"an earlier write to {self.path} failed; close it and open it again")
         # After a failed sync, nobody knows what the file holds.
         self._broken, self._loaded = True, None
-        connection, kept = self._connection, state.last_index - len(entries)
+        connection, kept = self._driver, state.last_index - len(entries)
         with translate_errors(self.path):
-            with connection.begin():
+            with connection:
+                connection.execute(_BEGIN)
                 if state.base != self._state.base:
-                    connection.execute(_DROP_UP_TO, {"limit": state.base[0]})
+                    connection.execute(_DROP_UP_TO, (state.base[0],))
                 if kept < self._state.last_index:
-                    connection.execute(_DROP_AFTER, {"limit": kept})
-                if entries:
-                    connection.execute(_INSERT_ENTRY, [_entry_row(*entry) for entry in entries])
+                    connection.execute(_DROP_AFTER, (kept,))
+                connection.executemany(_INSERT_ENTRY, [_entry_row(*entry) for entry in entries])
                 connection.execute(_UPDATE_STATE, _state_row(self._cluster_id, self._store_id, self._writes + 1, state))
             self._state, self._writes = state, self._writes + 1
             self._mark_seen()
@@ -218,5 +222,5 @@ def _entry_checksum(data: bytes, index: int, term: int) -> int:
     return zlib.crc32(data, zlib.crc32(_PAIR.pack(index, term)))
 
 
-def _entry_row(data: bytes, index: int, term: int) -> dict[str, Any]:
-    return {"log_index": index, "term": term, "checksum": _entry_checksum(data, index, term), "data": data}
+def _entry_row(data: bytes, index: int, term: int) -> tuple[int, int, int, bytes]:
+    return index, term, _entry_checksum(data, index, term), data

@@ -9,7 +9,6 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-from sqlalchemy import event
 
 from hasched_raft import LogState
 from hasched_raft.memory import MemoryLog
@@ -163,23 +162,23 @@ def test_whatever_a_power_cut_leaves_of_the_unsynced_mark_is_harmless(path, cont
 @pytest.mark.parametrize("remedy", ["in place", "removed"])
 def test_a_kill_during_compaction_leaves_the_old_log_or_the_new(path, monkeypatch, remedy):
     if remedy == "removed":
-        monkeypatch.setattr(database, "_begin", lambda connection: None)
+        monkeypatch.setattr(log_module, "_BEGIN", "SELECT 1")
     state, entries = replace(STATE, base=(6, 1), last_index=9), [(b"new", 9, 2)]
     kills = []
     with closing(SqliteLog.open(path, "one")) as log:
-        event.listen(log._connection, "after_cursor_execute", lambda *args: kills.append(as_after_a_kill(path)))
+        log._driver.set_trace_callback(lambda statement: kills.append(as_after_a_kill(path)))
         log.write(state, entries)
         assert load(as_after_a_kill(path)) == (state, ENTRIES[6:8] + entries)
     if remedy == "removed":
         with pytest.raises(Corrupt):
-            load(kills[0])
+            load(kills[2])
     else:
-        assert [load(kill) for kill in kills] == [(STATE, ENTRIES)] * 4
+        assert [load(kill) for kill in kills] == [(STATE, ENTRIES)] * 6
 
 
 def test_after_a_full_disk_it_takes_no_write_until_reopened_and_is_intact(path):
     with closing(SqliteLog.open(path, "one")) as log:
-        log._connection.connection.driver_connection.execute("PRAGMA max_page_count = 5")
+        log._driver.execute("PRAGMA max_page_count = 5")
         with pytest.raises(DiskFull):
             log.write(replace(STATE, last_index=11), [(bytes(100_000), 11, 2)])
         with pytest.raises(StorageError, match="open it again"):

@@ -182,7 +182,8 @@ def local_cluster(config: str = "") -> Iterator[Cluster]:
     """In a temporary folder. However it is left, no process and no file stays behind."""
     # Daemons that detach become this process's children, so that none can get away.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    for name in [name for name in os.environ if name.startswith("HASCHED_")]:
+    # Settings stay at their defaults, and modules are compiled once, as in an installed package.
+    for name in [name for name in os.environ if name.startswith(("HASCHED_", "PYTHONDONTWRITEBYTECODE"))]:
         del os.environ[name]
     folder = Path(tempfile.mkdtemp(prefix="hasched-bench-"))
     try:
