@@ -168,7 +168,8 @@ _IGNORED = [
     *ignored("a script is always copied at submission", "-Zs"),
 ]
 _REFUSED = [
-    *refused("use 'hasched run', with --pty for a terminal", "-I", "-Ip", "-Is", "-IS", "-XF", "-tty"),
+    *refused("only bsub's own command line can make a job interactive", "-I", "-Ip", "-Is"),
+    *refused("use -Is", "-IS", "-XF", "-tty"),
     *refused("say what the job needs with -R", "-a NAME", "-app NAME", "-ext -extsched TEXT", "-alloc_flags FLAGS"),
     *refused("use -n with -R 'span[ptile=N]'", "-nnodes N"),
     *refused("there is one cluster, and its network's layout is not known", "-clusters NAMES", "-network SPEC"),

@@ -16,8 +16,8 @@ from tests.support.cluster import HASCHED
 class Watched:
     """A command whose output the test reads as it comes. With `size`, rows and columns, it runs in a terminal."""
 
-    def __init__(self, cluster, *words, size=None):
-        command, self.seen, self.passed = [*HASCHED, *map(str, words)], b"", 0
+    def __init__(self, cluster, *words, size=None, program=HASCHED):
+        command, self.seen, self.passed = [*program, *map(str, words)], b"", 0
         if size:
             self.ours, self.theirs = os.openpty()
             self.resize(*size)

@@ -120,8 +120,8 @@ def _capacity(room: Room, shape: Shape) -> int:
 class Ledger:
     """What this process has taken stays so until it ends. The file's length counts the steps so far."""
 
-    def __init__(self, folder: str, shares: Sequence[Json]) -> None:
-        self._file = os.open(os.path.join(folder, ".steps"), os.O_RDWR | os.O_CREAT, 0o600)
+    def __init__(self, path: str, shares: Sequence[Json]) -> None:
+        self._file = os.open(path, os.O_RDWR)
         self._cpus: dict[str, range] = {}
         self._cards: dict[str, dict[int, int]] = {}
         at = _FIRST_UNIT

@@ -97,7 +97,7 @@ _FIELDS: dict[str, Callable[[Job], object]] = {
     "user": lambda job: job.row["user"],
     "stat": lambda job: _STATES.get(job.row["state"], "EXIT"),
     "queue": lambda job: job.row["queue"],
-    "from_host": lambda job: job.row["submit_host"],
+    "from_host": lambda job: job.detail["spec"]["submit_host"],
     "exec_host": _hosts,
     "job_name": _name,
     "submit_time": lambda job: _moment(job.row["submitted"]),

@@ -127,7 +127,7 @@ def _as_step(transport: Transport, job: int | str, inside: bool, settings: Setti
     if settings.get("dry_run"):
         return 0
     folder = os.environ.get("HASCHED_JOB_DIR", "") if inside else ""
-    ledger = Ledger(folder, place["hosts"]) if os.access(folder, os.W_OK) else None
+    ledger = Ledger(f"{folder}/.steps", place["hosts"]) if folder and os.access(f"{folder}/.steps", os.W_OK) else None
     # A step that starts another holds the CPUs that this one would wait for.
     if ledger and not (settings.get("overlap") or "SLURM_STEP_ID" in os.environ):
         waiting = f"Job {job} step creation temporarily disabled, retrying (Requested nodes are busy)"

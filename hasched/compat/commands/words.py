@@ -1,4 +1,4 @@
-"""A job in Slurm's words: its id, state, reason and exit code. No state is ever `UNKNOWN`, which tools take as success."""
+"""A job in Slurm's words: its id, state, reason and exit code. No state is `UNKNOWN`, which tools take as success."""
 
 import pwd
 from functools import cache
@@ -118,7 +118,10 @@ def node_list(job: Job) -> str:
 
 
 def node_count(job: Job) -> int:
-    return int(job.row["hosts"])
+    if job.hosts or job.row["tasks"] == 1:
+        return len(job.hosts) or 1
+    spec = job.detail["spec"]
+    return int(spec["hosts"] or -(-job.row["tasks"] // (spec["tasks_per_host"] or job.row["tasks"])))
 
 
 def memory(job: Job) -> str:

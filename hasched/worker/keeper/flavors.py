@@ -1,10 +1,9 @@
 """The variables of Slurm and LSF, for jobs that came through `sbatch` or `bsub`. A value of None leaves one unset."""
 
-import itertools
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
+from hasched.model.hostnames import short_counts, short_hosts
 from hasched.model.launch import Assignment
 from hasched.worker.keeper.accounts import Account
 from hasched.worker.keeper.patterns import job_name
@@ -29,31 +28,6 @@ class Task(NamedTuple):
 Table = dict[str, Callable[[Task], object]]
 
 
-def host_list(hosts: Iterable[str]) -> str:
-    """Slurm's short form, `n[1-3,7]`, in the order given."""
-    parts = []
-    split = [(match[1], match[2]) if (match := re.fullmatch(r"(.*?)([0-9]+)", host)) else (host, "") for host in hosts]
-    for (stem, numbered), group in itertools.groupby(split, lambda pair: (pair[0], bool(pair[1]))):
-        numbers = [number for _, number in group]
-        if not numbered or len(numbers) == 1:
-            parts += [stem + number for number in numbers]
-            continue
-        runs: list[list[str]] = []
-        for number in numbers:
-            if runs and str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])) == number:
-                runs[-1].append(number)
-            else:
-                runs.append([number])
-        parts.append(f"{stem}[{','.join(run[0] if len(run) == 1 else f'{run[0]}-{run[-1]}' for run in runs)}]")
-    return ",".join(parts)
-
-
-def _counts(numbers: Iterable[int]) -> str:
-    """As in `3,1(x2)`."""
-    runs = [(number, len(list(same))) for number, same in itertools.groupby(numbers)]
-    return ",".join(str(number) if count == 1 else f"{number}(x{count})" for number, count in runs)
-
-
 def bounded(text: str) -> str | None:
     return text if len(text) <= MAX_LIST else None
 
@@ -67,7 +41,7 @@ def _of_array(name: str) -> Callable[[Task], object]:
 
 
 def _nodes(task: Task) -> str | None:
-    return bounded(host_list(peer.host for peer in task.job.peers))
+    return bounded(short_hosts(peer.host for peer in task.job.peers))
 
 
 def _tasks_per_node(task: Task) -> int | None:
@@ -96,8 +70,8 @@ SLURM: Table = {
     "SLURM_NTASKS": lambda task: task.size,
     "SLURM_NPROCS": lambda task: task.size,
     "SLURM_NTASKS_PER_NODE": _tasks_per_node,
-    "SLURM_TASKS_PER_NODE": lambda task: _counts(peer.tasks for peer in task.job.peers),
-    "SLURM_JOB_CPUS_PER_NODE": lambda task: _counts(peer.cpus for peer in task.job.peers),
+    "SLURM_TASKS_PER_NODE": lambda task: short_counts(peer.tasks for peer in task.job.peers),
+    "SLURM_JOB_CPUS_PER_NODE": lambda task: short_counts(peer.cpus for peer in task.job.peers),
     "SLURM_CPUS_ON_NODE": lambda task: task.job.share.cpus,
     "SLURM_CPUS_PER_TASK": lambda task: task.job.cpus_per_task or None,
     "SLURM_MEM_PER_NODE": lambda task: task.job.share.mem_mb or None,

@@ -113,10 +113,12 @@ class Launcher:
             site.fixed |= {"CUDA_VISIBLE_DEVICES": cards(job), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         if _INSTALLED_IN not in self._base.get(b"PATH", b"").split(b":"):
             site.path = to_wire(str(workspace.commands))
+        folder = to_wire(str(workspace.job_folder(job)))
+        if _may_use_srun(job):
+            site.fixed["HASCHED_JOB_DIR"] = folder
         if mpi.applies(job):
-            folder = to_wire(str(workspace.job_folder(job)))
             site.fixed |= mpi.path_variables(folder, to_wire(str(workspace.agent)))
-            site.fixed |= {"HASCHED_JOB_DIR": folder, "HASCHED_HOSTFILE": f"{folder}/hosts"}
+            site.fixed["HASCHED_HOSTFILE"] = f"{folder}/hosts"
             site.fixed |= {"LSB_DJOB_HOSTFILE": f"{folder}/hosts"} if job.flavor == "lsf" else {}
             site.defaults |= mpi.defaults(job, self._account.uid)
         return site
@@ -124,6 +126,9 @@ class Launcher:
     def _write_files(self, script: str | None) -> None:
         job, workspace = self._job, self._host.workspace
         files = mpi.host_files(job) if mpi.applies(job) else {}
+        if _may_use_srun(job):
+            # Its steps take turns by locks on this file, which the job's user could not make here.
+            files[".steps"] = b""
         if script is not None:
             name = os.fsdecode(os.path.basename(self._argv[0])[-200:])
             name = "script" if name in ("", ".", "..", "-", "task", *files) else name
@@ -194,6 +199,10 @@ class Launcher:
             self._note = to_bytes(
                 f"hasched: cannot enter {self._job.cwd} on {host} ({error}); running in scratch folder {scratch}\n"
             )
+
+
+def _may_use_srun(job: Assignment) -> bool:
+    return job.flavor == "slurm" or mpi.applies(job)
 
 
 def _words(command: tuple[str, ...]) -> list[bytes]:

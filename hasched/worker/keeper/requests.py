@@ -116,6 +116,9 @@ class Requests:
             return await step.write(request)
         if request.signal and signal_number(request.signal) is None:
             return Failure("invalid", f"{request.signal!r} is not a signal")
+        if request.signal == "TERM" and run.ending:
+            # The client only passes on what every process of the job has had, and a second could cut a handler short.
+            return step.state()
         return step.control(request)
 
     def _start_step(self, request: StartStep, run: Run) -> Step | Failure:

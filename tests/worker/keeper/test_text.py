@@ -1,7 +1,7 @@
 import pytest
 
+from hasched.model.hostnames import short_hosts
 from hasched.model.launch import Element, Peer
-from hasched.worker.keeper.flavors import host_list
 from hasched.worker.keeper.patterns import expand
 from tests.worker.keeper.harness import assignment
 
@@ -36,4 +36,4 @@ def test_patterns(pattern, fields, expected):
     ],
 )
 def test_host_lists_keep_their_order(hosts, expected):
-    assert host_list(hosts.split()) == expected
+    assert short_hosts(hosts.split()) == expected

@@ -1,0 +1,207 @@
+"""The formats, states and exit codes that scripts parse, on a live cluster."""
+
+import os
+import re
+import socket
+
+import pytest
+
+from hasched.compat.commands import line
+from tests.support.cluster import wait_until
+
+QUEUES = """
+[queues.main]
+default = true
+max_time = "1d"
+[queues.small]
+hosts = ["w2"]
+"""
+
+
+def test_sbatch_runs_a_script_with_its_arguments_and_variables(sh, tmp_path):
+    (tmp_path / "e.sh").write_bytes(
+        b"\xef\xbb\xbf#!/bin/bash\r\n#SBATCH -J inscript -A lab # why not\r\n#SBATCH -c 2 --mem=200M --hint=x\r\n"
+        b'greet "$@" $SLURM_JOB_NAME $SLURM_JOB_ACCOUNT $SLURM_CPUS_PER_TASK $SLURM_JOBID\r\nexit 7\r\n'
+    )
+    done = sh(
+        'greet() { echo "$*"; }; export -f greet; SBATCH_ACCOUNT=env SBATCH_JOB_NAME=env sbatch -W -J cli e.sh a b',
+        code=7,
+    )
+    job = re.fullmatch(r"Submitted batch job (\d+)\n", done.stdout)[1]
+    assert "sbatch: warning: e.sh:3: --hint is ignored" in done.stderr
+    assert (tmp_path / f"slurm-{job}.out").read_text() == f"a b cli env 2 {job}\n"
+
+
+def test_a_script_on_standard_input_finds_the_commands_without_the_submitters_environment(sh, tmp_path):
+    sh("A=1 sbatch -W --export=NONE -N2 -o out", given='echo "[$A]"; scontrol show hostnames\n')
+    assert sorted((tmp_path / "out").read_text().split()) == ["[]", "w1", "w2"]
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "message"),
+    [
+        ("-c99", 1, "Batch job submission failed"),
+        ("--mem=100T", 1, "Batch job submission failed"),
+        ("-N9", 1, "Batch job submission failed"),
+        ("-pnope", 1, "nope"),
+        ("-Cnope", 1, "nope"),
+        ("-wnope", 1, "Batch job submission failed"),
+        ("-tabc", 255, "not a time limit"),
+        ("--bogus", 255, "unknown option --bogus"),
+        ("--contiguous", 255, "--contiguous is not supported"),
+    ],
+)
+def test_sbatch_refuses(call, options, code, message):
+    done = call(f"sbatch {options} --wrap true", code)
+    assert (done.out, done.err[:15]) == ("", "sbatch: error: ")
+    assert message in done.err
+
+
+def test_test_only_submits_nothing(call):
+    assert call("sbatch --test-only -H -J tested --wrap true").out == ""
+    assert call("squeue -h -n tested").out == ""
+
+
+def test_waiting_gives_the_highest_code_of_an_array(call):
+    call("sbatch -W -a 1-3 --wrap 'exit $SLURM_ARRAY_TASK_ID'", 3)
+
+
+def test_how_jobs_ended(call, cluster):
+    options = ["--wrap true", "--wrap 'exit 3'", "--wrap 'kill -9 $$'", "-t 0:01 --wrap 'exec sleep 99'"]
+    done, failed, killed, late = jobs = [call.sbatch(f"-A lab {each}") for each in options]
+    for job in jobs:
+        cluster.wait_for(job)
+    ids = ",".join(map(str, jobs))
+    assert call(f"sacct -nPj {ids} -o jobid,state,exitcode").lines == [
+        *(f"{done}|COMPLETED|0:0", f"{done}.batch|COMPLETED|0:0", f"{failed}|FAILED|3:0", f"{failed}.batch|FAILED|3:0"),
+        *(
+            f"{killed}|FAILED|0:9",
+            f"{killed}.batch|CANCELLED|0:9",
+            f"{late}|TIMEOUT|0:0",
+            f"{late}.batch|CANCELLED|0:15",
+        ),
+    ]
+    queue = cluster.job(failed)["queue"]
+    assert call(f"sacct -X -j {failed}").lines == [
+        "JobID           JobName  Partition    Account  AllocCPUS      State ExitCode ",
+        "------------ ---------- ---------- ---------- ---------- ---------- -------- ",
+        f"{failed:<12}       wrap {queue:>10}        lab          1     FAILED      3:0 ",
+    ]
+    assert call(f"sacct -nXj {ids} -s F,TO -o jobidraw%-1").out.count("\n") == 3
+    assert call(f"squeue -hj {done}").out == ""
+    rows = [row.split() for row in call("squeue -O JobArrayID,StateCompact,Reason -t all --me").lines]
+    assert all(len(row) == 3 for row in rows)
+    assert [row[1:] for row in rows if row[0] in ids.split(",")] == [
+        *(["CD", "None"], ["F", "NonZeroExitCode"], ["F", "JobLaunchFailure"], ["TO", "TimeLimit"])
+    ]
+
+
+def test_every_field_can_be_shown_for_every_kind_of_job(call, cluster):
+    ended, running = call.sbatch("--wrap true"), call.sbatch("-N2 --gres=gpu:1 --mem=1G -t5 --wrap 'sleep 99'")
+    waiting = call.sbatch(f"-N2 -a 1-3 -d afterok:{running} --wrap true")
+    cluster.wait_for(ended), cluster.wait_for(running, "running")
+    ids = f"{ended},{running},{waiting}"
+    assert len(call(f"squeue -h -t all -j {ids} -o %all").lines) == 3
+    assert len(call(f"sacct -nP -j {ids} -o {','.join(call('sacct -e').lines)}").lines) == 5
+    assert len(call("sinfo -hN -o %all").lines) == 2
+    assert call(f"squeue -hj {ids} -o '%i %D %b %m %l %E'").lines == [
+        f"{waiting}_[1-3] 2 N/A 0 UNLIMITED afterok:{running}(unfulfilled)",
+        f"{running} 2 gres:gpu:1 1G 5:00 (null)",
+    ]
+    assert call(f"squeue -hj {ids} -o %A --sort=i").lines == [str(running), str(waiting)]
+
+
+def test_an_array_waits_in_one_row_and_runs_in_many(call, cluster):
+    array = call.sbatch("-J 'a b' -a 1-9:2%2 --wrap 'exec sleep 99'")
+    expected = [f"{array}_[5,7,9%2] PD JobArrayTaskLimit", f"{array}_1 R None", f"{array}_3 R None"]
+    wait_until(lambda: call("squeue -h -o '%i %t %r'").lines == expected, "two elements to run")
+    header, first, *_ = call("squeue").lines
+    assert header == "             JOBID PARTITION     NAME     USER ST       TIME  NODES NODELIST(REASON)"
+    assert first.endswith(" PD       0:00      1 (JobArrayTaskLimit)")
+    call(f"scancel {array}_[7-11] {array}_99 99999999")
+    assert call(f"squeue -hr -j {array} -o %K").lines == ["5", "1", "3"]
+    assert call(f"sacct -nXP -j {array}_7 -o jobid,jobidraw").lines == [f"{array}_7|{array + 4}"]
+    assert call(f"sacct -nXP -j {array} -s CA -o jobid").lines == [f"{array}_7", f"{array}_9"]
+    call("scancel -n 'a b'")
+    cluster.wait_for(array)
+    assert call(f"sacct -nXP -j {array} -o state").lines == [f"CANCELLED by {os.getuid()}"] * 5
+    assert call(f"sacct -nX -j {array}_1 -o state").lines == ["CANCELLED+ "]
+
+
+def test_a_huge_array_is_listed_without_fetching_its_elements(call, cluster):
+    array = call.sbatch("-a 0-199999%1 --wrap 'exec sleep 99'")
+    cluster.wait_for(array + 1, "running")
+    assert call("squeue -h -o '%i %t'").lines == [f"{array}_[1-199999%1] PD", f"{array}_0 R"]
+
+
+def test_hold_release_update_requeue_and_show(call, cluster, tmp_path):
+    job = call.sbatch("-H -J 'x\x1b' -o %j.log --wrap 'echo try $SLURM_RESTART_COUNT; exec sleep 99'")
+    assert call(f"squeue -hj {job} -o '%T %r %j'").out == "PENDING JobHeldUser x\\x1b\n"
+    call(f"scontrol hold {job}")
+    call(f"scontrol update JobId={job} TimeLimit=1-0")
+    call(f"scontrol release {job}")
+    log = tmp_path / f"{job}.log"
+    wait_until(lambda: log.exists() and log.read_text() == "try\n")
+    call(f"scontrol hold {job}")
+    shown = call(f"scontrol show job {job}").out
+    assert shown.startswith(f"JobId={job} JobName=x\\x1b\n   UserId=")
+    assert {"JobState=RUNNING", "TimeLimit=1-00:00:00", "Requeue=1", "Restarts=0", f"StdOut={log}"} <= {*shown.split()}
+    call(f"scontrol requeue {job}")
+    wait_until(lambda: log.read_text() == "try\ntry 1\n")
+    assert "Restarts=1" in call(f"scontrol -o show jobid={job}").lines[0]
+
+
+def test_jobs_that_do_not_exist(call):
+    assert call("squeue -j 99999999", 1).err == "slurm_load_jobs error: Invalid job id specified\n"
+    assert call("scontrol show job 99999999", 1).err == "slurm_load_jobs error: Invalid job id specified\n"
+    assert "no such job" in call("scontrol requeue 99999999", 1).err
+    assert call("sacct -nj 99999999").out == call("sacct -nj 1.0").out == call("sacct -n --job ''").out == ""
+
+
+def test_scancel_takes_no_more_than_it_is_told_to(call, cluster):
+    held, running = call.sbatch("-H --wrap true"), call.sbatch("--wrap 'exec sleep 99'")
+    cluster.wait_for(running, "running")
+    for nothing in ("scancel", "scancel ''", "scancel -u ''", "scancel -t ''"):
+        assert "No job identification" in call(nothing, 1).err
+    for nothing in ("scancel --me -n ''", "scancel --me -t CD", "scancel -u somebody-else", "scancel --me -p other"):
+        call(nothing)
+    assert cluster.job(held)["state"] == "held"
+    call("scancel --me -t PD")
+    assert (cluster.job(held)["state"], cluster.job(running)["stopping"]) == ("cancelled", False)
+    call(f"scancel -Q {held}")
+
+
+def test_another_users_job_is_not_cancelled_in_silence(call, cluster):
+    job = call.sbatch("-H --wrap true")
+    os.environ["HASCHED_TOKEN"] = cluster.api("POST", "/v1/tokens", {"user": "guest"})["secret"]
+    for command, code in ((f"scancel {job}", 1), (f"scontrol release {job}", 1), (f"bkill {job}", 255)):
+        assert "belongs to" in call(command, code).err
+    assert call("squeue -h --me").out == call("sacct -n").out == ""
+
+
+def test_sinfo_and_what_scontrol_shows_of_the_cluster(call, cluster):
+    cluster.apply_config(QUEUES)
+    assert call("sinfo").lines == [
+        "PARTITION AVAIL  TIMELIMIT  NODES  STATE NODELIST",
+        "main*        up 1-00:00:00      2   idle w[1-2]",
+        "small        up   infinite      1   idle w2",
+    ]
+    cluster.wait_for(call.sbatch("-p small --wrap 'exec sleep 99'"), "running")
+    assert call("sinfo -o %P").lines == ["PARTITION", "main*", "small"]
+    assert call("sinfo -h -o '%D %C'").lines == ["2 1/7/0/8"]
+    assert call("sinfo -hN -p main -o '%N %T %G'").lines == ["w1 idle gpu:2", "w2 mixed gpu:2"]
+    assert "MaxTime=1-00:00:00" in call("scontrol show partition main").out
+    assert "CPUAlloc=1 CPUTot=4" in call("scontrol show node w2").out
+    assert re.search(r"^MinJobAge +=\ \d+ sec$", call("scontrol show config").out, re.MULTILINE)
+    assert call("scontrol show hostnames n[08-10],x").lines == ["n08", "n09", "n10", "x"]
+    assert call("scontrol show hostlist n1,n2,n3").lines == ["n[1-3]"]
+
+
+@pytest.mark.parametrize("command", ["squeue", "squeue -hj 1", "sacct -X", "sinfo", "scancel 1", "bjobs"])
+def test_without_a_leader_a_command_fails_and_lists_nothing(call, tmp_path, monkeypatch, command):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        (tmp_path / "c.toml").write_text(f'endpoints = ["http://127.0.0.1:{closed.getsockname()[1]}"]\ntoken = "t"\n')
+        os.environ["HASCHED_CONFIG"] = str(tmp_path / "c.toml")
+        monkeypatch.setattr(line, "PATIENCE", 0.05)
+        assert call(command, 255 if command == "bjobs" else 1).out == ""
