@@ -3,17 +3,28 @@
 from itertools import groupby
 from pathlib import Path
 
+from hasched.compat.commands import lsf, sacct, scancel, scontrol, sinfo, squeue, srun, submitting
 from hasched.compat.lsf import LSF
 from hasched.compat.native import NATIVE, SUBMISSION
 from hasched.compat.slurm import SLURM
 
 DOCS = Path(__file__).parents[2] / "docs"
+TABLES = {
+    "Slurm": SLURM.options,
+    "srun": srun.OPTIONS,
+    "salloc": submitting.SALLOC_OPTIONS,
+    **{module.__name__.rpartition(".")[2]: module.OPTIONS for module in (squeue, sacct, sinfo, scancel, scontrol)},
+    "LSF": LSF.options,
+    "bsub": lsf.BSUB_OPTIONS,
+    "bjobs": lsf.BJOBS_OPTIONS,
+    "bkill": lsf.BKILL_OPTIONS,
+}
 
 
 def option_table():
-    rows = ["| Dialect | Option | Treatment | Notes |", "|---|---|---|---|"]
-    for name, dialect in (("Slurm", SLURM), ("LSF", LSF)):
-        for (treatment, note), options in groupby(dialect.options, lambda option: (option.treatment, option.note)):
+    rows = ["| Where | Option | Treatment | Notes |", "|---|---|---|---|"]
+    for name, table in TABLES.items():
+        for (treatment, note), options in groupby(table, lambda option: (option.treatment, option.note)):
             names = ", ".join(f"`{each}`" for option in options for each in option.names)
             rows.append(f"| {name} | {names} | {treatment} | {note} |")
     return "\n".join(rows)
