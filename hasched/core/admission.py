@@ -68,7 +68,7 @@ class Admission:
             if queue.max_tasks and most > queue.max_tasks and needs.max_tasks is None:
                 raise Invalid(f"the queue {queue_name} takes jobs of at most {queue.max_tasks} tasks, not {most}")
         reason = never_fits(shape, self._catalog)
-        return reason and reason.text
+        return reason.text if reason else None
 
     def tasks(self, needs: Needs, queue: str = "") -> tuple[int, int]:
         """The least and the most tasks, with what `hosts`, `tasks_per_host` or a compound request imply."""

@@ -21,6 +21,8 @@ from hasched.model.jobs import Needs
 
 MAX_SHAPES = 8192
 MAX_PROBLEMS = 100
+MAX_PATTERNS = 32
+"""Each is matched against every host."""
 _CARD_COUNTS = ("ngpus", "ngpus_physical", "gpus")
 _NO_QUEUE, _DEFAULTS = Queue(), Scheduler()
 
@@ -66,6 +68,10 @@ def derive(worker: Worker, config: Config, kinds: dict[str, ResourceKind], probl
             except Exception as error:
                 problems.add(PluginFailed("resource kind", config.resources[name].kind, error))
     return worker if derived == worker.derived else msgspec.structs.replace(worker, derived=derived)
+
+
+def _asks_for(needs: Needs, usage: Usage) -> bool:
+    return any(usage in piece.usages for option in combine(needs.requests) for piece in option.pieces)
 
 
 def _scoped(row: int, amount: Amount, per: str) -> Cost:
@@ -124,6 +130,9 @@ class Catalog:
 
     def _filters(self, needs: Needs, queue: Queue, user: str | None) -> list[tuple[str, Mask]]:
         fleet, filters = self.fleet, []
+        named = (*needs.only_hosts, *needs.include_hosts, *needs.exclude_hosts)
+        if sum(map(fleet.is_pattern, named)) + len(needs.gpu_models) > MAX_PATTERNS:
+            raise Invalid(f"a job may name at most {MAX_PATTERNS} host patterns, host groups and GPU models in all")
         if queue.hosts:
             filters.append(("the queue's hosts", fleet.hosts(queue.hosts)))
         if user is not None and (user == "root" or fleet.only_users != {""}):
@@ -133,10 +142,12 @@ class Catalog:
         if needs.exclude_hosts:
             filters.append(("the job's excluded hosts", ~fleet.hosts(needs.exclude_hosts)))
         if needs.gpu_models:
-            filters.append((f"GPU model {'|'.join(needs.gpu_models)}", fleet.models(needs.gpu_models).any(axis=0)))
+            filters.append(
+                (f"GPU model {'|'.join(needs.gpu_models)}", np.asarray(fleet.models(needs.gpu_models).any(axis=0)))
+            )
         for name in needs.include_hosts:
-            if not fleet.hosts((name,)).any():
-                filters.append((f"the required host {name}", ~fleet.everywhere))
+            if not (name in fleet.layout.column or (fleet.is_pattern(name) and fleet.hosts((name,)).any())):
+                return [*filters, (f"the required host {name}", ~fleet.everywhere)]
         return filters
 
     def _part(self, needs: Needs, queue: Queue, piece: Piece, span: Span, filters: list[tuple[str, Mask]]) -> Part:
@@ -177,15 +188,11 @@ class Catalog:
         """The job's own word overrides the queue's, whether a flag or `rusage` carries it. Two of its own both hold."""
         cost = memory_cost(needs, self.fleet.empty.free[MEM])
         usage = next((usage for usage in piece.usages if usage.name == "mem"), None)
-        if usage:
-            default = needs.mem_mb == queue.default_mem
-            own = any(usage in each.usages for option in combine(needs.requests) for each in option.pieces)
-            if default:
-                cost.per_task = 0
-            if own or (default and needs.mem_per_host_mb is None) or needs.mem_mb is needs.mem_per_host_mb is None:
-                scope = f"per_{usage.per or 'host'}"
-                larger = np.maximum(getattr(cost, scope), np.ceil(self._value(usage)))
-                setattr(cost, scope, larger if larger.ndim else float(larger))
+        flagged = needs.mem_per_host_mb is not None or needs.mem_mb not in (None, queue.default_mem)
+        if usage and (not flagged or _asks_for(needs, usage)):
+            scope = f"per_{usage.per or 'host'}"
+            larger = np.maximum(getattr(cost, scope), np.ceil(self._value(usage)))
+            setattr(cost, scope, larger if larger.ndim else float(larger))
         return cost if not cost.uniform or cost.on(0, 1, True) else None
 
     def _reserve(

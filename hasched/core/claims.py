@@ -38,6 +38,10 @@ class Claims:
         self._unheld: dict[tuple[tuple[Hold, ...], int], tuple[Mask, Mask]] = {}
         self._spare: dict[tuple[Hold, ...], Room] = {}
 
+    @property
+    def planned(self) -> bool:
+        return self._planned == len(self.blocked)
+
     def soon(self, job_id: int) -> Room:
         """The promised room, for a caller that may change it on this job's behalf."""
         if self.promised is None:

@@ -46,11 +46,11 @@ def amount_of(resource: str, amount: float) -> str:
 def sift(option: Option, part: Part, search: Search, at_least: int = 1) -> Sieve:
     """A host is turned away where it has room for fewer tasks than `at_least`."""
     alive = eligible = search.catalog.fleet.everywhere
-    left, turned_away, tasks = len(alive), {}, np.asarray(part.span.most)
+    left, turned_away, tasks = len(alive), dict[str, int](), np.asarray(part.span.most)
     budgets = budgets_of(option, search) if search.budgets or option.shared else []
     for label, passed in (*part.filters, *checks(part, search, budgets)):
         if passed.dtype == bool:
-            alive, eligible = alive & passed, eligible & passed
+            alive, eligible = np.logical_and(alive, passed), np.logical_and(eligible, passed)
         else:
             alive, tasks = alive & (passed >= at_least), np.minimum(tasks, passed)
         if (now_left := np.count_nonzero(alive)) < left:
@@ -72,7 +72,7 @@ def _wants(option: Option) -> str:
     names = dict.fromkeys(("cpus", "mem", "gpus", *option.floor))
     asked = [amount_of(name, option.floor[name]) for name in names if option.floor.get(name) and name not in _COUNTS]
     first, tasks = option.parts[0], option.floor["tasks"]
-    clauses = " ".join(filter(None, (first.span.label, first.same and f"same[{':'.join(first.same)}]")))
+    clauses = " ".join(filter(None, (first.span.label, f"same[{':'.join(first.same)}]" if first.same else "")))
     where = f" ({clauses})" if clauses and len(option.parts) == 1 else ""
     whole = " on whole hosts" if first.needs.exclusive else ""
     return ", ".join(asked) + (f" for {count_of(tasks, 'task')}" if tasks > 1 else "") + whole + where

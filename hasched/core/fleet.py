@@ -219,13 +219,20 @@ class Fleet:
             return self.everywhere
         if (mask := self._masks.get(names)) is not None:
             return mask
-        groups = self.config.groups.hosts
-        if all(name in self.layout.column and name not in groups for name in names):
-            mask = np.zeros(self.size, dtype=bool)
-            mask[[self.layout.column[name] for name in names]] = True
-        else:
-            mask = np.array([covers(names, groups, name) for name in self.names], dtype=bool)
-        return self.remember(names, mask)
+        wanted = [name for name in names if not name.startswith("~")]
+        unwanted = [name[1:] for name in names if name.startswith("~")]
+        return self.remember(names, (self._any_of(wanted) if wanted else self.everywhere) & ~self._any_of(unwanted))
+
+    def is_pattern(self, word: str) -> bool:
+        return word in self.config.groups.hosts or not set(word).isdisjoint("*?[")
+
+    def _any_of(self, words: list[str]) -> Mask:
+        """As `covers` would say, but a plain name costs one look-up and not one for each host."""
+        mask, column = np.zeros(self.size, dtype=bool), self.layout.column
+        mask[[column[word] for word in words if word in column and not self.is_pattern(word)]] = True
+        if patterns := tuple(filter(self.is_pattern, words)):
+            mask |= np.array([covers(patterns, self.config.groups.hosts, name) for name in self.names], dtype=bool)
+        return mask
 
     def for_user(self, user: str) -> Mask:
         """The hosts that can run this user's jobs. An empty name stands for a user that no host knows of."""

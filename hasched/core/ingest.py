@@ -56,11 +56,12 @@ def _same_charge(old: Run, new: Run) -> bool:
 
 
 def _running(world: World, job: SlimJob, time: float) -> None:
-    assert job.allocation is not None
+    allocation = job.allocation
+    assert allocation is not None
     suspended = job.state == "suspended" or bool(job.suspension)
     if suspended and not job.suspension:
         job = replace(job, suspension="user")
-    run = Run(job.id, job, job.attempt, job.allocation, time if job.started is None else job.started, False, suspended)
+    run = Run(job.id, job, job.attempt, allocation, time if job.started is None else job.started, False, suspended)
     if (old := world.runs.get(job.id)) is None:
         world.backlog.remove(job.id)
     else:

@@ -5,7 +5,7 @@ Built-in plugins are in the table from the start, and no package can take their 
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -41,9 +41,9 @@ def _is_blank(key: type[PolicyKey]) -> bool:
 class Plugins:
     """The pickers, policy keys and resource kinds that a core may use, by name."""
 
-    def __init__(self, **extra: dict[str, type | EntryPoint]) -> None:
+    def __init__(self, **extra: Mapping[str, type | EntryPoint]) -> None:
         """Takes `pickers`, `policies` and `resources`. An entry point is imported when it is first used."""
-        self._table = {kind: extra.get(kind, {}) | built_in for kind, built_in in _BUILT_IN.items()}
+        self._table = {kind: {**extra.get(kind, {}), **built_in} for kind, built_in in _BUILT_IN.items()}
 
     def names(self) -> dict[str, list[str]]:
         return {kind: sorted(table) for kind, table in self._table.items()}

@@ -39,7 +39,7 @@ def _vacancy_scorer(choice: HostChoice, sign: int) -> Callable[[int], float]:
     asked_cpus, asked_mem, asked_percent = ask.cpus, ask.mem_mb, ask.cards * ask.percent
 
     def score(column: int) -> float:
-        left = (cpus[column] - asked_cpus) / all_cpus[column]
+        left: float = (cpus[column] - asked_cpus) / all_cpus[column]
         if asked_mem:
             left += (mem[column] - asked_mem) / all_mem[column]
         if ask.cards:
@@ -156,7 +156,8 @@ class Fragmentation(PolicyKey):
 
     After Weng et al., "Beware of Fragmentation", USENIX ATC 2023. A kind of request can use the free part of a card
     only if that part is large enough and the host has the CPUs and cards for it. The score is how much of that usable
-    capacity a placement destroys, averaged over the running jobs' kinds.
+    capacity a placement destroys, averaged over the running jobs' kinds. Unlike in the paper, capacity counts double
+    as far as the host's CPUs could keep it all busy, so a host is steered away from well before its CPUs run out.
     """
 
     steady = False
@@ -191,7 +192,9 @@ def _usable(cpus: Floats, cards: Floats, classes: Floats) -> Floats:
     class_cpus, class_cards, class_percent, weight = classes
     large_enough = cards[:, :, None] >= class_percent
     able = (cpus[:, None] >= class_cpus) & (large_enough.sum(axis=1) >= class_cards)
-    return np.asarray(((cards[:, :, None] * large_enough).sum(axis=1) * able * weight).sum(axis=1))
+    usable = (cards[:, :, None] * large_enough).sum(axis=1) * able
+    fed = np.minimum(usable, np.floor(cpus[:, None] * (class_cards * class_percent) / class_cpus))
+    return np.asarray(((usable + fed) * weight).sum(axis=1))
 
 
 def _least_loss(cpus: Floats, cards: Floats, ask: Ask, mix: Mix) -> Floats:
@@ -206,4 +209,4 @@ def _least_loss(cpus: Floats, cards: Floats, ask: Ask, mix: Mix) -> Floats:
         after = cards[rows]
         after[:, slot : slot + ask.cards] -= ask.percent
         best[rows] = np.maximum(best[rows], _usable(cpus[rows] - ask.cpus, after, classes))
-    return before - best
+    return np.asarray(before - best)

@@ -109,8 +109,8 @@ class Usage(NamedTuple):
 
 
 class Piece(NamedTuple):
-    count: int | None = None
-    """Its tasks, in a compound request. None takes the job's, or what the other parts leave of them."""
+    tasks: int | None = None
+    """In a compound request. None takes the job's, or what the other parts leave of them."""
     selects: tuple[Expr, ...] = ()
     usages: tuple[Usage, ...] = ()
     hosts: int | None = None
@@ -125,7 +125,7 @@ class Piece(NamedTuple):
         named = {usage.name for usage in self.usages}
         span = self if self.hosts or self.tile else base
         return Piece(
-            self.count or base.count,
+            self.tasks or base.tasks,
             base.selects + self.selects,
             tuple(usage for usage in base.usages if usage.name not in named) + self.usages,
             span.hosts,
@@ -249,7 +249,7 @@ class _Builder(Transformer[Token, Request]):
         return (piece,)
 
     def counted(self, count: Token, body: tuple[Piece]) -> tuple[Piece, ...]:
-        return (body[0]._replace(count=_whole(count, count.split("*")[0].strip())),)
+        return (body[0]._replace(tasks=_whole(count, count.split("*")[0].strip())),)
 
     def compound(self, *parts: tuple[Piece] | None) -> tuple[Piece, ...]:
         pieces = tuple(part[0] for part in parts if part)
@@ -337,4 +337,4 @@ def combine(texts: tuple[str, ...]) -> Request:
 
 def _plain(request: Request) -> bool:
     first = request[0]
-    return len(request) == len(first.pieces) == 1 and first.pieces[0].count is None and not first.delay
+    return len(request) == len(first.pieces) == 1 and first.pieces[0].tasks is None and not first.delay

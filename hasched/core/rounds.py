@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from hasched.core import obstacles, preemption, traces
-from hasched.core.backfill import Hold
+from hasched.core.backfill import Hold, charge_run
 from hasched.core.backlog import ANYTHING, Group
 from hasched.core.claims import Barrier, Claims
 from hasched.core.obstacles import Obstacle
@@ -77,7 +77,7 @@ class _Round:
         self._decisions: list[Decision] = []
         self._traces: list[Trace] | None = [] if tracing else None
         self._bindings = self._shares = self._parked = self._tried = self._preemptors = 0
-        self._over = self._cut_short = self._watches = False
+        self._over = self._cut_short = self._watches = self._flowing = False
         self._due = math.inf
         self._blocked: list[int] = []
         self._counted_ahead: list[tuple[Group, Allocation]] = []
@@ -182,6 +182,11 @@ class _Round:
         """For a job that comes after one that is blocked."""
         world, claims, shape = self._world, self._claims, group.shape
         search = obstacles.search_for(world, group, self._now, allowed)
+        if self._flowing and steady and claims.planned and not group.owed:
+            # Where the last job started this one likely will, and then the first question need not be asked.
+            if self._start_beside(group, search, claims.in_the_way(group.lead.time_limit)):
+                return True
+            search.room, search.allowed, self._flowing = world.room, allowed, False
         known = shape.memo.get("fits") if steady else None
         if not (known and known[0] == world.version and known[1] is allowed):
             if not fits(shape, search):
@@ -193,6 +198,7 @@ class _Round:
         known = shape.memo.get("behind") if steady else None
         if not (known and known[0] == world.version and known[1] is allowed and known[2] == holds):
             if self._start_beside(group, search, holds):
+                self._flowing = True
                 return True
             if steady:
                 shape.memo["behind"] = world.version, allowed, holds
@@ -327,7 +333,7 @@ class _Round:
         soon = self._claims.soon(by)
         for run in eviction.victims:
             group.owed = max(group.owed, member + 1)
-            (preemption.charge_cpus if suspend else preemption.charge_run)(soon, run, -1)
+            (preemption.charge_cpus if suspend else charge_run)(soon, run, -1)
             world.amend_run(run, leaving=queue.preempt_mode)
             self._bind(Preempt(run.id, run.attempt, by, queue.preempt_mode, queue.preempt_signal, queue.preempt_grace))
         soon.charge(eviction.allocation.shares, eviction.allocation.shared, job.needs, 1)

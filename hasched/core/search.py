@@ -108,10 +108,11 @@ def checks(part: Part, search: Search, budgets: list[Budget]) -> Iterator[tuple[
 def slots(part: Part, search: Search, budgets: list[Budget]) -> Floats:
     """How many of the part's tasks each host can take."""
     span = part.span
-    tasks = part.mask * float(min(span.tile or span.most, span.most))
+    tasks: Floats = part.mask * float(min(span.tile or span.most, span.most))
     for _, passed in checks(part, search, budgets):
         if passed.dtype == bool:
             tasks *= passed
         else:
             np.minimum(tasks, passed, out=tasks)
-    return np.maximum(tasks, 0, out=tasks)
+    np.maximum(tasks, 0, out=tasks)
+    return tasks

@@ -244,17 +244,17 @@ def spans(needs: Needs, pieces: tuple[Piece, ...]) -> list[Span]:
     """The task counts of an alternative's parts. Every job's count is derived here, and only here."""
     if needs.max_tasks and needs.tasks and needs.tasks > needs.max_tasks:
         raise Invalid(f"the least task count, {needs.tasks}, is above the most, {needs.max_tasks}; write -n MIN,MAX")
-    if pieces[0].count is None:
+    if pieces[0].tasks is None:
         return [_span(needs, pieces[0], needs.tasks, needs.max_tasks)]
     if needs.hosts or needs.include_hosts:
         raise Invalid("a compound request cannot also name a host count or hosts to include; use span[] in its parts")
-    counted = sum(piece.count or 0 for piece in pieces)
+    counted = sum(piece.tasks or 0 for piece in pieces)
     least, most = needs.tasks or counted, needs.max_tasks or needs.tasks or counted
-    if pieces[-1].count is None and least <= counted:
+    if pieces[-1].tasks is None and least <= counted:
         raise Invalid(f"the last part of the request takes the remaining tasks, so -n must be above {counted}")
-    if pieces[-1].count is not None and not least <= counted <= most:
+    if pieces[-1].tasks is not None and not least <= counted <= most:
         raise Invalid(f"the parts of the request add up to {counted} tasks, not {least}; leave -n out")
-    return [_span(needs, each, each.count or least - counted, each.count or most - counted) for each in pieces]
+    return [_span(needs, each, each.tasks or least - counted, each.tasks or most - counted) for each in pieces]
 
 
 def _span(needs: Needs, piece: Piece, least: int | None, most: int | None) -> Span:

@@ -74,7 +74,11 @@ def _checks(world: World, group: Group, allocation: Allocation) -> tuple[Check, 
     for share in shown.shares:
         column = room.layout.column[share.host]
         whole_cards = sum(use.exclusive for use in share.gpus)
-        rows = [("cpus", CPUS, share.cpus, 1), ("mem", MEM, share.mem_mb, 1), ("gpus", IDLE_CARDS, whole_cards, 1)]
+        rows: list[tuple[str, int, float, int]] = [
+            ("cpus", CPUS, share.cpus, 1),
+            ("mem", MEM, share.mem_mb, 1),
+            ("gpus", IDLE_CARDS, whole_cards, 1),
+        ]
         for name, row, asked, scale in (*rows, *((n, room.layout.row[n], a, UNIT) for n, a in share.amounts.items())):
             total, free = empty.free.item(row, column), room.free.item(row, column)
             if asked:

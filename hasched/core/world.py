@@ -28,7 +28,6 @@ from hasched.model.config import Config
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation, Share
 
-
 Order = tuple[float, bool, float, int]
 
 

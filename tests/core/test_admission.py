@@ -1,10 +1,13 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hasched.core.admission import Admission, check_config
 from hasched.model.cluster import Facts, Worker
 from hasched.model.errors import Invalid
 from hasched.model.jobs import JobSpec, Needs
-from tests.core.rig import config_of
+from tests.core.chaos import REQUESTS, WHOLE_REQUESTS
+from tests.core.rig import Rig, cards, config_of
 
 CONFIG = """
 [queues.normal]
@@ -79,3 +82,44 @@ def test_task_counts_follow_from_the_request():
 def test_a_bad_config_is_refused_by_key(text, words):
     with pytest.raises(Invalid, match=words):
         check_config(config_of(text))
+
+
+COUNTS = st.sampled_from([1, 2, 3, 1_000_000])
+AMOUNTS = st.sampled_from([0, 1, 2, 2**40])
+HOSTS = st.lists(st.sampled_from(["w1", "w2", "w*", "~w1", "~", "", "[", "nowhere"]), max_size=3).map(tuple)
+NEEDS = st.fixed_dictionaries(
+    {},
+    optional={
+        **dict.fromkeys(("tasks", "max_tasks", "cpus", "hosts", "tasks_per_host"), COUNTS),
+        **dict.fromkeys(("mem_mb", "gpus", "mem_per_host_mb", "gpus_per_host", "gpu_mem_mb"), AMOUNTS),
+        **dict.fromkeys(("only_hosts", "include_hosts", "exclude_hosts", "gpu_models"), HOSTS),
+        "gpu_percent": st.sampled_from([1, 100]),
+        "exclusive": st.booleans(),
+        "host_policy": st.sampled_from([",", "mutex", "numa,topology-aware", "fragmentation", "random"]),
+        "requests": st.lists(st.sampled_from([*REQUESTS, *WHOLE_REQUESTS]), max_size=2).map(tuple),
+    },
+)
+
+
+@settings(max_examples=120)
+@given(st.lists(NEEDS, max_size=3), st.sets(st.sampled_from(Needs.__struct_fields__), max_size=4), st.integers(0, 3))
+@pytest.mark.filterwarnings("error")
+def test_any_needs_get_a_verdict_and_admission_agrees_with_the_scheduler(jobs, kept, hosts):
+    text = '[resources.lic]\nscope = "shared"\ntotal = 3\n[resources.scratch]\ntotal = 9\n[limits.a]\ncpus = 99'
+    for needs in (*jobs, *({name: each[name] for name in kept & each.keys()} for each in jobs)):
+        rig = Rig(text, hosts=hosts, gpus=cards(2), tags=("fast",), attributes={"model": "a"})
+        job = rig.submit(**needs)
+        rig.round()
+        reason = rig.why(job)
+        try:
+            warning = Admission(rig.core.config, rig.workers).check(JobSpec(command=("true",), **needs), "ann")
+        except Invalid:
+            assert reason.code == "never_fits"
+        else:
+            assert bool(warning) == bool(reason and reason.code == "never_fits")
+
+
+def test_a_long_list_of_hosts_is_taken_but_not_of_patterns():
+    assert check(exclude_hosts=tuple(f"n{number}" for number in range(10_000))) is None
+    with pytest.raises(Invalid, match="at most 32 host patterns"):
+        check(exclude_hosts=tuple(f"n{number}*" for number in range(33)))

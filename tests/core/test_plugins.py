@@ -3,8 +3,6 @@ import os
 import subprocess
 import sys
 import tomllib
-import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -16,9 +14,9 @@ from hasched.core.plugins import Plugins, required
 from hasched.model.decisions import Capacity
 from hasched.model.errors import Invalid
 from hasched.model.events import Claimed
+from tests.core.example import ROOT, install_example
 from tests.core.rig import Rig, cards, config_of
 
-ROOT = Path(__file__).parents[2]
 DISKIO = """
 [resources.diskio]
 kind = "diskio"
@@ -148,21 +146,13 @@ def test_the_built_in_plugins_are_the_ones_that_the_package_declares():
         assert declared[f"hasched.{kind}"] == {name: f"{cls.__module__}:{cls.__name__}" for name, cls in found.items()}
 
 
-def install_example(folder):
-    """Builds the example's wheel and unpacks it, as an installer would. Returns the environment that sees it."""
-    build = f"import hatchling.build as backend; print(backend.build_wheel({str(folder)!r}))"
-    built = subprocess.run([sys.executable, "-c", build], cwd=ROOT / "examples/plugin", capture_output=True, check=True)
-    with zipfile.ZipFile(folder / built.stdout.decode().strip()) as wheel:
-        wheel.extractall(folder / "site")
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))}
-
-
 def test_the_example_package_installs_and_runs(tmp_path):
     script = """
 from pathlib import Path
 from hasched.core import Core
 from hasched.core.admission import check_config
 from hasched.core.plugins import discover
+from tests.core.example import ROOT, install_example
 from tests.core.rig import Rig
 rig = Rig(Path("examples/plugin/cluster.toml").read_text(), core=Core(plugins=discover()))
 check_config(rig.core.config)

@@ -23,7 +23,7 @@ def test_every_clause_is_read():
 
 def test_compounds_and_alternatives_nest():
     first, second = parse("{1*{a} + 8 * {b span[ptile=4]}} || {c}@10")
-    assert [piece.count for piece in first.pieces] == [1, 8]
+    assert [piece.tasks for piece in first.pieces] == [1, 8]
     assert (first.delay, second.delay) == (0, 600)
 
 
