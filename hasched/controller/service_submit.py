@@ -97,7 +97,7 @@ class Submitter:
 
     async def _prepare(self, specs: tuple[JobSpec, ...], user: str, strict: bool) -> tuple[Submit, tuple[str, ...]]:
         blobs, jobs, warnings = _Blobs(), [], dict[str, str]()
-        checked: dict[JobSpec, str | None] = {}
+        judged = warning = None
         for position, given in enumerate(specs):
             # A request string that has not been seen before must be parsed, which costs as much as many plain jobs.
             if position and (position % _JOBS_A_TURN == 0 or given.requests != specs[position - 1].requests):
@@ -105,9 +105,9 @@ class Submitter:
             where = f"jobs[{position}]: " if len(specs) > 1 else ""
             try:
                 spec = _cleaned(given)
-                if spec not in checked:
-                    checked[spec] = self._fit(machine.admit(spec, user, self._replica.state.config), user)
-                if (warning := checked[spec]) and strict:
+                if not (judged and machine.admitted_alike(spec, judged)):
+                    judged, warning = spec, self._fit(machine.admit(spec, user, self._replica.state.config), user)
+                if warning and strict:
                     raise Invalid(warning)
                 jobs.append(Submission(spec, blobs.environment(given.env), blobs.add(given.script)))
             except Invalid as error:

@@ -4,7 +4,7 @@ It has no I/O, clock, randomness or plugin code, and nothing in it depends on th
 applied the same entries hold the same rows. `store.py` has the state, `machine.py` the way in, and `txn.py` the undo.
 """
 
-from hasched.state.admission import admit, updated_spec
+from hasched.state.admission import admit, admitted_alike, updated_spec
 from hasched.state.checks import digest, validate_state
 from hasched.state.events import events_of, snapshot_events
 from hasched.state.machine import NewerEntry, apply, apply_calls
@@ -18,6 +18,7 @@ __all__ = [
     "Refused",
     "State",
     "admit",
+    "admitted_alike",
     "apply",
     "apply_calls",
     "digest",

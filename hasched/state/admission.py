@@ -53,6 +53,15 @@ def admit(spec: JobSpec, user: str, config: Config) -> JobSpec:
     return _place(replace(spec, **fields), user, config)
 
 
+def admitted_alike(spec: JobSpec, other: JobSpec) -> bool:
+    """Whether `admit` would make the same of both, but for their arguments. Most jobs of a batch are so."""
+    return (
+        spec.command[0] == other.command[0]
+        and replace(spec, command=other.command) == other
+        and "\0" not in "".join(spec.command)
+    )
+
+
 def updated_spec(job: Job, changes: dict[str, object], config: Config, *, admin: bool = False) -> JobSpec:
     """The job's spec with `changes`, admitted again where they bear on that. Raises `Refused`."""
     for name in changes:

@@ -7,7 +7,7 @@ saw. It only ever swaps a value for an equal one, so it may forget at any time, 
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from hasched.model.jobs import Job, JobSpec
 
@@ -44,6 +44,10 @@ class Pool:
         force_setattr(spec, "command", tuple(map(same, spec.command, spec.command)))
         self._specs[spec.command] = spec
         return spec
+
+    def with_command(self, spec: JobSpec, command: tuple[str, ...]) -> JobSpec:
+        """`spec` must have come from the pool."""
+        return spec if command == spec.command else replace(spec, command=tuple(map(self.share, command)))
 
     def job(self, job: Job) -> None:
         """`job` must be freshly decoded."""

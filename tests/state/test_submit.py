@@ -65,6 +65,15 @@ def test_one_bad_job_refuses_its_whole_batch(asked, refusal):
     assert (m.state.jobs, m.state.next_id, m.changes.jobs) == ({}, 1, {})
 
 
+def test_a_batch_is_stored_as_its_jobs_would_be_one_by_one():
+    commands = [("ls", "a"), ("ls", "b"), ("ls", "b"), ("ls",), ("cat", "b")]
+    specs = [spec(command=command, **more) for more in ({}, {"gpus": 1}) for command in commands]
+    together, singly = Machine(**CONFIG), Machine(**CONFIG)
+    ids = together.ok(submission(*specs), "ann").ids
+    assert [together[id_].spec for id_ in ids] == [singly[singly.ok(submission(s), "ann").ids[0]].spec for s in specs]
+    assert "job 2 of 2: the command holds a NUL" in together.refused(submission(specs[0], spec(command=("ls", "\0"))))
+
+
 def test_max_pending_counts_an_array_once():
     m = Machine(cluster={"max_pending": 2})
     m.submit(array="1-1000")
