@@ -44,7 +44,7 @@ async def million_array(stage: Stage) -> None:
     await rig.ask("POST", "/v1/jobs/cancel", {"ids": [array]})
     cancelling = rig.now() - began
     counts = (await stage.reaches(array, "cancelled"))["array"]["counts"]
-    stage.expect(counts == {"cancelled": 1_000_000}, "P1", f"its elements are {counts}")
+    stage.expect(counts["cancelled"] == sum(counts.values()) == 1_000_000, "P1", f"its elements are {counts}")
     took = f"the submit took {submitting:.1f} s and the cancel {cancelling:.1f} s"
     stage.expect(max(submitting, cancelling) < QUICK_SECONDS, "P8", took)
     stage.expect(await rig.leadership() == leadership, "P8", "the array cost an election")

@@ -86,6 +86,7 @@ async def forking_job_cancelled(stage: Stage) -> None:
     await stage.cancel(job)
     await stage.reaches(job.id, "cancelled")
     stage.expect(job.plan.name not in stage.rig.jobs.alive(), "P5", "a descendant outlived its cancelled job")
+    await stage.serves(WORKER)
 
 
 async def worker_folder_deleted(stage: Stage) -> None:
