@@ -3,7 +3,7 @@
 import pytest
 
 from hasched_soak.checks import MOST_PER_RULE, check
-from hasched_soak.evidence import Demands, Digest, Plan, Reply
+from hasched_soak.evidence import Demands, Digest, FinalAttempt, Plan, Reply
 from tests.soak.tales import Tale
 
 
@@ -189,6 +189,24 @@ def test_the_outcome_is_what_the_job_wrote(tale, written, state, exit_code, true
     job = tale.submit(time_limit=600.0)
     tale.ran(job, 1, 2, written)
     tale.listed(job, state, exit_code)
+    assert tale.broken() == only("P4 wrong_outcome", not true)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "on_lost", "true"),
+    [
+        ("disk-full", 0, "fail", True),
+        ("disk-full", 50, "fail", False),
+        ("disk-full", 0, "requeue", False),
+        ("pause", 0, "fail", False),
+    ],
+)
+def test_a_job_that_started_on_only_some_hosts_may_fail_for_a_full_disk(tale, kind, start, on_lost, true):
+    job = tale.submit(tasks=2, hosts=2, on_lost=on_lost)
+    tale.ran(job, 1, 2, None, host="w2", rank=1)
+    attempt = FinalAttempt(1, {"w1": "host_failed", "w2": "stopped"}, ("w1", "w2"))
+    tale.listed(job, "failed", None, attempts=(attempt,))
+    tale.fault(start, start + 3, kind)
     assert tale.broken() == only("P4 wrong_outcome", not true)
 
 

@@ -118,6 +118,8 @@ def _untruth(story: Story, final: Final, plan: Plan, tasks: list[Task]) -> str:
     match final.state:
         case "done" if codes != [0] * plan.tasks or final.exit_code != 0:
             return f"its {plan.tasks} tasks wrote the exit codes {codes}"
+        case "failed" if final.exit_code is None and _was_handed_back(story, final, plan, tasks):
+            return ""
         case "failed" if not final.exit_code or final.exit_code not in codes:
             # The first task to fail has its siblings stopped, and one of those may be the first of its host.
             stopped_sibling = any(codes) and len({task.first.host for task in tasks}) < plan.tasks
@@ -127,6 +129,15 @@ def _untruth(story: Story, final: Final, plan: Plan, tasks: list[Task]) -> str:
         case "timeout":
             return _early_timeout(story, plan, tasks)
     return ""
+
+
+def _was_handed_back(story: Story, final: Final, plan: Plan, tasks: list[Task]) -> bool:
+    """A host with a full disk started none of it, and it may not run again since another host may have."""
+    account, ran_on = story.account(final.id, final.attempt), {task.first.host for task in tasks}
+    if account is None or plan.on_lost != "fail" or len(account.hosts) == 1:
+        return False
+    unfit = (host for host, how in account.outcomes.items() if how == "host_failed" and host not in ran_on)
+    return any(story.may_hand_back(final, host) for host in unfit)
 
 
 def _early_timeout(story: Story, plan: Plan, tasks: list[Task]) -> str:

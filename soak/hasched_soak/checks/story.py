@@ -115,6 +115,12 @@ class Story:
             spans += self._lapses.get(host, [])
         return any(begins <= end and start <= ends for begins, ends in spans)
 
+    def may_hand_back(self, final: Final, host: str) -> bool:
+        """Whether the host's disk was full while the job's last attempt was live."""
+        start, end = self._lifetime(final, final.attempt)
+        full = (fault for fault in self.evidence.faults if (fault.kind, fault.target) == ("disk-full", host))
+        return any(begins <= end and start <= ends for begins, ends in merged(full, self.site.slack))
+
     def _lifetime(self, final: Final, number: int) -> Span:
         """Bounds on the time in which the attempt was live, from what jobs and clients saw."""
         attempts = self.attempts.get(final.id, {})
