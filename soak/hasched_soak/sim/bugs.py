@@ -1,4 +1,4 @@
-"""A plausible slip for each promise, patched into the product for the length of one run, to show that the suite can fail.
+"""A plausible slip for each promise, patched into the product for one run, to show that the suite can fail.
 
 The product has no switch for any of them. A name that it no longer has is an error.
 """

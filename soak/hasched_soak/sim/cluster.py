@@ -33,6 +33,7 @@ def _first_state(text: str) -> State:
 
 class Cluster:
     def __init__(self, variety: Variety, evidence: Evidence, rng: random.Random) -> None:
+        self.variety = variety
         self.site = site = variety.site
         self.evidence = evidence
         self.network = Network(random.Random(rng.random()), variety.latency)
@@ -53,15 +54,15 @@ class Cluster:
         name = self.evidence.leaders[-1].leader if self.evidence.leaders else None
         return next((each for each in self.controllers if each.name == name), None)
 
-    async def ask(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+    async def get(self, path: str, **query: str) -> Json:
         """Tries until it is answered with success; the caller bounds the wait."""
         while True:
             controller = self.last_leader() or self._rng.choice(self.controllers)
             try:
-                status, answer = await self.gateway.send(controller.name, Request(method, path, body, query))
+                status, answer = await self.gateway.send(controller.name, Request("GET", path, None, query))
                 if status == 200:
                     return answer
-                self.referee.say(CLIENT, f"{method} {path} got {status}: {answer}")
+                self.referee.say(CLIENT, f"{path} got {status}: {answer}")
             except NoAnswer as error:
-                self.referee.say(CLIENT, f"{method} {path} got no answer: {error}")
+                self.referee.say(CLIENT, f"{path} got no answer: {error}")
             await asyncio.sleep(RETRY_SECONDS)

@@ -1,7 +1,7 @@
 """The faults of a simulation, and the storm that deals them. Any may overlap any other, but for harm to two disks.
 
-Each seed leaves some kinds out, so that the rest meet each other more often. A blow may wait for a moment worth hitting,
-such as an election or the start of a task. Each records the harm that the promises allow it to do.
+Each seed leaves some kinds out, so that the rest meet each other more often. A blow may wait for a moment worth
+hitting, such as an election or the start of a task. Each records the harm that the promises allow it to do.
 """
 
 import asyncio
@@ -151,7 +151,8 @@ class Blow:
         """Or damages the disk. It is over only once the controller has rejoined, and no other is harmed until then."""
         damage = self._rng.random() < 0.3
         if self._disk_lock.locked():
-            return await self.kill(node)
+            await self.kill(node)
+            return
         async with self._disk_lock:
             with self._absent("corrupt" if damage else "wipe", node):
                 with node.killed():
@@ -173,10 +174,6 @@ class Blow:
 
     async def fill(self, node: Node) -> None:
         await self._hold(self._recorded("disk-full", node.name, control=isinstance(node, Controller)), node.filled())
-        if isinstance(node, Worker):
-            # A full disk drains its worker until an operator says otherwise.
-            await asyncio.sleep(2)
-            await self._cluster.ask("POST", "/v1/workers/resume", {"names": [node.name]})
 
     async def slow_disk(self, node: Node) -> None:
         seconds = self._rng.choice((0.1, 0.5, 2.0, 8.0))

@@ -12,8 +12,8 @@ from hasched.model.launch import LAUNCH_FORMAT, Assignment, Key, Usage
 from hasched.version import __version__
 from hasched.worker.keeper import records
 from hasched.worker.keeper.daemon import KILL_PATIENCE, WATCH_EVERY
-from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Result, Send, Write
-from hasched.worker.keeper.protocol import Answer, Ask, Configure, Hello, News, Order, frame, read_frame
+from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Result, Send, Write, handed_back
+from hasched.worker.keeper.protocol import Answer, Ask, Configure, Hello, News, Order, Shortage, frame, read_frame
 from hasched_soak.sim.host import Host, Task
 
 KEEPER_PORT = 1
@@ -82,6 +82,7 @@ class Keeper:
         self._agent: asyncio.StreamWriter | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
+        self._shortage = ""
 
     async def run(self) -> None:
         host = self._host
@@ -110,6 +111,9 @@ class Keeper:
         self._flush()
 
     def _flush(self) -> None:
+        if self._journal.broken != bool(self._shortage):
+            self._shortage = FULL if self._journal.broken else ""
+            self._tell(Shortage(self._shortage))
         for effect in self._machine.take():
             self._perform(effect)
         if (due := self._machine.next_due()) < self._timer_due:
@@ -140,7 +144,7 @@ class Keeper:
         host, run, result = self._host, self._runs[job.key], Result()
         await asyncio.sleep(host.rng.uniform(0, STEP_SECONDS))
         if self._journal.broken:
-            result = Result("host_failed", reason=FULL, drain=FULL)
+            result = handed_back(FULL)
         elif not run.halted.is_set():
             result = await self._execute(job, run)
         self._machine.over(job.key, host.clock())
@@ -189,7 +193,7 @@ class Keeper:
             self._machine.held(),
             ledger.epoch,
             ledger.term,
-            sick=FULL if self._journal.broken else "",
+            shortage=self._shortage,
             version=__version__,
             format=LAUNCH_FORMAT,
         )

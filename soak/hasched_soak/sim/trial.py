@@ -32,7 +32,7 @@ from hasched_soak.sim.loop import Livelock
 from hasched_soak.sim.variety import Variety
 from hasched_soak.workload import Workload
 
-CLIENTS, PAUSE = 3, 0.3
+CLIENTS = 3
 IN_FLIGHT, LONGEST_JOB = 12, 16.0
 PATIENCE = 60.0
 DRAIN_SECONDS = 240.0
@@ -146,7 +146,7 @@ class _Trial:
         clients = Clients(cluster.gateway, self._evidence, random.Random(rng.random()), self._loop.time, command_of)
         workload = Workload(cluster.site, random.Random(rng.random()), "", IN_FLIGHT, LONGEST_JOB)
         storm, stop = Storm(cluster, random.Random(rng.random())), asyncio.Event()
-        load = asyncio.create_task(clients.run(workload, stop, CLIENTS, PAUSE))
+        load = asyncio.create_task(clients.run(workload, stop, CLIENTS, cluster.variety.pause))
         await storm.rage(seconds)
         stop.set()
         async with self._within(PATIENCE, "P8", "unrecovered", "the cluster has not recovered"):
@@ -162,33 +162,28 @@ class _Trial:
     async def _listing(self, **query: str) -> list[Json]:
         rows, cursor = [], ""
         while cursor is not None:
-            page = await self._cluster.ask("GET", "/v1/jobs", limit="1000", cursor=cursor, **query)
+            page = await self._cluster.get("/v1/jobs", limit="1000", cursor=cursor, **query)
             rows, cursor = rows + page["jobs"], page["next"]
         return rows
 
     async def _drain(self) -> None:
-        """What is left after the deadline is for the checker to name."""
-        cluster = self._cluster
+        """Jobs that are left after the deadline are for the checker to name."""
         idle = {plan.name for call in self._evidence.calls for plan in call.step.plans if not plan.runnable}
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(DRAIN_SECONDS):
-                while not await self._workers_are_up() or any(
-                    row["name"] not in idle for row in await self._listing(state="active")
-                ):
+                while any(row["name"] not in idle for row in await self._listing(state="active")):
                     await asyncio.sleep(POLL_SECONDS)
-                for view in (await cluster.ask("GET", "/v1/workers"))["workers"]:
-                    if view["used_cpus"] or view["used_gpus"] or view["jobs"]:
-                        self._referee.find("P8", "leak", f"every job has ended, and {view['name']} is still in use")
-                return
-        self._referee.find("P8", "unsettled", f"a job or a worker has not come to rest in {DRAIN_SECONDS:g} s")
+        except TimeoutError:
+            self._referee.find("P8", "undrained", f"jobs are still active after {DRAIN_SECONDS:g} s without a fault")
+            return
+        async with self._within(PATIENCE, "P8", "worker_unusable", "a worker is not up and empty"):
+            while not await self._workers_are_free():
+                await asyncio.sleep(POLL_SECONDS)
 
-    async def _workers_are_up(self) -> bool:
-        """Only a worker whose disk was full gets the operator's help, since its drain may have come late."""
-        cluster = self._cluster
-        states = {view["name"]: view["state"] for view in (await cluster.ask("GET", "/v1/workers"))["workers"]}
-        if names := [each.name for each in cluster.workers if each.was_full and "drain" in states.get(each.name, "")]:
-            await cluster.ask("POST", "/v1/workers/resume", {"names": names})
-        return all(states.get(name) == "up" for name in cluster.site.workers)
+    async def _workers_are_free(self) -> bool:
+        views = (await self._cluster.get("/v1/workers"))["workers"]
+        used = any(view["used_cpus"] or view["used_gpus"] or view["jobs"] for view in views)
+        return not used and [view["state"] for view in views] == ["up"] * len(self._cluster.workers)
 
     async def _list(self) -> None:
         cluster, evidence = self._cluster, self._evidence
@@ -196,8 +191,8 @@ class _Trial:
         for row in rows.values():
             final = final_of(row)
             detailed = needs_attempts(final)
-            evidence.finals.append(final_of(await cluster.ask("GET", f"/v1/jobs/{final.id}")) if detailed else final)
-        evidence.config_version = (await cluster.ask("GET", "/v1/config"))["version"]
+            evidence.finals.append(final_of(await cluster.get(f"/v1/jobs/{final.id}")) if detailed else final)
+        evidence.config_version = (await cluster.get("/v1/config"))["version"]
         evidence.listed = self._loop.now
         await asyncio.sleep(0.1)
         for task in [task for worker in cluster.workers for task in worker.host.tasks]:

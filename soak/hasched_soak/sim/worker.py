@@ -57,7 +57,6 @@ class Worker(Node):
         super().__init__(*node)
         self.host = Host(self.name, self.network, self.rng, self.referee.note)
         self.keeper: Process | None = None
-        self.was_full = False
         self._site = site
 
     async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
@@ -86,4 +85,3 @@ class Worker(Node):
 
     def _set_full(self, full: bool) -> None:
         self.host.journal.full = full
-        self.was_full |= full
