@@ -53,7 +53,7 @@ LOST_STEP = 255
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_SIGNALS = (*_ENDING_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}"']
+SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}"']
 
 
 class _Printer:
@@ -308,7 +308,7 @@ def exec_(argv: list[str]) -> int:
         _remark_on_outage(transport)
         step = _locate(transport, options.job or own, options.host, inside)
         console = Console(pty=options.pty, with_input=not options.no_input)
-        return _run_step(step, command or _SHELL, _step_fields(options.pty, inside), console)
+        return _run_step(step, command or SHELL, _step_fields(options.pty, inside), console)
 
 
 def job_transport() -> Transport:
@@ -317,13 +317,18 @@ def job_transport() -> Transport:
     return Transport(ClientConfig([f"unix:{socket}"], source=socket) if socket.startswith("/") else None)
 
 
-def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> Step:
+def live_placement(transport: Transport, job: int | str, inside: bool) -> Json:
     # An attempt that was given up must not reach into its successor.
     attempt = os.environ.get("HASCHED_ATTEMPT", "") if inside else ""
     place = placement(transport, job, attempt=int(attempt) if attempt.isdecimal() else None, wait=0.001 * inside)
     if not place["live"]:
         state = place["state"] if place["attempt"] == place["attempts"] else "in a later attempt"
         raise ClientError(f"job {place['job']} is {state}; only a running job can be entered")
+    return place
+
+
+def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> Step:
+    place = live_placement(transport, job, inside)
     host = host or (os.environ.get("HASCHED_HOST", "") if inside else "")
     _check_host(place, host)
     return Step(transport, place["job"], place["attempt"], host or place["hosts"][0]["host"])

@@ -104,10 +104,9 @@ def run(argv: list[str]) -> int:
 def _interaction(switches: Settings) -> Settings:
     if not switches.get("pty"):
         return {"interactive": "pipe"} if switches.get("pipe") else {}
-    from hasched.cli.terminal import terminal_size
+    from hasched.cli.terminal import size_variables
 
-    size = terminal_size()
-    return {"interactive": "pty", "variables": [f"HASCHED_PTY_SIZE={size[0]}x{size[1]}"] if size else []}
+    return {"interactive": "pty", "variables": size_variables()}
 
 
 def update(argv: list[str]) -> int:

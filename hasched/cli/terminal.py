@@ -95,6 +95,11 @@ def terminal_size() -> tuple[int, int] | None:
     return None
 
 
+def size_variables() -> list[str]:
+    """What tells a new job the size of its terminal."""
+    return [f"HASCHED_PTY_SIZE={size[0]}x{size[1]}"] if (size := terminal_size()) else []
+
+
 def may_read_input() -> bool:
     """Not where it is closed, or is the terminal of a background process, which reading would stop."""
     try:

@@ -9,7 +9,9 @@ rule all:
 rule part:
     output: "part-{n}"
     resources: mem_mb=1000, runtime=10, slurm_account="lab"
-    shell: "touch began-{wildcards.n}; until [ -e go ]; do sleep 0.1; done; echo {wildcards.n} $SLURM_JOB_ACCOUNT > {output}"
+    shell:
+        "touch began-{wildcards.n}; until [ -e go ]; do sleep 0.1; done;"
+        "echo {wildcards.n} $SLURM_JOB_ACCOUNT > {output}"
 
 rule total:
     input: expand("part-{n}", n=[1, 2])

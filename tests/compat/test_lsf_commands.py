@@ -42,6 +42,7 @@ def test_bjobs_and_bkill(call, cluster):
         *(f"{array},PSUSP,part[1]", f"{array},EXIT,part[2]", f"{array},PSUSP,part[3]")
     ]
     assert json.loads(call("bjobs -r -json -o jobid").out)["RECORDS"] == [{"JOBID": str(job)}]
+    assert "must be specified" in call("bkill -q main ''", 255).err
     assert call("bkill -J 'pa*'").out == f"Job <{array}> is being terminated\n"
     assert call("bkill 0").out == f"Job <{job}> is being terminated\n"
     cluster.wait_for(job)

@@ -37,6 +37,11 @@ def test_a_script_on_standard_input_finds_the_commands_without_the_submitters_en
     assert sorted((tmp_path / "out").read_text().split()) == ["[]", "w1", "w2"]
 
 
+def test_a_job_does_not_get_the_srun_of_another_scheduler(sh, bin_folder, tmp_path):
+    sh(f"cp /bin/false srun; PATH=$PWD:$PATH {bin_folder}/sbatch -W -o out --wrap 'srun echo ours'")
+    assert (tmp_path / "out").read_text() == "ours\n"
+
+
 @pytest.mark.parametrize(
     ("options", "code", "message"),
     [
@@ -96,6 +101,12 @@ def test_how_jobs_ended(call, cluster):
     ]
 
 
+def test_a_job_that_ran_out_of_memory(call, cluster):
+    job = call.sbatch("""--mem=20M --wrap 'python -c "import time; a = b\\"x\\" * 10**8; time.sleep(99)"'""")
+    cluster.wait_for(job)
+    assert call(f"sacct -nXPj {job} -o state").lines == ["OUT_OF_MEMORY"]
+
+
 def test_every_field_can_be_shown_for_every_kind_of_job(call, cluster):
     ended, running = call.sbatch("--wrap true"), call.sbatch("-N2 --gres=gpu:1 --mem=1G -t5 --wrap 'sleep 99'")
     waiting = call.sbatch(f"-N2 -a 1-3 -d afterok:{running} --wrap true")
@@ -108,7 +119,7 @@ def test_every_field_can_be_shown_for_every_kind_of_job(call, cluster):
         f"{waiting}_[1-3] 2 N/A 0 UNLIMITED afterok:{running}(unfulfilled)",
         f"{running} 2 gres:gpu:1 1G 5:00 (null)",
     ]
-    assert call(f"squeue -hj {ids} -o %A --sort=i").lines == [str(running), str(waiting)]
+    assert call(f"squeue -hj {ids} -o %A -S -t").lines == [str(running), str(waiting)]
 
 
 def test_an_array_waits_in_one_row_and_runs_in_many(call, cluster):
@@ -138,7 +149,8 @@ def test_hold_release_update_requeue_and_show(call, cluster, tmp_path):
     job = call.sbatch("-H -J 'x\x1b' -o %j.log --wrap 'echo try $SLURM_RESTART_COUNT; exec sleep 99'")
     assert call(f"squeue -hj {job} -o '%T %r %j'").out == "PENDING JobHeldUser x\\x1b\n"
     call(f"scontrol hold {job}")
-    call(f"scontrol update JobId={job} TimeLimit=1-0")
+    call(f"scontrol update JobId={job} TimeLimit=23:00:00")
+    call(f"scontrol update JobId={job} TimeLimit=+60")
     call(f"scontrol release {job}")
     log = tmp_path / f"{job}.log"
     wait_until(lambda: log.exists() and log.read_text() == "try\n")

@@ -119,7 +119,17 @@ def test_a_signal_reaches_the_steps_or_the_script_and_a_cancel_reaches_each_once
 def test_mpi_goes_through_mpiexec(batch, tmp_path):
     (tmp_path / "mpiexec").write_text('#!/bin/sh\necho "$*"\n')
     (tmp_path / "mpiexec").chmod(0o755)
-    assert batch("-n3", "PATH=$PWD:$PATH srun --mpi=pmix ./solver x") == ["-n 3 ./solver x"]
+    script = "PATH=$PWD:$PATH; srun --mpi=pmix -N2 ./solver x; srun --mpi=pmix -N1 ./solver"
+    started, refused = batch("-N2 -n3", script, code=1)
+    assert started == "-n 3 ./solver x"
+    assert "ranks lie as the job's tasks do" in refused
+
+
+def test_more_tasks_than_threads_all_run_at_once(batch):
+    few_threads = "from hasched.compat.commands import main, tasks; tasks.MAX_THREADS = 2; main('srun')"
+    meet = "touch here-$SLURM_PROCID; until [ $(ls | grep -c ^here-) = 7 ]; do sleep 0.05; done; cat"
+    lines = batch("-t2", f"""echo hi | python -c "{few_threads}" -O -n7 -l sh -c '{meet}'""")
+    assert sorted(lines) == [f"{rank}: hi" for rank in range(7)]
 
 
 def test_outside_a_job_it_submits_one_and_streams(sh, tmp_path):

@@ -97,7 +97,7 @@ _FIELDS: dict[str, Callable[[Job], object]] = {
     "user": lambda job: job.row["user"],
     "stat": lambda job: _STATES.get(job.row["state"], "EXIT"),
     "queue": lambda job: job.row["queue"],
-    "from_host": lambda job: job.detail["spec"]["submit_host"],
+    "from_host": lambda job: job.row["submit_host"],
     "exec_host": _hosts,
     "job_name": _name,
     "submit_time": lambda job: _moment(job.row["submitted"]),
@@ -223,7 +223,7 @@ def bkill(argv: list[str]) -> int:
     """Without an id it takes the last job that fits, and with 0 all of them."""
     layer, given = _BKILL.read(argv)
     settings, ids = layer.settings, [] if given == ["0"] else job_refs(" ".join(given))
-    if not (ids or given == ["0"] or any(settings.get(key) for key in ("user", "queue", "name"))):
+    if not (ids or given == ["0"] or (not given and any(settings.get(key) for key in ("user", "queue", "name")))):
         raise Usage("Job ID or one of '-u', '-q' and '-J' must be specified")
     signal = settings.get("signal", "KILL")
     action = {"KILL": "cancel", "STOP": "suspend", "CONT": "resume"}.get(signal, "signal")

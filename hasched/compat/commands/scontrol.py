@@ -233,13 +233,21 @@ def _update(given: list[str]) -> int:
         raise Usage(
             "only jobs can be updated, as in 'scontrol update JobId=42 TimeLimit=60'; see also 'hasched workers'"
         )
+    shift = re.match(r"[+-](?!1$)", pairs.get("timelimit", ""))
+    if shift:
+        pairs["timelimit"] = pairs["timelimit"][1:]
     for key, value in pairs.items():
         if key not in _UPDATES:
             raise Usage(f"{key!r} cannot be updated here; {nearest(key, _UPDATES)}, or use 'hasched update'")
         SLURM.scan([f"{_UPDATES[key]}={value}"], layer)
     with connect() as transport:
         for id_ in ids:
-            transport.json("PATCH", job_path(id_), {"changes": wire(layer.settings)})
+            changes = wire(layer.settings)
+            if shift:
+                if not (limit := transport.json("GET", job_path(id_))["time_limit"]):
+                    raise Invalid(f"job {id_} has no time limit to add to or take from; give a whole one")
+                changes["time_limit"] = limit + (changes["time_limit"] or 0) * (1 if shift[0] == "+" else -1)
+            transport.json("PATCH", job_path(id_), {"changes": changes})
     return 0
 
 

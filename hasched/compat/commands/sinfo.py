@@ -32,7 +32,7 @@ def node_state(worker: Json) -> str:
     if worker["state"] in ("draining", "drained", "lost"):
         return "down*" if worker["state"] == "lost" else str(worker["state"])
     use = "idle" if not worker["used_cpus"] else "mixed" if worker["used_cpus"] < worker["cpus"] else "allocated"
-    return use + "*" * (worker["state"] == "silent")
+    return use + ("*" if worker["state"] == "silent" else "")
 
 
 def _short_state(worker: Json) -> str:

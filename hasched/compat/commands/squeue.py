@@ -98,12 +98,16 @@ _LINE = Line("squeue [OPTIONS]", "squeue --me -o '%i %T %r'", OPTIONS)
 
 
 def squeue(argv: list[str]) -> int:
+    if "-S" in argv[:-1]:
+        # An order like `-t` would be taken for the next option.
+        at = argv.index("-S")
+        argv = [*argv[:at], f"--sort={argv[at + 1]}", *argv[at + 2 :]]
     settings = _LINE.read_alone(argv).settings
     default = settings.get("default") or os.environ.get("SQUEUE_FORMAT") or _DEFAULT
     columns = chosen(settings, FIELDS, default)
     states = settings.get("states") or (["PENDING"] if default == _START else _ACTIVE)
     ids = settings.get("ids")
-    query = {key: settings.get(key) for key in ("user", "queue", "name", "project")}
+    query: Settings = {key: settings.get(key) for key in ("user", "queue", "name", "project")}
     query |= {
         "state": words.our_states(states),
         "reasons": any(column.field.letter in ("r", "R") for column in columns),

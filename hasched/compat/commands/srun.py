@@ -9,11 +9,10 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 
-from hasched.cli.streams import attach, job_transport
+from hasched.cli.streams import attach, job_transport, live_placement
 from hasched.cli.terminal import may_read_input, terminal_size
-from hasched.client.errors import ClientError
 from hasched.client.jobs import Json
-from hasched.client.streams import Step, placement
+from hasched.client.streams import Step
 from hasched.client.submission import complete, surroundings
 from hasched.client.transport import Transport
 from hasched.compat.commands.layout import Ledger, Part, Shape, lay_out, rooms_of, shape_of
@@ -113,11 +112,7 @@ def _as_job(layer: Layer, command: list[str]) -> int:
 
 
 def _as_step(transport: Transport, job: int | str, inside: bool, settings: Settings, command: list[str]) -> int:
-    # An attempt that was given up must not reach into its successor.
-    attempt = os.environ.get("HASCHED_ATTEMPT", "") if inside else ""
-    place = placement(transport, job, attempt=int(attempt) if attempt.isdecimal() else None, wait=0.001)
-    if not place["live"]:
-        raise ClientError(f"Unable to create step for job {job}: it is not running")
+    place = live_placement(transport, job, inside)
     rooms = rooms_of(place["hosts"], settings)
     usual = os.environ.get("SLURM_CPUS_PER_TASK", "") if inside else ""
     try:
@@ -135,8 +130,15 @@ def _as_step(transport: Transport, job: int | str, inside: bool, settings: Setti
     else:
         parts = lay_out(rooms, shape)
     if settings.get("mpi"):
+        _check_mpi_layout(parts, place["hosts"], settings)
         command, parts, shape = _through_mpiexec(command, parts, shape, settings)
     return _run(transport, place, parts, shape, ledger.next_number() if ledger else 0, settings, command)
+
+
+def _check_mpi_layout(parts: Sequence[Part], shares: Sequence[Json], settings: Settings) -> None:
+    placed = settings.keys() & {"hosts", "tasks_per_host", "include_hosts", "exclude_hosts", "relative"}
+    if placed and [part[:2] for part in parts] != [(share["host"], share["tasks"]) for share in shares]:
+        raise Invalid("with --mpi, ranks lie as the job's tasks do; to place them otherwise, use mpiexec's own options")
 
 
 def _through_mpiexec(
@@ -157,7 +159,7 @@ def _run(
     settings: Settings,
     command: list[str],
 ) -> int:
-    given = {key: settings[key] for key in ("inherit_env", "variables", "chdir") if key in settings}
+    given: Json = {key: settings[key] for key in ("inherit_env", "variables", "chdir") if key in settings}
     around = complete(given, surroundings())
     common = {"env": around["env"] or {}, "cwd": around.get("chdir") or around["cwd"], "size": shape.tasks}
     if "chdir" in around and not os.path.isdir(around["chdir"]):

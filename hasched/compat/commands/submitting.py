@@ -48,7 +48,6 @@ _BATCH_VARIABLES = _VARIABLES | {
     "REQUEUE": "--requeue",
     "WAIT": "--wait",
 }
-SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}"']
 _IDLE = ["/bin/sh", "-c", "while sleep 86400; do :; done"]
 NOT_IN_BATCH = refused("use sbatch", "-a --array INDEXES", "--wrap COMMAND", "--parsable")
 SALLOC_OPTIONS = [
@@ -83,6 +82,8 @@ def sbatch(argv: list[str]) -> int:
 
 def salloc(argv: list[str]) -> int:
     """The command runs on the allocation's first host, so the allocation cannot outlive it."""
+    from hasched.cli.streams import SHELL, attach
+
     given, words = _SALLOC.read(argv)
     around = _SALLOC.from_environment({f"SALLOC_{name}": option for name, option in _VARIABLES.items()})
     idle = given.settings.pop("no_shell", False)
@@ -99,8 +100,6 @@ def salloc(argv: list[str]) -> int:
         remark("salloc", f"Granted job allocation {job}")
         if idle:
             return 0
-        from hasched.cli.streams import attach
-
         code = attach(transport, job)
     remark("salloc", f"Relinquishing job allocation {job}")
     return code
@@ -125,10 +124,9 @@ def interactive(command: Sequence[str], name: str, mode: str, flavor: str) -> La
     settings = {"command": list(command), "name": name, "interactive": mode, "flavor": flavor}
     layer = Layer(settings | {"stdout": "", "on_lost": "fail"})
     if mode == "pty":
-        from hasched.cli.terminal import terminal_size
+        from hasched.cli.terminal import size_variables
 
-        if size := terminal_size():
-            layer.settings["variables"] = [f"HASCHED_PTY_SIZE={size[0]}x{size[1]}"]
+        layer.settings["variables"] = size_variables()
     return layer
 
 
@@ -140,10 +138,11 @@ def understand(program: str, layers: Sequence[Layer]) -> tuple[Settings, Setting
     warn(program, warnings)
     if not fields.get("inherit_env", True):
         # With a variable named, the job gets a PATH from here, to which these commands can be added.
-        fields["variables"] = [*fields.get("variables", []), "SLURM_EXPORT_ENV=NONE"]
+        fields["variables"] = [*fields.get("variables", []), "HOME"]
     spec = complete(fields, surroundings())
     path, folder = spec["env"].get("PATH", os.defpath), to_wire(line.installed_in)
-    if folder and folder not in path.split(":"):
+    # The job must find these commands, and before those of a real Slurm.
+    if folder and folder != next((each for each in path.split(":") if os.path.exists(f"{each}/srun")), ""):
         spec["env"]["PATH"] = f"{folder}:{path}"
     return spec, switches
 

@@ -8,9 +8,10 @@ import os
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Sequence
 
-from hasched.cli.streams import LAST_WORD_SECONDS, LOST_STEP, MAX_PARTIAL_LINE, MAX_THREADS, TURN_SECONDS
+from hasched.cli.streams import LAST_WORD_SECONDS, LOST_STEP, MAX_PARTIAL_LINE, TURN_SECONDS
 from hasched.cli.terminal import Console, in_background, kept_terminal, supervise, write_all
 from hasched.client.errors import NotFound
 from hasched.client.jobs import Json
@@ -18,6 +19,8 @@ from hasched.client.streams import POLL, Step
 from hasched.compat.commands.line import complain
 
 KILL_WAIT = 10.0
+MAX_THREADS = 512
+"""Each has a connection, and many logins may open only 1,024 files."""
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED = (*_ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _INPUT_CHUNK = 256 << 10
@@ -57,7 +60,7 @@ class Task:
     def failure(self) -> str:
         step = self.step
         if step.reason or step.exit_code is None:
-            return step.reason or "its host was lost"
+            return step.reason or "it is gone, with its job or its host"
         if step.signal:
             return signal.strsignal(step.signal) or f"Signal {step.signal}"
         return f"Exited with exit code {step.exit_code}" if step.exit_code else ""
@@ -74,6 +77,7 @@ class Tasks:
         self._endings: queue.SimpleQueue[Task | BaseException] = queue.SimpleQueue()
         self._signalling, self._writing = threading.Lock(), threading.Lock()
         self._ended_by: list[signal.Signals] = []
+        self._last_news = time.monotonic()
 
     def run(self, time_limit: float | None) -> int:
         """The highest exit code. Signals are passed on; a second one that ends processes kills the tasks."""
@@ -88,8 +92,8 @@ class Tasks:
             raise
 
     def _follow(self, time_limit: float | None) -> int:
-        for task in self._tasks:
-            self._turns.put(task)
+        for each in self._tasks:
+            self._turns.put(each)
         for _ in self._tasks[:MAX_THREADS]:
             threading.Thread(target=self._work, daemon=True).start()
         if not self._console:
@@ -125,14 +129,22 @@ class Tasks:
             elif self._console and task.fields.get("pty"):
                 self._console.converse(task.step)
             else:
-                pieces = task.step.read(POLL if len(self._tasks) <= MAX_THREADS else TURN_SECONDS)
+                pieces = task.step.read(self._patience())
         except NotFound:
             task.step.ended = True
         finally:
             task.started.set()
+        if any(pieces) or task.step.ended:
+            self._last_news = time.monotonic()
         for stream, piece, sink in zip(task.streams, pieces, self._sinks, strict=True):
             if data := stream.take(piece, task.step.ended):
                 self._write(sink, data)
+
+    def _patience(self) -> float:
+        """Where tasks outnumber threads, turns are short while anything happens, and grow as all stay quiet."""
+        if len(self._tasks) <= MAX_THREADS:
+            return POLL
+        return min(TURN_SECONDS + (time.monotonic() - self._last_news) / 4, POLL)
 
     def _write(self, sink: int, data: bytes) -> None:
         if sink in (1, 2):

@@ -118,10 +118,7 @@ def node_list(job: Job) -> str:
 
 
 def node_count(job: Job) -> int:
-    if job.hosts or job.row["tasks"] == 1:
-        return len(job.hosts) or 1
-    spec = job.detail["spec"]
-    return int(spec["hosts"] or -(-job.row["tasks"] // (spec["tasks_per_host"] or job.row["tasks"])))
+    return int(job.row["hosts"])
 
 
 def memory(job: Job) -> str:
