@@ -112,6 +112,8 @@ class Launcher:
             # NVML numbers cards by bus, and CUDA only when told to.
             site.fixed |= {"CUDA_VISIBLE_DEVICES": cards(job), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         if _INSTALLED_IN not in self._base.get(b"PATH", b"").split(b":"):
+            # Were it gone from a shared temporary folder, anybody could put commands in its place.
+            workspace.mend()
             site.path = to_wire(str(workspace.commands))
         folder = to_wire(str(workspace.job_folder(job)))
         if _may_use_srun(job):

@@ -173,6 +173,11 @@ async def test_nothing_starts_before_the_first_health_check_has_answered(tmp_pat
         assert ((await keeper.exit(job)).outcome, (tmp_path / "ran").exists()) == ("host_failed", False)
 
 
+async def test_a_commands_folder_that_a_cleaner_removed_is_back_before_it_is_put_on_a_path(keeper):
+    shutil.rmtree(keeper.folder / "work" / "bin")
+    assert (await keeper.exit(keeper.shell("command -v hasched", env={"PATH": "/usr/bin:/bin"}))).exit_code == 0
+
+
 async def test_a_keeper_of_another_release_is_replaced_only_when_idle(tmp_path, monkeypatch):
     async with Bench(tmp_path) as keeper:
         first, job = keeper.hello, keeper.shell("trap 'exit 5' USR1; echo $$; sleep 600 & wait")
