@@ -7,12 +7,23 @@ import os
 from collections.abc import Sequence
 from typing import Protocol
 
+from hasched.worker.keeper.accounts import Account
 from hasched.worker.keeper.waiting import Bell
 
 CHUNK = 1 << 16
 WINDOW = 1 << 18
 """Bytes of a step's stream that wait to be read, or to be written."""
 MAX_PIPE = 1 << 20
+
+
+def pipe_for(account: Account) -> tuple[int, int]:
+    """Only a pipe's owner can open it again by name, as scripts do with /dev/stderr."""
+    ends = os.pipe()
+    if account.groups is not None:
+        # The job can do without, where the id is not mapped into this namespace.
+        with contextlib.suppress(OSError):
+            os.fchown(ends[0], account.uid, account.gid)
+    return ends
 
 
 class Sink(Protocol):

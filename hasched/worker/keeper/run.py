@@ -17,7 +17,7 @@ from hasched.worker.keeper.flavors import cards
 from hasched.worker.keeper.host import Host, likeliest_port
 from hasched.worker.keeper.launcher import Launcher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
-from hasched.worker.keeper.pipes import Tap
+from hasched.worker.keeper.pipes import Tap, pipe_for
 from hasched.worker.keeper.protocol import boot_time
 from hasched.worker.keeper.spawn import Child
 from hasched.worker.keeper.spool import Spooled, stream_name
@@ -218,15 +218,15 @@ class Run:
                 terminal = opened(main.open_terminal(self._account, [output["stdout"]]))
                 return Streams(terminal, terminal, terminal, terminal=not job.stdin)
             return Streams(
-                opened(main.open_input()),
-                opened(main.open_output(main.stdout, output["stdout"])),
-                opened(main.open_output(main.stderr, output["stderr"])),
+                opened(main.open_input(self._account)),
+                opened(main.open_output(self._account, main.stdout, output["stdout"])),
+                opened(main.open_output(self._account, main.stderr, output["stderr"])),
             )
         stdout = nothing if job.stdout else opened(self._spooled_pipe("stdout"))
         return Streams(nothing, stdout, nothing if job.stdout or job.stderr else opened(self._spooled_pipe("stderr")))
 
     def _spooled_pipe(self, stream: Stream) -> int:
-        ours, theirs = os.pipe()
+        ours, theirs = pipe_for(self._account)
         self._taps.append(Tap(ours, [self.output[stream]], self.bell))
         return theirs
 
@@ -336,9 +336,9 @@ def _step_streams(step: Step, spec: StepSpec, account: Account, nothing: int, op
         terminal = opened(step.open_terminal(account))
         return Streams(terminal, terminal, terminal, terminal=True)
     return Streams(
-        opened(step.open_input()) if spec.input else nothing,
-        nothing if spec.stdout else opened(step.open_output(step.stdout)),
-        nothing if spec.stdout or spec.stderr else opened(step.open_output(step.stderr)),
+        opened(step.open_input(account)) if spec.input else nothing,
+        nothing if spec.stdout else opened(step.open_output(account, step.stdout)),
+        nothing if spec.stdout or spec.stderr else opened(step.open_output(account, step.stderr)),
     )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from hasched.model.launch import MAX_CHUNK, ControlStep, ReadStep, StepOutput, StepState, WriteStep
 from hasched.worker.keeper.accounts import Account
 from hasched.worker.keeper.families import send
-from hasched.worker.keeper.pipes import Feed, Sink, Tap, Window
+from hasched.worker.keeper.pipes import Feed, Sink, Tap, Window, pipe_for
 from hasched.worker.keeper.spawn import Child
 from hasched.worker.keeper.waiting import Bell
 
@@ -55,13 +55,13 @@ class Step:
         self.resize(*self._size)
         return theirs
 
-    def open_input(self) -> int:
-        theirs, ours = os.pipe()
+    def open_input(self, account: Account) -> int:
+        theirs, ours = pipe_for(account)
         self._feed = Feed(ours, False, self.bell)
         return theirs
 
-    def open_output(self, *sinks: Sink) -> int:
-        ours, theirs = os.pipe()
+    def open_output(self, account: Account, *sinks: Sink) -> int:
+        ours, theirs = pipe_for(account)
         self.taps.append(Tap(ours, sinks, self.bell))
         return theirs
 

@@ -61,6 +61,17 @@ async def test_a_root_worker_does_everything_as_the_submitter(tmp_path, public):
         assert await keeper.output(keeper.start("id", "-u", user="root")) == b"0\n"
 
 
+@needs_root
+async def test_a_submitter_can_open_the_jobs_streams_by_name(tmp_path, public):
+    say = "cat /dev/stdin && echo out >/dev/stdout && echo err >/dev/stderr"
+    async with Bench(tmp_path, run_as="submitter", scratch_dir=str(public)) as keeper:
+        job = keeper.shell(say, user="nobody", cwd="/")
+        assert (await keeper.output(job), await keeper.output(job, "stderr")) == (b"out\n", b"err\n")
+        job = keeper.shell("sleep 600", user="nobody", cwd="/")
+        await keeper.start_step(job, "a", "sh", "-c", ": </dev/stdin && : >/dev/stdout && : >/dev/stderr", input=True)
+        assert (await keeper.step_output(job, "a"))[2].exit_code == 0
+
+
 async def test_an_unprivileged_worker_runs_only_its_own_users_jobs(monkeypatch):
     monkeypatch.setattr(accounts, "_own_account", lambda: accounts.Account("ada", 1000, 1000))
     strict = accounts.Accounts(KeeperSettings(name="w1"))
