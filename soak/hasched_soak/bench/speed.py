@@ -12,7 +12,6 @@ from hasched_soak.bench.figures import Figure, require
 from hasched_soak.bench.floor import median_ms
 
 CLIENTS = 32
-JOB_CLIENTS = 4
 IDLE_PAUSE = 0.3
 TRUE = {"command": ["true"]}
 
@@ -55,7 +54,7 @@ def jobs(count: int) -> list[Figure]:
 
 def _run(cluster: Cluster, kind: str, messages: list[bytes], count: int) -> Figure:
     meter = Meter(cluster)
-    ids = cluster.submit(messages, JOB_CLIENTS)
+    ids = cluster.submit(messages, CLIENTS)
     cluster.wait([max(ids)])
     until(lambda: _is_empty(cluster), "the jobs to end", pause=0.005)
     return Figure(f"`true` jobs, {kind}", count / meter.seconds, "/s", at_least=500, cpu_ms=meter.cpu_ms(count))
