@@ -253,7 +253,7 @@ async def rolling_restart(stage: Stage) -> None:
 async def mixed_versions(stage: Stage) -> None:
     """Mixed versions, the new one leading: a new command waits until every member knows it."""
     rig, (new, *old) = stage.rig, stage.site.controllers
-    request = {"name": "later", "duration": 60, "start": 2**34, "hosts": [stage.site.workers[0]]}
+    request = {"name": "later", "duration": 60, "start": 2**34, "hosts": [stage.site.workers[-1]]}
     async with stage.faults.kill(new, *old):
         for name in stage.site.controllers:
             rig.bugs[name].append("new-release" if name == new else "old-release")
