@@ -10,6 +10,7 @@ import logging
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from hasched.controller.history import History
@@ -227,7 +228,7 @@ class Replica:
                 # The entry is applied, whatever a listener makes of it. Starting over repairs what it missed.
                 log.exception("%s failed on entry %d and starts over", type(listener).__name__, index)
                 listener.reloaded()
-        if self.leading and self.state.has_work:
+        if self.leading and (changes.configs or self.state.has_work):
             self._work.set()
 
     def _on_change(self) -> None:
@@ -278,9 +279,10 @@ class Replica:
         self._work.clear()
         if self.state.has_work:
             return Continue()
-        try:
-            async with asyncio.timeout(HOUSEKEEPING_SECONDS):
-                await self._work.wait()
-        except TimeoutError:
-            return Purge(self.wall() - self.state.config.cluster.retention)
-        return None
+        # A new bound on the history is taken up at once.
+        if self.state.header.retention.most == self.state.config.cluster.max_history:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HOUSEKEEPING_SECONDS):
+                    await self._work.wait()
+                return None
+        return Purge(self.wall() - self.state.config.cluster.retention)

@@ -44,20 +44,24 @@ def batches(count: int) -> list[Figure]:
 
 def jobs(count: int) -> list[Figure]:
     with local_cluster() as cluster:
-        _run(cluster, "first", [cluster.submission(TRUE)], 1)
-        separate = _run(cluster, "separate", [cluster.submission(TRUE) for _ in range(count)], count)
-        cluster.settle()
-        array = _run(cluster, "as an array", [cluster.submission(TRUE | {"array": f"1-{count}"})], count)
-        cluster.expect(done=1 + 2 * count)
-        return [separate, array]
+        array = TRUE | {"array": f"1-{count}"}
+        figures = [
+            _run(cluster, "separate", [cluster.submission(TRUE) for _ in range(count)], count, 500),
+            _run(cluster, "as an array", [cluster.submission(array)], count, 500),
+            # An output file makes the keeper fork, as a change of user, a cgroup and pinned cores do.
+            _run(cluster, "started by fork", [cluster.submission(array | {"stdout": "/dev/null"})], count),
+        ]
+        cluster.expect(done=3 * count)
+        return figures
 
 
-def _run(cluster: Cluster, kind: str, messages: list[bytes], count: int) -> Figure:
+def _run(cluster: Cluster, kind: str, messages: list[bytes], count: int, target: int | None = None) -> Figure:
+    cluster.settle()
     meter = Meter(cluster)
     ids = cluster.submit(messages, CLIENTS)
     cluster.wait([max(ids)])
     until(lambda: _is_empty(cluster), "the jobs to end", pause=0.005)
-    return Figure(f"`true` jobs, {kind}", count / meter.seconds, "/s", at_least=500, cpu_ms=meter.cpu_ms(count))
+    return Figure(f"`true` jobs, {kind}", count / meter.seconds, "/s", at_least=target, cpu_ms=meter.cpu_ms(count))
 
 
 def _is_empty(cluster: Cluster) -> bool:
