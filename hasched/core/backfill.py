@@ -108,9 +108,8 @@ def usable_hosts(world: World, shape: Shape, allowed: Mask) -> Mask:
     return usable if allowed is world.fleet.everywhere else usable & allowed
 
 
-def runs_in_the_way(world: World, shape: Shape, hosts: Mask) -> Iterator[Run]:
-    """Those on these hosts, or holding a shared resource that the shape needs, in the order in which they end."""
-    runs = (world.runs[order[-1]] for order in world.by_end)
+def runs_in_the_way(world: World, runs: Iterator[Run], shape: Shape, hosts: Mask) -> Iterator[Run]:
+    """Those of the runs that are on these hosts, or hold a shared resource that the shape needs."""
     if hosts is world.fleet.everywhere:
         yield from runs
         return
@@ -162,7 +161,8 @@ def hosts_of(world: World, allocation: Allocation) -> Mask:
 
 def _plan_once(world: World, group: Group, search: Search) -> Hold | None:
     job, shape = group.lead, group.shape
-    runs = runs_in_the_way(world, shape, usable_hosts(world, shape, search.allowed))
+    by_end = (world.runs[order[-1]] for order in world.by_end)
+    runs = runs_in_the_way(world, by_end, shape, usable_hosts(world, shape, search.allowed))
     releases = Releases(world.room.copy(), itertools.islice(runs, HORIZON), charge_run)
     search.room = releases.room
     fitted = releases.until_fits(shape, search)

@@ -30,6 +30,9 @@ class Obstacle(NamedTuple):
     wake: Wake
 
 
+_SAME_LIMIT = Reason("limit", "")
+
+
 def search_for(world: World, group: Group, now: float, allowed: Mask | None = None) -> Search:
     """The question of whether the group's first job can start now."""
     job = group.lead
@@ -51,8 +54,8 @@ def never_fits(shape: Shape, catalog: Catalog) -> Reason | None:
     return reason
 
 
-def by_rule(world: World, group: Group, now: float) -> Obstacle | None:
-    """The checks that need no look at any host."""
+def by_rule(world: World, group: Group, now: float, said: str = "") -> Obstacle | None:
+    """The checks that need no look at any host. The caller needs no words for a reason that it has `said`."""
     job = group.lead
     if group.closed:
         gone = job.queue not in world.config.queues
@@ -63,8 +66,9 @@ def by_rule(world: World, group: Group, now: float) -> Obstacle | None:
     if job.needs.reservation and (unusable := _own_reservation(world, job, now)):
         return unusable
     if group.counters and (over := limits.exceeded(group.counters, group.shape.floor)):
-        hopeless = never_fits(group.shape, world.catalog)
-        return Obstacle(hopeless, HOSTS) if hopeless else _over_limit(group, *over)
+        if hopeless := never_fits(group.shape, world.catalog):
+            return Obstacle(hopeless, HOSTS)
+        return Obstacle(_SAME_LIMIT, over[0].key) if said == "limit" else _over_limit(group, *over)
     return None
 
 

@@ -4,7 +4,9 @@ The question is asked of the room as it will be once the jobs already on their w
 been promised to other such jobs. So a need that is being met preempts nothing more.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from hasched.core.backfill import Releases, charge_run, runs_in_the_way, usable_hosts
@@ -12,29 +14,19 @@ from hasched.core.placement import fits, place
 from hasched.core.room import Room
 from hasched.core.search import Search
 from hasched.core.shapes import Shape
-from hasched.core.world import Run, World
-from hasched.model.config import Config, covers
+from hasched.core.world import Run, Size, World
 from hasched.model.jobs import Allocation, Needs, Share
 
 MAX_SINGLES = 32
 """How many victims are tried alone, against a set of smaller ones."""
-MAX_VICTIMS = 1000
+MAX_REPRIEVES = 256
+"""How many victims on the job's hosts are tried for whether it fits without them."""
 _NO_NEEDS = Needs()
 
 
 class Eviction(NamedTuple):
     victims: list[Run]
     allocation: Allocation
-
-
-def prey_of(config: Config, queue_name: str) -> dict[str, int]:
-    """The queues that this one may preempt, with their priorities."""
-    queue = config.queues[queue_name]
-    return {
-        name: other.priority
-        for name, other in config.queues.items()
-        if queue.preempts and other.priority < queue.priority and covers(queue.preempts, config.groups.queues, name)
-    }
 
 
 def cpus_of(run: Run) -> tuple[Share, ...]:
@@ -56,85 +48,81 @@ def room_soon(world: World) -> Room:
     return room
 
 
-def _size(run: Run) -> tuple[int, int]:
-    shares = run.allocation.shares
-    return sum(use.percent for share in shares for use in share.gpus), sum(share.cpus for share in shares)
+def any_hope(world: World, queue: str) -> bool:
+    """Whether some job is on its way out, or of a queue as low as one that this queue may preempt."""
+    prey = world.prey.get(queue)
+    return bool(prey and (world.special or (world.victims and world.victims[0][0] <= max(prey.values()))))
 
 
-def candidates(world: World, shape: Shape, search: Search, prey: dict[str, int], suspend: bool) -> list[Run]:
-    """The lowest queue first, then the smallest, then the one that has run least."""
-    runs = [
-        run
-        for run in runs_in_the_way(world, shape, usable_hosts(world, shape, search.allowed))
-        if run.job.queue in prey and not (run.id in world.unconfirmed or run.stopping or (suspend and run.suspended))
-    ]
-    return sorted(runs, key=lambda run: (prey[run.job.queue], _size(run), -run.started, -run.id))
+class Hunt:
+    """One job's search for victims, in the room of `search`, which is left as it was."""
 
+    def __init__(self, world: World, queue: str, shape: Shape, search: Search) -> None:
+        self._world, self._shape, self._search, self._prey = world, shape, search, world.prey[queue]
+        self._suspend = world.config.queues[queue].preempt_mode == "suspend"
+        self._hosts = usable_hosts(world, shape, search.allowed)
+        self.charge = charge_cpus if self._suspend else charge_run
+        self.considered = 0
 
-def evict(shape: Shape, search: Search, runs: list[Run], prey: dict[str, int], suspend: bool) -> Eviction | None:
-    """`search.room` is left as it was. There are no victims where the job fits it already."""
-    if placed := place(shape, search):
-        return Eviction([], placed[0])
-    charge = charge_cpus if suspend else charge_run
-    soon = search.room
-    try:
-        search.room = soon.copy()
-        victims = _fewest(shape, search, runs, charge)
-        if victims is None or len(victims) > MAX_VICTIMS:
+    def evict(self) -> Eviction | None:
+        """There are no victims where the job fits already."""
+        if placed := place(self._shape, self._search):
+            return Eviction([], placed[0])
+        if (victims := self._fewest()) is None:
             return None
-        search.room = soon.copy()
-        victims = _single(shape, search, runs, victims, prey, charge) or victims
+        victims = self._single(victims) or victims
+        search = self._scratch()
         for run in victims:
-            charge(search.room, run, -1)
-        placed = place(shape, search)
+            self.charge(search.room, run, -1)
+        placed = place(self._shape, search)
         return placed and Eviction(victims, placed[0])
-    finally:
-        search.room = soon
 
+    def _scratch(self) -> Search:
+        return replace(self._search, room=self._search.room.copy())
 
-def _fewest(
-    shape: Shape, search: Search, runs: list[Run], charge: Callable[[Room, Run, int], None]
-) -> list[Run] | None:
-    """Releases in order until the job fits, then spares every victim that it fits without, the dearest first."""
-    releases = Releases(search.room, iter(runs), charge)
-    if not releases.until_fits(shape, search) or (placed := place(shape, search)) is None:
+    def _candidates(self, first: tuple[int, Size] | tuple[()], beyond: tuple[int, Size] | tuple[int]) -> Iterator[Run]:
+        world = self._world
+        runs = (world.runs[-entry[-1]] for entry in world.victims.irange(first, beyond))
+        for run in runs_in_the_way(world, runs, self._shape, self._hosts):
+            busy = run.id in world.unconfirmed or run.stopping or (self._suspend and run.suspended)
+            if run.job.queue in self._prey and not busy:
+                self.considered += 1
+                yield run
+
+    def _fewest(self) -> list[Run] | None:
+        """Releases in order until the job fits, then spares every victim that it fits without, the dearest first."""
+        shape, search = self._shape, self._scratch()
+        releases = Releases(search.room, self._candidates((), (max(self._prey.values()) + 1,)), self.charge)
+        if not releases.until_fits(shape, search) or (placed := place(shape, search)) is None:
+            return None
+        hosts, shared = {share.host for share in placed[0].shares}, placed[0].shared
+        suspects = []
+        for run in reversed(releases.seen[: releases.count]):
+            if any(share.host in hosts for share in run.held) or not shared.keys().isdisjoint(run.allocation.shared):
+                suspects.append(run)
+            else:
+                self.charge(search.room, run, 1)
+        victims = []
+        for run in suspects[:MAX_REPRIEVES]:
+            self.charge(search.room, run, 1)
+            if not fits(shape, search):
+                self.charge(search.room, run, -1)
+                victims.append(run)
+        return victims + suspects[MAX_REPRIEVES:]
+
+    def _single(self, victims: list[Run]) -> list[Run] | None:
+        """One victim that does as well as several, is no larger than they are together, and is of no higher a queue."""
+        if len(victims) < 2:
+            return None
+        sizes, highest = [run.size for run in victims], max(self._prey[run.job.queue] for run in victims)
+        above = max(sizes)[0], max(sizes)[1] + 1
+        beyond = sum(size[0] for size in sizes), sum(size[1] for size in sizes) + 1
+        priorities = sorted({priority for priority in self._prey.values() if priority <= highest})
+        worth = itertools.chain.from_iterable(self._candidates((each, above), (each, beyond)) for each in priorities)
+        search = self._scratch()
+        for run in itertools.islice(worth, MAX_SINGLES):
+            self.charge(search.room, run, -1)
+            if fits(self._shape, search):
+                return [run]
+            self.charge(search.room, run, 1)
         return None
-    hosts, shared = {share.host for share in placed[0].shares}, placed[0].shared
-    suspects = []
-    for run in reversed(releases.seen[: releases.count]):
-        if any(share.host in hosts for share in run.held) or not shared.keys().isdisjoint(run.allocation.shared):
-            suspects.append(run)
-        else:
-            charge(search.room, run, 1)
-    victims = []
-    for run in suspects:
-        charge(search.room, run, 1)
-        if not fits(shape, search):
-            charge(search.room, run, -1)
-            victims.append(run)
-        if len(victims) > MAX_VICTIMS:
-            break
-    return victims
-
-
-def _single(
-    shape: Shape,
-    search: Search,
-    runs: list[Run],
-    victims: list[Run],
-    prey: dict[str, int],
-    charge: Callable[[Room, Run, int], None],
-) -> list[Run] | None:
-    """One victim that does as well as several, is no larger than they are together, and is of no higher a queue."""
-    if len(victims) < 2:
-        return None
-    total = tuple(map(sum, zip(*map(_size, victims), strict=True)))
-    largest, highest = max(map(_size, victims)), max(prey[run.job.queue] for run in victims)
-    worth = [run for run in runs if prey[run.job.queue] <= highest and largest < _size(run) <= total]
-    for run in worth[:MAX_SINGLES]:
-        charge(search.room, run, -1)
-        enough = fits(shape, search)
-        charge(search.room, run, 1)
-        if enough:
-            return [run]
-    return None

@@ -7,11 +7,10 @@ stops early. Verdicts are remembered on shapes with what they were true of, and 
 import heapq
 import itertools
 import math
-from dataclasses import replace
 from functools import partial
 
 from hasched.core import obstacles, preemption, traces
-from hasched.core.backfill import Hold, charge_run
+from hasched.core.backfill import Hold
 from hasched.core.backlog import ANYTHING, Group
 from hasched.core.claims import Barrier, Claims
 from hasched.core.obstacles import Obstacle
@@ -21,7 +20,6 @@ from hasched.core.search import Search
 from hasched.core.shapes import Option
 from hasched.core.views import Round, Trace
 from hasched.core.world import Run, World
-from hasched.model.config import Queue
 from hasched.model.decisions import Capacity, Decision, Dispatch, Pend, Preempt, Reason, Reserve, Resume
 from hasched.model.jobs import Allocation
 from hasched.model.units import format_duration
@@ -30,7 +28,9 @@ MAX_BINDINGS = 1000
 MAX_SHARES = 4000
 """With `MAX_BINDINGS`, so that a round's decisions fit one log entry. The decision that passes it is the last."""
 MAX_PARKED = 5000
-MAX_PREEMPTORS = 64
+MAX_HUNTS = 64
+MAX_CONSIDERED = 20_000
+"""Jobs that a round preempts for, and possible victims that it looks at before it starts no further search."""
 MAX_DUE = 20_000
 MAX_REMEMBERED_BLOCKED = 8
 
@@ -76,7 +76,7 @@ class _Round:
         self._barrier: Barrier | None = None
         self._decisions: list[Decision] = []
         self._traces: list[Trace] | None = [] if tracing else None
-        self._bindings = self._shares = self._parked = self._tried = self._preemptors = 0
+        self._bindings = self._shares = self._parked = self._tried = self._hunts = self._considered = 0
         self._over = self._cut_short = self._watches = self._flowing = False
         self._due = math.inf
         self._blocked: list[int] = []
@@ -148,7 +148,7 @@ class _Round:
         world, now = self._world, self._now
         if group.epoch != world.epoch:
             world.bind(group)
-        if obstacle := obstacles.by_rule(world, group, now):
+        if obstacle := obstacles.by_rule(world, group, now, group.said):
             self._park(group, obstacle)
             return False
         job, shape = group.lead, group.shape
@@ -295,15 +295,16 @@ class _Round:
 
     def _make_room(self, group: Group, allowed: Mask) -> bool:
         """Preempts for as many of the group's jobs as it can, and returns whether the first is provided for."""
-        world, queue = self._world, self._world.config.queues[group.lead.queue]
-        if not queue.preempts or self._preemptors >= MAX_PREEMPTORS:
+        world, provided = self._world, 0
+        if not (world.prey and preemption.any_hope(world, group.lead.queue)):
+            group.owed = 0
             return False
-        prey, provided = preemption.prey_of(world.config, group.lead.queue), 0
-        while prey and provided < min(self._backlog.waiting(group), obstacles.throttle_room(world, group.lead)):
-            if self._over or self._preemptors >= MAX_PREEMPTORS:
+        while provided < min(self._backlog.waiting(group), obstacles.throttle_room(world, group.lead)):
+            if self._over or self._hunts >= MAX_HUNTS or self._considered >= MAX_CONSIDERED:
                 break
-            hosts = allowed if provided < group.owed else self._unclaimed(group, allowed)
-            if not self._preempt(group, queue, prey, hosts, provided):
+            if not self._preempt(
+                group, allowed if provided < group.owed else self._unclaimed(group, allowed), provided
+            ):
                 group.owed = min(group.owed, provided)
                 break
             provided += 1
@@ -319,21 +320,23 @@ class _Round:
             allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(group.shape.shared)
         return allowed
 
-    def _preempt(self, group: Group, queue: Queue, prey: dict[str, int], allowed: Mask, member: int) -> bool:
-        world, job, suspend = self._world, group.lead, queue.preempt_mode == "suspend"
+    def _preempt(self, group: Group, allowed: Mask, member: int) -> bool:
+        world, job, queue = self._world, group.lead, self._world.config.queues[group.lead.queue]
         if member and obstacles.by_rule(world, group, self._now):
             return False
-        self._preemptors += 1
-        soon = self._claims.promised or preemption.room_soon(world)
-        search = replace(obstacles.search_for(world, group, self._now), room=soon, allowed=allowed, least=True)
-        runs = preemption.candidates(world, group.shape, search, prey, suspend)
-        if (eviction := preemption.evict(group.shape, search, runs, prey, suspend)) is None:
+        search = obstacles.search_for(world, group, self._now, allowed)
+        search.room, search.least = self._claims.promised or preemption.room_soon(world), True
+        hunt = preemption.Hunt(world, job.queue, group.shape, search)
+        eviction = hunt.evict()
+        self._hunts, self._considered = self._hunts + 1, self._considered + hunt.considered
+        if eviction is None:
             return False
         by = job.id if job.elements is not None else group.ids(member + 1)[member]
         soon = self._claims.soon(by)
-        for run in eviction.victims:
+        # Victims beyond the round's bound are found again by the next, which follows at once.
+        for run in itertools.takewhile(lambda _: not self._over, eviction.victims):
             group.owed = max(group.owed, member + 1)
-            (preemption.charge_cpus if suspend else charge_run)(soon, run, -1)
+            hunt.charge(soon, run, -1)
             world.amend_run(run, leaving=queue.preempt_mode)
             self._bind(Preempt(run.id, run.attempt, by, queue.preempt_mode, queue.preempt_signal, queue.preempt_grace))
         soon.charge(eviction.allocation.shares, eviction.allocation.shared, job.needs, 1)

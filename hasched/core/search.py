@@ -108,7 +108,7 @@ def checks(part: Part, search: Search, budgets: list[Budget]) -> Iterator[tuple[
 def slots(part: Part, search: Search, budgets: list[Budget]) -> Floats:
     """How many of the part's tasks each host can take."""
     span = part.span
-    tasks: Floats = part.mask * float(min(span.tile or span.most, span.most))
+    tasks: Floats = np.where(part.mask, float(min(span.tile or span.most, span.most)), 0.0)
     for _, passed in checks(part, search, budgets):
         if passed.dtype == bool:
             tasks *= passed

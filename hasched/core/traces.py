@@ -69,7 +69,7 @@ def _checks(world: World, group: Group, allocation: Allocation) -> tuple[Check, 
         for label, resource, *amounts in world.limits.checks((counter,), shown if counter.per_host else allocation)
     ]
     for name, asked in allocation.shared.items():
-        total = empty.shared[name]
+        total: float = empty.shared[name]
         checks.append(Check("shared", "cluster", name, asked, (total - room.shared[name]) / UNIT, total / UNIT))
     for share in shown.shares:
         column = room.layout.column[share.host]

@@ -24,11 +24,15 @@ from hasched.core.plugins import Plugins
 from hasched.core.room import Mask, Room
 from hasched.core.usage import FairLedger
 from hasched.model.cluster import Value, Worker
-from hasched.model.config import Config
+from hasched.model.config import Config, covers
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation, Share
 
 Order = tuple[float, bool, float, int]
+
+
+Size = tuple[int, int]
+"""Percent of cards, then CPUs."""
 
 
 class Run(Struct, gc=False, omit_defaults=True):
@@ -69,6 +73,11 @@ class Run(Struct, gc=False, omit_defaults=True):
         return end, self.suspended, self.started, self.id
 
     @property
+    def size(self) -> Size:
+        shares = self.allocation.shares
+        return sum(use.percent for share in shares for use in share.gpus), sum(share.cpus for share in shares)
+
+    @property
     def end(self) -> float:
         return self.order[0]
 
@@ -87,6 +96,15 @@ class Pace(Struct):
     """The last `Reserve` of each job that has one."""
     blocked: tuple[int, ...] = ()
     """The first jobs that the last round found blocked for lack of resources."""
+
+
+def _prey_of(config: Config, name: str) -> dict[str, int]:
+    queue = config.queues[name]
+    return {
+        other: each.priority
+        for other, each in config.queues.items()
+        if queue.preempts and each.priority < queue.priority and covers(queue.preempts, config.groups.queues, other)
+    }
 
 
 class World:
@@ -110,6 +128,11 @@ class World:
         self.backlog = Backlog(self.lineup)
         self.runs: dict[int, Run] = {}
         self.by_end: SortedList[Order] = SortedList()
+        self.prey: dict[str, dict[str, int]] = {}
+        """For each queue that may preempt, the queues that it may, with their priorities."""
+        self._preyed_on: dict[str, int] = {}
+        self.victims: SortedList[tuple[int, Size, float, int]] = SortedList()
+        """Runs of those queues: the lowest queue first, then the smallest, then the newest. Ids are negated."""
         self.unconfirmed: dict[int, Run] = {}
         """Runs with a decision about them that the log has not shown yet."""
         self.special: dict[int, Run] = {}
@@ -156,6 +179,9 @@ class World:
         self.usage.reset(self.config.scheduler)
         self.stale, self.mix, self.capacities_due = False, {}, {}
         self.epoch += 1
+        self.prey = {name: prey for name in self.config.queues if (prey := _prey_of(self.config, name))}
+        self._preyed_on = {name: priority for prey in self.prey.values() for name, priority in prey.items()}
+        self.victims.clear()
         self.fleet.open = self._mask(np.array([self.state_of(name) == "up" for name in self.fleet.names], dtype=bool))
         self.calendar.forget()
         for name in self.fleet.names:
@@ -244,9 +270,9 @@ class World:
             self.by_end.remove(before)
             self.by_end.add(after)
         self.touch(freed=False)
-        if self.lineup.uses_usage and not self.stale:
-            self.usage.charge(tentative.job, run.allocation, tentative.started, -1)
-            self.usage.charge(run.job, run.allocation, run.started, 1)
+        if not self.stale:
+            self._date(tentative, -1)
+            self._date(run, 1)
 
     def amend_run(self, run: Run, **changes: object) -> None:
         self.drop_run(run, wake=False)
@@ -259,13 +285,21 @@ class World:
         self.room.charge(run.held, allocation.shared, job.needs, sign)
         if counters := group.counters if group else self.limits.counters(job):
             self.limits.charge(counters, allocation, sign, group.shape.floor if group and group.shape.fixed else None)
-        if self.lineup.uses_usage and not run.suspended:
-            self.usage.charge(job, allocation, run.started, sign)
+        if self._preyed_on or self.lineup.uses_usage:
+            self._date(run, sign)
         for share in allocation.shares:
             if share.gpus:
                 kind = share.cpus, len(share.gpus), 100 if share.gpus[0].exclusive else share.gpus[0].percent
                 if count := self.mix.pop(kind, 0) + sign:
                     self.mix[kind] = count
+
+    def _date(self, run: Run, sign: int) -> None:
+        """Enters a run in, or takes it out of, what depends on when it started."""
+        if self.lineup.uses_usage and not run.suspended:
+            self.usage.charge(run.job, run.allocation, run.started, sign)
+        if (priority := self._preyed_on.get(run.job.queue)) is not None:
+            entry = priority, run.size, -run.started, -run.id
+            self.victims.add(entry) if sign > 0 else self.victims.remove(entry)
 
     def held(self, run: Run) -> tuple[Share, ...]:
         shares = []

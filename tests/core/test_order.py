@@ -2,7 +2,7 @@
 
 import pytest
 
-from hasched.core import backfill
+from hasched.core import backfill, rounds
 from hasched.model.cluster import FairUsage, Reservation
 from hasched.model.decisions import Preempt, Reserve, Resume
 from hasched.model.events import Claimed, FairUsageChanged, ReservationChanged, ReservationRemoved, WorkerSilence
@@ -255,6 +255,15 @@ def test_a_void_preemption_is_decided_again():
     first = rig.decide()[0]
     rig.push(Claimed(0, 2, "c1"))
     assert rig.decide() == (first,)
+
+
+def test_more_victims_than_a_round_may_name_take_several_rounds(monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_BINDINGS", 5)
+    rig = preempting(hosts=2)
+    for _ in range(8):
+        rig.start()
+    rig.submit(tasks=8, queue="high")
+    assert [sum(isinstance(each, Preempt) for each in rig.decide()) for _ in range(3)] == [5, 3, 0]
 
 
 def test_nothing_is_preempted_in_vain():
