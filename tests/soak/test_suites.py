@@ -102,6 +102,7 @@ def test_short_chaos(tmp_path):
     [
         ("ignore-keys", "leader-dies-before-reply", "P2"),
         ("restart-means-reboot", "agent-kill", "P4"),
+        ("renumber-cards", "follower-skew", "P5"),
         ("read-locally", "follower-partition", "P7"),
         ("unrecorded-chance", "follower-skew", "P9"),
     ],

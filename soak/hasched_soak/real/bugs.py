@@ -51,10 +51,10 @@ def _restart_means_reboot() -> None:
     _wrap(link, "Hello", hello)
 
 
-def _spare_disowned() -> None:
-    from hasched.worker import agent
+def _renumber_cards() -> None:
+    from hasched.worker.keeper import launcher
 
-    _wrap(agent, "reconcile", lambda original, *args: original(*args)._replace(kill=()))
+    _wrap(launcher, "cards", lambda _, job: ",".join(map(str, range(len(job.share.gpus)))))
 
 
 def _read_locally() -> None:
@@ -111,7 +111,7 @@ def _release_with_reservations() -> None:
 BUGS = {
     "ignore-keys": Bug("P2", "controller", _ignore_keys),
     "restart-means-reboot": Bug("P4", "worker", _restart_means_reboot),
-    "spare-disowned": Bug("P5", "worker", _spare_disowned),
+    "renumber-cards": Bug("P5", "keeper", _renumber_cards),
     "read-locally": Bug("P7", "controller", _read_locally),
     "unrecorded-chance": Bug("P9", "scheduler", _unrecorded_chance),
     "poison": Bug(None, "controller", _poisoned_dispatch),
