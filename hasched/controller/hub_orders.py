@@ -85,6 +85,8 @@ class Orders:
         """For a job on several hosts: its attempt, and the port that the first host chose."""
         self._late_ports: list[int] = []
         """Jobs whose other hosts get the port with the next refresh."""
+        self._unprepared: dict[int, tuple[int, set[str]]] = {}
+        """For a job on several hosts: its attempt, and the hosts whose prolog is not known to have passed."""
 
     def attach(self, mirror: Mirror, holdings: Iterable[Holding]) -> tuple[Key, ...]:
         """Starts to follow an agent that holds these. Returns the attempts that it should hold."""
@@ -113,6 +115,13 @@ class Orders:
             self._ports[job] = attempt, port
             self._late_ports.append(job)
 
+    def set_prepared(self, job: int, attempt: int, host: str) -> None:
+        state = self._replica.state
+        if (hosts := self._awaited(state, state.jobs[job])) and state.jobs[job].attempts[-1].number == attempt:
+            hosts.discard(host)
+            if not hosts:
+                self.refresh([job])
+
     def refresh(self, ids: Iterable[int], only: Mirror | None = None) -> None:
         state = self._replica.state
         touched: dict[str, Mirror] = {}
@@ -130,14 +139,17 @@ class Orders:
             self._release_ended(state, id_, attempt)
         if job is None or attempt is None:
             self._ports.pop(id_, None)
+            self._unprepared.pop(id_, None)
             return
-        port = self._port(id_, attempt)
+        port, awaited = self._port(id_, attempt), self._awaited(state, job)
+        # A host that has reported says no more. If it failed, the others are told to stop with the same order.
+        awaited.difference_update(each.host for each in attempt.exits)
         for rank, share in enumerate(attempt.allocation.shares):
             mirror = self._mirrors.get(share.host)
             if mirror is None or (only and mirror is not only):
                 continue
             if attempt.journals[rank] == mirror.journal and id_ in state.on_worker[share.host]:
-                self._offer(state, mirror, job, port if rank else 0)
+                self._offer(state, mirror, job, port if rank else 0, bool(awaited))
                 touched[share.host] = mirror
 
     def _release_ended(self, state: State, id_: int, attempt: Attempt | None) -> None:
@@ -150,17 +162,28 @@ class Orders:
                     # Its processes may live, on resources that the log has as free.
                     mirror.resync(f"it holds job {id_}, which the log has given up")
 
-    def _offer(self, state: State, mirror: Mirror, job: Job, port: int) -> None:
+    def _offer(self, state: State, mirror: Mirror, job: Job, port: int, gathering: bool) -> None:
         attempt, hold = job.attempts[-1], mirror.holds.get(job.id)
         if hold:
-            wanted = Wanted(attempt.stop, bool(attempt.suspension), attempt.signals, job.spec.time_limit, port)
+            wanted = Wanted(
+                attempt.stop, bool(attempt.suspension), attempt.signals, job.spec.time_limit, port, gathering
+            )
             if hold.wanted != wanted and not hold.reported:
                 hold.wanted = wanted
-                mirror.add(assign(state, job, mirror.host.name, port=port), {})
+                mirror.add(assign(state, job, mirror.host.name, port=port, gathering=gathering), {})
         elif mirror.host.ready:
-            assignment = assign(state, job, mirror.host.name, port=port)
+            assignment = assign(state, job, mirror.host.name, port=port, gathering=gathering)
             self._hold(mirror, job.id, attempt, assignment.wanted)
             mirror.add(assignment, {name: state.blobs[name] for name in (job.env, job.script) if name in state.blobs})
+
+    def _awaited(self, state: State, job: Job) -> set[str]:
+        attempt = job.attempts[-1]
+        if len(attempt.allocation.shares) == 1:
+            return set()
+        if self._unprepared.get(job.id, (0,))[0] != attempt.number:
+            workers = (state.workers.get(share.host) for share in attempt.allocation.shares)
+            self._unprepared[job.id] = attempt.number, {each.name for each in workers if each and each.facts.prolog}
+        return self._unprepared[job.id][1]
 
     def _port(self, id_: int, attempt: Attempt) -> int:
         number, port = self._ports.get(id_, (0, 0))
@@ -186,7 +209,9 @@ def journal_of(attempt: Attempt, host: str) -> str:
     return next(journal for share, journal in zip(shares, attempt.journals, strict=True) if share.host == host)
 
 
-def assign(state: State, job: Job, host: str, *, number: int | None = None, port: int = 0) -> Assignment:
+def assign(
+    state: State, job: Job, host: str, *, number: int | None = None, port: int = 0, gathering: bool = False
+) -> Assignment:
     """The host's share of the job's attempt `number`, by default the last, with what the cluster adds to it."""
     first = state.workers.get(job.attempts[-1].allocation.shares[0].host)
     return assignment_of(
@@ -199,6 +224,7 @@ def assign(state: State, job: Job, host: str, *, number: int | None = None, port
         address=first.facts.address if first else "",
         element=_element(state, job),
         port=port,
+        gathering=gathering,
     )
 
 

@@ -27,6 +27,7 @@ from hasched.model.link import (
     Echo,
     Hello,
     Port,
+    Prepared,
     Question,
     Ready,
     Rejection,
@@ -118,6 +119,8 @@ class Session:
             case Port() if self._mirror.hold_of(message.job, message.attempt):
                 self._orders.set_port(message.job, message.attempt, message.port)
                 self._orders.refresh(())
+            case Prepared() if self._mirror.hold_of(message.job, message.attempt):
+                self._orders.set_prepared(message.job, message.attempt, self.host.name)
             case Ready():
                 self._spawn(self._register(message.facts))
 

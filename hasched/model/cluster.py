@@ -38,6 +38,8 @@ class Facts(Record, frozen=True):
     only_user: str = ""
     """Set where the worker can run no other user's jobs."""
     refuses_root: bool = False
+    prolog: bool = False
+    """It runs a prolog, for which the other hosts of an attempt must wait."""
 
 
 class Worker(Record, frozen=True):

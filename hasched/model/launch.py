@@ -36,6 +36,8 @@ class Wanted(Record, frozen=True):
     time_limit: float | None = None
     port: int = 0
     """`MASTER_PORT`, as the first host reported it. The other hosts start their tasks only once they have it."""
+    gathering: bool = False
+    """Some host's prolog has yet to pass. Until then the command starts nowhere, so that it can still be requeued."""
 
 
 class Peer(Record, frozen=True, array_like=True):
@@ -129,6 +131,7 @@ def assignment_of(
     address: str = "",
     element: Element | None = None,
     port: int = 0,
+    gathering: bool = False,
 ) -> Assignment:
     """The share that `host` has in the job's attempt `number`, by default the last."""
     attempt = job.attempts[-1] if number is None else next(each for each in job.attempts if each.number == number)
@@ -145,7 +148,7 @@ def assignment_of(
         peers=tuple(Peer(share.host, share.tasks, share.cpus) for share in shares),
         journal=attempt.journals[rank] if attempt.journals else "",
         epoch=epoch,
-        wanted=Wanted(attempt.stop, bool(attempt.suspension), attempt.signals, spec.time_limit, port),
+        wanted=Wanted(attempt.stop, bool(attempt.suspension), attempt.signals, spec.time_limit, port, gathering),
         lease=attempt.lease,
         grace=grace,
         env=job.env,

@@ -140,6 +140,13 @@ class Port(_Message, frozen=True, tag="port"):
     port: int
 
 
+class Prepared(_Message, frozen=True, tag="prepared"):
+    """This host is past its prolog. Sent only where `Wanted.gathering` has asked, and again in each session."""
+
+    job: int
+    attempt: int
+
+
 class Beat(_Message, frozen=True, tag="beat"):
     sent: float
     """By the worker's boot-time clock."""
@@ -158,7 +165,7 @@ class Answer(_Message, frozen=True, tag="answer"):
 
 
 Down = Greeting | Rejection | Welcome | Work | Committed | Echo | Renewal | Question
-Up = Knock | Hello | Ready | Results | Port | Beat | Answer
+Up = Knock | Hello | Ready | Results | Port | Prepared | Beat | Answer
 
 
 class Closed(ConnectionError):

@@ -156,6 +156,9 @@ class Agent:
             case keeper.Started() if held := self._held.get((news.job, news.attempt)):
                 self._held[held.key] = replace(held, port=news.port)
                 self._send(link.Port(news.job, news.attempt, news.port))
+            case keeper.Prepared() if held := self._held.get((news.job, news.attempt)):
+                self._held[held.key] = replace(held, prepared=True)
+                self._send(link.Prepared(*held.key))
 
     def _take_ended(self, ended: Sequence[Held]) -> None:
         session = self._session
@@ -269,6 +272,8 @@ class Agent:
         for each in self._held.values():
             if each.port and each.epoch == welcome.epoch:
                 self._send(link.Port(each.job, each.attempt, each.port))
+            if each.prepared and each.epoch == welcome.epoch:
+                self._send(link.Prepared(*each.key))
         self._report(plan.report, self._drain)
         self._ready_if_clean()
 
@@ -277,7 +282,11 @@ class Agent:
             self._session.dying = None
             said = self.keeper
             facts = replace(
-                self._facts, isolation=said.isolation, only_user=said.only_user, refuses_root=said.refuses_root
+                self._facts,
+                isolation=said.isolation,
+                only_user=said.only_user,
+                refuses_root=said.refuses_root,
+                prolog=said.prolog,
             )
             self._send(link.Ready(facts))
 

@@ -552,3 +552,52 @@ async def test_work_that_crosses_a_drain_on_its_way_is_handed_back(world):
     worker.agent.condemn("GPU 1 has vanished")
     await until(lambda: world.job(job).state == "pending")
     assert (worker.keeper.launches, world.state.workers["w1"].drain) == ([], "GPU 1 has vanished")
+
+
+async def with_prologs(world, *seconds):
+    workers = [world.worker(f"w{number}") for number in range(1, len(seconds) + 1)]
+    for worker, length in zip(workers, seconds, strict=True):
+        worker.keeper.prolog = length
+        worker.start()
+    await until(lambda: all(world.usable(worker.name) for worker in workers))
+    return workers
+
+
+@simulated()
+async def test_a_command_waits_for_every_prolog_over_failovers_and_restarts(world):
+    workers = await with_prologs(world, 0, 1, 100)
+    job = world.run("w1", "w2", "w3", launch="each", time_limit=50)
+    await asyncio.sleep(10)
+    await workers[1].stop()
+    world.elect("c2")
+    workers[1].start()
+    await asyncio.sleep(89)
+    assert not any(worker.keeper.launches for worker in workers)
+    await until(lambda: all(worker.keeper.launches for worker in workers), 2)
+    assert [worker.keeper.machine.wanted((job, 1)).port for worker in workers[1:]] == [20_000 + job] * 2
+
+
+@simulated()
+async def test_a_prolog_that_fails_requeues_a_job_that_has_started_nowhere(world):
+    first, second = await with_prologs(world, 1, 100)
+    job = world.run("w1", "w2")
+    await asyncio.sleep(10)
+    second.keeper.end((job, 1), None, outcome="host_failed")
+    await until(lambda: world.job(job).state == "pending")
+    assert not first.keeper.launches
+
+
+@simulated()
+async def test_a_new_leader_awaits_no_host_that_has_finished_or_that_was_never_asked(world):
+    first, second, third = await with_prologs(world, 1, 0, 0)
+    await third.stop()
+    job = world.run("w1", "w2", "w3", launch="each")
+    await until(lambda: second.keeper.running, 5)
+    await second.stop()
+    second.keeper.prolog = 1
+    second.start()
+    first.keeper.end((job, 1))
+    await until(lambda: world.state.workers["w2"].facts.prolog and world.job(job).attempts[0].exits)
+    world.elect("c2")
+    third.start()
+    await until(lambda: third.keeper.running)

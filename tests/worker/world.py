@@ -137,13 +137,15 @@ class Keeper:
         self.running, self.launches, self.kill_delay = {}, [], 0.01
         self.machine = self.news = self.timer = None
         self.sick, self.stuck = "", False
+        self.prolog, self.preparing = 0.0, {}
 
     async def connect(self):
         await asyncio.sleep(HOP)
         if self.machine is None:
             self.machine = machine.Machine(self.name, self.boot, self.ledger)
         self.news, ledger = asyncio.Queue(), self.ledger
-        hello = Hello(ledger.id, self.boot, self.machine.held(), ledger.epoch, ledger.term, sick=self.sick)
+        said = {"sick": self.sick, "prolog": bool(self.prolog)}
+        hello = Hello(ledger.id, self.boot, self.machine.held(), ledger.epoch, ledger.term, **said)
         self.turn()
         return hello
 
@@ -172,11 +174,17 @@ class Keeper:
     def die(self):
         self.machine = None
         self.running.clear()
+        self.preparing.clear()
         self.news.put_nowait(None)
 
     def end(self, key, code=0, **fields):
-        if self.running.pop(key, None):
+        if self.running.pop(key, None) or self.preparing.pop(key, None):
             self.machine.gone(key, machine.Result(exit_code=code, **fields), now())
+            self.turn()
+
+    def pass_prolog(self, key):
+        if key in self.preparing:
+            self.machine.prepared(key, now())
             self.turn()
 
     def turn(self):
@@ -196,9 +204,16 @@ class Keeper:
             case machine.Write():
                 self.machine.synced(effect.ticket, now())
             case machine.Launch():
-                self.running[effect.assignment.key] = effect
-                self.launches.append(effect.assignment.key)
-                self.machine.started(effect.assignment.key, 20_000 + effect.assignment.job, now())
+                self.preparing[effect.assignment.key] = effect
+                if self.prolog:
+                    loop.call_later(self.prolog, self.pass_prolog, effect.assignment.key)
+                else:
+                    self.machine.prepared(effect.assignment.key, now())
+            case machine.Proceed():
+                if launch := self.preparing.pop(effect.key, None):
+                    self.running[effect.key] = launch
+                    self.launches.append(effect.key)
+                    self.machine.started(effect.key, 20_000 + effect.key[0], now())
             case machine.Halt():
                 loop.call_later(self.kill_delay, self.end, effect.key, 137)
             case machine.Send() | machine.Pause():

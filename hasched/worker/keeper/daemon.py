@@ -19,7 +19,7 @@ from hasched.worker.keeper import procfs
 from hasched.worker.keeper.families import kill_leftovers
 from hasched.worker.keeper.host import Host
 from hasched.worker.keeper.journal import Journal, load_ledger
-from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Send, Write, handed_back
+from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Proceed, Send, Write, handed_back
 from hasched.worker.keeper.protocol import (
     PID_FILE,
     READ_ONCE,
@@ -180,7 +180,7 @@ class Keeper:
             case Launch():
                 run = self._runs[effect.assignment.key] = Run(self._host, self._machine, effect, self._changed)
                 self._start(self._carry_out(run))
-            case Send() | Halt() | Pause() if effect.key not in self._runs:
+            case Send() | Halt() | Pause() | Proceed() if effect.key not in self._runs:
                 pass
             case Send():
                 self._runs[effect.key].send(effect.signal, effect.to)
@@ -188,6 +188,8 @@ class Keeper:
                 self._runs[effect.key].halt(effect.signal)
             case Pause():
                 self._runs[effect.key].pause(effect.paused)
+            case Proceed():
+                self._runs[effect.key].bell.ring()
             case _:
                 self._tell(effect)
 
@@ -264,6 +266,7 @@ class Keeper:
             version=__version__,
             format=LAUNCH_FORMAT,
             shortage=self._told_shortage,
+            prolog=bool(settings.prolog),
             stale=tuple(name for name in READ_ONCE if getattr(settings, name) != getattr(self._first_settings, name)),
         )
         self._sick_at_start = ""

@@ -1,7 +1,8 @@
 """Every decision of the keeper, with no I/O and no clock of its own.
 
 A driver calls the input methods, with the boot-time clock as `now`, and carries out what `take` returns, in order. It
-answers `Write` with `synced` and `Launch` with `started` and `gone`, and calls `tick` when `next_due` has come.
+answers `Write` with `synced` and `Launch` with `prepared`, `started` and `gone`, and calls `tick` when `next_due` has
+come.
 
 Two things wait for the disk, both in `synced`: an attempt is launched only once its acceptance is there, so that no
 crash can start it twice, and its exit is told only once that is there, so that no crash can take it back.
@@ -24,6 +25,7 @@ from hasched.worker.keeper.protocol import (
     News,
     Obey,
     Order,
+    Prepared,
     Renew,
     Started,
 )
@@ -71,7 +73,14 @@ class Pause:
     paused: bool
 
 
-Effect = Write | Launch | Send | Halt | Pause | News
+@dataclass(slots=True)
+class Proceed:
+    """`may_begin` has become true."""
+
+    key: Key
+
+
+Effect = Write | Launch | Send | Halt | Pause | Proceed | News
 
 
 @dataclass(slots=True)
@@ -97,7 +106,7 @@ def handed_back(trouble: str) -> Result:
 class _Live:
     launch: Launch
     wanted: Wanted
-    phase: Literal["syncing", "waiting", "preparing", "starting", "running", "over"]
+    phase: Literal["syncing", "waiting", "preparing", "gathering", "starting", "running", "over"]
     patience: float
     lease_until: float | None = None
     began: float = 0.0
@@ -107,6 +116,7 @@ class _Live:
     warned_at: float | None = None
     signals: int = 0
     port: int = 0
+    told_prepared: bool = False
     verdict: Result | None = None
     """The first reason for which the keeper ended it, which stands whatever the processes then do."""
     kill_at: float = inf
@@ -141,7 +151,10 @@ class Machine:
 
     def held(self) -> tuple[Held, ...]:
         """An exit that is not yet on disk is shown as a live attempt, and told later."""
-        live = (Held(*key, each.launch.assignment.epoch, port=each.port) for key, each in self._live.items())
+        live = (
+            Held(*key, each.launch.assignment.epoch, port=each.port, prepared=each.told_prepared)
+            for key, each in self._live.items()
+        )
         ended = (Held(*key, each.epoch) if key in self._untold else each for key, each in self.ledger.exited.items())
         return (*live, *ended)
 
@@ -206,10 +219,20 @@ class Machine:
         if reaped := self.ledger.spawned.get(key, {}).keys() - pids:
             self._write(Reaped(*key, tuple(sorted(reaped))))
 
-    def began(self, key: Key, now: float) -> None:
-        """The prolog is over, and the time limit counts."""
+    def prepared(self, key: Key, now: float) -> None:
+        """The prolog has passed. The driver goes on once `may_begin` says so."""
         live = self._live[key]
-        if live.phase == "preparing":
+        live.phase = "gathering"
+        self._steer(live, now)
+
+    def may_begin(self, key: Key) -> bool:
+        live = self._live[key]
+        return live.patience == inf and not (live.wanted.gathering or live.verdict)
+
+    def began(self, key: Key, now: float) -> None:
+        """The time limit counts from here."""
+        live = self._live[key]
+        if live.phase in ("preparing", "gathering"):
             live.phase, live.began = "starting", now
 
     def started(self, key: Key, port: int, now: float) -> None:
@@ -304,6 +327,8 @@ class Machine:
             return
         if live := self._live.get(key):
             if live.launch.assignment.epoch == assignment.epoch:
+                if live.wanted.gathering and live.patience != inf:
+                    live.patience = now + PORT_PATIENCE
                 live.wanted = assignment.wanted
                 self._steer(live, now)
         elif assignment.journal != self.ledger.id:
@@ -333,6 +358,9 @@ class Machine:
         """Does whatever the wishes and the clock now call for."""
         if live.phase == "over":
             return
+        if live.wanted.gathering and live.phase in ("gathering", "starting", "running") and not live.told_prepared:
+            live.told_prepared = True
+            self._effects.append(Prepared(*live.launch.assignment.key))
         if live.kill_at <= now:
             self._stop(live, Result(), "KILL", 0.0, now)
         elif _fence(live) <= now:
@@ -344,15 +372,17 @@ class Machine:
             self._stop(live, Result("stopped", reason=stop.reason), stop.signal, stop.grace, now)
         elif live.phase == "waiting":
             self._launch(live, now)
+        elif live.phase == "gathering":
+            if _has_port(live, now) and not live.wanted.gathering:
+                self._effects.append(Proceed(live.launch.assignment.key))
         elif live.phase == "running" and not live.verdict:
             self._tend(live, now)
 
     def _launch(self, live: _Live, now: float) -> None:
         assignment = live.launch.assignment
-        if assignment.launch != "each" or assignment.host_rank == 0 or live.wanted.port or live.patience <= now:
-            live.patience = inf
         leased = assignment.lease is None or (live.lease_until or 0.0) > now
-        if leased and live.patience == inf and not live.wanted.suspended:
+        # While hosts are gathering, the first cannot name a port before this one has run its prolog.
+        if (_has_port(live, now) or live.wanted.gathering) and leased and not live.wanted.suspended:
             live.phase = "preparing"
             self._effects.append(live.launch)
 
@@ -392,7 +422,17 @@ class Machine:
                     self._pause(live, False, now)
 
 
-_UNSTARTED = ("syncing", "waiting", "preparing")
+_UNSTARTED = ("syncing", "waiting", "preparing", "gathering")
+
+
+def _has_port(live: _Live, now: float) -> bool:
+    """Whether the wait for the first host's port is over. Time spent gathering does not count."""
+    assignment = live.launch.assignment
+    if assignment.launch != "each" or assignment.host_rank == 0 or live.wanted.port:
+        live.patience = inf
+    elif live.patience <= now:
+        live.patience = now + PORT_PATIENCE if live.wanted.gathering else inf
+    return live.patience == inf
 
 
 def _due(live: _Live) -> float:
@@ -400,7 +440,8 @@ def _due(live: _Live) -> float:
         return inf
     if live.phase == "waiting":
         return live.patience
-    return min(live.kill_at, _fence(live), _deadline(live), _warning(live))
+    patience = live.patience if live.phase == "gathering" and not live.verdict else inf
+    return min(live.kill_at, patience, _fence(live), _deadline(live), _warning(live))
 
 
 def _fence(live: _Live) -> float:

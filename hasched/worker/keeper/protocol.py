@@ -130,6 +130,8 @@ class Held(Record, frozen=True):
     port: int = 0
     drain: str = ""
     """The host must be drained for this reason no later than the exit is reported, or it would eat the queue."""
+    prepared: bool = False
+    """`Prepared` has been sent for it."""
 
     @property
     def key(self) -> Key:
@@ -152,6 +154,7 @@ class Hello(_Message, frozen=True, tag="hello"):
     format: int = 1
     shortage: str = ""
     """As in `Shortage`."""
+    prolog: bool = False
     stale: tuple[str, ...] = ()
     """The settings that have changed, and that only a new keeper can take up."""
 
@@ -168,6 +171,13 @@ class Started(_Message, frozen=True, tag="started"):
     job: int
     attempt: int
     port: int
+
+
+class Prepared(_Message, frozen=True, tag="prepared"):
+    """The prolog has passed here, and `Wanted.gathering` says that other hosts may be waiting for that."""
+
+    job: int
+    attempt: int
 
 
 class Sick(_Message, frozen=True, tag="sick"):
@@ -188,7 +198,7 @@ class Answer(_Message, frozen=True, tag="answer"):
     usage: tuple[Usage, ...] = ()
 
 
-News = Ended | Started | Sick | Shortage
+News = Ended | Started | Prepared | Sick | Shortage
 
 _encoder = msgspec.msgpack.Encoder()
 

@@ -74,7 +74,7 @@ class Run:
             prepared = True
             if failure := await self._hook("prolog", self._host.settings.prolog):
                 result = Result("host_failed", reason=failure, drain=failure)
-            elif not self.ending:
+            elif await self._gather():
                 result = await self._execute()
         except (Invalid, OSError) as error:
             result = _failure(error)
@@ -160,6 +160,14 @@ class Run:
         for step in self.steps.values():
             step.close_taps()
         return result
+
+    async def _gather(self) -> bool:
+        """Waits for the other hosts' prologs. False if the attempt is ended meanwhile."""
+        if not self.ending:
+            self._machine.prepared(self.job.key, boot_time())
+            self._changed()
+            await self.bell.until(lambda: self.ending or self._machine.may_begin(self.job.key))
+        return not self.ending
 
     async def _execute(self) -> Result:
         self._machine.began(self.job.key, boot_time())

@@ -28,6 +28,16 @@ while rank:
     except ConnectionRefusedError:
         time.sleep(0.02)
 """
+NVML = """
+import os, sys
+from tests.worker.test_facts import Nvml
+
+class Failing(Nvml):
+    def nvmlInit(self):
+        self.fallen = {1} if os.path.exists(os.environ["FALLEN"]) else set()
+
+sys.modules["pynvml"] = Failing()
+"""
 ALL_REDUCE = """
 import os
 from mpi4py import MPI
@@ -57,8 +67,8 @@ def test_one_command_reaches_its_other_host(cluster):
     assert output.split() == [word for share in job["allocation"] for word in (share["host"], "x")]
 
 
-def test_a_host_that_fails_stops_the_rest(cluster):
-    script = "[ $HASCHED_HOST_RANK = 1 ] && exit 9; sleep 600"
+def test_a_task_that_fails_stops_the_rest(cluster):
+    script = "[ $RANK = 3 ] && exit 9; sleep 600"
     job = cluster.wait_for(cluster.submit(*TWO_BY_TWO, "--launch", "each", "--", "sh", "-c", script))
     assert (job["state"], job["exit_code"]) == ("failed", 9)
 
@@ -111,11 +121,11 @@ def own(tmp_path_factory):
         yield running
 
 
-def restart_worker(cluster, name, **settings):
+def restart_worker(cluster, name, env=None, **settings):
     cluster.kill(name, signum=signal.SIGTERM)
     cluster.kill(name, "keeper", signal.SIGTERM)
     variables = {f"HASCHED_WORKER_{key.upper()}": value for key, value in settings.items()}
-    cluster.run("up", "--dir", cluster.dir, env=variables)
+    cluster.run("up", "--dir", cluster.dir, env=variables | (env or {}))
 
 
 @pytest.mark.slow
@@ -142,6 +152,30 @@ def test_a_failed_prolog_drains_its_host_and_the_job_runs_elsewhere(own, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("launch", ["once", "each"])
+def test_a_job_on_two_hosts_waits_for_both_prologs_and_is_requeued_if_one_fails(own, tmp_path, launch):
+    # The hosts' order is the scheduler's choice, so each takes its turn at failing, well after the other has passed.
+    turn = f"mkdir {tmp_path}/failed-$HASCHED_HOST && sleep 1 && exit 1; exit 0"
+    prolog = f"sh -c '[ $HASCHED_HOST = w$HASCHED_ATTEMPT ] || exit 0; {turn}'"
+    for name in ("w1", "w2"):
+        restart_worker(own, name, prolog=prolog)
+    try:
+        say = "echo $HASCHED_ATTEMPT $MASTER_PORT >>ran"
+        job = own.submit("-N", 2, "--launch", launch, "--", "sh", "-c", say, cwd=tmp_path)
+        for name in ("w1", "w2"):
+            wait_until((tmp_path / f"failed-{name}").exists, f"the prolog on {name}")
+            own.wait_for(job, "pending")
+            own.api("POST", "/v1/workers/resume", {"names": [name]})
+        assert own.wait_for(job)["state"] == "done"
+        lines = (tmp_path / "ran").read_text().splitlines()
+        assert lines == [f"3 {lines[0].split()[1]}"] * (2 if launch == "each" else 1)
+    finally:
+        for name in ("w1", "w2"):
+            restart_worker(own, name)
+        own.api("POST", "/v1/workers/resume", {"names": ["w1", "w2"]})
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 def test_a_root_worker_runs_a_job_as_its_submitter(own):
     public = Path(tempfile.mkdtemp())
@@ -156,3 +190,16 @@ def test_a_root_worker_runs_a_job_as_its_submitter(own):
         restart_worker(own, "w2")
     finally:
         shutil.rmtree(public)
+
+
+@pytest.mark.slow
+def test_a_card_that_vanishes_under_a_running_worker_drains_it(own, tmp_path):
+    (tmp_path / "pynvml.py").write_text(NVML)
+    paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[3]}"
+    restart_worker(own, "w1", {"PYTHONPATH": paths, "FALLEN": str(tmp_path / "fallen")})
+    running = own.wait_for(own.submit("--gpus", 1, "--", "sleep", 600), "running")["id"]
+    (tmp_path / "fallen").touch()
+    wait_until(lambda: "GPU 1 (GPU-1) has vanished" in own.run("workers").stdout, "the drain", pause=1)
+    waiting = own.submit("--gpus", 1, "--", "true")
+    assert own.wait_for(own.submit("--", "true"))["state"] == "done"
+    assert [own.job(job)["state"] for job in (running, waiting)] == ["running", "pending"]
