@@ -1,4 +1,4 @@
-"""What must hold of any cluster and any stream of events. HASCHED_TEST_SEEDS runs more seeds than the usual few."""
+"""What must hold of any cluster and any stream of events. HASCHED_TEST_SEEDS sets how many seeds are slow tests."""
 
 import os
 import subprocess
@@ -15,7 +15,10 @@ from hasched.model.decisions import Dispatch, Preempt, Resume
 from hasched.state import snapshot_events, validate_state
 from tests.core.chaos import Chaos
 
-SEEDS = range(int(os.environ.get("HASCHED_TEST_SEEDS", 8)))
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4))
+    for seed in range(int(os.environ.get("HASCHED_TEST_SEEDS", 20)))
+]
 STEPS = 120
 
 
