@@ -28,9 +28,16 @@ class _Formatter(logging.Formatter):
         return orjson.dumps(line | ({"trace": printable(trace)} if trace else {})).decode()
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """uvloop reports, as a fatal error, a TLS read that was still queued when its connection closed."""
+    from_tls = str(record.msg).startswith("Fatal error on SSL protocol")
+    return not (from_tls and record.exc_info and str(record.exc_info[1]).endswith("the handler is closed"))
+
+
 def set_up_logging(node: str, style: LogFormat = "plain", level: LogLevel = "info") -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(node, style))
+    handler.addFilter(_is_news)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     # Libraries stay at warnings: their debug lines can hold headers and parameters.
     for name in ("hasched", "hasched_raft", "hasched_storage"):

@@ -126,7 +126,7 @@ def render_config(config: Config) -> str:
 def diff_configs(old: Config, new: Config) -> list[str]:
     """One line for each change: `+ KEY = VALUE`, `- KEY = VALUE` or `~ KEY: OLD -> NEW`."""
     before, after = _document(old, defaults=True), _document(new, defaults=True)
-    lines = []
+    lines: list[str] = []
     for section in after:
         if section in ("cluster", "scheduler", "groups"):
             lines += _differences(before[section], after[section], (section,))

@@ -129,7 +129,7 @@ def _read_record(value: object, kind: inspect.StructType, key: Key) -> Struct:
         if field.required and name not in given:
             raise refuse(key, f"needs the key {name!r}")
     values = {fields[name].name: _read(item, fields[name].type, (*key, name)) for name, item in given.items()}
-    return cast(Struct, kind.cls(**values))
+    return kind.cls(**values)
 
 
 def _elsewhere(name: str, kind: inspect.StructType, key: Key) -> str:

@@ -2,8 +2,8 @@
 
 A recording is JSON lines, in segments. A segment opens with a `Header`, then a `Checkpoint` or a snapshot (`Reset`,
 `Events`, `Synced`), so it replays without the ones before it. `Events` and `RoundMark` lines follow. On disk each write
-is a whole gzip member with its own checksum: segments join by concatenation, `zcat` shows them, and a torn write damages
-only itself.
+is a whole gzip member with its own checksum: segments join by concatenation, `zcat` shows them, and a torn write
+damages only itself.
 """
 
 import contextlib

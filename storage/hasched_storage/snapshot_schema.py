@@ -5,16 +5,17 @@ queries and for people with an SQLite shell. `meta` has one row, with the log po
 of rows and the sum of their checksums, which is how a lost or stale row is noticed.
 """
 
+from typing import Any
+
 from sqlalchemy import Column, Float, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy.types import TypeEngine
 
 from hasched_storage.database import Format
 
 metadata = MetaData()
 
 
-def _table(
-    name: str, key: type[Integer] | type[Text], /, **columns: type[Integer] | type[Text] | type[Float[float]]
-) -> Table:
+def _table(name: str, key: type[TypeEngine[Any]], /, **columns: type[TypeEngine[Any]]) -> Table:
     return Table(
         name,
         metadata,
