@@ -57,14 +57,21 @@ def renew(folder: Path, hosts: Sequence[str] = ()) -> None:
     """A controller signs its own, adding `hosts` to its names. A worker asks a controller."""
     who, _ = pki.read_certificate(folder / pki.CERT_FILE)
     if who and who.role == "controller":
-        Authority.load(folder).equip(folder, who, [*certificate_hosts(folder / pki.CERT_FILE), *hosts])
+        key, names = load_key(folder / pki.KEY_FILE).public_key(), [*certificate_hosts(folder / pki.CERT_FILE), *hosts]
+        _replace_certificate(folder, Authority.load(folder).sign(who, key, names))
         return
     if hosts:
         raise Invalid("only a controller's certificate holds host names")
     links = [Endpoint(f"https://{link}") for link in read_toml(folder / "worker.toml").get("controllers", [])]
     body = {"public_key": _public_pem(folder / pki.KEY_FILE)}
     answer = _ask_any(links, pki.client_context(folder), "POST", "/v1/renew", body)
-    write_file(folder / pki.CERT_FILE, answer["certificate"], 0o644)
+    _replace_certificate(folder, answer["certificate"])
+
+
+def _replace_certificate(folder: Path, pem: bytes | str) -> None:
+    """Root may do this for a node that runs as another user, so no key is written, and no umask applies."""
+    write_file(folder / pki.CERT_FILE, pem, 0o644)
+    (folder / pki.CERT_FILE).chmod(0o644)
 
 
 def _public_pem(key_file: Path) -> str:
