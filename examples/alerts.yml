@@ -50,6 +50,13 @@ groups:
         annotations:
           summary: "The data disk of {{ $labels.instance }} is over 90% full."
 
+      - alert: HaschedSnapshotDamaged
+        expr: hasched_damaged == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has a damaged snapshot, and too few intact controllers to rebuild it from."
+
       - alert: HaschedWorkersOutOfReach
         expr: sum(hasched_workers{state=~"silent|lost"}) > 0
         for: 5m
@@ -80,7 +87,7 @@ groups:
           summary: Requests are being turned away, for overload or at the cap on pending jobs.
 
       - alert: HaschedNotificationsStuck
-        expr: min_over_time(hasched_notices_waiting[30m]) > 1000
+        expr: min_over_time(hasched_receivers_failing[30m]) > 0 or min_over_time(hasched_notices_waiting[30m]) > 1000
         labels: {severity: warning}
         annotations:
           summary: A receiver of notifications is down or too slow.

@@ -69,9 +69,9 @@ def read_certificate(path: Path) -> tuple[Identity | None, float]:
     return who, certificate.not_valid_after_utc.timestamp()
 
 
-def server_context(folder: Path, *, mutual: bool = True) -> ssl.SSLContext:
+def server_context(folder: Path) -> ssl.SSLContext:
     context = _context(ssl.PROTOCOL_TLS_SERVER, folder)
-    context.verify_mode = ssl.CERT_REQUIRED if mutual else ssl.CERT_NONE
+    context.verify_mode = ssl.CERT_REQUIRED
     return context
 
 

@@ -76,6 +76,7 @@ def _found(
 
 
 def _equip(folder: Path, source: Path, words: list[str], workers: list[str], aliases: list[str]) -> None:
+    from hasched.controller.addresses import load_addresses
     from hasched.controller.settings import ControllerSettings
     from hasched.founding import Deployment, parse_members
 
@@ -90,7 +91,7 @@ def _equip(folder: Path, source: Path, words: list[str], workers: list[str], ali
         check_node_name(name)
         if (folder / name).exists():
             raise Invalid(f"{folder / name} exists already; choose another --dir")
-    deployment = Deployment(authority, settings.cluster_id, settings.members | replaced, tuple(aliases))
+    deployment = Deployment(authority, settings.cluster_id, load_addresses(source, settings) | replaced, tuple(aliases))
     for name in replaced:
         deployment.equip_controller(folder / name, name)
     for name in workers:

@@ -60,7 +60,8 @@ class _Daemon:
     def __init__(self, folder: Path, settings: ControllerSettings, lock: int) -> None:
         self._folder, self._settings, self._lock = folder, settings, lock
         self._server_tls, self._client_tls = pki.server_context(folder), pki.client_context(folder)
-        self._api_tls = pki.server_context(folder, mutual=False) if settings.api_uses_tls else None
+        # Empty at first: a context keeps one certificate for each kind of key, and would prefer the node's own.
+        self._api_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if settings.api_uses_tls else None
         self._network: TlsNetwork | None = None
 
     async def run(self) -> None:
@@ -98,8 +99,9 @@ class _Daemon:
         hub = Hub(replica, lambda events: supervisor.feed(events))
         options = Options(settings.name, str(folder), settings.recording_mb, settings.log_format, settings.log_level)
         supervisor: Supervisor = Supervisor(replica, hub.soft_state, ProcessLauncher(options))
-        members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial)
-        return Parts(folder, settings, replica, members, supervisor, hub, self._client_tls)
+        members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial, folder)
+        self._notifier = Notifier(replica)
+        return Parts(folder, settings, replica, members, supervisor, hub, self._client_tls, self._notifier.problems)
 
     def _works(self, parts: Parts) -> list[Coroutine[None, None, object]]:
         return [
@@ -107,7 +109,7 @@ class _Daemon:
             parts.supervisor.run(),
             parts.hub.run(),
             parts.members.run(),
-            Notifier(parts.replica).run(),
+            self._notifier.run(),
             self._watch_folder(),
         ]
 
@@ -125,12 +127,13 @@ class _Daemon:
         self._network = TlsNetwork(
             settings.name,
             settings.cluster_id,
-            settings.listen_on("raft"),
+            _both_families(settings.listen_on("raft")),
             peers,
             self._server_tls,
             self._client_tls,
             pki.controller_name,
             info=members.encode_info,
+            on_info=members.on_info,
         )
         return self._network
 
@@ -144,10 +147,9 @@ class _Daemon:
         runner = runner_for(app)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        # "::" alone would leave IPv4 out.
-        host = None if address[0] == "::" else address[0]
+        host, port = _both_families(address)
         try:
-            await web.TCPSite(runner, host, address[1], ssl_context=tls, backlog=BACKLOG, reuse_address=True).start()
+            await web.TCPSite(runner, host or None, port, ssl_context=tls, backlog=BACKLOG, reuse_address=True).start()
         except OSError as error:
             raise _cannot_listen(address, error) from error
 
@@ -169,19 +171,24 @@ class _Daemon:
         who, self._parts.members.certificate_expires = pki.read_certificate(folder / pki.CERT_FILE)
         if who != ("controller", settings.name):
             raise Invalid(f"{folder / pki.CERT_FILE} is not the certificate of the controller {settings.name}")
-        for context in filter(None, (self._server_tls, self._client_tls, self._api_tls)):
+        # A context that is given a certificate without its key serves nobody any more, so a spare one tries first.
+        spare = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        own_api = None if settings.api_cert else self._api_tls
+        for context in filter(None, (spare, self._server_tls, self._client_tls, own_api)):
             pki.load_certificate(context, folder)
         if self._api_tls and settings.api_cert:
             try:
-                self._api_tls.load_cert_chain(
-                    folder / settings.api_cert, folder / (settings.api_key or settings.api_cert)
-                )
+                for context in (spare, self._api_tls):
+                    context.load_cert_chain(
+                        folder / settings.api_cert, folder / (settings.api_key or settings.api_cert)
+                    )
             except OSError as error:
                 raise Invalid(f"cannot load api_cert {settings.api_cert} with its key: {error}") from None
 
     async def _watch_folder(self) -> None:
         """Takes up renewed certificates, and ends a controller whose files are gone: what it saved would be lost."""
-        files = [self._folder / name for name in (pki.CERT_FILE, self._settings.api_cert) if name]
+        names = (pki.CERT_FILE, pki.KEY_FILE, self._settings.api_cert, self._settings.api_key)
+        files = [self._folder / name for name in names if name]
         seen = _change_times(files)
         while holds_folder(self._folder, self._lock):
             await asyncio.sleep(FOLDER_CHECK_SECONDS)
@@ -193,6 +200,11 @@ class _Daemon:
                 except Invalid as error:
                     log.error("%s", error)
         raise Invalid(f"{self._folder} was deleted or replaced under this controller")
+
+
+def _both_families(address: Address) -> Address:
+    """A listener on "::" alone would leave IPv4 out. The empty host stands for every interface."""
+    return ("", address[1]) if address[0] == "::" else address
 
 
 def _change_times(files: list[Path]) -> list[int]:

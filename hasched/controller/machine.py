@@ -47,11 +47,12 @@ class Machine:
         position: Position,
         on_applied: Callable[[int, Changes | None], None],
         on_loaded: Callable[[State, int], None],
+        on_damage: Callable[[Corrupt], None],
     ) -> None:
         self.position = position
         self._disk = disk
         self._state = state
-        self._on_applied, self._on_loaded = on_applied, on_loaded
+        self._on_applied, self._on_loaded, self._on_damage = on_applied, on_loaded, on_damage
         self._unsaved = Changes()
         self._saved = position
         self._failure: Exception | None = None
@@ -105,7 +106,7 @@ class Machine:
         try:
             return await asyncio.get_running_loop().run_in_executor(None, self._disk.export)
         except Corrupt as error:
-            self._fail(error)
+            self._on_damage(error)
             raise
 
     def receive_snapshot(self) -> SnapshotSink:
@@ -130,12 +131,9 @@ class Machine:
         try:
             await asyncio.get_running_loop().run_in_executor(None, work, *args)
         except Exception as error:
-            self._fail(error)
+            self._failure = error
+            self._behind.set()
             raise
-
-    def _fail(self, error: Exception) -> None:
-        self._failure = error
-        self._behind.set()
 
     def _track(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)

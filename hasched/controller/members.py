@@ -2,17 +2,24 @@
 
 Each member sends an `Info` along its raft connections about once a second. The leader copies the lasting part into
 the replicated state, so that an address or a command level is still known while its member is down.
+
+A member is first recorded only once it has acknowledged an entry. So one that others have on record, and whose own log
+has seen no election, was started from a kept copy of its founding folder, and must not vote on that.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
+from hasched.controller.addresses import load_addresses, save_addresses
 from hasched.controller.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
+from hasched.founding import FOUNDING_INDEX, FOUNDING_TERM
 from hasched.model.cluster import Member
 from hasched.model.commands import LEVEL, Call, SeeMember
 from hasched.settings import Address, split_address
@@ -32,6 +39,9 @@ class Info(msgspec.Struct, frozen=True):
     plugins: dict[str, list[str]] | None = None
     """None until its scheduler process has said."""
     certificate_expires: float | None = None
+    recorded: tuple[str, ...] = ()
+    """The members in its replicated state."""
+    damaged: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +65,16 @@ class Members:
         replica: Replica,
         plugins: Callable[[], dict[str, list[str]] | None],
         redial: Callable[[str, Address], None],
+        folder: Path | None = None,
     ) -> None:
+        """Without a `folder`, the addresses that are learned last only as long as the process."""
         self._settings = settings
         self._replica = replica
         self._plugins = plugins
         self._redial = redial
-        self._addresses = dict(settings.members)
+        self._folder = folder
+        self._addresses = load_addresses(folder, settings) if folder else dict(settings.members)
+        self._saved = dict(self._addresses)
         self.certificate_expires: float | None = None
 
     def addresses(self, name: str) -> Addresses:
@@ -82,10 +96,17 @@ class Members:
             replica.wall(),
             self._plugins(),
             self.certificate_expires,
+            tuple(sorted(replica.state.members)),
+            replica.damage is not None,
         )
 
     def encode_info(self) -> bytes:
         return msgspec.json.encode(self.own_info())
+
+    def on_info(self, peer: str, data: bytes) -> None:
+        replica = self._replica
+        if replica.term == FOUNDING_TERM and (info := _decode(data)) and replica.name in info.recorded:
+            replica.start_empty(f"{peer} knows that {replica.name} has run before, so this folder is an unused copy")
 
     def views(self) -> list[MemberView]:
         """Every member, this one too, in the order of the settings."""
@@ -111,10 +132,16 @@ class Members:
             for view in self.views():
                 recorded = self._replica.state.members.get(view.name)
                 heard = view.info.member if view.reachable and view.info else None
-                if heard and heard != recorded and self._replica.leading:
+                has_stored = recorded or (view.match_index or 0) > FOUNDING_INDEX
+                if heard and heard != recorded and has_stored and self._replica.leading:
                     self._replica.propose(Call(SeeMember(heard)))
                 if heard and view.name != self._replica.name and not self._settings.pin_addresses:
                     self._learn(heard)
+            if self._folder and self._addresses != self._saved:
+                # On a full disk it is tried again.
+                with suppress(OSError):
+                    await asyncio.to_thread(save_addresses, self._folder, self._settings, self._addresses)
+                    self._saved = dict(self._addresses)
 
     def _learn(self, member: Member) -> None:
         addresses = Addresses(member.url, member.raft, member.link)

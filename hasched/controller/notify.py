@@ -40,7 +40,7 @@ Event = dict[str, object]
 
 
 class Undelivered(Exception):
-    """The message names no URL, since one often holds a secret."""
+    """The message names no URL or command, since one often holds a secret, and `status` shows it to all."""
 
 
 def event_of(state: State, notice: Notice) -> Event:
@@ -81,7 +81,8 @@ async def _run(command: tuple[str, ...], event: Event) -> None:
     try:
         code = await asyncio.wrap_future(threads.submit(_spawn, command, env, json.dumps(event) + "\n", started))
     except (OSError, ValueError) as error:
-        raise Undelivered(f"its command could not be started: {error}") from None
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise Undelivered(f"its command could not be started: {cause}") from None
     except asyncio.CancelledError:
         started.add_done_callback(lambda done: _kill(done.result()))
         raise
@@ -165,7 +166,8 @@ class Notifier:
 
     async def _tell(self, name: str, receiver: Receiver, event: Event, told: int) -> None:
         def failed(call: RetryCallState) -> None:
-            problem = str(call.outcome and call.outcome.exception())
+            error = call.outcome and call.outcome.exception()
+            problem = str(error) if isinstance(error, Undelivered) else f"it failed with {type(error).__name__}"
             if self.problems.get(name) != problem:
                 log.warning("receiver %s did not take event %s, and is tried again: %s", name, event["id"], problem)
             self.problems[name] = problem

@@ -1,7 +1,8 @@
 """The parts of a running controller, as request handlers see them."""
 
 import ssl
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hasched.controller.hub import Hub
@@ -21,3 +22,5 @@ class Parts:
     hub: Hub
     client_tls: ssl.SSLContext | None = None
     """For calls to another controller's link port. A simulated controller has none."""
+    receiver_problems: Mapping[str, str] = field(default_factory=dict)
+    """Why each receiver of notifications that is failing did not take its last one."""

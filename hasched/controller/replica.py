@@ -3,6 +3,9 @@
 `Replica.run` lives one life after another. A life opens the disk, joins the raft group, and lasts until the disk fails.
 Damaged files are then set aside and the next life rejoins empty; after any other failure it tries the same files again.
 All else in the controller holds the replica, never a life, so it is untouched by this.
+
+Damage that only a reader finds leaves the log and the state in memory sound. The member then hands over, and goes on
+voting until the others can do without it: were it to rejoin at once, a cluster that is one short would lose its quorum.
 """
 
 import asyncio
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 
 REOPEN_SECONDS = 2.0
 RETRY_SECONDS = 0.1
+DAMAGE_CHECK_SECONDS = 1.0
 HOUSEKEEPING_SECONDS = 60.0
 
 
@@ -65,6 +69,8 @@ class Replica:
         self.leading = False
         self.problem: str | None = "starting"
         """Why this member takes no part, while it does not."""
+        self.damage: Corrupt | None = None
+        """What a reader has found, until the files are set aside."""
         self.node: RaftNode | None = None
         self.leader_changes = 0
         self._new_network = new_network
@@ -78,6 +84,7 @@ class Replica:
         self._office_term = 0
         self._last_leader: tuple[str | None, int] = (None, 0)
         self._work = asyncio.Event()
+        self._damage_met = asyncio.Event()
         self._changed = asyncio.Event()
 
     @property
@@ -148,6 +155,17 @@ class Replica:
             raise Unavailable(self.why_not_leading())
         await self._machine.save()
 
+    def cannot_read(self, what: str, error: StorageError) -> Unavailable:
+        """What to raise where reading the snapshot failed. If it is damaged, it is rebuilt."""
+        if isinstance(error, Corrupt):
+            self._on_damage(error)
+        return Unavailable(f"{self.name} cannot read {what}: {error}")
+
+    def start_empty(self, why: str) -> None:
+        """Heeds no further message, sets the files aside and rejoins."""
+        if self.node:
+            self.node.fail(Corrupt(why))
+
     async def run(self) -> None:
         """Runs until cancelled. Raises only what another try cannot mend, such as a busy port or a newer format."""
         loop = asyncio.get_running_loop()
@@ -176,7 +194,7 @@ class Replica:
         loop = asyncio.get_running_loop()
         try:
             store, state, position = await loop.run_in_executor(None, self.disk.open)
-            machine = Machine(self.disk, state, position, self._on_applied, self._on_loaded)
+            machine = Machine(self.disk, state, position, self._on_applied, self._on_loaded, self._on_damage)
             self._on_loaded(state, position.index)
             node = RaftNode(
                 self.name,
@@ -201,16 +219,43 @@ class Replica:
             self._on_change()
             tasks.append(asyncio.create_task(node.failed()))
             tasks.append(asyncio.create_task(machine.keep_saving(self._snapshot_interval, node.compact)))
+            tasks.append(asyncio.create_task(self._outlast_damage(node)))
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             raise next(task.result() for task in tasks if task.done())
         finally:
-            self.node = self._machine = None
+            self.node = self._machine = self.damage = None
+            self._damage_met.clear()
             self.problem = self.problem or "stopping"
             self._on_change()
             for task in tasks:
                 task.cancel()
             await node.stop()
             await machine.close()
+
+    def _on_damage(self, error: Corrupt) -> None:
+        if self.node is None:
+            return
+        if self.damage is None:
+            log.error("%s; the files will be rebuilt as soon as the other controllers can do without this one", error)
+            self.damage = error
+        self._damage_met.set()
+
+    async def _outlast_damage(self, node: RaftNode) -> BaseException:
+        """Returns the damage, once the intact members are a majority without this one."""
+        await self._damage_met.wait()
+        spared = 0
+        # Twice, since a peer that has just connected may not have said yet that it is rejoining.
+        while spared < 2:
+            if self._damage_met.is_set():
+                self._damage_met.clear()
+                with suppress(RaftError):
+                    await node.transfer()
+            # Uneven, so that two damaged members do not leave together.
+            await asyncio.sleep(DAMAGE_CHECK_SECONDS * self._rng.uniform(0.5, 1.5))
+            intact = sum(peer.connected and not peer.rejoining for peer in node.peers())
+            spared = spared + 1 if intact > len(self.members) // 2 else 0
+        assert self.damage
+        return self.damage
 
     def _on_loaded(self, state: State, index: int) -> None:
         self.state, self.applied = state, index

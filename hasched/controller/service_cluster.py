@@ -16,7 +16,7 @@ from hasched.model.commands import CreateReservation, Drain, Enroll, RequestKey
 from hasched.model.config import Queue, Resource, covers, host_capacities
 from hasched.model.errors import Invalid, nearest
 from hasched.model.units import format_duration
-from hasched.state import State
+from hasched.state import State, notices
 from hasched.state.charges import MILLIONTHS
 from hasched.version import __version__
 
@@ -94,7 +94,11 @@ class ClusterViews:
             members = self._parts.members.views()
             controllers = tuple(map(self._controller, members))
             workers = sorted(state.workers.items())
-            warnings = [*self._member_warnings(members, controllers), *self._worker_warnings()]
+            warnings = [
+                *self._member_warnings(members, controllers),
+                *self._notice_warnings(),
+                *self._worker_warnings(),
+            ]
             if not scheduler.synced:
                 failure = f"; it last failed with: {scheduler.last_failure}" if scheduler.last_failure else ""
                 warnings.insert(0, f"the scheduler is starting, so no job starts just now{failure}")
@@ -123,11 +127,21 @@ class ClusterViews:
                 )
             elif view.role == "rejoining":
                 yield f"the controller {view.name} is rebuilding its state, and cannot vote until it has"
+            elif member.info and member.info.damaged:
+                yield f"the controller {view.name} has a damaged snapshot, and rebuilds it once the others can spare it"
             elif (view.lag or 0) > LAG_WARNING_ENTRIES:
                 yield f"the controller {view.name} is {view.lag:,} log entries behind"
             yield from self._node_warnings(view.name, view.clock_skew, view.cert_expires)
         if len(versions := {view.version for view in views if view.version}) > 1:
             yield f"the controllers run different versions: {', '.join(sorted(versions))}"
+
+    def _notice_warnings(self) -> Iterator[str]:
+        for name, problem in sorted(self._parts.receiver_problems.items()):
+            yield f"the receiver {name} takes no notifications: {problem}"
+        state = self._replica.state
+        if len(state.notices) >= notices.MAX_NOTICES:
+            dropped = state.header.dropped_notices
+            yield f"too many notifications wait, so the oldest are being dropped ({dropped:,} so far)"
 
     def _worker_warnings(self) -> Iterator[str]:
         workers = self._replica.state.workers

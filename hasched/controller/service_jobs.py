@@ -83,7 +83,7 @@ class Jobs:
         try:
             return await asyncio.shield(running)
         except StorageError as error:
-            raise Unavailable(f"{self._replica.name} cannot read its history: {error}") from None
+            raise self._replica.cannot_read("its history", error) from None
 
     async def look_up(self, references: Sequence[JobRef]) -> list[Job | None]:
         found: list[Job | None] = []

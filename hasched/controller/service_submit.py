@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hasched import state as machine
-from hasched.controller.replica import Replica, Unavailable
+from hasched.controller.replica import Replica
 from hasched.controller.service import (
     Caller,
     Refused,
@@ -30,6 +30,7 @@ from hasched.model.jobs import Job, JobSpec, Needs
 from hasched.model.units import parse_signal
 from hasched.state import Changes
 from hasched.state.submit import check_reservation
+from hasched_storage.errors import StorageError
 
 MAX_WARNINGS = 20
 _STALE_TRIES = 5
@@ -151,15 +152,24 @@ class Submitter:
         depends = any(job.spec.after for job in whole.jobs)
         for _ in range(_STALE_TRIES):
             if depends:
-                command = await replica.history.stamp(replica.state, command)
+                command = await self._stamped(command)
             result = await replica.commit(command, user, admin, key)
             if isinstance(result, Refusal) and result.code == "not_found":
                 # It is a dependency that is missing, not what the request was addressed to.
                 raise Invalid(result.message)
             if not (isinstance(result, Refusal) and result.code == "stale"):
                 return done(result)
-            command = whole
-        raise Unavailable("the jobs that these depend on kept moving to the history")
+            stamped, command = command.archived, whole
+        named = (each.job for job in whole.jobs for each in job.spec.after)
+        gone = next((id_ for id_ in named if id_ not in stamped and replica.state.job(id_) is None), None)
+        cause = f"there is no job {gone} any more" if gone else result.message
+        raise Invalid(f"after: {cause}; leave out what the history has dropped")
+
+    async def _stamped(self, command: Submit) -> Submit:
+        try:
+            return await self._replica.history.stamp(self._replica.state, command)
+        except StorageError as error:
+            raise self._replica.cannot_read("its history", error) from None
 
 
 class _Blobs:

@@ -105,7 +105,7 @@ class Driver:
             try:
                 action(*arguments)
             except Exception as error:
-                self._fail(error)
+                self.fail(error)
             self.wake()
 
     def wake(self) -> None:
@@ -126,7 +126,7 @@ class Driver:
             self._serve(now)
             self._sleep()
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
         self.stepped.set()
 
     def _follow_leadership(self) -> None:
@@ -204,12 +204,12 @@ class Driver:
             elif work.cancelled():
                 self._halt("this member has stopped")
             else:
-                self._fail(error, may_fail)
+                self.fail(error, may_fail)
 
         self._background.append(work)
         work.add_done_callback(finished)
 
-    def _fail(self, error: BaseException, foreseen: bool = False) -> None:
+    def fail(self, error: BaseException, foreseen: bool = False) -> None:
         if self.running:
             trace = None if foreseen or isinstance(error, Halt) else error
             log.error("%s stops taking part: %s", self.member.context.name, error, exc_info=trace)

@@ -79,6 +79,11 @@ class RaftNode:
             await self._driver.stop()
         self._disk.shutdown(wait=False)
 
+    def fail(self, error: BaseException) -> None:
+        """Stop taking part before the next message, as if the store had raised this."""
+        if self._driver is not None:
+            self._driver.fail(error, foreseen=True)
+
     async def failed(self) -> BaseException:
         """Wait until the node has stopped taking part by itself, as on a full disk, and return why. Then `stop` it."""
         if self._driver is None:

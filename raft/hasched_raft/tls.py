@@ -49,6 +49,7 @@ class TlsNetwork:
 
     `identify` gets a verified certificate, as `SSLSocket.getpeercert` gives it, and returns the member that it
     belongs to, or None. That is the check of identity, so `client_ssl` need not check host names.
+    `on_info` is given each `info` of a peer; on every connection, the first comes before any message.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class TlsNetwork:
         identify: Callable[[dict[str, Any]], str | None],
         *,
         info: Callable[[], bytes] = bytes,
+        on_info: Callable[[str, bytes], None] = lambda peer, info: None,
     ) -> None:
         if server_ssl.verify_mode != ssl.CERT_REQUIRED or client_ssl.verify_mode != ssl.CERT_REQUIRED:
             raise ValueError("both TLS contexts must have verify_mode = ssl.CERT_REQUIRED")
@@ -72,6 +74,7 @@ class TlsNetwork:
         self._client_ssl = client_ssl
         self._identify = identify
         self._info = info
+        self._on_info = on_info
         self._listener: Listener | None = None
         self._server: asyncio.Server | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -235,6 +238,7 @@ class TlsNetwork:
         elif kind == INFO:
             peer = self._peers[connection.hello.name]
             peer.info, peer.info_at = body, asyncio.get_running_loop().time()
+            self._on_info(connection.hello.name, body)
 
     def closed(self, connection: Connection) -> None:
         if connection in self._open:

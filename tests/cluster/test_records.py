@@ -63,6 +63,19 @@ def test_a_receiver_hears_of_ends_and_failures(cluster, receiver):
     assert (events[bad]["event"], events[bad]["exit_code"]) == ("job_failed", 1)
 
 
+def test_status_and_metrics_show_a_receiver_that_fails(cluster, receiver):
+    receiver.down = True
+    cluster.apply_config(receiver.config)
+    submit(cluster, "true")
+    warning = "the receiver hook takes no notifications: its webhook answered 503"
+    wait_until(lambda: warning in cluster.status()["warnings"], "the warning", timeout=30)
+    assert {b"hasched_receivers_failing 1.0", b"hasched_notices_dropped_total 0.0"} <= set(
+        cluster.http("GET", "/metrics")[1].splitlines()
+    )
+    receiver.down = False
+    wait_until(lambda: warning not in cluster.status()["warnings"], "the warning to go")
+
+
 def test_a_backup_through_a_follower_is_whole_and_private(cluster, tmp_path):
     job = submit(cluster, "true", hold=True, name="kept-in-the-backup")
     status, data, _ = cluster.http("GET", "/v1/backup", to=cluster.followers()[0])

@@ -4,13 +4,15 @@ import json
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 from contextlib import contextmanager
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from hasched import pki
-from hasched.authority import Authority
+from hasched.authority import Authority, key_pem
 from hasched.cli.deploy import init
 from hasched.client.config import load_config
 from hasched.client.transport import Transport
@@ -87,6 +89,7 @@ def hosts(tmp_path_factory):
     port = free_port_run(9)
     with hosts_in(tmp_path_factory.mktemp("hosts")) as hosts:
         hosts.init(f"c1=localhost:{port}", f"c2=127.0.0.1:{port + 3}", f"c3=127.0.0.3:{port + 6}")
+        shutil.copytree(hosts.dir / "c3", hosts.dir / "unused-c3")
         hosts.start_controller("c1", "--bind", "127.0.0.1")
         hosts.start_controller("c2", env={"HASCHED_CONTROLLER_LOG_FORMAT": "json"})
         hosts.start_controller("c3")
@@ -172,6 +175,68 @@ def test_a_dead_controller_is_replaced_at_a_new_address(hosts, tmp_path):
     wait_until(lambda: hosts.leader() == "c2", "the others to forward to the new address")
     hosts.run("release", held)
     assert hosts.wait_for(held)["state"] == "done"
+
+    wait_until((hosts.dir / "c1" / "moved.json").exists, "c1 to note the move")
+    hosts.run("init", "--from", hosts.dir / "c1", "--dir", tmp_path, "c3=127.0.0.5")
+    assert f"https://{place}" in (tmp_path / "c3" / "controller.toml").read_text()
+
+
+def test_a_kept_copy_of_a_founding_folder_rejoins_before_it_votes(hosts):
+    hosts.stop("c3")
+    hosts.start_controller("c3", folder=hosts.dir / "unused-c3")
+    wait_until(lambda: "an unused copy" in (hosts.dir / "c3.log").read_text(), "c3 to be found out", timeout=40)
+    wait_until(lambda: "c3 is rejoining" in (hosts.dir / "c3.log").read_text(), "c3 to start empty")
+    wait_until(lambda: hosts.roles() == ["follower", "follower", "leader"], "c3 to catch up")
+
+
+def test_a_renewal_by_another_user_leaves_the_controller_its_keys(tmp_path):
+    init(["--dir", str(tmp_path), "c1=localhost"])
+    files = sorted((tmp_path / "c1").glob("*.pem"))
+    before = [file.stat().st_ino for file in files]
+    subprocess.run([*HASCHED, "cert", "renew", "--dir", tmp_path / "c1"], umask=0o077, check=True)
+    assert [file.name for file, inode in zip(files, before, strict=True) if file.stat().st_ino != inode] == ["cert.pem"]
+    assert (tmp_path / "c1" / "cert.pem").stat().st_mode & 0o444 == 0o444
+
+
+@pytest.mark.slow
+def test_a_new_api_certificate_is_taken_up_only_with_its_key(tmp_path):
+    port, folder = free_port_run(3), tmp_path / "c1"
+    with hosts_in(tmp_path) as hosts:
+        hosts.init(f"c1=127.0.0.1:{port}")
+        for age in ("old", "new"):
+            # Unlike the node's own key, as most that are bought: a server can hold one certificate of each kind.
+            key = rsa.generate_private_key(65537, 2048)
+            certificate = Authority.load(folder).sign(pki.Identity("controller", age), key.public_key())
+            (tmp_path / age).mkdir()
+            (tmp_path / age / "key.pem").write_bytes(key_pem(key))
+            (tmp_path / age / "cert.pem").write_bytes(certificate)
+        shutil.copytree(tmp_path / "old", folder / "api")
+        hosts.start_controller("c1", "--api-cert", "api/cert.pem", "--api-key", "api/key.pem")
+        hosts.status()
+
+        def serves(age):
+            return ssl.get_server_certificate(("127.0.0.1", port)) == (tmp_path / age / "cert.pem").read_text()
+
+        assert serves("old")
+        shutil.copy(tmp_path / "new" / "cert.pem", folder / "api")
+        wait_until(lambda: "cannot load api_cert" in (tmp_path / "c1.log").read_text(), "the complaint")
+        assert serves("old")
+        shutil.copy(tmp_path / "new" / "key.pem", folder / "api")
+        wait_until(lambda: serves("new"), "the new certificate")
+
+
+@pytest.mark.slow
+def test_binding_every_ipv6_address_leaves_no_port_closed_to_ipv4(tmp_path):
+    if not has_ipv6():
+        pytest.skip("needs IPv6 on loopback")
+    port = free_port_run(3)
+    with hosts_in(tmp_path) as hosts:
+        hosts.init(f"c1=127.0.0.1:{port}")
+        hosts.start_controller("c1", "--bind", "::")
+        hosts.status()
+        for host in ("127.0.0.1", "::1"):
+            for offset in range(3):
+                socket.create_connection((host, port + offset)).close()
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ from contextlib import closing
 from aiohttp import web
 
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
-from hasched.controller.replica import Unavailable
 from hasched.model.commands import Audit
 from hasched_storage.errors import StorageError
 
@@ -22,7 +21,7 @@ async def backup(ctx: Context) -> web.StreamResponse:
         await replica.save()
         copy = await loop.run_in_executor(None, replica.disk.export)
     except StorageError as error:
-        raise Unavailable(f"{replica.name} cannot copy its snapshot: {error}") from None
+        raise replica.cannot_read("its snapshot into a copy", error) from None
     with closing(copy):
         response = web.StreamResponse(headers={"Content-Type": MEDIA_TYPE, "Cache-Control": "no-store"})
         response.content_length = copy.size

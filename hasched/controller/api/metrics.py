@@ -61,6 +61,7 @@ class Metrics(Collector):
         yield _gauge("ready", "Whether /readyz succeeds.", self._views.health().ready)
         yield _gauge("is_leader", "Whether this member leads.", replica.leading)
         yield _gauge("has_leader", "Whether this member knows a leader.", replica.leader is not None)
+        yield _gauge("damaged", "Whether this member waits to rebuild a damaged snapshot.", replica.damage is not None)
         yield _gauge("raft_term", "The current term.", replica.term)
         yield _gauge("raft_applied_index", "The last log entry applied.", replica.applied)
         yield _counter("leader_changes", "Leaders seen since this member started.", replica.leader_changes)
@@ -97,6 +98,8 @@ class Metrics(Collector):
         yield _gauge("gpus", "GPUs of the workers that are not lost.", totals.gpus)
         yield _gauge("gpus_allocated", "GPUs allocated to jobs, in whole or in part.", totals.used_gpus)
         yield _gauge("notices_waiting", "Notifications that some receiver has not had yet.", len(state.notices))
+        yield _counter("notices_dropped", "Notifications dropped undelivered.", state.header.dropped_notices)
+        yield _gauge("receivers_failing", "Receivers that take no notifications.", len(self._parts.receiver_problems))
         yield _gauge("config_version", "The version of the config in force.", state.config_version)
         if expiries := [when for name in state.workers if (when := self._parts.hub.view(name).cert_expires)]:
             text = "When the first worker's certificate expires."

@@ -72,7 +72,7 @@ async def usage(ctx: Context) -> UsageReport:
             if found := await replica.history.usage(replica.state, replica.wall(), edges, by, filters):
                 return _report(found, by)
     except StorageError as error:
-        raise Unavailable(f"{replica.name} cannot read its usage: {error}") from None
+        raise replica.cannot_read("its usage", error) from None
     raise Unavailable(f"{replica.name} is too busy to add up the usage; try again")
 
 
