@@ -210,6 +210,17 @@ def test_a_job_that_started_on_only_some_hosts_may_fail_for_a_full_disk(tale, ki
     assert tale.broken() == only("P4 wrong_outcome", not true)
 
 
+@pytest.mark.parametrize("started_there", [False, True])
+def test_a_share_that_never_started_may_be_lost_before_the_others_start(tale, started_there):
+    job = tale.submit(tasks=2, hosts=2)
+    tale.fault(1, 2, destroys=("w1",))
+    tale.ran(job, 31, 32, None, host="w2", rank=1)
+    if started_there:
+        tale.ran(job, 31, 32, None)
+    tale.listed(job, "lost", None, attempts=(FinalAttempt(1, {"w1": "lost", "w2": "stopped"}, ("w1", "w2")),))
+    assert tale.broken() == only("P4 needless_loss", started_there)
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(
     ("fields", "other_host", "rule"),

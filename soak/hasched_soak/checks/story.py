@@ -108,7 +108,7 @@ class Story:
 
     def may_lose(self, final: Final, number: int, host: str) -> bool:
         """Whether a fault that allows the loss of the attempt on that host met it while it was live."""
-        start, end = self._lifetime(final, number)
+        start, end = self._lifetime(final, number, host)
         destroying = merged((fault for fault in self.evidence.faults if host in fault.destroys), self.site.slack)
         spans = destroying + self._silences.get(host, [])
         if self.plans[final.name].on_lost == "fence":
@@ -117,12 +117,12 @@ class Story:
 
     def may_hand_back(self, final: Final, host: str) -> bool:
         """Whether the host's disk was full while the job's last attempt was live."""
-        start, end = self._lifetime(final, final.attempt)
+        start, end = self._lifetime(final, final.attempt, host)
         full = (fault for fault in self.evidence.faults if (fault.kind, fault.target) == ("disk-full", host))
         return any(begins <= end and start <= ends for begins, ends in merged(full, self.site.slack))
 
-    def _lifetime(self, final: Final, number: int) -> Span:
-        """Bounds on the time in which the attempt was live, from what jobs and clients saw."""
+    def _lifetime(self, final: Final, number: int, host: str) -> Span:
+        """Bounds on the time in which the attempt was live on the host, from what jobs and clients saw."""
         attempts = self.attempts.get(final.id, {})
         ends = [task.first.time for later, tasks in attempts.items() if later > number for task in tasks]
         for call in self.reads(final.id):
@@ -133,4 +133,6 @@ class Story:
         # Its result reaches the log in the first calm after its last sign of life.
         last = max(task.last.time for task in tasks) + self.site.slack
         ends.append(next((end for start, end in self._unrest if start <= last <= end), last))
-        return min(task.first.time for task in tasks), min(ends)
+        # The other hosts may start long after this one was given its share, as they wait for its port.
+        started_here = any(task.first.host == host for task in tasks)
+        return min(task.first.time for task in tasks) if started_here else self.submitted(final.name), min(ends)
