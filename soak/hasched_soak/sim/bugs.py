@@ -20,7 +20,7 @@ from hasched.state import dispatch
 from hasched.state.keys import KeyIndex
 from hasched.worker import agent
 from hasched.worker.keeper.machine import Machine
-from hasched.worker.keeper.records import Accepted
+from hasched.worker.keeper.records import Accepted, Forgotten
 from hasched_raft.outbox import Outbox
 from hasched_soak.evidence import Promise
 
@@ -49,7 +49,7 @@ def _answer_before_sync() -> Iterator[None]:
 
 def _skip_journal() -> Planted:
     def write(original: Any, machine: Machine, line: Any) -> None:
-        machine.ledger.add(line) if isinstance(line, Accepted) else original(machine, line)
+        original(machine, Forgotten(()) if isinstance(line, Accepted) else line)
 
     return _wrapped(Machine, "_write", write)
 

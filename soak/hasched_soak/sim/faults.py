@@ -21,6 +21,7 @@ from hasched_soak.sim.worker import Worker
 FIRST_BLOW = 2.0
 MEAN_INTERVAL = 3.5
 AIM_SECONDS = 2.0
+BRIEF = 1.5
 KINDS_KEPT = 0.6
 POLL_SECONDS = 0.25
 
@@ -102,6 +103,7 @@ class Blow:
                 with ExitStack() as stack:
                     for node in nodes:
                         stack.enter_context(node.slowed(3.0))
+                    self._cluster.referee.happened("peril")
                     await asyncio.sleep(self._rng.uniform(0.1, 1.5))
             await self._hold(*(node.without_power() for node in nodes))
 
@@ -258,4 +260,5 @@ class Storm:
         node = rng.choice([node for node in cluster.nodes if isinstance(node, kind.role)])
         if kind.role is Controller and rng.random() < 0.4:
             node = cluster.last_leader() or node
-        await kind.strike(Blow(cluster, self._disk_lock, rng, min(rng.uniform(0, kind.longest), left)), node)
+        longest = min(kind.longest, BRIEF) if rng.random() < 0.3 else kind.longest
+        await kind.strike(Blow(cluster, self._disk_lock, rng, min(rng.uniform(0, longest), left)), node)

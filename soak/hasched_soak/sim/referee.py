@@ -16,7 +16,8 @@ from hasched.state import Changes, State, validate_state
 from hasched_soak.evidence import Evidence, Leadership, Mark, Promise, Violation
 from hasched_soak.sim.loop import Loop, current
 
-Moment = Literal["entry", "election", "load", "start", "end"]
+Moment = Literal["entry", "election", "load", "start", "end", "peril"]
+"""In peril are a write when disks hang before a power cut, and a read when there may be two leaders."""
 
 VALIDATE_EVERY = 100
 """Entries."""
@@ -73,7 +74,7 @@ class Referee(logging.Handler):
         if event := self._moments.pop(moment, None):
             event.set()
 
-    async def wait_for(self, moment: Moment, seconds: float) -> None:
+    async def wait_for(self, moment: Moment, seconds: float | None = None) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._moments[moment].wait()
@@ -84,6 +85,7 @@ class Referee(logging.Handler):
     def elected(self, name: str, term: int) -> None:
         self._evidence.leaders.append(Leadership(self._loop.now, name, term))
         self.happened("election")
+        self.happened("peril")
 
     def applied(self, name: str, index: int, changes: Changes, state: State) -> None:
         """Whoever applies an entry, and however often, must come to the same rows."""

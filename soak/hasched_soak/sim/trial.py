@@ -21,7 +21,7 @@ from hasched.sim.reader import Recording
 from hasched.sim.replay import Replay
 from hasched.state import digest
 from hasched_soak.clients import Clients, Json, final_of, needs_attempts
-from hasched_soak.evidence import Demands, Digest, Evidence, Promise
+from hasched_soak.evidence import Demands, Digest, Evidence, Plan, Promise, Step
 from hasched_soak.report import Case, judge
 from hasched_soak.sim import http
 from hasched_soak.sim.bugs import BUGS
@@ -106,6 +106,7 @@ class _Trial:
         self.callbacks = 0
         self._cluster, self._evidence, self._referee = cluster, cluster.evidence, cluster.referee
         self._loop, self._rng = cluster.network, rng
+        self._probes: list[asyncio.Task[None]] = []
 
     def play(self, seconds: float) -> None:
         try:
@@ -147,17 +148,35 @@ class _Trial:
         workload = Workload(cluster.site, random.Random(rng.random()), "", IN_FLIGHT, LONGEST_JOB)
         storm, stop = Storm(cluster, random.Random(rng.random())), asyncio.Event()
         load = asyncio.create_task(clients.run(workload, stop, CLIENTS, cluster.variety.pause))
+        probing = asyncio.create_task(self._keep_probing(clients))
         await storm.rage(seconds)
         stop.set()
+        probing.cancel()
         async with self._within(PATIENCE, "P8", "unrecovered", "the cluster has not recovered"):
             await asyncio.gather(*storm.blows)
         async with self._within(PATIENCE, "P8", "unavailable", "writes still fail"):
-            await load
+            await asyncio.gather(load, *self._probes)
         await self._drain()
         async with self._within(PATIENCE, "P8", "unavailable", "reads still fail"):
             await self._list()
         self.complete = True
         await self._compare_replicas()
+
+    async def _keep_probing(self, clients: Clients) -> None:
+        while True:
+            await self._referee.wait_for("peril")
+            self._probes.append(asyncio.create_task(self._probe(clients, f"probe{len(self._probes) + 1}")))
+
+    async def _probe(self, clients: Clients, name: str) -> None:
+        """Writes at the latest leader and at once reads everywhere else, which the load would seldom do just then."""
+        leader = self._cluster.last_leader() or self._cluster.controllers[0]
+        write = Step(op="submit", key=name, plans=(Plan(name=name, hold=True, runnable=False),))
+        call = await clients.call(name, write, leader.name)
+        for id_ in (call if call.reply.settled else await clients.settle(name, write)).reply.ids:
+            # For the checker, a read comes after a write only if some time lies between them.
+            await asyncio.sleep(0.001)
+            read, others = Step(op="read", job=id_, name=name), set(self._cluster.site.controllers) - {leader.name}
+            await asyncio.gather(*(clients.call(name, read, other) for other in sorted(others)))
 
     async def _listing(self, **query: str) -> list[Json]:
         rows, cursor = [], ""

@@ -27,7 +27,8 @@ class Variety:
     @classmethod
     def draw(cls, rng: random.Random) -> Self:
         pick, usual = rng.choice, Limits()
-        lost_after, lease = pick(((15.0, 10.0), (8.0, 6.0), (6.0, 12.0)))
+        # Short ones are often reached. Under long ones the checker excuses little.
+        lost_after, lease = pick(((20.0, 18.0), (20.0, 18.0), (12.0, 6.0), (6.0, 12.0)))
         site = Site(
             controllers=tuple(f"c{number + 1}" for number in range(5 if rng.random() < 0.1 else 3)),
             workers=tuple(f"w{number + 1}" for number in range(pick((2, 3, 3)))),

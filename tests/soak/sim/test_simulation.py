@@ -1,0 +1,87 @@
+"""`hasched soak sim`: seeds pass, repeat exactly, and fail where the product is given a bug."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hasched.model.errors import Invalid
+from hasched_soak.report import describe
+from hasched_soak.sim import faults, trial
+from hasched_soak.sim.bugs import BUGS, greedy_scheduler
+from hasched_soak.sim.cli import main
+from hasched_soak.sim.trial import simulate
+
+# A seed that is known to meet the bug. Any change to the product shifts every run, so later ones are tried too.
+CATCHES = {}
+TRIES = 200
+
+
+def broken(outcome):
+    return [describe(violation) for violation in outcome.case.violations]
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 40))])
+def test_a_seed_keeps_every_promise(seed):
+    outcome = simulate(seed, 60)
+    assert broken(outcome) == [], outcome.case.repeat
+    assert outcome.case.figures["faults"] >= 12
+    assert outcome.case.figures["attempts_started"] >= 6
+
+
+def test_a_seed_gives_one_trace_in_any_process(tmp_path):
+    def traces(hash_seed, *more):
+        words = ["soak", "sim", "--seed", "7", "--seeds", "2", "--duration", "20s", "--json", "--out", tmp_path, *more]
+        env = os.environ | {"PYTHONHASHSEED": hash_seed}
+        done = subprocess.run([sys.executable, "-m", "hasched", *words], env=env, capture_output=True, check=True)
+        return [case["note"] for case in json.loads(done.stdout)["cases"]]
+
+    here = [simulate(seed, 20).case.note for seed in (8, 7)][::-1]
+    assert traces("1") == traces("2", "--jobs", "2") == here
+    assert here[0] != here[1]
+
+
+def test_a_failure_keeps_its_log_and_says_how_to_repeat_it(tmp_path, capsys):
+    assert main(["--seed", "1", "--duration", "20s", "--plant", "clock-in-apply", "--out", str(tmp_path)]) == 1
+    assert "repeat with: hasched soak sim --seed 1 --duration 20s --plant clock-in-apply" in capsys.readouterr().out
+    assert "P6 entry_differs" in (tmp_path / "logs" / "1.log").read_text()
+    assert json.loads((tmp_path / "logs" / "1.json").read_text())["faults"]
+    assert "<failure" in (tmp_path / "junit.xml").read_text()
+
+
+def test_too_few_faults_and_too_little_load_fail(monkeypatch):
+    monkeypatch.setattr(faults, "FIRST_BLOW", 19.0)
+    monkeypatch.setattr(trial, "CLIENTS", 0)
+    assert {each.rule for each in simulate(1, 20).case.violations} == {"too_few_faults", "too_little_load"}
+
+
+@pytest.mark.parametrize("words", ["--duration 5s", "--duration 2h", "--seeds 0", "--jobs 1000", "--plant nothing"])
+def test_bad_options_are_refused(words):
+    with pytest.raises(Invalid, match=words.split()[0]):
+        main(words.split())
+
+
+def test_every_promise_has_a_bug():
+    assert sorted(bug.promise for bug in BUGS.values()) == [f"P{number}" for number in range(1, 10)]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught_as_a_violation_of_its_promise(name):
+    def is_caught(seed):
+        return any(each.promise == BUGS[name].promise for each in simulate(seed, 30, [name]).case.violations)
+
+    first = CATCHES.get(name, 1)
+    seed = next(filter(is_caught, range(first, first + TRIES)), None)
+    assert seed is not None
+    assert broken(simulate(seed, 30)) == []
+
+
+@pytest.mark.soak
+def test_the_recheck_alone_stops_a_scheduler_that_overbooks():
+    with greedy_scheduler():
+        outcome = simulate(CATCHES.get("skip-recheck", 1), 30)
+    assert any("has no room for its CPUs" in line for line in outcome.log)
+    assert not [each for each in outcome.case.violations if each.promise == "P5"]
