@@ -154,12 +154,14 @@ class _Trial:
         probing.cancel()
         async with self._within(PATIENCE, "P8", "unrecovered", "the cluster has not recovered"):
             await asyncio.gather(*storm.blows)
+        healed = self._loop.now
         async with self._within(PATIENCE, "P8", "unavailable", "writes still fail"):
             await asyncio.gather(load, *self._probes)
         await self._drain()
         async with self._within(PATIENCE, "P8", "unavailable", "reads still fail"):
             await self._list()
         self.complete = True
+        self._referee.counts["longest_drain_seconds"] = round(self._loop.now - healed)
         await self._compare_replicas()
 
     async def _keep_probing(self, clients: Clients) -> None:
@@ -179,7 +181,8 @@ class _Trial:
             await asyncio.gather(*(clients.call(name, read, other) for other in sorted(others)))
 
     async def _listing(self, **query: str) -> list[Json]:
-        rows, cursor = [], ""
+        rows: list[Json] = []
+        cursor: str | None = ""
         while cursor is not None:
             page = await self._cluster.get("/v1/jobs", limit="1000", cursor=cursor, **query)
             rows, cursor = rows + page["jobs"], page["next"]

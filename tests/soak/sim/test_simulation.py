@@ -57,6 +57,13 @@ def test_too_few_faults_and_too_little_load_fail(monkeypatch):
     assert {each.rule for each in simulate(1, 20).case.violations} == {"too_few_faults", "too_little_load"}
 
 
+@pytest.mark.parametrize("place", ["worker.keeper.machine.Machine.gone", "scheduler.driver.Driver.step"])
+def test_an_exception_in_the_product_fails_the_run(monkeypatch, place):
+    monkeypatch.setattr(f"hasched.{place}", lambda *_: 1 / 0)
+    monkeypatch.setattr(trial, "DRAIN_SECONDS", 1.0)
+    assert any("run crash" in each and "ZeroDivisionError" in each for each in broken(simulate(1, 5)))
+
+
 @pytest.mark.parametrize("words", ["--duration 5s", "--duration 2h", "--seeds 0", "--jobs 1000", "--plant nothing"])
 def test_bad_options_are_refused(words):
     with pytest.raises(Invalid, match=words.split()[0]):
