@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Engine, LargeBinary, Select, Table, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Engine, LargeBinary, Select, Subquery, Table, cast, func, select
+from sqlalchemy.exc import DataError
 
 from hasched_storage import database
 from hasched_storage.errors import Corrupt, StorageError
@@ -79,21 +80,27 @@ class Reader:
         """Rows in the order of their keys."""
         key = table.c.key
         rows = select(key, table.c.checksum, table.c.record).where(*where).order_by(key.desc() if descending else key)
-        c = rows.limit(limit).subquery().c
-        joined = cast(func.group_concat(c.record, "\n"), LargeBinary)
-        query = select(func.json_group_array(c.key), func.json_group_array(c.checksum), joined)
-        keys_json, sums_json, lines = self.connection.execute(query).one()
-        try:
-            keys, sums = msgspec.json.decode(keys_json), msgspec.json.decode(sums_json)
-        except msgspec.DecodeError:
-            raise self.damaged(f"the keys of {table.name} cannot be read") from None
-        records = lines.split(b"\n") if lines else []
+        keys, sums, records = self._columns(rows.limit(limit).subquery(), table.name)
         if len(records) != len(keys) or _checksums(keys, records) != sums:
             raise self.damaged(f"a row of {table.name} from {keys[0]!r} on does not match its checksum")
         # SQLite does not promise that an aggregate keeps the order of its rows.
         if keys != sorted(keys, reverse=descending):
             keys, records = map(list, zip(*sorted(zip(keys, records, strict=True), reverse=descending), strict=True))
         return Chunk(keys, records, sum(sums))
+
+    def _columns(self, rows: Subquery, table: str) -> tuple[list[Any], list[int], list[bytes]]:
+        c = rows.c
+        joined = cast(func.group_concat(c.record, "\n"), LargeBinary)
+        query = select(func.json_group_array(c.key), func.json_group_array(c.checksum), joined)
+        try:
+            keys_json, sums_json, lines = self.connection.execute(query).one()
+            return msgspec.json.decode(keys_json), msgspec.json.decode(sums_json), lines.split(b"\n") if lines else []
+        except msgspec.DecodeError:
+            raise self.damaged(f"the keys of {table} cannot be read") from None
+        except DataError:
+            # Together the records are longer than any value of SQLite may be. Ones so large can afford a step each.
+            each = self.connection.execute(select(c.key, c.checksum, cast(c.record, LargeBinary))).all()
+            return [row[0] for row in each], [row[1] for row in each], [row[2] or b"" for row in each]
 
     def scan(self, table: Table) -> Iterator[Chunk]:
         """The whole table. Raises Corrupt, at the end, if rows are missing."""

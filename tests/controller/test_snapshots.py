@@ -11,6 +11,7 @@ from hasched.controller.history import HistoryFilter
 from hasched.controller.snapshots import Snapshots
 from hasched.state import digest
 from hasched_raft import Position
+from hasched_storage import database
 from hasched_storage.errors import Corrupt, NewerFormat, WrongCluster
 from tests.state.harness import spec, submission
 from tests.state.stored import Stored
@@ -41,6 +42,23 @@ def test_the_tables_are_readable(m):
     query = "SELECT key, state, user, json_extract(record, '$.exit_code') FROM history LIMIT 1"
     assert sql(m.path, query) == [(1, "done", "ann", 0)]
     assert sql(m.path, "SELECT key FROM workers") == [("w1",), ("w2",), ("w3",)]
+
+
+def test_rows_that_together_pass_sqlites_longest_value_still_load(m, monkeypatch):
+    """That is 1 GB, which a few hundred jobs with long commands reach."""
+    connect = database._connect
+
+    def with_low_limit(*arguments):
+        connection = connect(*arguments)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 20_000)
+        return connection
+
+    monkeypatch.setattr(database, "_connect", with_low_limit)
+    m.close()
+    assert digest(load(m.path)[0].capture()) == digest(m.state.capture())
+    sql(m.path, "UPDATE jobs SET record = replace(record, 'ann', 'bob') WHERE key = 30")
+    with pytest.raises(Corrupt, match="is damaged"):
+        load(m.path)
 
 
 @pytest.mark.parametrize(
