@@ -6,7 +6,7 @@ A job moves from memory to the history and never back, so a look-up that tries m
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -76,8 +76,12 @@ class Jobs:
                     del self._watchers[id_]
 
     async def from_history(self, query: Callable[[History], T]) -> T:
+        return await self.in_turn(lambda history: asyncio.get_running_loop().run_in_executor(None, query, history))
+
+    async def in_turn(self, start: Callable[[History], Awaitable[T]]) -> T:
+        """For a query that takes its thread by itself."""
         await self._threads.acquire()
-        running = asyncio.get_running_loop().run_in_executor(None, query, self._replica.history)
+        running = asyncio.ensure_future(start(self._replica.history))
         # A client that hangs up does not stop the thread, so the place is held until the query ends.
         running.add_done_callback(lambda _: self._threads.release())
         try:

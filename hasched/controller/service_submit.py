@@ -24,6 +24,7 @@ from hasched.controller.service import (
 )
 from hasched.core.admission import Admission
 from hasched.model.api import SubmitQuery, SubmitRequest, Submitted
+from hasched.model.arrays import parse_array
 from hasched.model.commands import Audit, Call, Done, Refusal, RequestKey, Submission, Submit, Update
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Job, JobSpec, Needs
@@ -33,6 +34,9 @@ from hasched.state.submit import check_reservation
 from hasched_storage.errors import StorageError
 
 MAX_WARNINGS = 20
+LONG_SPEC_BYTES = 16 * 1024
+MAX_ARRAY_BYTES = 256 * 2**20
+"""For all the elements of an array whose spec is long."""
 _STALE_TRIES = 5
 _JOBS_A_TURN = 200
 _PLAIN = SubmitQuery()
@@ -106,6 +110,8 @@ class Submitter:
             where = f"jobs[{position}]: " if len(specs) > 1 else ""
             try:
                 spec = _cleaned(given)
+                if spec.array:
+                    _check_array_bytes(spec)
                 if not (judged and machine.admitted_alike(spec, judged)):
                     judged, warning = spec, self._fit(machine.admit(spec, user, self._replica.state.config), user)
                 if warning and strict:
@@ -203,6 +209,16 @@ def _owner(caller: Caller, named: str) -> str:
     if not caller.admin:
         raise Refused("forbidden", f"only an admin may submit for another user; you are {caller.user}")
     return check_user_name(named)
+
+
+def _check_array_bytes(spec: JobSpec) -> None:
+    """An element that starts is stored with a copy of the spec, so one request could fill every controller's disk."""
+    size = len(_encode(spec))
+    if size > LONG_SPEC_BYTES and size * (count := parse_array(spec.array).size) > MAX_ARRAY_BYTES:
+        raise Invalid(
+            f"each of the {count:,} elements would store {size:,} bytes of arguments and options, over "
+            f"{MAX_ARRAY_BYTES >> 20} MiB in all; put long lists in the script or in a file"
+        )
 
 
 def _cleaned(spec: JobSpec) -> JobSpec:

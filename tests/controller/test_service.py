@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hasched.controller import service_access, service_config, service_events, service_listing
+from hasched.controller.api import usage
+from hasched.controller.history import Usage
 from hasched.controller.replica import Unavailable
 from hasched.controller.service import Caller, Pacer, Refused
 from hasched.controller.service_events import Feed
-from hasched.controller.service_jobs import Jobs
+from hasched.controller.service_jobs import HISTORY_THREADS, Jobs
 from hasched.controller.service_listing import Listing
 from hasched.controller.service_submit import Submitter
 from hasched.core import plugins
@@ -180,6 +182,37 @@ async def test_a_bulk_command_that_outlives_its_leader_says_that_it_may_have_app
     with pytest.raises(Unavailable) as raised:
         await cancelling
     assert raised.value.maybe_applied
+
+
+async def test_an_array_may_be_long_or_have_a_long_command_but_not_both():
+    replica = LoneReplica()
+
+    async def submit(array, words):
+        spec = JobSpec(command=("wc", *["some-input.dat"] * words), array=array)
+        return await Submitter(replica).submit(Caller("alice", "user"), SubmitRequest(jobs=(spec,)))
+
+    assert (await submit("1-100", 50_000)).ids and (await submit("1-1000000", 500)).ids
+    with pytest.raises(Invalid, match="each of the 10,000 elements"):
+        await submit("1-10000", 50_000)
+
+
+async def test_usage_reports_leave_threads_for_the_snapshot():
+    replica, running, free = LoneReplica(), [], asyncio.Event()
+
+    async def slow_usage(*_):
+        running.append(1)
+        await free.wait()
+        return Usage([0, 1], {})
+
+    replica.history.usage = slow_usage
+    parts, services = SimpleNamespace(replica=replica), SimpleNamespace(jobs=Jobs(replica, None))
+    context = SimpleNamespace(parts=parts, services=services, query=usage.UsageQuery())
+    reports = [asyncio.create_task(usage.usage(context)) for _ in range(10)]
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert len(running) == HISTORY_THREADS
+    free.set()
+    assert len(await asyncio.gather(*reports)) == len(running) == 10
 
 
 async def test_a_plain_worker_relays_only_for_the_steps_of_its_own_jobs():

@@ -12,7 +12,6 @@ from hasched.controller.replica import Unavailable
 from hasched.model.api import Answer, Request
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Moment, Names
-from hasched_storage.errors import StorageError
 
 DEFAULT_SECONDS = 30 * 86400
 MAX_PERIODS = 400
@@ -67,12 +66,12 @@ async def usage(ctx: Context) -> UsageReport:
     by = tuple(name for name in dict.fromkeys(query.by) if name != "none")
     filters = {name: wanted for name in ("user", "project", "queue") if (wanted := getattr(query, name))}
     edges = _edges(query, replica.wall())
-    try:
-        for _ in range(TRIES):
-            if found := await replica.history.usage(replica.state, replica.wall(), edges, by, filters):
-                return _report(found, by)
-    except StorageError as error:
-        raise replica.cannot_read("its usage", error) from None
+    for _ in range(TRIES):
+        found = await ctx.services.jobs.in_turn(
+            lambda history: history.usage(replica.state, replica.wall(), edges, by, filters)
+        )
+        if found:
+            return _report(found, by)
     raise Unavailable(f"{replica.name} is too busy to add up the usage; try again")
 
 
