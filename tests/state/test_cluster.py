@@ -56,6 +56,16 @@ def test_config_versions(m):
     assert m.refused(c.ApplyConfig(m.state.config, expected=version - 1)).startswith("conflict")
 
 
+def test_a_user_cannot_push_admin_actions_out_of_the_audit_trail(m, monkeypatch):
+    monkeypatch.setattr("hasched.state.txn.MAX_AUDIT", 5)
+    m.ok(c.CreateToken(token("given", "user", "ann")))
+    trail = dict(m.state.audit)
+    for _ in range(5):
+        m.ok(c.CreateToken(token("own", "user", "ann")), "ann")
+        m.ok(c.RevokeToken("own"), "ann")
+    assert m.state.audit == trail and trail[max(trail)].action == "create_token"
+
+
 def test_tokens(m):
     for each in (token("first"), token("brief", expires=START + 50), token("anns", "user", "ann")):
         m.ok(c.CreateToken(each))
