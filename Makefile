@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 # An editable install compiles nothing, and where Python may not write bytecode each start would do it again.
 COMPILE := $(BIN)/python -m compileall -q hasched raft storage soak
-PYTEST := $(COMPILE) && $(BIN)/python -m pytest $(BIN)/python -m pytest
+PYTEST := $(COMPILE) && $(BIN)/python -m pytest
 
 .PHONY: run install test lint test-slow test-soak test-clients test-compose test-browser test-mpi
 
