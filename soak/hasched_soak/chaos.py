@@ -22,6 +22,7 @@ from hasched.model.errors import Invalid
 from hasched_soak.clients import NoAnswer, Request
 from hasched_soak.command import progress, suite_parser
 from hasched_soak.evidence import Demands, Site
+from hasched_soak.real.bugs import EARLY_ARCHIVE
 from hasched_soak.real.rig import CLIENT, Rig
 from hasched_soak.real.suite import add_options, case_of, repeat_command, run_suite
 from hasched_soak.real.trial import Trial, verify_recordings
@@ -178,13 +179,14 @@ def demands(seconds: float) -> Demands:
 async def _run(options: argparse.Namespace, folder: Path, cases: list[Case]) -> None:
     seconds = options.duration
     progress(f"chaos with seed {options.seed} for {seconds:g} s, in {folder}")
-    async with Rig.running(folder, Site(), options.plant) as rig:
+    async with Rig.running(folder, Site(), options.plant + ["archive-early"] * options.archive_early) as rig:
         trial = Trial(rig, "x-", random.Random(options.seed), demands(seconds))
         await trial.carry_out(_Chaos(trial, options.seed, seconds).run)
         progress("replaying the recordings")
         violations, figures = await verify_recordings(rig)
     trial.evidence.findings += violations
-    case = case_of(trial, "chaos", repeat_command("chaos", options, "--duration", f"{seconds:g}s"))
+    words = ["--duration", f"{seconds:g}s", *["--archive-early"] * options.archive_early]
+    case = case_of(trial, "chaos", repeat_command("chaos", options, *words))
     cases.append(replace(case, figures=case.figures | figures))
 
 
@@ -196,6 +198,11 @@ def main(argv: list[str]) -> int:
         "hasched soak chaos --seed 1 --duration 30m --out results",
     )
     parser.add_argument("--duration", type=duration, default=60.0, metavar="T", help="of the faults; default: 60s")
+    parser.add_argument(
+        "--archive-early",
+        action="store_true",
+        help=f"keep only {EARLY_ARCHIVE} ended jobs in memory, so that even a short run works the history",
+    )
     add_options(parser)
     options = parser.parse_args(argv)
     if not SHORTEST <= options.duration <= LONGEST:

@@ -5,13 +5,13 @@ what a scenario cannot get otherwise, such as another release. Each imports only
 """
 
 import os
-import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hasched_soak.evidence import Promise
 
 POISON = "a record that cannot apply"
+EARLY_ARCHIVE = 20
 
 
 class Bug(NamedTuple):
@@ -70,13 +70,10 @@ def _read_locally() -> None:
     _wrap(Server, "_try", answer)
 
 
-def _unrecorded_chance() -> None:
+def _unrecorded_policy() -> None:
     from hasched.core.policies import Binpack
 
-    def hosts(original: Any, *args: Any) -> Any:
-        return original(*args) * random.choice((1, -1))
-
-    _wrap(Binpack, "hosts", hosts)
+    _wrap(Binpack, "hosts", lambda original, *args: -original(*args))
 
 
 def _poisoned_dispatch() -> None:
@@ -108,12 +105,20 @@ def _release_with_reservations() -> None:
     commands.LEVELS[commands.CreateReservation] = commands.LEVEL
 
 
+def _archive_early() -> None:
+    from hasched.state import store
+
+    assert store.KEEP_ENDED > EARLY_ARCHIVE
+    store.KEEP_ENDED = EARLY_ARCHIVE
+
+
 BUGS = {
     "ignore-keys": Bug("P2", "controller", _ignore_keys),
     "restart-means-reboot": Bug("P4", "worker", _restart_means_reboot),
     "renumber-cards": Bug("P5", "keeper", _renumber_cards),
     "read-locally": Bug("P7", "controller", _read_locally),
-    "unrecorded-chance": Bug("P9", "scheduler", _unrecorded_chance),
+    "unrecorded-policy": Bug("P9", "scheduler", _unrecorded_policy),
+    "archive-early": Bug(None, "controller", _archive_early),
     "poison": Bug(None, "controller", _poisoned_dispatch),
     "old-release": Bug(None, "controller", _release_before_reservations),
     "new-release": Bug(None, "controller", _release_with_reservations),

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -14,6 +15,7 @@ import psutil
 
 PR_SET_CHILD_SUBREAPER = 36
 END_SECONDS = 20.0
+DESCRIPTORS = 16_384
 
 
 class Processes:
@@ -22,6 +24,9 @@ class Processes:
     def __init__(self) -> None:
         if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        # The proxies take two descriptors for each connection of the cluster.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, DESCRIPTORS), most))
         self._loop = asyncio.get_running_loop()
         self._started: dict[int, tuple[subprocess.Popen[bytes], asyncio.Future[int]]] = {}
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)

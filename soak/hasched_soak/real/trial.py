@@ -6,6 +6,7 @@ Trials may follow each other on one cluster. Each marks its jobs with a prefix o
 import asyncio
 import json
 import random
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -42,14 +43,23 @@ class Trial:
         try:
             await body()
             await self._conclude()
-        except* Broken as errors:
+            if watcher.done():
+                watcher.result()
+        except* Exception as errors:
             for error in _leaves(errors):
-                self.find(error.promise, error.rule, str(error))
+                self._note_failure(error)
         finally:
             watcher.cancel()
             self.evidence.end = self.rig.now()
         self.evidence.marks += self.rig.jobs.new_marks()
         self.evidence.findings += self.rig.take_findings()
+
+    def _note_failure(self, error: Exception) -> None:
+        if isinstance(error, Broken):
+            self.find(error.promise, error.rule, str(error))
+        else:
+            # Such as an answer of a shape that nobody expected. In the log it is a finding, and the suite goes on.
+            self.rig.note("".join(traceback.format_exception(error)))
 
     @asynccontextmanager
     async def load(self, clients: int, pause: float, in_flight: int, longest: float) -> AsyncIterator[None]:
@@ -167,6 +177,6 @@ async def verify_recordings(rig: Rig) -> tuple[list[Violation], dict[str, float]
     return violations, {"recordings_verified": len(files), "decisions_replayed": decisions}
 
 
-def _leaves(errors: BaseExceptionGroup[Broken]) -> list[Broken]:
-    groups = [_leaves(each) if isinstance(each, BaseExceptionGroup) else [each] for each in errors.exceptions]
+def _leaves(errors: ExceptionGroup[Exception]) -> list[Exception]:
+    groups = [_leaves(each) if isinstance(each, ExceptionGroup) else [each] for each in errors.exceptions]
     return [error for group in groups for error in group]

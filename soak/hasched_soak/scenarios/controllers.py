@@ -53,6 +53,23 @@ async def leader_dies_after_burst(stage: Stage) -> None:
             await stage.do(step)
 
 
+async def deposed_leader_is_asked(stage: Stage) -> None:
+    """A leader that has been cut off or frozen, and replaced, is asked for a job: it gives no stale answer."""
+    job = await stage.submit(hold=True, runnable=False)
+    read = Step(op="read", job=job.id)
+    for value, strike in enumerate((stage.faults.partition, stage.faults.pause), 1):
+        old = await stage.rig.leader()
+        async with strike(old):
+            await stage.other_leader(old)
+            await stage.do(stage.step("write", job=job.id, value=value))
+            # A frozen leader finds the request waiting when it wakes, still believing that it leads.
+            asking = asyncio.create_task(stage.clients.call("scenario", read, old))
+            await asyncio.wait([asking], timeout=1)
+        await asking
+        await stage.rig.rejoined(old)
+    await stage.serves(stage.site.workers[0])
+
+
 async def job_ends_without_controllers(stage: Stage) -> None:
     """A job ends while all controllers are down: its true exit code arrives."""
     job = await stage.submit(code=42)
@@ -324,6 +341,7 @@ SCENARIOS = [
     *map(scenario, (leader_dies_before_reply, leader_dies_after_burst, job_ends_without_controllers)),
     *map(scenario, (scheduler_dies_at_the_cap, restart_without_workers, restart_in_every_state, block_zeroed)),
     *map(scenario, (wipe_while_another_lags, leader_disk_fills, newer_snapshot_format, an_hour_off, rolling_restart)),
+    scenario(deposed_leader_is_asked),
     scenario(mixed_versions, alone=True),
     scenario(old_backup_restored, alone=True),
 ]
