@@ -165,10 +165,10 @@ class Submitter:
                 raise Invalid(result.message)
             if not (isinstance(result, Refusal) and result.code == "stale"):
                 return done(result)
-            stamped, command = command.archived, whole
+            stamped, why, command = command.archived, result.message, whole
         named = (each.job for job in whole.jobs for each in job.spec.after)
         gone = next((id_ for id_ in named if id_ not in stamped and replica.state.job(id_) is None), None)
-        cause = f"there is no job {gone} any more" if gone else result.message
+        cause = f"there is no job {gone} any more" if gone else why
         raise Invalid(f"after: {cause}; leave out what the history has dropped")
 
     async def _stamped(self, command: Submit) -> Submit:
