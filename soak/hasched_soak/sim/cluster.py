@@ -47,7 +47,7 @@ class Cluster:
 
         first = _first_state(config_text(site))
         self.controllers = [Controller(variety, first, *node(name)) for name in site.controllers]
-        self.workers = [Worker(site, *node(name)) for name in site.workers]
+        self.workers = [Worker(variety, *node(name)) for name in site.workers]
         self.nodes: list[Node] = [*self.controllers, *self.workers]
 
     def last_leader(self) -> Controller | None:

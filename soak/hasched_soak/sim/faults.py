@@ -260,5 +260,7 @@ class Storm:
         node = rng.choice([node for node in cluster.nodes if isinstance(node, kind.role)])
         if kind.role is Controller and rng.random() < 0.4:
             node = cluster.last_leader() or node
+        elif kind.role is Worker and rng.random() < 0.6:
+            node = max(cluster.workers, key=lambda worker: len(worker.host.tasks))
         longest = min(kind.longest, BRIEF) if rng.random() < 0.3 else kind.longest
         await kind.strike(Blow(cluster, self._disk_lock, rng, min(rng.uniform(0, longest), left)), node)

@@ -12,8 +12,20 @@ from hasched.model.launch import LAUNCH_FORMAT, Assignment, Key, Usage
 from hasched.version import __version__
 from hasched.worker.keeper import records
 from hasched.worker.keeper.daemon import KILL_PATIENCE, WATCH_EVERY
-from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Result, Send, Write, handed_back
+from hasched.worker.keeper.machine import (
+    Effect,
+    Halt,
+    Launch,
+    Machine,
+    Pause,
+    Proceed,
+    Result,
+    Send,
+    Write,
+    handed_back,
+)
 from hasched.worker.keeper.protocol import Answer, Ask, Configure, Hello, News, Order, Shortage, frame, read_frame
+from hasched.worker.keeper.waiting import Bell
 from hasched_soak.sim.host import Host, Task
 
 KEEPER_PORT = 1
@@ -71,12 +83,14 @@ class _Journal:
 @dataclass(slots=True)
 class _Run:
     tasks: list[Task] = field(default_factory=list)
-    halted: asyncio.Event = field(default_factory=asyncio.Event)
+    halted: bool = False
+    bell: Bell = field(default_factory=Bell)
 
 
 class Keeper:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, prolog: float) -> None:
+        """`prolog` is the longest time that one takes; with 0 there is none."""
+        self._host, self._prolog = host, prolog
         self._boot = f"boot {host.boots}"
         self._runs: dict[Key, _Run] = {}
         self._agent: asyncio.StreamWriter | None = None
@@ -132,9 +146,13 @@ class Keeper:
                 self._host.loop.create_task(self._carry_out(effect.assignment))
             case Halt():
                 if run := self._runs.get(effect.key):
-                    run.halted.set()
+                    run.halted = True
+                    run.bell.ring()
                     for task in run.tasks:
                         task.send(effect.signal)
+            case Proceed():
+                if run := self._runs.get(effect.key):
+                    run.bell.ring()
             case Send() | Pause():
                 raise NotImplementedError("no job of the load is signalled or suspended")
             case _:
@@ -145,7 +163,7 @@ class Keeper:
         await asyncio.sleep(host.rng.uniform(0, STEP_SECONDS))
         if self._journal.broken:
             result = handed_back(FULL)
-        elif not run.halted.is_set():
+        elif await self._prepare(job.key, run):
             result = await self._execute(job, run)
         self._machine.over(job.key, host.clock())
         await asyncio.sleep(host.rng.uniform(0, STEP_SECONDS))
@@ -153,13 +171,23 @@ class Keeper:
         self._machine.gone(job.key, result, host.clock())
         self._flush()
 
+    async def _prepare(self, key: Key, run: _Run) -> bool:
+        """Runs the prolog and waits for those of the other hosts. False if the attempt is ended meanwhile."""
+        if self._prolog:
+            await run.bell.within(self._host.rng.uniform(0, self._prolog), lambda: run.halted)
+        if not run.halted:
+            self._machine.prepared(key, self._host.clock())
+            self._flush()
+            await run.bell.until(lambda: run.halted or self._machine.may_begin(key))
+        return not run.halted
+
     async def _execute(self, job: Assignment, run: _Run) -> Result:
         count = job.share.tasks if job.launch == "each" else int(job.host_rank == 0)
         run.tasks = [self._host.spawn(job, rank) for rank in range(count)]
         self._machine.started(job.key, 20_000 + job.job % 10_000, self._host.clock())
         self._flush()
         if not run.tasks:
-            await run.halted.wait()
+            await run.bell.until(lambda: run.halted)
             return Result("stopped")
         statuses = [await asyncio.shield(task.status) for task in run.tasks]
         return Result("exited", *next((status for status in statuses if status[0]), statuses[0]))
@@ -194,6 +222,7 @@ class Keeper:
             ledger.epoch,
             ledger.term,
             shortage=self._shortage,
+            prolog=bool(self._prolog),
             version=__version__,
             format=LAUNCH_FORMAT,
         )

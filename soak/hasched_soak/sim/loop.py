@@ -107,7 +107,7 @@ class Loop(asyncio.BaseEventLoop):
     def call_later(self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         return self.call_at(self.now + delay, callback, *args, context=context)
 
-    def create_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":  # type: ignore[override]
+    def create_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":
         self._tasks.append(task := super().create_task(coro, **options))
         return task
 

@@ -19,6 +19,7 @@ class Variety:
     latency: float
     sync_seconds: float
     round_seconds: float
+    prolog_seconds: float
     pause: float
     """The mean time between a client's requests."""
     recording_bytes: int
@@ -54,6 +55,7 @@ class Variety:
             latency=pick((0.0005, 0.002, 0.02)),
             sync_seconds=pick((0.001, 0.01, 0.04)),
             round_seconds=pick((0.002, 0.02, 0.1)),
+            prolog_seconds=pick((0.0, 0.0, 1.0)),
             pause=pick((0.4, 0.9, 0.9, 0.9)),
             recording_bytes=pick((1 << 16, 1 << 24)) if rng.random() < 0.2 else 0,
         )

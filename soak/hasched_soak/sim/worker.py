@@ -16,13 +16,13 @@ from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
 from hasched.worker.keeper.link import SocketLink
 from hasched.worker.keeper.protocol import Configure, Hello, KeeperSettings, frame, read_frame
-from hasched_soak.evidence import Site
 from hasched_soak.sim.controller import addresses
 from hasched_soak.sim.host import Host
 from hasched_soak.sim.keeper import KEEPER_PORT, Keeper
 from hasched_soak.sim.loop import Process
 from hasched_soak.sim.network import Messages
 from hasched_soak.sim.node import Node
+from hasched_soak.sim.variety import Variety
 
 MEM_MB = 16_384
 REDIAL_SECONDS = 0.05
@@ -53,11 +53,12 @@ async def _dial(address: str) -> AsyncIterator[AgentEnd]:
 
 
 class Worker(Node):
-    def __init__(self, site: Site, *node: Any) -> None:
+    def __init__(self, variety: Variety, *node: Any) -> None:
         super().__init__(*node)
         self.host = Host(self.name, self.network, self.rng, self.referee.note)
         self.keeper: Process | None = None
-        self._site = site
+        self._site = variety.site
+        self._prolog = variety.prolog_seconds if self.rng.random() < 0.8 else 0.0
 
     async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
         site = self._site
@@ -71,7 +72,7 @@ class Worker(Node):
     def _start_keeper(self) -> None:
         if self.keeper is None:
             self.keeper = Process(self.network, self.name, "keeper", self.disk_time)
-            self.keeper.spawn(Keeper(self.host).run())
+            self.keeper.spawn(Keeper(self.host, self._prolog).run())
 
     def kill_keeper(self) -> None:
         """Its jobs run on until the next keeper finds them."""
