@@ -4,8 +4,6 @@ Ids are issued no faster than `ID_RATE`, after a burst. No real use comes near t
 clock alone how far the ids can have got since its backup.
 """
 
-from collections.abc import Iterator
-
 from hasched.model.arrays import parse_array
 from hasched.model.commands import Done, Submission, Submit
 from hasched.model.config import covers
@@ -15,7 +13,7 @@ from hasched.state import dependencies, lifecycle
 from hasched.state.admission import admit, admitted_alike
 from hasched.state.elements import last_id
 from hasched.state.store import State
-from hasched.state.txn import Refused, Txn
+from hasched.state.txn import Admitted, Refused, Txn
 
 ID_RATE = 100_000
 """For each second."""
@@ -34,10 +32,9 @@ def submit(txn: Txn, command: Submit) -> Done:
     _check_effort(command)
     first = next_id = state.next_id
     ids = []
-    specs = _admitted(txn, command)
     for number, each in enumerate(command.jobs, 1):
         try:
-            job = _add(txn, next_id, next(specs), each, command)
+            job = _add(txn, next_id, each, command)
         except Refused as refused:
             where = f"job {number} of {len(command.jobs)}: " if len(command.jobs) > 1 else ""
             raise Refused(refused.code, where + refused.message) from None
@@ -63,23 +60,22 @@ def _check_effort(command: Submit) -> None:
         raise Refused("invalid", f"one request takes {most}, and {MAX_INDEX_TEXT:,} characters of indexes; split it")
 
 
-def _admitted(txn: Txn, command: Submit) -> Iterator[JobSpec]:
-    """Each job's spec as it is stored."""
-    state = txn.state
-    judged = spec = None
-    for asked in (each.spec for each in command.jobs):
-        if judged and spec and admitted_alike(asked, judged):
-            spec = state.pool.with_command(spec, asked.command)
-        elif asked.env is not None or asked.script is not None:
-            raise Refused("invalid", "a job's environment and script must come as blobs")
-        else:
-            judged, spec = asked, state.pool.spec(admit(asked, txn.user, state.config))
-            check_reservation(state, spec, txn.user)
-        yield spec
+def _admitted(txn: Txn, asked: JobSpec) -> JobSpec:
+    """The spec as it is stored."""
+    state, last = txn.state, txn.admitted
+    if last and last.user == txn.user and last.config is state.config and admitted_alike(asked, last.asked):
+        spec = state.pool.with_command(last.stored, asked.command)
+    elif asked.env is not None or asked.script is not None:
+        raise Refused("invalid", "a job's environment and script must come as blobs")
+    else:
+        spec = state.pool.spec(admit(asked, txn.user, state.config))
+        txn.admitted = Admitted(txn.user, state.config, asked, spec)
+    check_reservation(state, spec, txn.user)
+    return spec
 
 
-def _add(txn: Txn, id_: int, spec: JobSpec, submission: Submission, command: Submit) -> Job:
-    state = txn.state
+def _add(txn: Txn, id_: int, submission: Submission, command: Submit) -> Job:
+    state, spec = txn.state, _admitted(txn, submission.spec)
     waiting: JobState = "held" if spec.hold else "pending"
     waits, never = (
         dependencies.unmet(state, tuple(each for each in spec.after if not each.each), command.archived)

@@ -6,13 +6,14 @@ end of the entry it becomes the `Changes`.
 
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from hasched.model.cluster import AuditEntry
 from hasched.model.commands import Refusal
-from hasched.model.jobs import Job
+from hasched.model.config import Config
+from hasched.model.jobs import Job, JobSpec
 from hasched.state.rows import Changes, SchedulerClaim, Span, Work
 from hasched.state.store import State
 
@@ -39,6 +40,13 @@ def clip(text: str, most: int = MAX_TEXT) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
+class Admitted(NamedTuple):
+    user: str
+    config: Config
+    asked: JobSpec
+    stored: JobSpec
+
+
 class Txn:
     def __init__(self, state: State) -> None:
         self.state = state
@@ -48,6 +56,8 @@ class Txn:
         self.admin = False
         self.budget: float = ENTRY_BUDGET
         self.spans: list[Span] = []
+        self.admitted: Admitted | None = None
+        """The last job that went through admission, which spares the alike ones after it."""
         self._claim = state.claim
         self._undo: list[tuple[str, Any, Any]] = []
         self._faults: list[str] = []

@@ -74,6 +74,12 @@ def test_a_batch_is_stored_as_its_jobs_would_be_one_by_one():
     assert "job 2 of 2: the command holds a NUL" in together.refused(submission(specs[0], spec(command=("ls", "\0"))))
 
 
+def test_alike_jobs_in_one_entry_are_each_judged_for_their_own_user():
+    m, staff = Machine(**CONFIG), submission(spec(queue="staff"))
+    allowed, refused = m.apply(c.Call(staff, "root"), c.Call(staff, "ann"))
+    assert (allowed.ids, refused.code) == ((1,), "forbidden")
+
+
 def test_max_pending_counts_an_array_once():
     m = Machine(cluster={"max_pending": 2})
     m.submit(array="1-1000")

@@ -172,7 +172,7 @@ class Meter:
         return {role: 1000 * (now[role] - self._before[role]) / operations for role in ROLES}
 
     def _read(self) -> dict[str, float]:
-        spent = {role: sum(map(cpu_seconds, pids)) for role, pids in self._pids.items()}
+        spent: dict[str, float] = {role: sum(map(cpu_seconds, pids)) for role, pids in self._pids.items()}
         reaped = psutil.Process(self._keeper).cpu_times() if self._keeper else None
         return spent | {"jobs": reaped.children_user + reaped.children_system if reaped else 0.0}
 
