@@ -1,7 +1,8 @@
 """Batches calls into log entries.
 
-An idle leader proposes a call on the loop's next turn. While entries are in flight, calls gather and leave together,
-so the batch size follows the load with no timer.
+An idle leader proposes a call on the loop's next turn. While an entry is in flight, calls gather and leave together,
+so the batch size follows the load with no timer. An entry costs as much as ten calls, so another goes out meanwhile
+only if it is large.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ MAX_WAITING_BYTES = 64 * 2**20
 BATCH_CALLS = 256
 BATCH_BYTES = 256 * 1024
 ENTRIES_IN_FLIGHT = 2
+LARGE_BYTES = 32 * 1024
 
 _encode = msgspec.json.Encoder().encode
 
@@ -81,13 +83,17 @@ class Proposals:
         self._waiting_bytes = 0
 
     def _flush_soon(self) -> None:
-        if self._waiting and not self._flush_due and self._in_flight < ENTRIES_IN_FLIGHT:
+        if not self._flush_due and self._may_leave():
             self._flush_due = True
             self._loop.call_soon(self._flush)
 
+    def _may_leave(self) -> bool:
+        most = ENTRIES_IN_FLIGHT if self._waiting_bytes >= LARGE_BYTES else 1
+        return bool(self._waiting) and self._in_flight < most
+
     def _flush(self) -> None:
         self._flush_due = False
-        while self._waiting and self._in_flight < ENTRIES_IN_FLIGHT:
+        while self._may_leave():
             batch = self._take_batch()
             now = self._loop.time()
             entry = Entry(LOG_FORMAT, self._wall(), now - self._last_entry_at, [msgspec.Raw(data) for data, _ in batch])
