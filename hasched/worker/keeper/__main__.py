@@ -25,6 +25,7 @@ from hasched.worker.keeper.daemon import Keeper
 from hasched.worker.keeper.protocol import PID_FILE, KeeperSettings
 
 PR_SET_CHILD_SUBREAPER = 36
+RT_SIGACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "ppc64le": 173, "s390x": 174}
 DESCRIPTORS = 16_384
 
 
@@ -55,6 +56,18 @@ async def _keep(folder: Path, settings: KeeperSettings) -> None:
     os._exit(0)
 
 
+def _restore_reserved_signals() -> None:
+    """glibc's posix_spawn, which make uses, leaves two internal signals ignored, and its sigaction refuses them."""
+    if (call := RT_SIGACTION.get(os.uname().machine)) is None:
+        return
+    with open("/proc/self/status", "rb") as status:
+        ignored = next(int(line.split()[1], 16) for line in status if line.startswith(b"SigIgn:"))
+    for number in (32, 33):
+        if ignored >> (number - 1) & 1:
+            # An action of all zeroes is the default one.
+            ctypes.CDLL(None).syscall(call, number, bytes(64), None, ctypes.c_size_t(8))
+
+
 def _settle_in() -> None:
     os.setsid()
     os.chdir("/")
@@ -63,6 +76,7 @@ def _settle_in() -> None:
     # Python ignores these two for itself, and both ways of spawning restore them.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
         signal.signal(number, signal.SIG_DFL)
+    _restore_reserved_signals()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
