@@ -5,6 +5,7 @@ The product has no switch for any of them. A name that it no longer has is an er
 
 import asyncio
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from hasched.controller.hub_session import Session
 from hasched.controller.replica import Replica
 from hasched.core.engine import Core
 from hasched.core.policies import Binpack
@@ -54,12 +56,13 @@ def _skip_journal() -> Planted:
     return _wrapped(Machine, "_write", write)
 
 
-def _restart_means_reboot() -> Planted:
-    def hello(original: Any, *args: Any) -> Any:
-        said = original(*args)
-        return replace(said, boot=said.instance)
+def _lose_at_hang_up() -> Planted:
+    def end(original: Any, session: Session, reason: str) -> None:
+        if not session.ended:
+            session.host.heard = -math.inf
+        original(session, reason)
 
-    return _wrapped(agent.Agent, "_hello", hello)
+    return _wrapped(Session, "end", end)
 
 
 def greedy_scheduler() -> Planted:
@@ -107,7 +110,7 @@ BUGS = {
     "answer-before-sync": Bug("P1", _answer_before_sync),
     "ignore-keys": Bug("P2", lambda: patch.object(KeyIndex, "find", lambda *_: None)),
     "skip-journal": Bug("P3", _skip_journal),
-    "restart-means-reboot": Bug("P4", _restart_means_reboot),
+    "lose-at-hang-up": Bug("P4", _lose_at_hang_up),
     "skip-recheck": Bug("P5", _skip_recheck),
     "clock-in-apply": Bug("P6", _clock_in_apply),
     "skip-barrier": Bug("P7", _skip_barrier),

@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from hasched.model.errors import Invalid
@@ -12,11 +14,23 @@ from hasched_soak.report import describe
 from hasched_soak.sim import faults, trial
 from hasched_soak.sim.bugs import BUGS, greedy_scheduler
 from hasched_soak.sim.cli import main
+from hasched_soak.sim.controller import Controller
+from hasched_soak.sim.faults import Blow, Kind
 from hasched_soak.sim.trial import simulate
+from hasched_soak.sim.worker import Worker
+from tests.support.cluster import wait_until
 
-# A seed that is known to meet the bug. Any change to the product shifts every run, so later ones are tried too.
-CATCHES = {}
-TRIES = 200
+# The whole storm meets these bugs in only some seeds, and any change to the product shifts which. So that no test rests
+# on luck, each gets the fault that it needs, among harmless ones.
+PROVOKED_BY = {
+    "answer-before-sync": Kind(1, Controller, Blow.black_out, 1),
+    "skip-journal": Kind(3, Worker, Blow.kill_keeper, 0),
+    "lose-at-hang-up": Kind(1, Worker, Blow.kill, 3),
+    "skip-barrier": Kind(1, Controller, Blow.split, 4),
+    "report-once": Kind(1, Controller, Blow.black_out, 2),
+}
+HARMLESS = Kind(1, Controller, Blow.kill_scheduler, 0)
+TRIES = 60
 
 
 def broken(outcome):
@@ -76,19 +90,40 @@ def test_every_promise_has_a_bug():
 
 @pytest.mark.soak
 @pytest.mark.parametrize("name", BUGS)
-def test_a_planted_bug_is_caught_as_a_violation_of_its_promise(name):
+def test_a_planted_bug_is_caught_as_a_violation_of_its_promise(monkeypatch, name):
+    if name in PROVOKED_BY:
+        monkeypatch.setattr(faults, "KINDS", (PROVOKED_BY[name], HARMLESS))
+        monkeypatch.setattr(faults, "KINDS_KEPT", 1)
+
     def is_caught(seed):
         return any(each.promise == BUGS[name].promise for each in simulate(seed, 30, [name]).case.violations)
 
-    first = CATCHES.get(name, 1)
-    seed = next(filter(is_caught, range(first, first + TRIES)), None)
+    seed = next(filter(is_caught, range(1, TRIES)), None)
     assert seed is not None
     assert broken(simulate(seed, 30)) == []
 
 
 @pytest.mark.soak
 def test_the_recheck_alone_stops_a_scheduler_that_overbooks():
+    def was_refused(outcome):
+        return any("has no room for its CPUs" in line for line in outcome.log)
+
     with greedy_scheduler():
-        outcome = simulate(CATCHES.get("skip-recheck", 1), 30)
-    assert any("has no room for its CPUs" in line for line in outcome.log)
+        outcome = next(filter(was_refused, (simulate(seed, 30) for seed in range(1, TRIES))))
     assert not [each for each in outcome.case.violations if each.promise == "P5"]
+
+
+@pytest.mark.soak
+def test_ctrl_c_leaves_no_process_behind(tmp_path):
+    words = ["soak", "sim", "--seeds", "1000", "--jobs", "2", "--out", tmp_path]
+    with psutil.Popen([sys.executable, "-m", "hasched", *words], stderr=subprocess.PIPE, process_group=0) as run:
+        try:
+            wait_until(
+                lambda: [sum(each.cpu_times()[:2]) > 0.1 for each in run.children()] == [True, True], "two seeds"
+            )
+            children = run.children()
+        finally:
+            os.killpg(run.pid, signal.SIGINT)
+        assert b"Traceback" not in run.communicate()[1]
+    assert run.returncode == 130
+    assert not [child for child in children if child.is_running()]
