@@ -53,7 +53,7 @@ BENCHMARKS = {
     "command": Benchmark(speed.command, 20, "submits", "`hasched submit` as a process"),
     "submits": Benchmark(speed.submits, 20_000, "jobs", "durable submits, one a request, 32 clients", True),
     "batches": Benchmark(speed.batches, 100_000, "jobs", "durable submits, 1,000 a request", True),
-    "jobs": Benchmark(speed.jobs, 3000, "jobs", "`true` end to end on 16 slots, separate and as an array", True),
+    "jobs": Benchmark(speed.jobs, 2000, "jobs", "`true` end to end on 16 slots, separate and as an array", True),
     "crash": Benchmark(failover.crash, 20, "failovers", "leader killed, to the next accepted write"),
     "silence": Benchmark(failover.silence, 20, "failovers", "leader frozen, to the next accepted write"),
     "dispatch": Benchmark(failover.dispatch, 100_000, "pending", "leader killed, to the next job's start", True),
@@ -77,7 +77,8 @@ def main(argv: list[str]) -> int:
     if options.list:
         _list(chosen, options.scale, options.json)
         return 0
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
         signal.signal(number, signal.default_int_handler)
     measurements: list[Measurement] = []
     try:

@@ -11,6 +11,7 @@ import time
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -103,7 +104,7 @@ class Cluster:
         return self.call("GET", "/healthz", to=name)
 
     def term(self) -> int:
-        return max(int(self.health(name)["term"]) for name in CONTROLLERS)
+        return max(int(until(partial(self.health, name), f"{name} to answer")["term"]) for name in CONTROLLERS)
 
     def catch_up(self, name: str) -> None:
         """Waits until this controller is ready, and has applied what the leader had at the call."""

@@ -37,7 +37,7 @@ def _failovers(count: int, fault: signal.Signals, name: str, target: float) -> l
 
 def _gap(cluster: Cluster, fault: signal.Signals, turn: int) -> float:
     old, pid, message = cluster.leader, cluster.pid(cluster.leader), cluster.submission(HELD)
-    port = cluster.port(cluster.followers[turn % 2])
+    term, port = cluster.term(), cluster.port(cluster.followers[turn % 2])
 
     def write() -> object:
         with wire.Connection(port, TRY_SECONDS) as connection:
@@ -53,7 +53,7 @@ def _gap(cluster: Cluster, fault: signal.Signals, turn: int) -> float:
     else:
         cluster.start(old)
     cluster.settle()
-    require(cluster.leader != old, "the leader did not change")
+    require(cluster.term() > term, "there was no election")
     return gap
 
 

@@ -82,6 +82,7 @@ async def _measure(cluster: Cluster, count: int) -> list[Figure]:
         meter = Meter(cluster)
         doubted = await _doubted(cluster)
         cpu_ms = meter.cpu_ms(count * meter.seconds)
+        cluster.leader = (await asyncio.to_thread(cluster.call, "GET", "/v1/status"))["leader"]
         term, began = max(keeper.term for _, keeper in fleet), time.perf_counter()
         send([cluster.pid(cluster.leader)], signal.SIGKILL)
         await _until(lambda: all(agent.in_step and keeper.term > term for agent, keeper in fleet), "the resync")

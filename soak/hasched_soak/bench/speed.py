@@ -104,9 +104,9 @@ def command(count: int) -> list[Figure]:
 def idle(seconds: int) -> list[Figure]:
     """Its operation is one second."""
     with local_cluster() as cluster:
-        term, meter = cluster.term(), Meter(cluster)
+        meter = Meter(cluster)
         time.sleep(seconds)
         cpu_ms = meter.cpu_ms(meter.seconds)
-        require(cluster.term() == term, "there was an election")
+        cluster.expect()
         share = (sum(cpu_ms.values()) - cpu_ms["generator"]) / 10
         return [Figure("CPU of an idle cluster", share, "% of a core", at_most=3, cpu_ms=cpu_ms)]

@@ -15,6 +15,7 @@ from hasched.local import HOST
 from hasched_soak.bench.figures import Spoiled
 
 PATIENCE = 120.0
+MAX_REPEATS = 60
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _keys = itertools.count()
 
@@ -37,6 +38,7 @@ class Connection:
     def __init__(self, port: int, timeout: float = PATIENCE) -> None:
         self.socket = socket.create_connection((HOST, port), timeout)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._asked = b""
 
     def __enter__(self) -> Self:
         return self
@@ -45,19 +47,33 @@ class Connection:
         self.socket.close()
 
     def ask(self, message: bytes) -> Any:
-        self.socket.sendall(message)
+        self.send(message)
         return self.answer()
 
+    def send(self, message: bytes) -> None:
+        self._asked = message
+        self.socket.sendall(message)
+
     def answer(self) -> Any:
+        """A request that meets an election is sent again. The controller paces that, as it waits before it says 503."""
+        status, body = self._read()
+        for _ in range(MAX_REPEATS):
+            if status != 503:
+                break
+            self.socket.sendall(self._asked)
+            status, body = self._read()
+        if status >= 300:
+            raise Declined(f"the answer was {status}: {body[:300].decode(errors='replace')}")
+        return orjson.loads(body)
+
+    def _read(self) -> tuple[int, bytes]:
         data = self._more()
         while (split := data.find(b"\r\n\r\n")) < 0:
             data += self._more()
         length = _LENGTH.search(data, 0, split)
         while length and len(data) < split + 4 + int(length[1]):
             data += self._more()
-        if not data.startswith(b"HTTP/1.1 2"):
-            raise Declined(f"the answer was {data[9:12].decode()}: {data[split + 4 :][:300].decode(errors='replace')}")
-        return orjson.loads(data[split + 4 :])
+        return int(data[9:12]), data[split + 4 :]
 
     def _more(self) -> bytes:
         if data := self.socket.recv(1 << 16):
@@ -75,14 +91,14 @@ def flood(port: int, messages: Iterable[bytes], clients: int) -> Iterator[Any]:
             connection = stack.enter_context(Connection(port))
             busy[connection.socket.fileno()] = connection
             poller.register(connection.socket, select.EPOLLIN)
-            connection.socket.sendall(first)
+            connection.send(first)
         while busy:
             if not (ready := poller.poll(PATIENCE)):
                 raise Spoiled(f"no answer came for {PATIENCE:.0f} s")
             for descriptor, _ in ready:
                 yield busy[descriptor].answer()
                 if message := next(unsent, None):
-                    busy[descriptor].socket.sendall(message)
+                    busy[descriptor].send(message)
                 else:
                     poller.unregister(descriptor)
                     del busy[descriptor]

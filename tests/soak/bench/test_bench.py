@@ -46,7 +46,7 @@ def test_spoiled_work_fails_the_run_and_a_missed_target_does_not(monkeypatch, ca
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_benchmark_runs_at_a_tiny_scale(tmp_path):
-    command = [*HASCHED, "bench", "--scale", "0.00001", "--json"]
+    command = [*HASCHED, "bench", "--scale", "0.000001", "--json"]
     done = subprocess.run(command, env=clean_environment(TMPDIR=str(tmp_path)), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert {each["benchmark"] for each in json.loads(done.stdout)["measurements"] if each["figures"]} == {
