@@ -18,7 +18,7 @@ from hasched.cli.output import print_json, print_table, warn
 from hasched.core import plugins
 from hasched.core.admission import check_config
 from hasched.model.config import Config
-from hasched.model.configfile import MAX_CONFIG_BYTES, parse_config, with_settings
+from hasched.model.configfile import MAX_CONFIG_BYTES, added_tables, parse_config, with_settings
 from hasched.model.errors import Invalid
 from hasched.model.text import printable
 from hasched.sim.meter import Meter
@@ -109,7 +109,8 @@ class _Change:
     def label(self) -> str:
         return " ".join(([str(self.config)] if self.config else []) + list(self.settings))
 
-    def policy(self) -> Policy:
+    def policy(self, changed: list[Config]) -> Policy:
+        """It adds to `changed` each config that the settings are applied to."""
         if not self.label:
             return unchanged
         replacement = None
@@ -118,6 +119,7 @@ class _Change:
                 replacement = parse_config(file.read(MAX_CONFIG_BYTES + 1), str(self.config))
 
         def policy(config: Config) -> Config:
+            changed.append(replacement or config)
             config = with_settings(replacement or config, self.settings)
             check_config(config)
             return config
@@ -147,6 +149,8 @@ class _Session:
             for cause, number in self._workload.skipped.items():
                 hint = "; --exact-estimates takes their run times instead" * (cause == NO_ESTIMATE)
                 self._warn(f"skipped {count(number, 'record')} with {cause}{hint}")
+            for warning in self._workload.warnings:
+                self._warn(warning)
             unknown = sum(type(each) is Arrival and each.run_time is None for each in self._workload.timeline)
             if unknown and self._source.kind != "scenario":
                 self._warn(
@@ -161,10 +165,17 @@ class _Session:
         if change is None and self._source.kind == "recording":
             assert isinstance(self._source.content, Recording)
             return Replay(self._source.content, self._plugins, tracing=tracing)
-        policy, args = (change or _Change()).policy(), self._args
-        return Simulation(
+        change, args, changed = change or _Change(), self._args, list[Config]()
+        policy = change.policy(changed)
+        run = Simulation(
             self._load_workload(), self._plugins, policy, seed=args.seed, run_time=args.run_time, tracing=tracing
         )
+        self._warn_of_additions(change, changed)
+        return run
+
+    def _warn_of_additions(self, change: _Change, changed: list[Config]) -> None:
+        for warning in added_tables(changed, change.settings):
+            self._warn(warning)
 
     def _words(self, run: Run) -> Words:
         return Words(run.start, self._workload.names if self._workload else {})
@@ -198,12 +209,14 @@ class _Session:
         if self._source.kind != "recording" or not isinstance(self._source.content, Recording):
             kind = f"{self._args.file} is a {self._source.kind}"
             raise Invalid(f"--verify needs a recording, and {kind}; 'hasched record export FILE' fetches one")
-        run, meter = Replay(self._source.content, self._plugins, self._change.policy()), Meter()
+        changed: list[Config] = []
+        run, meter = Replay(self._source.content, self._plugins, self._change.policy(changed)), Meter()
         difference = None
         for step in self._watch(run, "verifying"):
             meter.observe(step)
             if difference := step.difference:
                 break
+        self._warn_of_additions(self._change, changed)
         if difference and (others := run.versions - {__version__}):
             self._warn(
                 f"hasched {', '.join(sorted(others))} made this recording, and {__version__} may decide otherwise"

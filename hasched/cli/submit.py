@@ -130,6 +130,8 @@ def update(argv: list[str]) -> int:
         changes = _UNSET[key] | changes
     with Transport() as transport:
         job = transport.json("PATCH", job_path(job_ref(words[0])), {"changes": wire(changes)})
+    for warning in job.get("warnings", ()):
+        warn(warning)
     if as_json:
         print_json(job)
     return 0

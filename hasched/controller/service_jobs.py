@@ -137,7 +137,8 @@ class Jobs:
 
     async def why(self, job: Job) -> WhyView:
         waits = job.state in WAITING or bool(job.array and job.array.counts.get("pending"))
-        ask = waits and (self._supervisor.status().synced or known_reason(job) is None)
+        synced = self._supervisor.status().synced
+        ask = (synced or known_reason(job) is None) if waits else synced and job.state == "suspended"
         why = (await self._supervisor.why([job.id]))[0] if ask else Why(job.id, None)
         reason = why.reason or known_reason(job)
         return WhyView(

@@ -22,12 +22,12 @@ from hasched.controller.service import (
     done,
     first_result,
 )
-from hasched.core.admission import Admission
+from hasched.core.admission import Admission, kept_task_count
 from hasched.model.api import SubmitQuery, SubmitRequest, Submitted
 from hasched.model.arrays import parse_array
 from hasched.model.commands import Audit, Call, Done, Refusal, RequestKey, Submission, Submit, Update
 from hasched.model.errors import Invalid
-from hasched.model.jobs import Job, JobSpec, Needs
+from hasched.model.jobs import WAITING, Job, JobSpec, Needs
 from hasched.model.units import parse_signal
 from hasched.state import Changes
 from hasched.state.submit import check_reservation
@@ -40,6 +40,7 @@ MAX_ARRAY_BYTES = 256 * 2**20
 _STALE_TRIES = 5
 _JOBS_A_TURN = 200
 _PLAIN = SubmitQuery()
+_WARNED_OF = frozenset({*Needs.__struct_fields__, "queue", "project", "priority"})
 
 _encode = msgspec.json.Encoder().encode
 
@@ -89,6 +90,7 @@ class Submitter:
         if not changes:
             raise Invalid("changes: name at least one field of the job, such as priority or time_limit")
         check_values(changes, "changes")
+        changes = kept_task_count(job.spec, changes) | changes
         if fields := {name: value for name, value in changes.items() if name != "throttle"}:
             try:
                 spec = machine.updated_spec(job, fields, self._replica.state.config, admin=caller.admin)
@@ -100,9 +102,25 @@ class Submitter:
                 self._fit(spec, job.user)
         return await commit(self._replica, caller, Update(job.id, changes), key)
 
+    def warnings_after(self, job: Job, changes: dict[str, object]) -> tuple[str, ...]:
+        """What a submit of the job would be told, where an update bears on that."""
+        if job.state not in WAITING or changes.keys().isdisjoint(_WARNED_OF):
+            return ()
+        try:
+            return tuple(self._warnings(job.spec if "priority" in changes else replace(job.spec, priority=0), job.user))
+        except Invalid as error:
+            return (str(error),)
+
+    def _warnings(self, spec: JobSpec, user: str, *, strict: bool = False) -> list[str]:
+        never_fits = self._fit(spec, user)
+        if never_fits and strict:
+            raise Invalid(never_fits)
+        assert self._admission
+        return [*filter(None, [never_fits]), *self._admission.cautions(spec, user)]
+
     async def _prepare(self, specs: tuple[JobSpec, ...], user: str, strict: bool) -> tuple[Submit, tuple[str, ...]]:
         blobs, jobs, warnings = _Blobs(), [], dict[str, str]()
-        judged = warning = None
+        judged = None
         for position, given in enumerate(specs):
             # A request string that has not been seen before must be parsed, which costs as much as many plain jobs.
             if position and (position % _JOBS_A_TURN == 0 or given.requests != specs[position - 1].requests):
@@ -113,16 +131,15 @@ class Submitter:
                 if spec.array:
                     _check_array_bytes(spec)
                 if not (judged and machine.admitted_alike(spec, judged)):
-                    judged, warning = spec, self._fit(machine.admit(spec, user, self._replica.state.config), user)
-                if warning and strict:
-                    raise Invalid(warning)
+                    judged, admitted = spec, machine.admit(spec, user, self._replica.state.config)
+                    for warning in self._warnings(admitted, user, strict=strict):
+                        if len(warnings) < MAX_WARNINGS:
+                            warnings.setdefault(warning, where + warning)
                 jobs.append(Submission(spec, blobs.environment(given.env), blobs.add(given.script)))
             except Invalid as error:
                 raise Invalid(f"{where}{error}") from None
             except machine.Refused as refusal:
                 raise Refused(refusal.code, f"{where}{refusal.message}") from None
-            if warning and len(warnings) < MAX_WARNINGS:
-                warnings.setdefault(warning, where + warning)
         return Submit(tuple(jobs), blobs.texts), tuple(warnings.values())
 
     async def _rehearse(self, specs: tuple[JobSpec, ...], user: str) -> None:

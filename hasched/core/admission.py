@@ -8,18 +8,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 
+import msgspec
+
 from hasched.core import policies
+from hasched.core.backlog import Group, key_of
 from hasched.core.catalog import Catalog, Problems
 from hasched.core.fleet import BUILT_IN_KINDS, FROM_ROOM, STATIC, Fleet
 from hasched.core.interfaces import PluginFailed
-from hasched.core.obstacles import never_fits
+from hasched.core.limits import Limits
+from hasched.core.obstacles import always_over_limit, never_fits
 from hasched.core.plugins import Plugins, discover
 from hasched.core.request import combine, parse
+from hasched.core.search import Search
 from hasched.core.shapes import task_bounds
 from hasched.core.usage import FairLedger
 from hasched.model.cluster import Worker
 from hasched.model.config import Config, Queue, Resource, Scheduler
 from hasched.model.errors import Invalid
+from hasched.model.events import SlimJob
 from hasched.model.jobs import JobSpec, Needs, needs_of
 
 _MAX_REMEMBERED = 4096
@@ -38,6 +44,7 @@ class Admission:
         """`gauges` are names that workers' sensors report and the config need not declare."""
         self._config, self._workers, self._gauges, self._plugins = config, workers, gauges, plugins
         self._warnings: dict[tuple[Needs, str, str], str | None] = {}
+        self._over_limits: dict[tuple[Needs, str, str, str], str | None] = {}
 
     @cached_property
     def _catalog(self) -> Catalog:
@@ -70,10 +77,52 @@ class Admission:
         reason = never_fits(shape, self._catalog)
         return reason.text if reason else None
 
+    def cautions(self, spec: JobSpec, user: str) -> list[str]:
+        """For a job that has passed `check`: what the present config will do to it that its user may not expect."""
+        cautions = []
+        if spec.priority and self._config.scheduler.picker == "fcfs":
+            cautions.append(
+                'the priority has no effect while scheduler.picker is "fcfs"; an admin can set it to "priority"'
+            )
+        if self._config.limits and not self.check(spec, user):
+            key = needs_of(spec), spec.queue, user, spec.project
+            if key not in self._over_limits:
+                if len(self._over_limits) >= _MAX_REMEMBERED:
+                    self._over_limits.clear()
+                self._over_limits[key] = self._over_limit(*key)
+            if text := self._over_limits[key]:
+                cautions.append(f"it cannot start until a limit is raised: {text}")
+        return cautions
+
+    def _over_limit(self, needs: Needs, queue: str, user: str, project: str) -> str | None:
+        catalog, job = self._catalog, SlimJob(1, user, self._queue(queue), 0.0, needs, project=project)
+        group = Group(key_of(job), job)
+        group.counters = Limits(catalog.fleet).counters(job)
+        if not group.counters:
+            return None
+        group.shape = catalog.shape(needs, job.queue, user)
+        idle = Search(catalog, catalog.fleet.empty, catalog.fleet.everywhere, {}, least=True, ever=True)
+        reason = always_over_limit(group, idle)
+        return reason.text if reason else None
+
     def tasks(self, needs: Needs, queue: str = "") -> tuple[int, int]:
         """The least and the most tasks, with what `hosts`, `tasks_per_host` or a compound request imply."""
         own = self._config.queues.get(self._queue(queue), Queue())
         return task_bounds(needs, combine((own.request, *needs.requests) if own.request else needs.requests))
+
+
+def kept_task_count(old: JobSpec, changes: Mapping[str, object]) -> dict[str, object]:
+    """What to add to an update that replaces the request that alone gave the job its task count."""
+    if old.tasks or "requests" not in changes:
+        return {}
+    changed = {name: value for name, value in changes.items() if name in Needs.__struct_fields__}
+    try:
+        new = msgspec.convert(msgspec.to_builtins(needs_of(old)) | changed, Needs)
+        before, after = (task_bounds(needs, combine(needs.requests))[0] for needs in (needs_of(old), new))
+        given = task_bounds(Needs(), combine(old.requests))[0]
+    except (Invalid, msgspec.ValidationError):
+        return {}  # The update's own checks name the fault.
+    return {"tasks": before} if after == 1 < given else {}
 
 
 def check_config(config: Config, plugins: Plugins | None = None) -> None:

@@ -43,10 +43,10 @@ def amount_of(resource: str, amount: float) -> str:
     return count_of(value, noun) if noun else f"{value:.10g} {resource}"
 
 
-def sift(option: Option, part: Part, search: Search, at_least: int = 1) -> Sieve:
+def sift(option: Option, part: Part, search: Search, at_least: int = 1, among: Mask | None = None) -> Sieve:
     """A host is turned away where it has room for fewer tasks than `at_least`."""
-    alive = eligible = search.catalog.fleet.everywhere
-    left, turned_away, tasks = len(alive), dict[str, int](), np.asarray(part.span.most)
+    alive = eligible = search.catalog.fleet.everywhere if among is None else among
+    left, turned_away, tasks = int(np.count_nonzero(alive)), dict[str, int](), np.asarray(part.span.most)
     budgets = budgets_of(option, search) if search.budgets or option.shared else []
     for label, passed in (*part.filters, *checks(part, search, budgets)):
         if passed.dtype == bool:

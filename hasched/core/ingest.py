@@ -51,8 +51,12 @@ def _same_account(one: SlimJob, other: SlimJob) -> bool:
 
 
 def _same_charge(old: Run, new: Run) -> bool:
-    plain = not (new.suspended or new.stopping) and old.parent == new.parent
+    plain = not (new.suspended or new.stopping or new.leaving) and old.parent == new.parent
     return plain and _same_account(old.job, new.job) and old.job.needs == new.job.needs
+
+
+def _logged_leaving(job: SlimJob) -> str:
+    return "warn" if job.warned else ""
 
 
 def _running(world: World, job: SlimJob, time: float) -> None:
@@ -62,13 +66,15 @@ def _running(world: World, job: SlimJob, time: float) -> None:
     if suspended and not job.suspension:
         job = replace(job, suspension="user")
     run = Run(job.id, job, job.attempt, allocation, time if job.started is None else job.started, False, suspended)
+    run.leaving = _logged_leaving(job)
     if (old := world.runs.get(job.id)) is None:
         world.backlog.remove(job.id)
     else:
         same = old.attempt == job.attempt and old.allocation == job.allocation
         if same:
             run.actual = old.actual
-            run.leaving = "" if job.stopping or (suspended and old.leaving == "suspend") else old.leaving
+            done = job.stopping or (suspended and old.leaving != "requeue")
+            run.leaving = "" if done else old.leaving or run.leaving
             # A tentative resumption stands for as long as the job is one that the scheduler may resume.
             if old.job.suspension and not old.suspended and job.suspension in ("preempted", "resuming"):
                 run.suspended = False
@@ -108,7 +114,7 @@ def _claimed(world: World, event: events.Claimed) -> None:
     returned: dict[int, list[int]] = {}
     for run in list(world.unconfirmed.values()):
         if not run.tentative:
-            world.amend_run(run, leaving="", suspended=bool(run.job.suspension))
+            world.amend_run(run, leaving=_logged_leaving(run.job), suspended=bool(run.job.suspension))
             continue
         world.drop_run(run)
         job = run.instead or run.job

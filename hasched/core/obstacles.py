@@ -171,6 +171,14 @@ def _budget_in_the_way(group: Group, idle: Search) -> Obstacle:
     return Obstacle(_over_limit(group, counter, resource, column).reason, ANYTHING)
 
 
+def always_over_limit(group: Group, idle: Search) -> Reason | None:
+    """For a job that fits the idle cluster, with counters that nothing draws on."""
+    if over := limits.exceeded(group.counters, group.shape.floor):
+        return _over_limit(group, *over).reason
+    within = replace(idle, budgets=limits.budgets(group.counters))
+    return None if fits(group.shape, within) else _budget_in_the_way(group, within).reason
+
+
 def barring_reservation(world: World, group: Group, now: float) -> Reservation | None:
     wanted = np.logical_or.reduce([part.mask for option in group.shape.options for part in option.parts])
     barring = [

@@ -15,18 +15,29 @@ from hasched.core.room import Room
 from hasched.core.search import Search
 from hasched.core.shapes import Shape
 from hasched.core.world import Run, Size, World
+from hasched.model.config import Queue
+from hasched.model.decisions import Preempt
 from hasched.model.jobs import Allocation, Needs, Share
 
 MAX_SINGLES = 32
 """How many victims are tried alone, against a set of smaller ones."""
 MAX_REPRIEVES = 256
 """How many victims on the job's hosts are tried for whether it fits without them."""
+DEFAULT_GRACE = 30.0
 _NO_NEEDS = Needs()
 
 
 class Eviction(NamedTuple):
     victims: list[Run]
     allocation: Allocation
+
+
+def order_for(run: Run, by: int, queue: Queue) -> Preempt:
+    """A job that is only to be paused must survive its warning, so there the signal is by default a harmless one."""
+    grace = DEFAULT_GRACE if queue.preempt_grace is None else queue.preempt_grace
+    if queue.preempt_mode == "suspend" and (queue.preempt_signal or queue.preempt_grace):
+        return Preempt(run.id, run.attempt, by, "warn", queue.preempt_signal or "CONT", grace)
+    return Preempt(run.id, run.attempt, by, queue.preempt_mode, queue.preempt_signal or "TERM", grace)
 
 
 def cpus_of(run: Run) -> tuple[Share, ...]:

@@ -90,6 +90,8 @@ class _Round:
             backlog.wake([ANYTHING])
         if world.capacities_due:
             self._send_capacities()
+        if world.special:
+            self._suspend_warned()
         if not self._over and (backlog.groups or world.special):
             self._lineup.begin_round(pace.stirred)
             self._examine_all()
@@ -337,8 +339,7 @@ class _Round:
         for run in itertools.takewhile(lambda _: not self._over, eviction.victims):
             group.owed = max(group.owed, member + 1)
             hunt.charge(soon, run, -1)
-            world.amend_run(run, leaving=queue.preempt_mode)
-            self._bind(Preempt(run.id, run.attempt, by, queue.preempt_mode, queue.preempt_signal, queue.preempt_grace))
+            self._evict(run, preemption.order_for(run, by, queue))
         soon.charge(eviction.allocation.shares, eviction.allocation.shared, job.needs, 1)
         if group.counters:
             # Until the round ends, so that nothing is preempted for a job that a limit would then hold back.
@@ -346,6 +347,21 @@ class _Round:
             self._counted_ahead.append((group, eviction.allocation))
             world.version += 1
         return True
+
+    def _evict(self, run: Run, order: Preempt) -> None:
+        self._world.amend_run(run, leaving=order.mode)
+        self._bind(order)
+
+    def _suspend_warned(self) -> None:
+        warned = {run.id: run.job.warned for run in self._world.special.values() if run.leaving == "warn"}
+        for job_id in sorted(warned):
+            if self._over or (warning := warned[job_id]) is None:
+                continue
+            if warning.until > self._now:
+                self._due = min(self._due, warning.until)
+            else:
+                run = self._world.runs[job_id]
+                self._evict(run, Preempt(job_id, run.attempt, warning.by, "suspend"))
 
     def _resume(self, level: int) -> None:
         """Suspended jobs come before the pending ones of their priority, and keep CPUs from them while they wait.

@@ -3,11 +3,12 @@
 import numpy as np
 
 from hasched.core import explain, ranking
+from hasched.core.backfill import hosts_of
 from hasched.core.backlog import Group
 from hasched.core.limits import plain
-from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT
+from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Indexes
 from hasched.core.search import Search, budgets_of, slots
-from hasched.core.shapes import Option
+from hasched.core.shapes import Option, Part
 from hasched.core.views import Candidate, Check, Trace
 from hasched.core.world import World
 from hasched.model.jobs import Allocation
@@ -24,12 +25,13 @@ def trace(
     winner = world.fleet.layout.column[allocation.shares[0].host]
     tasks = min(allocation.shares[0].tasks, part.span.most)
     least = min(tasks, *(share.tasks for share in allocation.shares)) if len(option.parts) == 1 else tasks
-    sieve = explain.sift(option, part, search, least)
+    sieve = explain.sift(option, part, search, least, ~hosts_of(world, allocation))
     room_for = slots(part, search, budgets_of(option, search))
     index = np.union1d(np.flatnonzero(room_for >= least), [winner])
-    scores = list(ranking.scores(part, search, index, tasks))
+    takes = np.clip(room_for.take(index), 1, tasks)
+    scores = _scores(part, search, index, takes)
     if len(allocation.shares) > 1 and not part.span.hosts:
-        scores.insert(0, ("fewest hosts", -np.minimum(room_for.take(index), tasks)))
+        scores.insert(0, ("fewest hosts", -takes))
     order = np.lexsort([index, *(found for _, found in reversed(scores)), index != winner])[:MAX_CANDIDATES].tolist()
     candidates = tuple(
         Candidate(
@@ -44,12 +46,22 @@ def trace(
         now,
         _checks(world, group, allocation),
         sieve.turned_away,
-        len(index),
+        sieve.left + len(allocation.shares),
         candidates,
         "required host" if winner in part.anchors else _deciding_key(candidates),
         passed,
         option.number,
     )
+
+
+def _scores(part: Part, search: Search, index: Indexes, takes: Floats) -> list[tuple[str, Floats]]:
+    """Each host is scored for the tasks that it takes. A key cannot choose cards or cores for more."""
+    scores: dict[str, Floats] = {}
+    for tasks in np.unique(takes)[::-1].tolist():
+        alike = takes == tasks
+        for name, found in ranking.scores(part, search, index[alike], int(tasks)):
+            scores.setdefault(name, np.zeros(len(index)))[alike] = found
+    return list(scores.items())
 
 
 def _deciding_key(candidates: tuple[Candidate, ...]) -> str:

@@ -4,6 +4,7 @@ One `Oracle` serves until the next push or round, so a page of jobs costs one an
 """
 
 import bisect
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from hasched.core import backfill, obstacles
 from hasched.core.backlog import Group
 from hasched.core.placement import fits
 from hasched.core.rounds import behind, preempting
+from hasched.core.search import Search
 from hasched.core.world import World
 from hasched.model import arrays
 from hasched.model.decisions import Reason, Why
@@ -21,6 +23,8 @@ from hasched.model.events import SlimJob
 from hasched.model.units import format_duration
 
 Rank = tuple[float, ...]
+MAX_MOMENTS = 64
+"""How many ends of reservations are tried for an estimated start."""
 
 
 class _Places:
@@ -123,8 +127,8 @@ class Oracle:
         obstacle = obstacles.by_rule(world, group, now)
         fitting = obstacle is None and fits(group.shape, search)
         if not fitting and (obstacle := obstacle or obstacles.by_prospect(world, group, search, now)):
-            until = obstacle.reason.details.get("until")
-            return obstacle.reason, until if isinstance(until, float | int) else None
+            reason = obstacle.reason
+            return self._past_reservations(group, reason) if reason.code == "reserved_hosts" else (reason, None)
         if group.said == "preempting":
             return preempting(), None
         if fitting:
@@ -132,6 +136,21 @@ class Oracle:
         holds = backfill.plan(world, group, now) if world.pace.blocked[:1] == (group.lead.id,) else []
         start = holds[0].start(now) if holds else world.pace.announced.get(group.lead.id, (None,))[0]
         return self._lack(group), start and max(start, now)
+
+    def _past_reservations(self, group: Group, reason: Reason) -> tuple[Reason, float | None]:
+        """The first moment at which reservations leave the job enough hosts, if those are idle then."""
+        world, job, calendar = self._world, group.lead, self._world.calendar
+        own = calendar.reservations.get(job.needs.reservation)
+        first, last = (max(own.start, self._now), own.end) if own else (self._now, math.inf)
+        ends = sorted({first, *(each.end for each in calendar.reservations.values() if first < each.end < last)})
+        for moment in ends[:MAX_MOMENTS]:
+            allowed = calendar.allowed(job, moment, world.fleet)
+            if fits(group.shape, Search(world.catalog, world.fleet.empty, allowed, {}, least=True, ever=True)):
+                return reason, moment if moment > self._now else None
+        if own and reason.details["reservation"] == own.name and len(ends) <= MAX_MOMENTS:
+            text = f"its reservation {own.name} cannot hold it: too few of its hosts are open and under no other"
+            return Reason("reserved_hosts", text, {"reservation": own.name}), None
+        return reason, None
 
     def _lack(self, group: Group) -> Reason:
         """Where only a reservation keeps the job from hosts that are free now, that is the reason to give."""

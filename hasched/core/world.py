@@ -47,7 +47,7 @@ class Run(Struct, gc=False, omit_defaults=True):
     tentative: bool = False
     suspended: bool = False
     leaving: str = ""
-    """`requeue` or `suspend`, from a preemption until the log shows it."""
+    """The mode of a preemption, until the log shows it. `warn` lasts until the suspension is decided."""
     instead: SlimJob | None = None
     """A newer record of the waiting job, to go back to if the dispatch is void."""
     actual: dict[str, dict[str, float]] | None = None
@@ -134,7 +134,7 @@ class World:
         self.victims: SortedList[tuple[int, Size, float, int]] = SortedList()
         """Runs of those queues: the lowest queue first, then the smallest, then the newest. Ids are negated."""
         self.unconfirmed: dict[int, Run] = {}
-        """Runs with a decision about them that the log has not shown yet."""
+        """Runs with a decision about them that the log has not shown yet, or that has yet to take effect."""
         self.special: dict[int, Run] = {}
         """Runs that are suspended or on their way out."""
         self.siblings: dict[int, int] = {}

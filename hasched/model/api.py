@@ -213,6 +213,10 @@ class JobDetail(JobView, frozen=True):
     has_script: bool
 
 
+class UpdatedJob(JobDetail, frozen=True):
+    warnings: tuple[str, ...]
+
+
 class JobPage(Answer, frozen=True):
     """The rows scanned for a page are bounded, so it may be short, even empty, and still have a `next`."""
 

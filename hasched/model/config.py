@@ -73,8 +73,9 @@ class Queue(Section, frozen=True):
     preempts: tuple[str, ...] = ()
     """The queues, of lower priority, whose jobs this one may preempt."""
     preempt_mode: Literal["requeue", "suspend"] = "requeue"
-    preempt_signal: SignalName = "TERM"
-    preempt_grace: Seconds = 30.0
+    preempt_signal: SignalName | None = None
+    preempt_grace: Seconds | None = None
+    """With neither, `suspend` gives no warning."""
 
 
 class Groups(Section, frozen=True):

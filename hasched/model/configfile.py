@@ -6,7 +6,7 @@ The file mirrors `Config`, except that a limit's caps are plain keys of its tabl
 
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 import tomli_w
@@ -176,6 +176,18 @@ def with_settings(config: Config, settings: Iterable[str]) -> Config:
         return config_from_document(document)
     except Invalid as error:
         raise Invalid(f"--set {' '.join(given)}: {error}") from None
+
+
+def added_tables(configs: Sequence[Config], settings: Iterable[str]) -> Iterator[str]:
+    """A warning for each setting of one key that brings a table into being, as a mistyped name would."""
+    for setting in settings:
+        path = _key_path(setting.partition("=")[0].strip())
+        if len(path) > 2 and path[0] in ("queues", "limits", "resources", "qos"):
+            known = {name for config in configs for name in getattr(config, path[0])}
+            if path[1] not in known:
+                hint = nearest(path[1], known)
+                added = f"{setting} adds {spell(tuple(path[:2]))}, which the config does not have"
+                yield f"{added}; {hint}" if hint.endswith("?") else added
 
 
 def _set(document: Document, setting: str) -> None:

@@ -45,7 +45,8 @@ class Preempt(_Decision, frozen=True, tag="preempt"):
     job: int
     attempt: int
     by: int
-    mode: Literal["requeue", "suspend"]
+    mode: Literal["requeue", "suspend", "warn"]
+    """`warn` sends the signal, and a `suspend` follows after the grace period. That one uses neither."""
     signal: str = "TERM"
     grace: float = 0.0
 

@@ -6,7 +6,7 @@ workers, reservations, fair-share usage, then jobs.
 
 from hasched.model.cluster import FairUsage, Reservation, Value, Worker
 from hasched.model.config import Config
-from hasched.model.jobs import Allocation, JobState, Needs, Ranges, Record, Suspension
+from hasched.model.jobs import Allocation, JobState, Needs, Ranges, Record, Suspension, Warned
 
 
 class SlimJob(Record, frozen=True):
@@ -35,6 +35,7 @@ class SlimJob(Record, frozen=True):
     elements: Ranges | None = None
     """Set on an array, which is only ever pending or held here: the ids that may be dispatched in its name."""
     throttle: int = 0
+    warned: Warned | None = None
 
 
 class _Event(Record, frozen=True, tag_field="type"):

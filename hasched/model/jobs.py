@@ -230,6 +230,13 @@ Suspension = Literal["", "user", "preempted", "resuming"]
 """`preempted` and `resuming` jobs run again when the scheduler finds their CPUs free."""
 
 
+class Warned(Record, frozen=True):
+    """A running attempt has had its warning, and keeps its CPUs until the scheduler suspends it."""
+
+    by: int
+    until: float
+
+
 class Attempt(Record, frozen=True):
     number: int
     started: float
@@ -245,6 +252,7 @@ class Attempt(Record, frozen=True):
     signals: tuple[Signal, ...] = ()
     """The last few."""
     ended: float | None = None
+    warned: Warned | None = None
 
 
 class Note(Record, frozen=True):

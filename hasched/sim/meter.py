@@ -79,7 +79,7 @@ class Meter:
         if step.decisions is not None:
             self.rounds += 1
             self.decisions += len(step.decisions)
-            self._preemptions += sum(type(decision) is Preempt for decision in step.decisions)
+            self._preemptions += sum(type(each) is Preempt and each.mode != "warn" for each in step.decisions)
         before = self._cpus, self._gpus, self._capacity
         if step.fresh:
             self._forget_all_but(step.events)

@@ -127,9 +127,8 @@ def _choices(job: SlimJob) -> tuple[object, ...]:
 def _unstarted(job: SlimJob) -> SlimJob:
     if job.allocation is None:
         return job
-    return replace(
-        job, state="pending", attempt=job.attempt - 1, allocation=None, started=None, suspension="", stopping=False
-    )
+    waiting = replace(job, state="pending", attempt=job.attempt - 1, allocation=None, started=None)
+    return replace(waiting, suspension="", stopping=False, warned=None)
 
 
 def workload_of(steps: Iterable[Step]) -> Workload:

@@ -11,7 +11,7 @@ from hasched.core.admission import Admission, check_config
 from hasched.model.arrays import parse_array
 from hasched.model.cluster import Facts, Gpu, Reservation, Value, Worker
 from hasched.model.config import Config, Mebibytes, Seconds, Section
-from hasched.model.configfile import config_from_document, with_settings
+from hasched.model.configfile import added_tables, config_from_document, with_settings
 from hasched.model.errors import Invalid, nearest
 from hasched.model.events import ConfigChanged, ReservationChanged, SlimJob, WorkerChanged
 from hasched.model.jobs import Count, Dependency, JobSpec, Needs, needs_of
@@ -125,6 +125,7 @@ class _Scenario:
         check_config(self._config)
         self._workers: dict[str, WorkerChanged] = {}
         self._jobs: dict[str, list[SlimJob]] = {}
+        self._warnings: list[str] = []
 
     def workload(self) -> Workload:
         if not self._entries.workers:
@@ -142,7 +143,8 @@ class _Scenario:
             timeline += self._arrivals(self._entries.jobs[position], ids, ("jobs", position), admission)
         for position, event in sorted(enumerate(self._entries.events), key=lambda pair: pair[1].at):
             timeline += self._happenings(event, ("events", position))
-        return Workload(timeline, {job.id: name for name, jobs in self._jobs.items() if name for job in jobs})
+        names = {job.id: name for name, jobs in self._jobs.items() if name for job in jobs}
+        return Workload(timeline, names, warnings=self._warnings)
 
     def _add_workers(self, entry: WorkerEntry, key: Key) -> None:
         if entry.numa > entry.cpus:
@@ -212,6 +214,7 @@ class _Scenario:
 
     def _happenings(self, entry: EventEntry, key: Key) -> Iterator[Happening]:
         if entry.set:
+            self._warnings += added_tables([self._config], entry.set)
             try:
                 self._config = with_settings(self._config, entry.set)
                 check_config(self._config)

@@ -89,6 +89,9 @@ class Words:
             case decisions.Reserve():
                 start = "an unknown time" if decision.start is None else self.time(decision.start)
                 return f"reserve {listed(list(decision.hosts))} for {self.job(decision.job)} from {start}"
+            case decisions.Preempt(mode="warn"):
+                when = f"to be suspended in {format_duration(decision.grace)}"
+                return f"warn {self.job(decision.job)} with {decision.signal}, {when} for {self.job(decision.by)}"
             case decisions.Preempt():
                 return f"preempt {self.job(decision.job)} by {decision.mode}, for {self.job(decision.by)}"
             case decisions.Resume():

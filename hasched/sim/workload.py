@@ -46,6 +46,7 @@ class Workload:
     names: dict[int, str] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
     """The records of the source that are left out, by cause."""
+    warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.timeline.sort(key=lambda happening: happening.time)

@@ -28,7 +28,7 @@ from hasched.model.events import (
     WorkerChanged,
     WorkerRemoved,
 )
-from hasched.model.jobs import JobState
+from hasched.model.jobs import JobState, Warned
 from hasched.sim.gate import Gate
 from hasched.sim.runs import Policy
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
@@ -245,6 +245,10 @@ class World:
         heapq.heappush(self._calendar, (fate[0], job_id))
 
     def _preempt(self, job: SlimJob, decision: Preempt) -> None:
+        if decision.mode == "warn":
+            self._put(replace(job, warned=Warned(decision.by, self._now + decision.grace)))
+            return
+        job = replace(job, warned=None)
         if decision.mode == "suspend":
             self._fates.pop(job.id, None)
             self._suspended_at[job.id] = self._now
@@ -266,7 +270,8 @@ class World:
         if self._keeps_usage:
             self._charge(job, stopped)
         if fate == "requeue":
-            self._put(replace(job, state="pending", allocation=None, started=None, stopping=False, suspension=""))
+            waiting = replace(job, state="pending", allocation=None, started=None)
+            self._put(replace(waiting, stopping=False, suspension="", warned=None))
             return
         del self._jobs[job.id]
         self._out.append(JobEnded(self._now, job.id, fate))

@@ -5,6 +5,7 @@ the elements without a record; `sweeps.py` brings it to the others one by one.
 """
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -127,7 +128,7 @@ def _suspend(txn: Txn, job: Job, _: Control) -> int:
     if attempt.suspension == "user":
         raise Refused("conflict", "it is suspended")
     since = story_time(job, txn.now) if attempt.suspended_at is None else attempt.suspended_at
-    job = with_attempt(job, suspension="user", suspended_at=since)
+    job = with_attempt(job, suspension="user", suspended_at=since, warned=None)
     save(txn, noted(job, txn.now, _by(txn, "suspended"), state="suspended"))
     return 1
 
@@ -143,13 +144,17 @@ def _resume(txn: Txn, job: Job, _: Control) -> int:
     return 1
 
 
+def signalled(job: Job, name: str, to: Literal["all", "main", "steps"] = "all") -> Job:
+    sent = job.attempts[-1].signals
+    signal = Signal(sent[-1].number + 1 if sent else 1, name, to)
+    return with_attempt(job, signals=(*sent[1 - MAX_SIGNALS :], signal))
+
+
 def _signal(txn: Txn, job: Job, command: Control) -> int:
     if job.array is not None:
         return 0
     _require(job, LIVE)
-    sent = job.attempts[-1].signals
-    signal = Signal(sent[-1].number + 1 if sent else 1, command.signal, command.to)
-    job = with_attempt(job, signals=(*sent[1 - MAX_SIGNALS :], signal))
+    job = signalled(job, command.signal, command.to)
     save(txn, noted(job, txn.now, _by(txn, f"signal {command.signal} sent")))
     return 1
 

@@ -70,7 +70,7 @@ def updated_spec(job: Job, changes: dict[str, object], config: Config, *, admin:
     if changes.get("after"):
         raise Refused("invalid", "dependencies can only be cleared, with an empty list; submit a new job to add some")
     fields = msgspec.to_builtins(job.spec) | {name: value for name, value in changes.items() if name != "throttle"}
-    spec = _checked(fields)
+    spec = _checked(fields | _outdated_defaults(job.spec, changes, config))
     if job.live_attempt is None:
         return _place(spec, job.user, config) if changes.keys() & PLACEMENT_FIELDS else spec
     if spec.time_limit != job.spec.time_limit and not admin:
@@ -79,6 +79,19 @@ def updated_spec(job: Job, changes: dict[str, object], config: Config, *, admin:
         if limit is not None and (spec.time_limit is None or spec.time_limit > limit):
             raise Refused("forbidden", f"job {job.id} has started, so only an admin may lengthen its time limit")
     return spec
+
+
+def _outdated_defaults(old: JobSpec, changes: dict[str, object], config: Config) -> dict[str, None]:
+    """The fields to fill in afresh. One that has the value that its queue would give is taken to have come from it."""
+    if (queue := config.queues.get(old.queue)) is None or "queue" in changes:
+        return {}
+    given = _with_defaults(replace(old, mem_mb=None, cpus=None), old.queue, queue)
+    causes = {"mem_mb": {"requests"}, "cpus": {"gpus", "gpus_per_host"}}
+    return {
+        name: None
+        for name, fields in causes.items()
+        if name not in changes and fields & changes.keys() and getattr(old, name) == getattr(given, name)
+    }
 
 
 def _checked(spec: object) -> JobSpec:

@@ -14,8 +14,10 @@ from hasched.model.cluster import Worker
 from hasched.model.commands import Claim, Decide, Done, Refusal, Result
 from hasched.model.config import Config, host_capacities
 from hasched.model.decisions import Binding, Capacity, Dispatch, Preempt, Resume
-from hasched.model.jobs import Allocation, Attempt, Job, Share, Stop
+from hasched.model.jobs import Allocation, Attempt, Job, Share, Stop, Warned
+from hasched.model.units import format_duration
 from hasched.state import lifecycle, usage
+from hasched.state.actions import signalled
 from hasched.state.charges import MILLIONTHS, Used, millionths
 from hasched.state.lifecycle import noted, story_time, with_attempt
 from hasched.state.store import State
@@ -180,11 +182,15 @@ def _preempt(txn: Txn, decision: Preempt) -> None:
     if decision.mode == "requeue":
         job = with_attempt(job, stop=Stop("preempt", reason, decision.grace, decision.signal))
         lifecycle.save(txn, noted(job, txn.now, reason))
-    elif job.state == "running":
-        job = with_attempt(job, suspension="preempted", suspended_at=story_time(job, txn.now))
-        lifecycle.save(txn, noted(job, txn.now, f"suspended: {reason}", state="suspended"))
-    else:
+    elif job.state != "running":
         raise _stale(job.id, "it is suspended already")
+    elif decision.mode == "warn":
+        job = with_attempt(signalled(job, decision.signal), warned=Warned(decision.by, txn.now + decision.grace))
+        text = f"{reason}: signal {decision.signal} sent, to be suspended in {format_duration(decision.grace)}"
+        lifecycle.save(txn, noted(job, txn.now, text))
+    else:
+        job = with_attempt(job, suspension="preempted", suspended_at=story_time(job, txn.now), warned=None)
+        lifecycle.save(txn, noted(job, txn.now, f"suspended: {reason}", state="suspended"))
 
 
 def _resume(txn: Txn, decision: Resume) -> None:

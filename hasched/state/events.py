@@ -54,6 +54,7 @@ def slim(job: Job, jobs: dict[int, Job]) -> SlimJob:
             started=attempt.started + attempt.suspended_for,
             stopping=attempt.stop is not None,
             suspension=attempt.suspension,
+            warned=None if attempt.stop else attempt.warned,
         )
     return lean
 

@@ -64,6 +64,7 @@ open = {open}
 priority = 9
 preempts = ["low", "normal"]
 preempt_mode = "{mode}"
+preempt_grace = {grace}
 [resources.lic]
 scope = "shared"
 total = 3
@@ -112,6 +113,7 @@ class Chaos:
             gpu_policy=choice(["numa,spread", "binpack", "topology-aware", "fragmentation", "mutex"]),
             open=choice(["true"] * 5 + ["false"]),
             mode=choice(["requeue", "suspend"]),
+            grace=choice([0, 20]),
         )
         limits = [each.format(n=self.rng.randint(4, 12)) for each in LIMITS if self.rng.random() < 0.35]
         self.commit(commands.ApplyConfig(config_of(text + "\n".join(limits))))
@@ -214,7 +216,7 @@ class Chaos:
 
     def round(self):
         outcome = self.core.run_round(self.now)
-        assert not outcome.problems
+        assert not outcome.problems, outcome.problems
         self.due = outcome.next_due
         self.decisions.append(outcome.decisions)
         if binding := tuple(each for each in outcome.decisions if isinstance(each, Binding)):

@@ -8,7 +8,7 @@ from hasched.model.cluster import Facts, Gpu, Worker
 from hasched.model.configfile import parse_config
 from hasched.model.decisions import Capacity, Dispatch, Preempt, Resume
 from hasched.model.events import ConfigChanged, JobChanged, JobEnded, SlimJob, WorkerChanged
-from hasched.model.jobs import Needs
+from hasched.model.jobs import Needs, Warned
 
 QUEUE = "[queues.normal]\ndefault = true"
 
@@ -91,8 +91,10 @@ class Rig:
                 self.put(job, state="running", attempt=attempt, allocation=allocation, started=self.now)
             case Preempt(mode="requeue"):
                 self.put(decision.job, stopping=True)
+            case Preempt(mode="warn"):
+                self.put(decision.job, warned=Warned(decision.by, self.now + decision.grace))
             case Preempt():
-                self.put(decision.job, state="suspended", suspension="preempted")
+                self.put(decision.job, state="suspended", suspension="preempted", warned=None)
             case Resume():
                 self.put(decision.job, state="running", suspension="")
             case Capacity():

@@ -123,3 +123,22 @@ def test_a_long_list_of_hosts_is_taken_but_not_of_patterns():
     assert check(exclude_hosts=tuple(f"n{number}" for number in range(10_000))) is None
     with pytest.raises(Invalid, match="at most 32 host patterns"):
         check(exclude_hosts=tuple(f"n{number}*" for number in range(33)))
+
+
+@pytest.mark.parametrize(
+    ("config", "fields", "words"),
+    [
+        ("", {"priority": 5}, "no effect"),
+        ('scheduler.picker = "priority"', {"priority": 5}, None),
+        ('limits.few = {per = ["user"], cpus = 3}', {"tasks": 4}, "limit few for user ann allows 3 CPUs"),
+        ('limits.few = {per = ["user"], cpus = 3}', {"tasks": 3, "max_tasks": 8}, None),
+        ('limits.few = {users = ["bob"], cpus = 3}', {"tasks": 4}, None),
+        ('limits.half = {per = ["host"], cpus = "50%"}', {"cpus": 3}, "limit half allows 2 CPUs on a host"),
+        ('limits.half = {per = ["host"], cpus = "50%"}', {"tasks": 4}, None),
+        ("limits.few = {cpus = 3}", {"cpus": 5}, None),
+    ],
+)
+def test_what_a_job_is_told_that_the_config_will_do_to_it(config, fields, words):
+    admission = Admission(config_of(config), [Worker(name, Facts(4, 4096)) for name in ("w1", "w2")])
+    told = admission.cautions(JobSpec(command=("true",), **fields), "ann")
+    assert [words in each for each in told] == [True] * bool(words)

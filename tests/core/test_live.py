@@ -132,6 +132,17 @@ def test_what_is_refused_and_what_only_draws_a_warning(lab):
     assert layout(lab.wait_for(job_id, "running")) == [("w1", 3), ("w2", 3)]
 
 
+def test_submit_and_update_warn_of_what_will_not_work_as_asked(lab):
+    lab.configure("[limits.few]\ncpus = 3")
+    submitted = lab.run("submit", "--hold", "--priority", "5", "-R", "1*{} + 3*{}", *SLEEP)
+    assert "no effect" in submitted.stderr and "limit few" in submitted.stderr
+    job_id = int(submitted.stdout)
+    assert "no effect" in lab.run("update", job_id, "--priority", "6").stderr
+    assert "-c 99" in lab.run("update", job_id, "-c", "99").stderr
+    assert lab.run("update", job_id, "--name", "other").stderr == ""
+    assert lab.json("update", job_id, "-R", "ssd", "-t", "1h")["tasks"] == 4
+
+
 def test_counted_shared_and_gauge_resources(lab):
     lab.configure('[resources.matlab]\nscope = "shared"\ntotal = 2')
     first = lab.start("-n", "2", "-R", "rusage[matlab=1/task:scratch=6:mem=7GB]")
@@ -274,14 +285,16 @@ def test_preemption(lab, mode, tmp_path):
         preempts = ["normal"]
         preempt_mode = "{mode}"
         preempt_signal = "USR1"
+        preempt_grace = 2
     """)
-    script = f"trap 'touch {tmp_path}/warned; exit 1' USR1; touch {tmp_path}/ready; sleep 600 & wait"
+    script = f"trap ': > {tmp_path}/warned' USR1; : > {tmp_path}/ready; while :; do sleep 600 & wait; done"
     victim = lab.start("-n", "12", command=("--", "sh", "-c", script))["id"]
     wait_until((tmp_path / "ready").exists)
     urgent = lab.start("-q", "urgent")
     assert lab.job(victim)["state"] == ("pending" if mode == "requeue" else "suspended")
-    assert (tmp_path / "warned").exists() == (mode == "requeue")
+    assert lab.json("why", victim)["reason"]
     lab.end(urgent)
+    wait_until((tmp_path / "warned").exists)
     assert lab.wait_for(victim, "running")["attempt"] == (2 if mode == "requeue" else 1)
 
 

@@ -187,7 +187,27 @@ def test_a_reservation_is_for_its_users_jobs_that_name_it():
     assert rig.hosts(1) == ["w2"]
 
 
-def preempting(mode="requeue", extra="", **cluster):
+def test_the_estimated_start_passes_over_gaps_between_reservations_that_are_too_short():
+    rig = Rig(hosts=1)
+    reserve(rig, ("w1",))
+    rig.push(ReservationChanged(0, Reservation("more", 3100, 4000, ("w1",))))
+    rig.pend(time_limit=1500)
+    assert rig.core.why(1, rig.now).estimated_start == 4000
+    while not rig.round():
+        rig.now = rig.last.next_due
+    assert rig.now == 4000
+
+
+@pytest.mark.parametrize(("tasks", "closed_until", "start"), [(4, 2500, 2500), (4, 3000, None), (5, 2001, None)])
+def test_a_job_is_promised_no_start_that_its_own_reservation_cannot_give(tasks, closed_until, start):
+    rig = Rig(hosts=2)
+    reserve(rig, ("w2",), users=("ann",))
+    rig.push(ReservationChanged(0, Reservation("other", 2000, closed_until, ("w2",))))
+    assert ("cannot hold it" in rig.pend(reservation="fix", tasks=tasks).text) == (start is None)
+    assert rig.core.why(1, rig.now).estimated_start == start
+
+
+def preempting(mode="requeue", extra="", warning='preempt_signal = "USR1"\npreempt_grace = 7', **cluster):
     queues = f"""
         [queues.normal]
         [queues.mid]
@@ -196,8 +216,7 @@ def preempting(mode="requeue", extra="", **cluster):
         priority = 2
         preempts = ["normal", "mid"]
         preempt_mode = "{mode}"
-        preempt_signal = "USR1"
-        preempt_grace = 7
+        {warning}
     """
     return Rig(extra + queues, **({"hosts": 1} | cluster))
 
@@ -279,7 +298,7 @@ def test_nothing_is_preempted_in_vain():
 
 @pytest.mark.parametrize("mode", ["none", "easy", "sjbf"])
 def test_a_suspended_job_keeps_its_memory_and_comes_back_before_new_ones(mode):
-    rig = preempting("suspend", scheduler(backfill=mode), mem_mb=1000)
+    rig = preempting("suspend", scheduler(backfill=mode), warning="", mem_mb=1000)
     rig.start(cpus=4, mem_mb=600)
     rig.pend(queue="high", mem_mb=600)
     assert rig.of(Preempt) == []
@@ -291,6 +310,25 @@ def test_a_suspended_job_keeps_its_memory_and_comes_back_before_new_ones(mode):
     rig.end(3)
     assert rig.round() == []
     assert rig.of(Resume) == [Resume(1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("warning", "signal", "grace"), [("preempt_grace = 7", "CONT", 7), ('preempt_signal = "USR1"', "USR1", 30)]
+)
+def test_a_victim_of_suspension_is_warned_and_keeps_its_cpus_for_the_grace_period(warning, signal, grace):
+    rig = preempting("suspend", warning=warning)
+    rig.start(cpus=2)
+    rig.start(cpus=2)
+    assert rig.pend(cpus=2, queue="high").code == "preempting"
+    assert rig.of(Preempt) == [Preempt(2, 1, 3, "warn", signal, grace)]
+    rig.push(Claimed(0, 2, "c2"))
+    assert rig.round() == rig.of(Preempt) == []
+    assert rig.last.next_due == rig.now + grace
+    rig.now += grace
+    assert rig.decide() == (Preempt(2, 1, 3, "suspend"),)
+    rig.push(Claimed(0, 3, "c3"))
+    assert (rig.round(), rig.of(Preempt)) == ([], [Preempt(2, 1, 3, "suspend")])
+    assert rig.round() == [3]
 
 
 def test_a_job_suspended_by_its_user_resumes_only_when_asked_and_its_host_answers():

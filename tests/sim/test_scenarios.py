@@ -55,6 +55,14 @@ def story(sim, text):
             "0 start 1, 10 preempt 1, 10 start 2, 15 done 2, 15 resume 1, 105 done 1",
         ),
         (
+            scenario(
+                "cpus = 2, run = 100",
+                "at = 10, run = 5, queue = 'urgent'",
+                config=URGENT + "preempt_mode = 'suspend'\npreempt_grace = 20",
+            ),
+            "0 start 1, 30 preempt 1, 30 start 2, 35 done 2, 35 resume 1, 105 done 1",
+        ),
+        (
             scenario("run = 10", events=["at = 5, lose = 'w'", "at = 20, resume = 'w'"]),
             "0 start 1, 20 start 1, 30 done 1",
         ),
@@ -150,3 +158,13 @@ def test_a_chosen_speed_sleeps_for_the_virtual_time(sim, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: sum(slept))
     assert "[02:00:00] dispatch job 3 (model)" in sim.run(STUCK, "--speed", 60).out
     assert sum(slept) == pytest.approx(150)
+
+
+def test_a_setting_that_adds_a_queue_or_limit_draws_a_warning(sim):
+    (warning,) = sim.json(STUCK, "--set", "limits.usr_cpus.cpus=75%")["warnings"]
+    assert "adds limits.usr_cpus" in warning and "did you mean 'user_cpus'?" in warning
+    assert "adds queues.norml" in sim.run(STUCK, "--compare", "queues.norml.priority=1").err
+    mistyped = scenario("", events=["at = 5, set = 'queues.norml.open=false'"])
+    assert "adds queues.norml" in sim.run(sim.file(mistyped)).err
+    for meant in ("limits.user_cpus.cpus=9", "limits.other={cpus=9}", "users.ann.shares=2"):
+        assert sim.json(STUCK, "--set", meant)["warnings"] == []

@@ -288,6 +288,15 @@ class TestPreemption:
         m.exit(1, 143, outcome="stopped")
         assert m[1].state == "cancelled"
 
+    @pytest.mark.parametrize("action", ["suspend", "cancel"])
+    def test_a_warning_of_suspension_frees_nothing_and_gives_way_to_a_person(self, m, action):
+        m.ok(m.batch(m.dispatch(m.submit()), Preempt(1, 1, 9, "warn", "USR1", 30)))
+        assert [signal.name for signal in m[1].live_attempt.signals] == ["USR1"]
+        assert (m[1].state, m.state.used["w1"].cpus) == ("running", 1)
+        assert events_of(m.state, m.changes)[0].job.warned.until == m.state.time + 30
+        m.control(action, 1)
+        assert events_of(m.state, m.changes)[0].job.warned is None
+
     def test_suspension_frees_only_cpus_and_is_not_charged_for_them(self, m):
         m.start(m.submit(), on("w1", cpus=4, mem_mb=100, gpus=(WHOLE,)))
         m.ok(m.batch(Preempt(1, 1, 2, "suspend")), elapsed=10)

@@ -42,6 +42,24 @@ def test_admission_fills_in_the_defaults(asked, stored):
 
 
 @pytest.mark.parametrize(
+    ("asked", "changes", "stored"),
+    [
+        ({}, {"requests": ["rusage[mem=200]"]}, {"mem_mb": None}),
+        ({}, {"requests": ["ssd"]}, {"mem_mb": 500}),
+        ({"mem_mb": 600}, {"requests": ["rusage[mem=200]"]}, {"mem_mb": 600}),
+        ({}, {"requests": ["rusage[mem=200]"], "mem_mb": 500}, {"mem_mb": 500}),
+        ({"gpus": 1}, {"gpus": 2}, {"cpus": 6}),
+        ({"gpus": 1, "cpus": 1}, {"gpus": 2}, {"cpus": 1}),
+        ({"gpus": 1}, {"gpus": 2, "cpus": 3}, {"cpus": 3}),
+    ],
+)
+def test_a_default_gives_way_to_an_update(asked, changes, stored):
+    m = Machine(**CONFIG)
+    m.ok(c.Update(m.submit(**asked), changes))
+    assert {name: getattr(m[1].spec, name) for name in stored} == stored
+
+
+@pytest.mark.parametrize(
     ("asked", "refusal"),
     [
         ({"queue": "shrot"}, "invalid: job 2 of 2: there is no queue 'shrot'; did you mean 'short'?"),

@@ -3,6 +3,8 @@
 import asyncio
 from functools import partial
 
+from msgspec.structs import asdict
+
 from hasched.controller import service_jobs, service_views
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.model import api
@@ -38,10 +40,11 @@ async def show(ctx: Context) -> api.JobDetail:
     return service_views.detail(job, ctx.caller, ctx.parts.replica.wall(), reasons.get(job.id))
 
 
-async def update(ctx: Context) -> api.JobDetail:
+async def update(ctx: Context) -> api.UpdatedJob:
     result = await ctx.services.submitter.update(ctx.caller, await ctx.job(own=True), ctx.body.changes, ctx.key)
     await ctx.services.jobs.finish(result)
-    return await show(ctx)
+    warnings = ctx.services.submitter.warnings_after(await ctx.job(), ctx.body.changes)
+    return api.UpdatedJob(**asdict(await show(ctx)), warnings=warnings)
 
 
 async def why(ctx: Context) -> api.WhyView:
@@ -108,7 +111,7 @@ ROUTES = [
         slow=True,
     ),
     Route("GET", "/v1/jobs/{id}", "viewer", show, "Show a job and its story", answer=api.JobDetail),
-    Route("PATCH", "/v1/jobs/{id}", "user", update, "Change a job", api.UpdateRequest, answer=api.JobDetail),
+    Route("PATCH", "/v1/jobs/{id}", "user", update, "Change a job", api.UpdateRequest, answer=api.UpdatedJob),
     Route("GET", "/v1/jobs/{id}/why", "viewer", why, "Say why a job waits", answer=api.WhyView),
     Route("GET", "/v1/jobs/{id}/script", "user", script, "Show a job's script and environment", answer=api.ScriptView),
 ]
