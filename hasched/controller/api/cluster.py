@@ -1,6 +1,7 @@
 """The routes of the cluster: its status, workers, queues, reservations and config."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 from hasched.controller import service_cluster, service_config
 from hasched.controller.api.route import Context, Route
@@ -10,6 +11,9 @@ from hasched.model import api
 from hasched.model.commands import Audit, DeleteReservation, RemoveWorker
 from hasched.model.errors import nearest
 from hasched.state import digest as state_digest
+
+_HASHER = ThreadPoolExecutor(1, "digest")
+"""Hashing takes seconds and cannot be stopped. Several at once would starve the loop, and take the disk's threads."""
 
 
 async def status(ctx: Context) -> api.Status:
@@ -91,7 +95,8 @@ async def transfer(ctx: Context) -> api.Transferred:
 async def digest(ctx: Context) -> api.Digest:
     replica = ctx.parts.replica
     applied, rows = replica.applied, replica.state.capture()
-    return api.Digest(name=replica.name, applied=applied, digest=await asyncio.to_thread(state_digest, rows))
+    hashed = await asyncio.get_running_loop().run_in_executor(_HASHER, state_digest, rows)
+    return api.Digest(name=replica.name, applied=applied, digest=hashed)
 
 
 async def show_config(ctx: Context) -> api.ConfigView:

@@ -88,15 +88,22 @@ class Trial:
             query["cursor"] = page["next"]
 
     async def _watch(self) -> None:
-        evidence, next_digests = self.evidence, self.rig.now() + DIGEST_SECONDS
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._watch_leaders())
+            while True:
+                # Wiping a disk can cure a replica that went astray, so the end is too late for the only look.
+                await asyncio.sleep(DIGEST_SECONDS)
+                began = self.rig.now()
+                await self._take_digests(DIGEST_SECONDS)
+                # A large state takes long to hash, and the harness must not become the load.
+                await asyncio.sleep(4 * (self.rig.now() - began))
+
+    async def _watch_leaders(self) -> None:
+        evidence = self.evidence
         while True:
             leader, term = await self.rig.leadership()
             if not evidence.leaders or (evidence.leaders[-1].leader, evidence.leaders[-1].term) != (leader, term):
                 evidence.leaders.append(Leadership(self.rig.now(), leader, term))
-            if self.rig.now() > next_digests:
-                # Wiping a disk can cure a replica that went astray, so the end is too late for the only look.
-                await self._take_digests(WATCH_SECONDS)
-                next_digests = self.rig.now() + DIGEST_SECONDS
             await asyncio.sleep(WATCH_SECONDS)
 
     async def compare_replicas(self) -> None:
