@@ -5,7 +5,9 @@ went to stops being the leader: that member may be frozen, and would hold it for
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping
+from types import SimpleNamespace
 
 import aiohttp
 from aiohttp import web
@@ -18,11 +20,37 @@ NOT_LEADER_HEADER = "X-Hasched-Not-Leader"
 """On a 503 of the link port: the request had no effect, and may go to another member."""
 
 CONNECT_SECONDS = 2.0
+MAX_DIALS = 2
+"""To one member at a time. Each costs it a TLS handshake, and a burst of those would hold up its heartbeats."""
 # A leader that hands over still finishes the writes that it has taken.
 GRACE_SECONDS = 0.25
 _SMALL = 64 * 1024
 _REQUEST_HEADERS = ("Authorization", "Idempotency-Key", "Content-Type", "Last-Event-ID", "Range")
 _HOP_HEADERS = frozenset({"connection", "keep-alive", "transfer-encoding", "date", "server", "upgrade"})
+
+
+def paced_dials() -> aiohttp.TraceConfig:
+    """Makes new connections take turns. A request's `trace_request_ctx` names the member that it goes to."""
+    turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_DIALS))
+
+    async def begin(_: object, context: SimpleNamespace, __: object) -> None:
+        turn = turns[context.trace_request_ctx["member"]]
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await turn.acquire()
+        except TimeoutError:
+            raise aiohttp.ConnectionTimeoutError("earlier dials are still unanswered") from None
+        context.turn = turn
+
+    async def end(_: object, context: SimpleNamespace, __: object) -> None:
+        if turn := vars(context).pop("turn", None):
+            turn.release()
+
+    trace = aiohttp.TraceConfig()
+    trace.on_connection_create_start.append(begin)
+    trace.on_connection_create_end.append(end)
+    trace.on_request_exception.append(end)
+    return trace
 
 
 class Forwarder:
@@ -57,7 +85,12 @@ class Forwarder:
         url = URL(f"{scheme}://{self._parts.members.addresses(leader).link}{request.rel_url}", encoded=True)
         headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
         async with self._open().request(
-            request.method, url, data=body or None, headers=headers, allow_redirects=False
+            request.method,
+            url,
+            data=body or None,
+            headers=headers,
+            allow_redirects=False,
+            trace_request_ctx={"member": leader},
         ) as answer:
             if NOT_LEADER_HEADER in answer.headers:
                 raise Unavailable(f"{leader} is no longer the leader")
@@ -79,6 +112,7 @@ class Forwarder:
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,
+                trace_configs=[paced_dials()],
             )
         return self._session
 
