@@ -58,7 +58,8 @@ def run_suite(suite: str, options: argparse.Namespace, body: Body) -> int:
         progress(f"interrupted; every process has been ended, and the logs are in {work}")
         return 130
     except Broken as error:
-        cases.append(Case(name="start", seconds=0, violations=[Violation(error.promise, error.rule, str(error))]))
+        violation = Violation(error.promise, error.rule, str(error))
+        cases.append(Case(name="start", seconds=0, violations=[violation], repeat=repeat_command(suite, options)))
     report = Report(suite=suite, seed=options.seed, seconds=round(time.monotonic() - began, 1), cases=cases)
     if report.passed and not options.keep:
         shutil.rmtree(work, ignore_errors=True)
