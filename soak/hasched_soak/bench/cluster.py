@@ -153,7 +153,7 @@ class Meter:
 
     def __init__(self, cluster: Cluster) -> None:
         self._keeper = cluster.keeper_pid()
-        self._pids = {
+        self._pids: dict[str, list[int | None]] = {
             "leader": [cluster.pid(cluster.leader)],
             "followers": [cluster.pid(name) for name in cluster.followers],
             "schedulers": [cluster.scheduler_pid(name) for name in CONTROLLERS],
@@ -173,7 +173,7 @@ class Meter:
         return {role: 1000 * (now[role] - self._before[role]) / operations for role in ROLES}
 
     def _read(self) -> dict[str, float]:
-        spent: dict[str, float] = {role: sum(map(cpu_seconds, pids)) for role, pids in self._pids.items()}
+        spent = {role: sum(map(cpu_seconds, pids)) for role, pids in self._pids.items()}
         reaped = psutil.Process(self._keeper).cpu_times() if self._keeper else None
         return spent | {"jobs": reaped.children_user + reaped.children_system if reaped else 0.0}
 
