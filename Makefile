@@ -28,10 +28,15 @@ $(BIN)/python:
 	@touch $@ .venv/.installed
 
 # Most tests wait on other processes, so there are more runners than a small machine has cores.
-test: .venv/.extra-dev
-	$(PYTEST) -q -n 3 --dist loadfile
+PARALLEL := -n 3 --dist loadfile
 
-test-slow test-soak test-compose: test-%: .venv/.extra-dev
+test: .venv/.extra-dev
+	$(PYTEST) -q $(PARALLEL)
+
+test-slow: .venv/.extra-dev
+	$(PYTEST) -q $(PARALLEL) -m slow
+
+test-soak test-compose: test-%: .venv/.extra-dev
 	$(PYTEST) -q -m $*
 
 test-clients test-browser test-mpi: test-%: .venv/.extra-dev .venv/.extra-%
