@@ -110,8 +110,11 @@ class SocketLink:
             self._writer.write(frame(order))
 
     async def receive(self) -> News:
-        if (self._writer or not self._news.empty()) and (news := await self._news.get()):
-            return news
+        queue = self._news
+        if self._writer or not queue.empty():
+            if news := await queue.get():
+                return news
+            queue.put_nowait(None)  # The end stays there for any other reader.
         raise KeeperGone(f"the keeper has ended; see {self._folder / LOG_FILE}")
 
     async def call(self, request: Request) -> Reply:

@@ -1,5 +1,6 @@
 """Dead keepers, deleted folders, damaged journals and sick hosts."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -272,3 +273,11 @@ async def test_a_journal_that_cannot_be_written_starts_nothing_and_loses_no_exit
         await until(lambda: Shortage("") in keeper.news)
         assert not any(isinstance(news, Sick) for news in keeper.news)
         assert (await keeper.exit(keeper.start("true"))).exit_code == 0
+
+
+async def test_everyone_who_waits_for_news_hears_that_the_keeper_is_gone(tmp_path):
+    async with Bench(tmp_path) as keeper:
+        waiting = asyncio.gather(keeper.link.receive(), keeper.link.receive(), return_exceptions=True)
+        await asyncio.sleep(0)
+        await keeper.kill_keeper()
+        assert [type(outcome) for outcome in await asyncio.wait_for(waiting, 60)] == [KeeperGone, KeeperGone]
