@@ -76,8 +76,7 @@ class Leadership:
     def tick(self, now: float) -> list[str]:
         """Send what is due. Returns the followers for which a snapshot transfer must begin."""
         context = self._context
-        if context.journal.commit < context.journal.last_index:
-            context.library.advance_commit()
+        self._commit()
         if now >= self.deadline:
             self.deadline = now + context.timing.heartbeat
             for progress in self.progress.values():
@@ -85,10 +84,18 @@ class Leadership:
             self._beat()
         elif self._round_wanted and self.confirmed_round == self._round:
             self._beat()
-        # An append could not leave before the next write anyway, and by then the batch may have grown.
+        # What is proposed during a write leaves with the next write, by when the batch may have grown.
         if context.outbox.writing_since is not None:
             return []
         return [peer for peer in context.peers if peer in context.connected and self._replicate(peer, now)]
+
+    def _commit(self) -> None:
+        """The library counts the leader as holding all of its log, and followers may be ahead of its disk."""
+        context, journal = self._context, self._context.journal
+        held = sum(context.library.match_index(peer) > journal.commit for peer in context.peers)
+        # Below `first_index` are entries of earlier terms, which copies alone do not commit.
+        if held + 1 >= context.majority and journal.saved_index >= max(self.first_index, journal.commit + 1):
+            context.library.advance_commit(journal.saved_index)
 
     def _beat(self) -> None:
         context = self._context

@@ -228,8 +228,10 @@ class Library:
         """Raise the peer's match index. The library also moves its next index there, even backwards."""
         self._hear(peer, "next_node_idx", next_node_idx=index + 1, reset=False, success=True)
 
-    def advance_commit(self) -> None:
+    def advance_commit(self, highest: int) -> None:
+        """`highest` must be an entry of this term, and above the commit index."""
         self._engine.doTick(0)
+        self._engine._SyncObj__raftCommitIndex = self._journal.commit = min(self._journal.commit, highest)
 
     def next_index(self, peer: str) -> int:
         return self._next[self._nodes[peer]]

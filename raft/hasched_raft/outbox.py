@@ -5,19 +5,20 @@ only when a power cut can no longer break it. So each message waits for the writ
 when it was posted. One write is under way at a time, and what changes meanwhile goes into the next.
 
 Heartbeats and snapshot pieces promise nothing but the term. They pass as soon as that is on disk, so a slow sync
-neither costs an election nor delays reads.
+neither costs an election nor delays reads. So does an append: no other entry will ever have its index and term, even
+if the leader loses its own copy. The leader thus syncs while its followers do, and commits only what it has synced.
 """
 
 from collections import deque
 
 from hasched_raft.journal import Journal, Write
-from hasched_raft.messages import Beat, BeatAck, Chunk, ChunkAck, Message
+from hasched_raft.messages import Append, Beat, BeatAck, Chunk, ChunkAck, Message
 
 Addressed = tuple[str, Message]
 
 # Reached only while a disk hangs. The oldest go, as the network might have lost them.
 MAX_WAITING = 4096
-_TERM_ONLY = (Beat, BeatAck, Chunk, ChunkAck)
+_TERM_ONLY = (Append, Beat, BeatAck, Chunk, ChunkAck)
 
 
 class Outbox:

@@ -12,7 +12,7 @@ from hasched_raft.leading import Leadership
 from hasched_raft.messages import Ack, Beat, Chunk, ChunkAck, Vote
 from hasched_raft.outbox import Outbox
 from hasched_raft.snapshots import Receiver, Sender
-from tests.raft.cluster import require
+from tests.raft.cluster import require, simulated
 from tests.raft.hazard import always, hazard
 
 NO_TAIL = Limits(tail_entries=0, chunk_bytes=100)
@@ -39,9 +39,43 @@ async def test_a_vote_is_synced_before_it_is_given(cluster):
     await cluster.elect("b")
 
 
-@hazard((Outbox, "applicable", property(lambda self: self._journal.commit)), shows="on a minority", names="a")
+def count_the_unsynced(self):
+    self._context.library.advance_commit(self._context.journal.last_index)
+
+
+@hazard(
+    (Leadership, "_commit", count_the_unsynced),
+    (Outbox, "applicable", property(lambda self: self._journal.commit)),
+    shows="on a minority",
+    names="a",
+)
 async def test_a_single_member_syncs_before_it_answers(cluster):
     await cluster.commit(await cluster.leader())
+
+
+@hazard((Leadership, "_commit", count_the_unsynced), shows="replicas diverged")
+async def test_a_leader_does_not_count_its_own_copy_before_that_is_synced(cluster):
+    await cluster.elect("a")
+    cluster.isolate("c")
+    delays = iter([60.0])
+    asyncio.get_running_loop().work_delay = lambda: next(delays, 0.001)
+    last = cluster.disks["a"].log.state.last_index
+    cluster.propose("a")
+    await asyncio.sleep(0.5)
+    assert [cluster.disks[name].log.state.last_index for name in "abc"] == [last, last + 1, last]
+    cluster.crash("a", "b")
+    cluster.heal()
+    await cluster.start("a")
+    await cluster.settle()
+
+
+@simulated()
+async def test_the_leader_syncs_while_its_followers_do(cluster):
+    await cluster.elect("a")
+    asyncio.get_running_loop().work_delay = always(0.1)
+    began = cluster.now
+    await cluster.commit("a")
+    assert 0.1 < cluster.now - began < 0.11
 
 
 def ignore_write_errors(self, write):

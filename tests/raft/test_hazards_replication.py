@@ -120,7 +120,8 @@ def propose_with_membership_on(self, data, propose=library.Library.propose):
 
 @hazard(
     (library.Library, "propose", propose_with_membership_on),
-    # The adapter's own loop would trip over a removed peer, before the library can show its fault.
+    # The adapter's own loops would trip over a removed peer, before the library can show its fault.
+    (Leadership, "_commit", lambda self: self._context.library.advance_commit(self._context.journal.saved_index)),
     (
         Leadership,
         "_replicate",

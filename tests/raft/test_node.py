@@ -189,11 +189,9 @@ async def test_an_idle_cluster_writes_nothing_and_only_beats(cluster):
 @simulated()
 async def test_a_leader_whose_disk_hangs_gives_way(cluster):
     await cluster.elect("a")
-    loop = asyncio.get_running_loop()
-    loop.work_delay = lambda: 60
+    delays = iter([60])
+    asyncio.get_running_loop().work_delay = lambda: next(delays, 0.001)
     cluster.propose("a")
-    await asyncio.sleep(0.001)
-    loop.work_delay = lambda: 0.001
     await cluster.commit(await cluster.leader("bc"))
 
 
