@@ -5,7 +5,7 @@ A request and its answer are one message each, on a connection of their own.
 
 import asyncio
 import re
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -43,6 +43,16 @@ class _Returned(msgspec.Struct, array_like=True):
     not_leader: bool
 
 
+_encode = msgspec.msgpack.Encoder().encode
+_SENT, _RETURNED = msgspec.msgpack.Decoder(_Sent), msgspec.msgpack.Decoder(_Returned)
+
+
+@lru_cache(maxsize=1024)
+def _route_of(method: str, path: str) -> tuple[int, re.Match[str]]:
+    line = f"{method} {path}"
+    return next((place, found) for place, each in enumerate(_PATTERNS) if (found := each.fullmatch(line)))
+
+
 class _Request(dict[object, object]):
     """As much of aiohttp's request as the server uses."""
 
@@ -65,8 +75,8 @@ def peer_of(request: _Request) -> Peer:
 
 async def _exchange(connection: Messages, sent: _Sent) -> _Returned:
     try:
-        connection.write(msgspec.msgpack.encode(sent))
-        return msgspec.msgpack.decode(await connection.read(), type=_Returned)
+        connection.write(_encode(sent))
+        return _RETURNED.decode(await connection.read())
     finally:
         connection.hang_up()
 
@@ -102,15 +112,14 @@ class Api(Server):
 
     async def _answer(self, connection: Messages, link: bool) -> None:
         try:
-            sent = msgspec.msgpack.decode(await connection.read(), type=_Sent)
+            sent = _SENT.decode(await connection.read())
         except ConnectionError:
             return
-        line = f"{sent.method} {sent.path}"
-        place, match = next((place, found) for place, each in enumerate(_PATTERNS) if (found := each.fullmatch(line)))
+        place, match = _route_of(sent.method, sent.path)
         request: Any = _Request(sent, match.groupdict(), connection.peer)
         response: Any = await self._handler_at(place, link)(request)
         returned = _Returned(response.status, response.body, NOT_LEADER_HEADER in response.headers)
-        connection.write(msgspec.msgpack.encode(returned))
+        connection.write(_encode(returned))
 
 
 class SimulatedGateway:

@@ -6,12 +6,15 @@ run again: none of its `finally` blocks gets a turn, as under SIGKILL. Ties in t
 
 import asyncio
 import contextvars
-import heapq
 import itertools
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from heapq import heappop, heappush
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -30,13 +33,13 @@ def current() -> "Process":
     return _PROCESS.get()
 
 
-class _Handle:
-    __slots__ = ("args", "callback", "context", "is_input")
+class _Handle(Struct, eq=False):
+    """A struct, since one is made for every callback and that then runs no Python."""
 
-    def __init__(self, callback: Callable[..., object], args: tuple[Any, ...], context: contextvars.Context) -> None:
-        self.callback: Callable[..., object] | None = callback
-        self.args, self.context = args, context
-        self.is_input = False
+    callback: Callable[..., object] | None
+    args: tuple[Any, ...]
+    context: contextvars.Context
+    is_input: bool = False
 
     def cancel(self) -> None:
         self.callback = None
@@ -58,7 +61,8 @@ class Process:
 
     def deliver(self, when: float, callback: Callable[..., object], *args: object) -> None:
         """Input from outside, which keeps its order whatever happens to the process."""
-        self.loop.call_at(when, callback, *args, context=self.context).is_input = True
+        loop = self.loop
+        heappush(loop.timers, (when, next(loop.order), _Handle(callback, args, self.context, True)))
 
     def kill(self) -> None:
         self.alive = False
@@ -84,12 +88,14 @@ class Loop(asyncio.BaseEventLoop):
         self.now = 0.0
         self.callbacks = 0
         self._due: deque[_Handle] = deque()
-        self._timers: list[tuple[float, int, _Handle]] = []
-        self._order = itertools.count()
+        self.timers: list[tuple[float, int, _Handle]] = []
+        self.order = itertools.count()
         # Held, or the collector would run the `finally` blocks of a killed process at a time of its own choosing.
         self._tasks: list[asyncio.Task[Any]] = []
         self._parking: dict[Process, None] = {}
         self._winding_up = False
+        # Every future costs a call of each, and these run no Python.
+        vars(self).update(get_debug=bool, create_future=partial(asyncio.Future, loop=self))
 
     def time(self) -> float:
         return self.now
@@ -101,14 +107,16 @@ class Loop(asyncio.BaseEventLoop):
 
     def call_at(self, when: float, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:  # type: ignore[override]
         handle = _Handle(callback, args, contextvars.copy_context() if context is None else context)
-        heapq.heappush(self._timers, (when, next(self._order), handle))
+        heappush(self.timers, (when, next(self.order), handle))
         return handle
 
     def call_later(self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:  # type: ignore[override]
-        return self.call_at(self.now + delay, callback, *args, context=context)
+        handle = _Handle(callback, args, contextvars.copy_context() if context is None else context)
+        heappush(self.timers, (self.now + delay, next(self.order), handle))
+        return handle
 
     def create_task(self, coro: Any, **options: Any) -> "asyncio.Task[Any]":
-        self._tasks.append(task := super().create_task(coro, **options))
+        self._tasks.append(task := asyncio.Task(coro, loop=self, **options))
         return task
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
@@ -154,7 +162,7 @@ class Loop(asyncio.BaseEventLoop):
             if self._tasks:
                 with suppress(Livelock):
                     self.play(asyncio.sleep(1.0))
-        self._timers.clear()
+        self.timers.clear()
         self._due.clear()
         self.close()
 
@@ -162,33 +170,42 @@ class Loop(asyncio.BaseEventLoop):
         outer = asyncio._get_running_loop()
         asyncio._set_running_loop(self)
         try:
-            second, budget = self.now + 1, self.callbacks + MOST_CALLBACKS_A_SECOND
             while not done():
-                self._turn()
-                if self.now >= second:
-                    second, budget = self.now + 1, self.callbacks + MOST_CALLBACKS_A_SECOND
-                elif self.callbacks > budget:
-                    raise Livelock(f"{MOST_CALLBACKS_A_SECOND:,} callbacks ran within a second")
+                self._run_second(done)
         finally:
             asyncio._set_running_loop(outer)
 
-    def _turn(self) -> None:
-        due, timers = self._due, self._timers
-        if not due and timers[0][0] > self.now:
-            self.now = timers[0][0]
-        while timers and timers[0][0] <= self.now:
-            due.append(heapq.heappop(timers)[2])
-        for _ in range(len(due)):
-            handle = due.popleft()
-            if handle.callback is None:
-                continue
-            process = handle.context[_PROCESS]
-            if process.holds and not self._winding_up:
-                self._parking[process] = None
-                process.parked.append(handle)
-                continue
-            self.callbacks += 1
-            try:
-                handle.context.run(handle.callback, *handle.args)
-            except (Exception, asyncio.CancelledError) as error:
-                self.call_exception_handler({"message": f"a callback of {process.name} failed", "exception": error})
+    def _run_second(self, done: Callable[[], bool]) -> None:
+        """Each turn runs what was due when it began. Most have one callback, so a turn makes no call of its own."""
+        due, timers, ran = self._due, self.timers, 0
+        now, until = self.now, self.now + 1
+        try:
+            while now < until and not done():
+                if ran > MOST_CALLBACKS_A_SECOND:
+                    raise Livelock(f"{MOST_CALLBACKS_A_SECOND:,} callbacks ran within a second")
+                if not due and timers[0][0] > now:
+                    now = self.now = timers[0][0]
+                while timers and timers[0][0] <= now:
+                    due.append(heappop(timers)[2])
+                left = len(due)
+                while left:
+                    left -= 1
+                    handle = due.popleft()
+                    if (callback := handle.callback) is None:
+                        continue
+                    process = handle.context[_PROCESS]
+                    if process.holds and not self._winding_up:
+                        self._parking[process] = None
+                        process.parked.append(handle)
+                        continue
+                    ran += 1
+                    try:
+                        if handle.args:
+                            handle.context.run(callback, *handle.args)
+                        else:
+                            handle.context.run(callback)
+                    except (Exception, asyncio.CancelledError) as error:
+                        message = f"a callback of {process.name} failed"
+                        self.call_exception_handler({"message": message, "exception": error})
+        finally:
+            self.callbacks += ran

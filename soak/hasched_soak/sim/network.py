@@ -80,14 +80,15 @@ class Socket(asyncio.Transport):
     def _post(self, data: bytes | None) -> None:
         """None is the end of the stream."""
         network, peer = self._network, self.peer
-        if network.blocked(self.way):
+        if self.way in network.cuts:
             self._held.append(data)
             network.holding[self] = None
         elif peer._vanished:
             peer._vanished = False
             peer._post(None)
         else:
-            self._last_arrival = max(self._last_arrival, network.now + network.latency(self.way))
+            if (arrival := network.now + network.latency(self.way)) > self._last_arrival:
+                self._last_arrival = arrival
             peer.process.deliver(self._last_arrival, peer._arrive, data)
 
     def _arrive(self, data: bytes | None) -> None:
@@ -118,11 +119,11 @@ class Network(Loop):
         self._rng, self._latency = rng, latency
         self._listeners: dict[tuple[str, int], _Listener] = {}
         self._names: dict[str, str] = {}
-        self._cuts = Counter[Way]()
+        self.cuts = Counter[Way]()
         self._delays: list[tuple[frozenset[Way], float]] = []
 
     def blocked(self, way: Way) -> bool:
-        return way in self._cuts
+        return way in self.cuts
 
     def latency(self, way: Way) -> float:
         if way[0] == way[1]:
@@ -135,9 +136,9 @@ class Network(Loop):
     @contextmanager
     def cut(self, ways: Iterable[Way]) -> Iterator[None]:
         cuts = Counter(ways)
-        self._cuts += cuts
+        self.cuts += cuts
         yield
-        self._cuts -= cuts
+        self.cuts -= cuts
         for socket in [socket for socket in self.holding if not self.blocked(socket.way)]:
             del self.holding[socket]
             socket.send_held(self._rng.uniform(0, RETRANSMIT_SECONDS))
@@ -189,14 +190,14 @@ class Network(Loop):
 class Messages(asyncio.Protocol):
     """A connection that carries whole messages, with as much of a WebSocket as the product's `Channel` uses."""
 
-    _transport: asyncio.Transport
+    _transport: Socket
 
     def __init__(self, opened: Callable[["Messages"], object] = bool, lost: Callable[[], object] = bool) -> None:
         self.lost = lost
         self.peer = ""
         self._opened = opened
         self._inbox: deque[bytes] = deque()
-        self._stirred = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None
         self._ended = False
 
     @classmethod
@@ -210,19 +211,24 @@ class Messages(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._inbox.append(data)
-        self._stirred.set()
+        self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._ended = True
-        self._stirred.set()
+        self._wake()
         self.lost()
 
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
     async def read(self) -> bytes:
+        """For one reader at a time."""
         while not self._inbox:
             if self._ended:
                 raise ConnectionResetError("the other end hung up")
-            self._stirred.clear()
-            await self._stirred.wait()
+            self._reader = self._transport.process.loop.create_future()
+            await self._reader
         return self._inbox.popleft()
 
     def write(self, data: bytes) -> None:
