@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
-from hasched_soak.evidence import Call, Evidence, Final, FinalAttempt, Plan, Reply, Seen, Site, Step
-from hasched_soak.workload import Workload, config_text, job_spec
+from hasched_soak.evidence import SIGNAL, Call, Evidence, Final, FinalAttempt, Plan, Reply, Seen, Site, Step
+from hasched_soak.workload import ASIDES, Workload, config_text, job_spec
 
 READS = ("read", "list")
 RETRY_SECONDS = 0.1
@@ -56,6 +56,8 @@ def request_of(step: Step, site: Site, command: Callable[[Plan], list[str]]) -> 
             return Request("GET", f"/v1/jobs/{step.job}")
         case "list":
             return Request("GET", "/v1/jobs", query={"name": step.name, "ids": str(step.job)})
+        case "signal":
+            return Request("POST", "/v1/jobs/signal", {"ids": [step.job], "signal": SIGNAL}, key=step.key)
     return Request("POST", f"/v1/jobs/{step.op}", {"ids": [step.job]}, key=step.key)
 
 
@@ -137,5 +139,7 @@ class Clients:
         while not stop.is_set():
             step = workload.next(client)
             workload.learn(await (self.call if step.op in READS else self.settle)(client, step))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), self._rng.uniform(0, 2 * pause))
+            if step.op not in ASIDES:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._rng.uniform(0, 2 * pause)):
+                        await stop.wait()

@@ -92,13 +92,19 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return 1 if attempt <= self.fails else self.code
 
 
+MarkKind = Literal["start", "alive", "signal", "end"]
+SIGNAL = "URG"
+"""The one that clients send, and for which a task writes a mark. It is harmless before the handler is set."""
+
+
 class Mark(Struct, frozen=True, array_like=True):
     """A line written by a task. Marks are kept in the order of writing, which settles ties in time.
 
-    A task that is killed writes no end, so it is only known to have lived until its last `alive`.
+    A task that is killed writes no end, so it is only known to have lived until its last mark. One that is
+    suspended writes nothing.
     """
 
-    kind: Literal["start", "alive", "end"]
+    kind: MarkKind
     time: float
     name: str
     job: int
@@ -112,7 +118,20 @@ class Mark(Struct, frozen=True, array_like=True):
     """With `end`."""
 
 
-Op = Literal["submit", "cancel", "release", "requeue", "configure", "write", "read", "list"]
+Op = Literal[
+    "submit",
+    "cancel",
+    "hold",
+    "release",
+    "requeue",
+    "suspend",
+    "resume",
+    "signal",
+    "configure",
+    "write",
+    "read",
+    "list",
+]
 CallOutcome = Literal["acknowledged", "refused", "unknown"]
 
 

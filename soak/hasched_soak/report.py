@@ -99,6 +99,7 @@ def judge(
 
 def _figures(evidence: Evidence, timeline: Timeline) -> dict[str, float]:
     outcomes = Counter(call.reply.outcome for call in evidence.calls)
+    acted = Counter(step.op for step in {call.step for call in evidence.calls if call.step.job in call.reply.ids})
     gaps = [end - start for start, end in timeline.gaps]
     figures: dict[str, float] = {
         "faults": len(evidence.faults),
@@ -110,6 +111,9 @@ def _figures(evidence: Evidence, timeline: Timeline) -> dict[str, float]:
             for final in evidence.finals
             for attempt in final.attempts
         ),
+        "holds": acted["hold"],
+        "suspensions": acted["suspend"],
+        "signals_taken": sum(mark.kind == "signal" for mark in evidence.marks),
         "calls_acknowledged": outcomes["acknowledged"],
         "calls_refused": outcomes["refused"],
         "calls_unknown": outcomes["unknown"],

@@ -12,12 +12,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hasched.model.jobs import ENDED, OnLost
-from hasched_soak.evidence import Call, Plan, Site, Step
+from hasched.model.jobs import ENDED, LIVE, JobState, OnLost
+from hasched_soak.evidence import Call, Op, Plan, Site, Step
 
 CAPPED_USER = "capped"
 PREEMPTED_QUEUE, PREEMPTING_QUEUE = "spare", "urgent"
 RECENT = 40
+ASIDES: tuple[Op, ...] = ("hold", "suspend", "resume", "signal")
+"""A client takes no pause after these, so they come on top of the rest of the load."""
+LASTING_SECONDS = 2.0
+"""A shorter job has seldom time to be suspended or signalled."""
 _ON_LOST: tuple[OnLost, ...] = ("fail", "requeue", "fence")
 
 
@@ -90,7 +94,10 @@ class Workload:
         self._numbers = count(1)
         self._registers: dict[str, tuple[int, str]] = {}
         self._in_flight: dict[int, Plan] = {}
+        self._states: dict[int, JobState] = {}
+        """Of the jobs in flight, as last seen."""
         self._held: deque[int] = deque()
+        self._suspended: deque[int] = deque()
         self._recent: deque[tuple[int, Plan]] = deque(maxlen=RECENT)
         self._submits: deque[Step] = deque(maxlen=RECENT)
         self._choices: dict[Callable[[str], Step | None], float] = {
@@ -99,6 +106,10 @@ class Workload:
             self._read: 18,
             self._write: 10,
             self._release: 4,
+            self._hold: 4,
+            self._signal: 4,
+            self._resume: 3,
+            self._suspend: 3,
             self._repeat: 3,
             self._cancel: 2,
             self._requeue: 1,
@@ -111,11 +122,16 @@ class Workload:
             register = Plan(name=self._unique("register"), hold=True, runnable=False)
             return Step(op="submit", key=self._unique("k"), plans=(register,))
         (choice,) = self._rng.choices(list(self._choices), list(self._choices.values()))
-        return choice(client) or self._poll(client) or self._read(client)
+        if step := choice(client):
+            return step
+        if choice in (self._hold, self._suspend, self._resume, self._signal):
+            return self.next(client)
+        return self._poll(client) or self._read(client)
 
     def last_steps(self) -> list[Step]:
         """What must be done once the clients have stopped, so that every job can run."""
-        return [step for _ in range(len(self._held)) if (step := self._release(""))]
+        undoings = [self._release] * len(self._held) + [self._resume] * len(self._suspended)
+        return [step for undo in undoings if (step := undo(""))]
 
     def learn(self, call: Call) -> None:
         step, reply = call.step, call.reply
@@ -127,6 +143,11 @@ class Workload:
                 self._track(call.client, id_, plan)
         elif step.op in ("read", "list") and (reply.seen is None or reply.seen.state in ENDED):
             self._in_flight.pop(step.job, None)
+            self._states.pop(step.job, None)
+        elif reply.seen and step.job in self._in_flight:
+            self._states[step.job] = reply.seen.state
+        elif step.op in ("hold", "suspend") and step.job in reply.ids:
+            (self._held if step.op == "hold" else self._suspended).append(step.job)
 
     def _track(self, client: str, id_: int, plan: Plan) -> None:
         if not plan.runnable:
@@ -200,6 +221,30 @@ class Workload:
 
     def _release(self, client: str) -> Step | None:
         return Step(op="release", key=self._unique("k"), job=self._held.popleft()) if self._held else None
+
+    def _hold(self, client: str) -> Step | None:
+        waiting = [id_ for id_ in self._in_flight if self._states.get(id_) == "pending"]
+        unseen = [id_ for id_ in self._in_flight if id_ not in self._states]
+        return self._order("hold", waiting or unseen[-1:])
+
+    def _suspend(self, client: str) -> Step | None:
+        return self._order("suspend", [id_ for id_ in self._lasting() if id_ not in self._suspended])
+
+    def _resume(self, client: str) -> Step | None:
+        return Step(op="resume", key=self._unique("k"), job=self._suspended.popleft()) if self._suspended else None
+
+    def _signal(self, client: str) -> Step | None:
+        return self._order("signal", self._lasting())
+
+    def _lasting(self) -> list[int]:
+        """The jobs that are likeliest to be running when an order arrives."""
+        ids = (id_ for id_, plan in self._in_flight.items() if plan.seconds > LASTING_SECONDS)
+        return [id_ for id_ in ids if self._states.get(id_, "running") in LIVE]
+
+    def _order(self, op: Op, ids: list[int]) -> Step | None:
+        """Not for an array, since the answer does not tell the checker which of its elements were met."""
+        plain = [id_ for id_ in ids if not self._in_flight[id_].array]
+        return Step(op=op, key=self._unique("k"), job=self._rng.choice(plain)) if plain else None
 
     def _repeat(self, client: str) -> Step | None:
         """As a client does that never got its answer."""

@@ -41,6 +41,12 @@ class Tale:
         self.call("submit", at, Reply("acknowledged", 200, (id_,)), plans=(plan,))
         return id_
 
+    def order(self, op, job, at, acted=True):
+        self.call(op, at, Reply("acknowledged", 200, (job,) * acted), job=job)
+
+    def wrote(self, job, kind, *times, attempt=1, host="w1"):
+        self.evidence.marks += [Mark(kind, time, self.plans[job].name, job, attempt, host) for time in times]
+
     def element(self, array, index):
         id_ = next(self._ids)
         self.plans[id_] = self.plans[array]

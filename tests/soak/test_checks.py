@@ -92,12 +92,12 @@ def test_every_attempt_that_ran_is_on_record(tale):
     assert tale.broken() == {"P3 unknown_attempt"}
 
 
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("released", [None, 2, 5])
 def test_a_held_job_waits_for_its_release(tale, released):
     job = tale.job(3, 4, hold=True)
     if released:
-        tale.call("release", 2, job=job)
-    assert tale.broken() == only("P3 ran_while_held", not released)
+        tale.call("release", released, job=job)
+    assert tale.broken() == only("P3 ran_while_held", released != 2)
 
 
 @pytest.mark.parametrize("start", [4, 6])

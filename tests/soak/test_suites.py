@@ -11,8 +11,8 @@ import pytest
 
 from hasched.cli.main import main
 from hasched_soak import chaos
-from hasched_soak.evidence import Plan
-from hasched_soak.real.jobs import Jobs
+from hasched_soak.evidence import SIGNAL, Plan
+from hasched_soak.real.jobs import LONG, Jobs
 from tests.support.cluster import wait_until
 
 SOAK = [sys.executable, "-m", "hasched", "soak"]
@@ -76,6 +76,24 @@ def test_the_job_script_writes_its_marks(tmp_path, attempt, code):
     assert jobs.new_marks() == []
 
 
+def test_the_job_script_marks_a_signal_and_goes_on(tmp_path):
+    jobs, plan, kinds = Jobs(tmp_path), Plan(name="j", seconds=LONG, code=9), []
+    env = {"HASCHED_JOB_ID": "5", "HASCHED_ATTEMPT": "1", "HASCHED_HOST": "w2", "PATH": os.environ["PATH"]}
+
+    def wrote(kind):
+        kinds.extend(mark.kind for mark in jobs.new_marks())
+        return kind in kinds
+
+    with subprocess.Popen(jobs.command(plan), env=env, process_group=0) as task:
+        try:
+            wait_until(lambda: wrote("start"), "the start")
+            os.killpg(task.pid, signal.Signals[f"SIG{SIGNAL}"])
+            wait_until(lambda: wrote("signal"), "the signal's mark")
+        finally:
+            jobs.finish(plan)
+    assert (task.returncode, wrote("end"), kinds.count("signal")) == (9, True, 1)
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_short_sequence(tmp_path):
@@ -100,6 +118,7 @@ def test_short_chaos(tmp_path):
 @pytest.mark.parametrize(
     ("bug", "scenario", "promise"),
     [
+        ("ignore-suspend", "orders-outlive-failover", "P1"),
         ("ignore-keys", "leader-dies-before-reply", "P2"),
         ("restart-means-reboot", "forking-job-cancelled", "P4"),
         ("renumber-cards", "follower-skew", "P5"),

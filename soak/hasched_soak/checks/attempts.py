@@ -24,14 +24,12 @@ def start_once(story: Story) -> Iterator[Violation]:
 
 def start_only_when_due(story: Story) -> Iterator[Violation]:
     for task in story.tasks:
-        mark, plan, final = task.first, task.plan, story.finals.get(task.first.job)
+        mark, final = task.first, story.finals.get(task.first.job)
         if final is None:
             continue
         account = story.account(final.id, mark.attempt)
         if mark.attempt > final.attempt or (account and mark.host not in account.hosts):
             yield Violation("P3", "unknown_attempt", f"{task} ran, and the job has no such attempt", mark.time)
-        if plan.hold and not story.asked("release", final) + story.asked("requeue", final):
-            yield Violation("P3", "ran_while_held", f"{task} ran, and nobody had released it", mark.time)
         if (early := _unmet_dependency(story, task, final)) is not None:
             yield Violation("P3", "ran_too_early", f"{task} started while {early}, which it awaits, ran", mark.time)
 

@@ -1,21 +1,21 @@
 """What ran at the same time, by the jobs' own marks: P5.
 
 A task counts only from its first mark to its last, so what is found here has surely happened. An attempt that was
-declared lost still counts on its host and its cards, but not against shared resources and limits.
+declared lost still counts on its host and its cards, but not against shared resources and limits. One that may be
+suspended counts against everything but its host's CPUs.
 """
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from hasched.model.jobs import ENDED
-from hasched_soak.checks.story import Story, Task
+from hasched_soak.checks.story import CLOCK_STEP, Span, Story, Task
 from hasched_soak.evidence import Violation
 from hasched_soak.workload import CAPPED_USER
-
-CLOCK_STEP = 0.02
-"""Marks carry the time in hundredths of a second."""
 
 
 class _Pool(NamedTuple):
@@ -56,13 +56,33 @@ def _caps(story: Story) -> list[tuple[float, float, int]]:
     return caps
 
 
+def _claims(story: Story, clock: list[float], pauses: dict[Task, list[Span]]) -> list[tuple[int, Task]]:
+    """The positions among the marks at which a task started, or had its CPUs back."""
+    claims = [(task.first_at, task) for task in story.tasks]
+    for task, spans in pauses.items():
+        resumed = {bisect_right(clock, end) for _, end in spans}
+        claims += [(at, task) for at in sorted(resumed) if task.first_at < at < task.last_at]
+    return sorted(claims, key=lambda claim: claim[0])
+
+
 def within_capacity(story: Story) -> Iterator[Violation]:
     caps = _caps(story)
+    # A process may be held up between reading the time and writing it.
+    clock = list(accumulate((mark.time for mark in story.evidence.marks), max))
+    pauses = {task: story.maybe_suspended(task.first.job, task.first.attempt) for task in story.tasks}
     holders: dict[_Pool, list[tuple[Task, int]]] = defaultdict(list)
-    for task in story.tasks:
+
+    def is_paused(task: Task, time: float) -> bool:
+        return any(start - CLOCK_STEP <= time <= end for start, end in pauses[task])
+
+    for at, task in _claims(story, clock, pauses):
         for pool, amount in _charges(story, task):
-            held = holders[pool] = [each for each in holders[pool] if each[0].last_at > task.first_at]
+            if at > task.first_at and pool.rule != "host_overused":
+                continue
+            held = holders[pool] = [each for each in holders[pool] if each[0].last_at > at and each[0] is not task]
             held.append((task, amount))
+            if pool.rule == "host_overused":
+                held = [each for each in held if not is_paused(each[0], clock[at])]
             capacity = pool.capacity
             if capacity is None:
                 # Lowering a cap stops nothing, so any cap since the first of them was submitted may have let them in.
@@ -72,7 +92,7 @@ def within_capacity(story: Story) -> Iterator[Violation]:
             if (used := sum(amount for _, amount in held)) > capacity:
                 who = "; ".join(str(holder) for holder, _ in held[-8:])
                 detail = f"{used} {pool.name} were in use, of {capacity}: {who}"
-                yield Violation("P5", pool.rule, detail, task.first.time)
+                yield Violation("P5", pool.rule, detail, clock[at])
 
 
 def cards_as_asked(story: Story) -> Iterator[Violation]:

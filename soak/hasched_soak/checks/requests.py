@@ -1,13 +1,14 @@
 """What clients were told, against each other and the final listing: P1, P2 and P7."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from hasched.model.jobs import ENDED
-from hasched_soak.checks.story import Story
-from hasched_soak.evidence import Call, Plan, Violation
+from hasched_soak.checks.story import CLOCK_STEP, Story
+from hasched_soak.evidence import Call, Plan, Seen, Violation
 
 
 def _issued(story: Story) -> Iterator[tuple[int, Plan, Call]]:
@@ -30,6 +31,12 @@ def submits_survive(story: Story) -> Iterator[Violation]:
             yield Violation("P1", "lost_dispatch", f"{task} ran, and there is no such job", task.first.time)
 
 
+def _is_released(story: Story, job: int, start: float, end: float) -> bool:
+    """Whether a release surely stood from `start` to `end`."""
+    releases = (order for order in story.orders("release", job) if order.settled < start)
+    return any(end <= story.stands_until(order, job, "hold") for order in releases)
+
+
 def changes_survive(story: Story) -> Iterator[Violation]:
     for call in story.evidence.calls:
         step, final = call.step, story.finals.get(call.step.job)
@@ -43,7 +50,7 @@ def changes_survive(story: Story) -> Iterator[Violation]:
         if step.op == "write" and final.priority < step.value:
             detail = f"job {final.id} was given priority {step.value} and has {final.priority}"
             yield Violation("P1", "lost_update", detail, call.ended)
-        if step.op == "release" and final.state == "held":
+        if step.op == "release" and final.state == "held" and _is_released(story, final.id, math.inf, math.inf):
             yield Violation("P1", "lost_release", f"job {final.id} was released and is held", call.ended)
         cancelled = step.op == "cancel" and final.id in call.reply.ids and not final.is_array
         if cancelled and final.state != "cancelled" and not story.asked("requeue", final):
@@ -96,21 +103,22 @@ class _Floor:
 
 def reads_are_fresh(story: Story) -> Iterator[Violation]:
     made: dict[int, float] = {}
-    for id_, _, call in _issued(story):
+    plans: dict[int, Plan] = {}
+    for id_, plan, call in _issued(story):
+        plans[id_] = plan
         made[id_] = min(call.ended, made.get(id_, call.ended))
     for id_, since in made.items():
         if reads := story.reads(id_):
-            yield from _fresh(story, id_, since, reads)
+            yield from _fresh(story, id_, plans[id_], since, reads)
 
 
-def _fresh(story: Story, id_: int, since: float, reads: list[Call]) -> Iterator[Violation]:
+def _fresh(story: Story, id_: int, plan: Plan, since: float, reads: list[Call]) -> Iterator[Violation]:
     seen = [(call.ended, call.reply.seen) for call in reads if call.reply.seen]
     written = [(call.ended, call.step.value) for call in story.calls("write", id_) if call.acknowledged]
     priority = _Floor([*written, *((time, what.priority) for time, what in seen)])
-    started = [(tasks[0].first.time + 0.02, number) for number, tasks in story.attempts.get(id_, {}).items()]
+    started = [(tasks[0].first.time + CLOCK_STEP, number) for number, tasks in story.attempts.get(id_, {}).items()]
     attempt = _Floor([*started, *((time, what.attempt) for time, what in seen)])
     ended = _Floor((time, what.state in ENDED) for time, what in seen if not story.calls("requeue", id_))
-    released = _Floor((call.ended, 1) for call in story.calls("release", id_) if call.acknowledged)
     for call in reads:
         what, problem = call.reply.seen, ""
         if what is None:
@@ -121,10 +129,23 @@ def _fresh(story: Story, id_: int, since: float, reads: list[Call]) -> Iterator[
             problem = f"attempt {what.attempt} after attempt {attempt.before(call.begun)}"
         elif what.state not in ENDED and ended.before(call.begun):
             problem = f"{what.state} after its end"
-        elif what.state == "held" and released.before(call.begun):
-            problem = "held after its release"
+        else:
+            problem = _against_orders(story, id_, plan, call, what, attempt)
         if problem:
             yield Violation("P7", "stale_read", f"{call.controller} said of job {id_}: {problem}", call.begun)
+
+
+def _against_orders(story: Story, id_: int, plan: Plan, read: Call, what: Seen, attempt: _Floor) -> str:
+    if what.state == "held":
+        return "held after its release" if _is_released(story, id_, read.begun, read.ended) else ""
+    if what.state != "cancelled" and any(a < read.begun and read.ended < b for a, b in story.held(id_, plan)):
+        return f"{what.state} while it was held"
+    for order in story.orders("suspend", id_) if what.state == "running" else ():
+        # A suspension is of one attempt, which is this one if it had begun by then.
+        stands = order.settled < read.begun and read.ended < story.stands_until(order, id_, "resume")
+        if order.acted and stands and attempt.before(order.begun) >= what.attempt:
+            return "running while it was suspended"
+    return ""
 
 
 RULES = (submits_survive, changes_survive, once_each, refusals_hold, reads_are_fresh)

@@ -3,15 +3,29 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hasched.model.jobs import ENDED
 from hasched_soak.evidence import Call, Evidence, Fault, Final, FinalAttempt, Mark, Op, Plan
 
 Span = tuple[float, float]
 
+CLOCK_STEP = 0.02
+"""Marks carry the time in hundredths of a second, and err only backwards."""
 
-@dataclass(slots=True)
+
+class Order(NamedTuple):
+    """All the tries of one request about one job. If it took effect, it did so between `begun` and `settled`."""
+
+    begun: float
+    settled: float
+    acted: bool
+    """Its answer names the job as changed."""
+    may_have_acted: bool
+
+
+@dataclass(slots=True, eq=False)
 class Task:
     """One process of an attempt, which surely lived from its first mark to its last."""
 
@@ -23,6 +37,11 @@ class Task:
     last_at: int
     starts: int = 0
     code: int | None = None
+    marks: list[Mark] = field(default_factory=list)
+
+    @property
+    def signals(self) -> list[Mark]:
+        return [mark for mark in self.marks if mark.kind == "signal"]
 
     def __str__(self) -> str:
         return f"job {self.first.job} attempt {self.first.attempt} on {self.first.host}"
@@ -57,6 +76,7 @@ class Story:
         for task in self.tasks:
             self.attempts[task.first.job].setdefault(task.first.attempt, []).append(task)
         self._unrest = merged(evidence.faults, self.site.slack)
+        self._out_of_touch = {host: merged(self._between(host), self.site.slack) for host in self.site.workers}
         self._silences = {host: self._long(host, self.site.lost_after, False) for host in self.site.workers}
         self._lapses = {host: self._long(host, self.site.lease, True) for host in self.site.workers}
 
@@ -67,9 +87,14 @@ class Story:
                 key = (mark.name, mark.job, mark.attempt, mark.rank, mark.host)
                 task = tasks.get(key) or tasks.setdefault(key, Task(plan, mark, mark, at, at))
                 task.last, task.last_at = mark, at
+                task.marks.append(mark)
                 task.starts += mark.kind == "start"
                 task.code = mark.code if mark.kind == "end" else task.code
         return list(tasks.values())
+
+    def _between(self, host: str) -> list[Fault]:
+        """The faults that may come between the log and the host's keeper."""
+        return [fault for fault in self.evidence.faults if fault.control or host in fault.cuts + fault.destroys]
 
     def _long(self, host: str, length: float, control: bool) -> list[Span]:
         """The periods in which the leader may have gone without word from the host for `length`."""
@@ -88,6 +113,48 @@ class Story:
         """How many requests of a kind may have reached the job, alone or through its array."""
         calls = [*self.calls(op, final.id), *(self.calls(op, final.parent) if final.parent else ())]
         return len({call.step.key for call in calls if call.reply.outcome != "refused"})
+
+    def orders(self, op: Op, job: int) -> list[Order]:
+        tries: dict[str, list[Call]] = {}
+        for call in self.calls(op, job):
+            if call.reply.outcome != "refused":
+                tries.setdefault(call.step.key, []).append(call)
+        orders = []
+        for calls in tries.values():
+            answers = [call for call in calls if call.acknowledged]
+            acted = any(job in call.reply.ids for call in answers)
+            settled = min((call.ended for call in answers), default=math.inf)
+            orders.append(Order(min(call.begun for call in calls), settled, acted, acted or not answers))
+        return orders
+
+    def stands_until(self, order: Order, job: int, *undoings: Op) -> float:
+        """The earliest time at which a request of those kinds may have undone the order."""
+        others = (other for op in undoings for other in self.orders(op, job))
+        return min((other.begun for other in others if other.settled >= order.begun), default=math.inf)
+
+    def held(self, job: int, plan: Plan) -> list[Span]:
+        """The periods in which the job was surely held, or cancelled. A requeue of a cancelled job lifts its hold."""
+        holds = [order for order in self.orders("hold", job) if order.acted]
+        holds += [Order(-math.inf, -math.inf, True, True)] * plan.hold
+        return [(order.settled, self.stands_until(order, job, "release", "requeue")) for order in holds]
+
+    def maybe_suspended(self, job: int, number: int) -> list[Span]:
+        """A resumed attempt waits for its CPUs, so only a read that shows it running ends such a period."""
+        spans = []
+        for order in self.orders("suspend", job):
+            if order.may_have_acted:
+                later = ((call.ended, call.reply.seen) for call in self.reads(job) if call.begun > order.settled)
+                ends = (time for time, seen in later if seen and (seen.state, seen.attempt) == ("running", number))
+                spans.append((order.begun, min(ends, default=math.inf)))
+        return spans
+
+    def in_touch_by(self, host: str, time: float) -> float:
+        """When the host's keeper has surely heard what the log held at that time, and the log what the keeper knew."""
+        time += self.site.slack
+        return next((end for start, end in self._out_of_touch[host] if start <= time <= end), time)
+
+    def parent_or_self(self, job: int) -> int:
+        return (self.finals[job].parent if job in self.finals else None) or job
 
     def submitted(self, name: str) -> float:
         return min(call.begun for call in self.submits[name])
@@ -121,6 +188,13 @@ class Story:
         full = (fault for fault in self.evidence.faults if (fault.kind, fault.target) == ("disk-full", host))
         return any(begins <= end and start <= ends for begins, ends in merged(full, self.site.slack))
 
+    def _may_be_asleep(self, job: int, number: int, host: str, time: float) -> bool:
+        """Whether a suspension that began by that time may be why the attempt wrote no more on the host."""
+        own = [task for task in self.attempts[job][number] if task.first.host == host]
+        if own and all(task.code is not None for task in own):
+            return False
+        return any(order.may_have_acted and order.begun <= time for order in self.orders("suspend", job))
+
     def _lifetime(self, final: Final, number: int, host: str) -> Span:
         """Bounds on the time in which the attempt was live on the host, from what jobs and clients saw."""
         attempts = self.attempts.get(final.id, {})
@@ -130,9 +204,10 @@ class Story:
                 ends.append(call.ended)
         if not (tasks := attempts.get(number)):
             return self.submitted(final.name), min(ends, default=math.inf)
-        # Its result reaches the log in the first calm after its last sign of life.
+        # Its result reaches the log in the first calm after its last sign of life, unless it was only suspended.
         last = max(task.last.time for task in tasks) + self.site.slack
-        ends.append(next((end for start, end in self._unrest if start <= last <= end), last))
+        calm = next((end for start, end in self._unrest if start <= last <= end), last)
+        ends.append(math.inf if self._may_be_asleep(final.id, number, host, calm) else calm)
         # The other hosts may start long after this one was given its share, as they wait for its port.
         started_here = any(task.first.host == host for task in tasks)
         return min(task.first.time for task in tasks) if started_here else self.submitted(final.name), min(ends)

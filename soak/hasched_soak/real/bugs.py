@@ -57,6 +57,12 @@ def _renumber_cards() -> None:
     _wrap(launcher, "cards", lambda _, job: ",".join(map(str, range(len(job.share.gpus)))))
 
 
+def _ignore_suspend() -> None:
+    from hasched.worker.keeper.run import Run
+
+    _wrap(Run, "pause", lambda *_: None)
+
+
 def _read_locally() -> None:
     from hasched.controller.api.app import Server
 
@@ -113,6 +119,7 @@ def _archive_early() -> None:
 
 
 BUGS = {
+    "ignore-suspend": Bug("P1", "keeper", _ignore_suspend),
     "ignore-keys": Bug("P2", "controller", _ignore_keys),
     "restart-means-reboot": Bug("P4", "worker", _restart_means_reboot),
     "renumber-cards": Bug("P5", "keeper", _renumber_cards),

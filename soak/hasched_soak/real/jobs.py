@@ -6,8 +6,9 @@ The script reads the time from /proc/uptime, which costs no process and which no
 import shlex
 import time
 from pathlib import Path
+from typing import get_args
 
-from hasched_soak.evidence import Mark, Plan
+from hasched_soak.evidence import SIGNAL, Mark, MarkKind, Plan
 from hasched_soak.real.processes import running
 
 SCRIPT = """\
@@ -25,6 +26,7 @@ if [ "$role" = descendant ]; then
     while sleep 0.5; do mark alive; done
     exit
 fi
+trap 'mark signal' "$signal"
 mark start
 if [ "$role" = forks ]; then
     (setsid sh "$0" "$name" 0 0 0 descendant </dev/null >/dev/null 2>&1 &)
@@ -40,6 +42,7 @@ exit "$code"
 """
 LONG = 3600.0
 """A job of this many seconds runs until it is told to finish."""
+_KINDS: dict[str, MarkKind] = {kind: kind for kind in get_args(MarkKind)}
 
 
 class Jobs:
@@ -47,7 +50,7 @@ class Jobs:
         self._folder = folder
         (folder / "gates").mkdir(parents=True)
         self._script = folder / "job.sh"
-        self._script.write_text(f"folder={shlex.quote(str(folder))}\n{SCRIPT}")
+        self._script.write_text(f"folder={shlex.quote(str(folder))} signal={SIGNAL}\n{SCRIPT}")
         (folder / "marks").touch()
         self._offset = 0
         # Some containers have an uptime of their own. The reading is cut to hundredths, so this errs only backwards.
@@ -81,7 +84,7 @@ class Jobs:
 def parse_mark(line: str) -> Mark:
     kind, time_, name, job, attempt, host, rank, index, cards, code = line.split()
     return Mark(
-        "start" if kind == "start" else "end" if kind == "end" else "alive",
+        _KINDS[kind],
         float(time_),
         name,
         int(job),

@@ -125,7 +125,7 @@ async def restart_in_every_state(stage: Stage) -> None:
     running, suspended, cancelled = await stage.submit_all([stage.plan(only_hosts=(first,)) for _ in range(3)])
     lost = await stage.submit(only_hosts=(second,))
     await stage.started(running, suspended, cancelled, lost)
-    await rig.ask("POST", "/v1/jobs/suspend", {"ids": [suspended.id]})
+    await stage.do(stage.step("suspend", job=suspended.id))
     await stage.cancel(cancelled)
     async with stage.faults.kill_keeper(second):
         await stage.reaches(lost.id, "lost")
@@ -148,7 +148,7 @@ async def restart_in_every_state(stage: Stage) -> None:
         now = await stage.show(job.id)
         same = all(now[field] == before[state][field] for field in ("state", "exit_code", "attempt", "allocation"))
         stage.expect(same, "P1", f"job {job.id} was {state} before the restarts, and is {now['state']}")
-    await rig.ask("POST", "/v1/jobs/resume", {"ids": [suspended.id]})
+    await stage.do(stage.step("resume", job=suspended.id))
     stage.finish(running, suspended)
 
 

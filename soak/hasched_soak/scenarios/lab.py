@@ -1,8 +1,9 @@
-"""What a lab relies on from day to day, across a failover: streams, sick hosts, reservations, usage and notices."""
+"""What a lab relies on, across a failover: streams, orders, sick hosts, reservations, usage and notices."""
 
 import asyncio
 import json
 
+from hasched_soak.evidence import Step
 from hasched_soak.real.rig import until
 from hasched_soak.scenarios.stage import SITE, Stage, scenario
 
@@ -29,6 +30,34 @@ async def terminal_outlives_failover(stage: Stage) -> None:
     whole = [word for word in output.split() if word.isdigit()] == [str(number) for number in range(1, 1001)]
     stage.expect(code == 4 and whole, "P4", f"run exited with {code} after {len(output.split())} lines: {errors}")
     await stage.serves(WORKER)
+
+
+async def orders_outlive_failover(stage: Stage) -> None:
+    """A hold and a suspension stand through a failover and an agent's restart, and a signal arrives once."""
+    paused, signalled = await stage.submit_all([stage.plan(only_hosts=(WORKER,)) for _ in range(2)])
+    await stage.wrote(paused, "alive")
+    await stage.wrote(signalled, "alive")
+    first = await stage.submit()
+    held = await stage.submit(seconds=0, after=first.id)
+    await stage.do(stage.step("hold", job=held.id))
+    await stage.do(stage.step("suspend", job=paused.id))
+    await stage.do(stage.step("signal", job=signalled.id))
+    await stage.wrote(signalled, "signal")
+    await stage.fail_over()
+    await stage.restart_agent(WORKER)
+    stage.finish(first)
+    # The checker holds a task to its orders only once the cluster has been calm for a while.
+    calm = stage.rig.now() + SITE.slack + 1
+
+    async def has_been_calm() -> bool:
+        return stage.marks(signalled, "alive")[-1].time > calm
+
+    await until("the signalled job to go on", has_been_calm)
+    for job in (held, paused):
+        await stage.do(Step(op="read", job=job.id))
+    await stage.do(stage.step("release", job=held.id))
+    await stage.do(stage.step("resume", job=paused.id))
+    stage.finish(paused, signalled)
 
 
 async def sick_host_stays_drained(stage: Stage) -> None:
@@ -107,5 +136,5 @@ async def notices_outlive_failover(stage: Stage) -> None:
 
 SCENARIOS = [
     *map(scenario, (terminal_outlives_failover, sick_host_stays_drained, reservation_outlives_failover)),
-    *map(scenario, (usage_outlives_failover, notices_outlive_failover)),
+    *map(scenario, (usage_outlives_failover, notices_outlive_failover, orders_outlive_failover)),
 ]

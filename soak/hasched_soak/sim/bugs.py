@@ -1,4 +1,4 @@
-"""A plausible slip for each promise, patched into the product for one run, to show that the suite can fail.
+"""Plausible slips, one or more for each promise, patched into the product for one run to show that the suite can fail.
 
 The product has no switch for any of them. A name that it no longer has is an error.
 """
@@ -18,10 +18,10 @@ from hasched.controller.replica import Replica
 from hasched.core.engine import Core
 from hasched.core.policies import Binpack
 from hasched.model.events import WorkerChanged
-from hasched.state import dispatch
+from hasched.state import actions, dispatch
 from hasched.state.keys import KeyIndex
 from hasched.worker import agent
-from hasched.worker.keeper.machine import Machine
+from hasched.worker.keeper.machine import Machine, Pause
 from hasched.worker.keeper.records import Accepted, Forgotten
 from hasched_raft.outbox import Outbox
 from hasched_soak.evidence import Promise
@@ -106,10 +106,28 @@ def _unrecorded_chance() -> Planted:
     return _wrapped(Binpack, "hosts", lambda original, *args: original(*args) * next(signs))
 
 
+def _ignore_suspend() -> Planted:
+    def take(original: Any, machine: Machine) -> list[object]:
+        return [effect for effect in original(machine) if not isinstance(effect, Pause)]
+
+    return _wrapped(Machine, "take", take)
+
+
+def _repeat_signals() -> Planted:
+    def tend(original: Any, machine: Machine, live: Any, now: float) -> None:
+        live.signals = 0
+        original(machine, live, now)
+
+    return _wrapped(Machine, "_tend", tend)
+
+
 BUGS = {
     "answer-before-sync": Bug("P1", _answer_before_sync),
+    "ignore-suspend": Bug("P1", _ignore_suspend),
+    "repeat-signals": Bug("P2", _repeat_signals),
     "ignore-keys": Bug("P2", lambda: patch.object(KeyIndex, "find", lambda *_: None)),
     "skip-journal": Bug("P3", _skip_journal),
+    "forget-hold": Bug("P3", lambda: patch.dict(actions.ACTIONS, hold=lambda *_: 1)),
     "lose-at-hang-up": Bug("P4", _lose_at_hang_up),
     "skip-recheck": Bug("P5", _skip_recheck),
     "clock-in-apply": Bug("P6", _clock_in_apply),

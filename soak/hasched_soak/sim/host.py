@@ -8,19 +8,20 @@ import asyncio
 import random
 import signal
 from collections.abc import Callable
-from typing import Literal
 
 import msgspec
 
 from hasched.model.launch import Assignment
-from hasched_soak.evidence import Mark, Plan
+from hasched_soak.evidence import SIGNAL, Mark, MarkKind, Plan
 from hasched_soak.sim.loop import Loop, Process
+from hasched_soak.sim.referee import Moment, Referee
 
 DRIFT = 0.01
 """How far the rate of a host's clock may be off."""
 DYING_SECONDS = 0.05
+BEAT_SECONDS = 1.0
 DEAF = 0.3
-"""The share of processes that ignore every signal but KILL."""
+"""The share of processes that no signal ends but KILL."""
 
 
 def command_of(plan: Plan) -> list[str]:
@@ -55,21 +56,59 @@ class Task:
         each = len(job.share.gpus) // job.share.tasks
         self._gpus = tuple(use.index for use in job.share.gpus[local_rank * each : (local_rank + 1) * each])
         plan = msgspec.json.decode(job.command[1], type=Plan)
+        self._left, self._code = plan.seconds + 0.01, plan.exit_code(job.attempt)
+        self._paused = False
+        self._on_waking: dict[Callable[[], None], None] = {}
+        self._name = f"job {job.job} attempt {job.attempt} rank {self._rank}"
         self.mark("start")
-        host.after(plan.seconds + 0.01, self.end, plan.exit_code(job.attempt))
+        host.tell(self._name, "starts", "start")
+        self._sleep()
 
     def send(self, name: str) -> None:
-        if name == "KILL" or not self._deaf:
+        if name == SIGNAL:
+            self._when_running(self._note_signal)
+        elif name == "KILL" or not self._deaf:
             number = signal.Signals[f"SIG{name}"].value
             self._host.after(self._host.rng.uniform(0, DYING_SECONDS), self.end, 128 + number, number)
+
+    def pause(self, paused: bool) -> None:
+        if paused != self._paused and self in self._host.tasks:
+            self._host.tell(self._name, "is stopped" if paused else "goes on")
+        self._paused = paused
+        waiting, self._on_waking = self._on_waking, {}
+        for action in waiting:
+            self._host.after(0, self._when_running, action)
+
+    def _when_running(self, action: Callable[[], None]) -> None:
+        if self._paused:
+            self._on_waking[action] = None
+        elif self in self._host.tasks:
+            action()
+
+    def _note_signal(self) -> None:
+        self.mark("signal")
+        self._host.tell(self._name, f"gets {SIGNAL}")
+
+    def _sleep(self) -> None:
+        seconds = min(self._left, BEAT_SECONDS)
+        self._left -= seconds
+        self._host.after(seconds, self._when_running, self._beat)
+
+    def _beat(self) -> None:
+        if self._left:
+            self.mark("alive")
+            self._sleep()
+        else:
+            self.end(self._code)
 
     def end(self, code: int, number: int | None = None) -> None:
         if self in self._host.tasks:
             del self._host.tasks[self]
             self.mark("alive") if number else self.mark("end", code)
+            self._host.tell(self._name, f"is killed by signal {number}" if number else f"exits with {code}", "end")
             self.status.set_result((code, number))
 
-    def mark(self, kind: Literal["start", "alive", "end"], code: int | None = None) -> None:
+    def mark(self, kind: MarkKind, code: int | None = None) -> None:
         job, host = self._job, self._host
         index = job.element.index if job.element else None
         host.note(
@@ -78,8 +117,9 @@ class Task:
 
 
 class Host:
-    def __init__(self, name: str, loop: Loop, rng: random.Random, note: Callable[[Mark], None]) -> None:
-        self.name, self.loop, self.rng, self.note = name, loop, rng, note
+    def __init__(self, name: str, loop: Loop, rng: random.Random, referee: Referee) -> None:
+        self.name, self.loop, self.rng, self.note = name, loop, rng, referee.note
+        self._referee = referee
         self.journal = File()
         self.tasks: dict[Task, None] = {}
         self.rate = 1 + rng.uniform(-DRIFT, DRIFT)
@@ -89,6 +129,11 @@ class Host:
 
     def clock(self) -> float:
         return (self.loop.now - self._booted) * self.rate
+
+    def tell(self, task: str, what: str, moment: Moment | None = None) -> None:
+        self._referee.say(self.name, f"{task} {what}")
+        if moment:
+            self._referee.happened(moment)
 
     def after(self, seconds: float, callback: Callable[..., object], *args: object) -> None:
         self._kernel.deliver(self.loop.now + seconds, callback, *args)

@@ -150,11 +150,16 @@ class Keeper:
                     run.bell.ring()
                     for task in run.tasks:
                         task.send(effect.signal)
+                        task.pause(False)
             case Proceed():
                 if run := self._runs.get(effect.key):
                     run.bell.ring()
-            case Send() | Pause():
-                raise NotImplementedError("no job of the load is signalled or suspended")
+            case Send():
+                for task in self._runs[effect.key].tasks:
+                    task.send(effect.signal)
+            case Pause():
+                for task in self._runs[effect.key].tasks:
+                    task.pause(effect.paused)
             case _:
                 self._tell(effect)
 

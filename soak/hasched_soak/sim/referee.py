@@ -66,9 +66,6 @@ class Referee(logging.Handler):
 
     def note(self, mark: Mark) -> None:
         self._evidence.marks.append(mark)
-        what = {"start": "starts", "alive": "was alive until now", "end": f"exits with {mark.code}"}[mark.kind]
-        self.say(mark.host, f"job {mark.job} attempt {mark.attempt} rank {mark.rank} {what}")
-        self.happened("start" if mark.kind == "start" else "end")
 
     def happened(self, moment: Moment) -> None:
         if event := self._moments.pop(moment, None):

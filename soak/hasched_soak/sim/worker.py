@@ -55,7 +55,7 @@ async def _dial(address: str) -> AsyncIterator[AgentEnd]:
 class Worker(Node):
     def __init__(self, variety: Variety, *node: Any) -> None:
         super().__init__(*node)
-        self.host = Host(self.name, self.network, self.rng, self.referee.note)
+        self.host = Host(self.name, self.network, self.rng, self.referee)
         self.keeper: Process | None = None
         self._site = variety.site
         self._prolog = variety.prolog_seconds if self.rng.random() < 0.8 else 0.0

@@ -24,6 +24,7 @@ from tests.support.cluster import wait_until
 # on luck, each gets the fault that it needs, among harmless ones.
 PROVOKED_BY = {
     "answer-before-sync": Kind(1, Controller, Blow.black_out, 1),
+    "ignore-suspend": Kind(1, Worker, Blow.skew, 5),
     "skip-journal": Kind(3, Worker, Blow.kill_keeper, 0),
     "lose-at-hang-up": Kind(1, Worker, Blow.kill, 3),
     "skip-barrier": Kind(1, Controller, Blow.split, 4),
@@ -43,6 +44,11 @@ def test_a_seed_keeps_every_promise(seed):
     assert broken(outcome) == [], outcome.case.repeat
     assert outcome.case.figures["faults"] >= 12
     assert outcome.case.figures["attempts_started"] >= 6
+
+
+def test_the_load_holds_suspends_and_signals_jobs():
+    cases = (simulate(seed, 60).case for seed in range(1, TRIES))
+    assert any(all(case.figures[name] for name in ("holds", "suspensions", "signals_taken")) for case in cases)
 
 
 def test_a_seed_gives_one_trace_in_any_process(tmp_path):
@@ -85,7 +91,7 @@ def test_bad_options_are_refused(words):
 
 
 def test_every_promise_has_a_bug():
-    assert sorted(bug.promise for bug in BUGS.values()) == [f"P{number}" for number in range(1, 10)]
+    assert sorted({bug.promise for bug in BUGS.values()}) == [f"P{number}" for number in range(1, 10)]
 
 
 @pytest.mark.soak
