@@ -53,6 +53,8 @@ class Site(Struct, frozen=True, kw_only=True):
     kill_grace: float = 2.0
     slack: float = 5.0
     """How long the effects of a fault may outlast it: an election, a reconnect, the start of a process."""
+    blur: float = 5.0
+    """How much longer a task that is killed may have lived than its marks show."""
 
 
 class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -240,7 +242,7 @@ class Digest(Struct, frozen=True):
 
 
 class Leadership(Struct, frozen=True):
-    """From `time` on. It is drawn in the timeline, and no check rests on it."""
+    """From `time` on. It is the product's word, so a check may only use it to refuse an excuse."""
 
     time: float
     leader: str | None

@@ -77,8 +77,8 @@ class Tale:
         self.listed(id_, outcomes=[f"{host}:exited"])
         return id_
 
-    def fault(self, start, end, kind="fault", **harm):
-        self.evidence.faults.append(Fault(kind=kind, target="w1", start=start, end=end, **harm))
+    def fault(self, start, end, kind="fault", target="w1", **harm):
+        self.evidence.faults.append(Fault(kind=kind, target=target, start=start, end=end, **harm))
 
     def broken(self):
         self.evidence.marks.sort(key=lambda mark: mark.time)

@@ -1,9 +1,10 @@
 """Each rule of the checker, with the nearest run that it must let pass."""
 
 import pytest
+from msgspec.structs import replace
 
 from hasched_soak.checks import MOST_PER_RULE, check
-from hasched_soak.evidence import Demands, Digest, FinalAttempt, Plan, Reply
+from hasched_soak.evidence import Demands, Digest, FinalAttempt, Leadership, Plan, Reply
 from tests.soak.tales import Tale
 
 
@@ -116,6 +117,7 @@ def test_a_job_waits_for_its_dependency(tale, start):
         ({"retries": 1}, 0, False, "", False),
         ({"on_lost": "requeue"}, 0, False, "", False),
         ({"queue": "spare"}, None, False, "preempted by job 1", True),
+        ({"queue": "spare"}, None, False, "preempted by job 2", False),
         ({"queue": "normal"}, None, False, "preempted by job 1", False),
     ],
 )
@@ -125,7 +127,7 @@ def test_a_further_attempt_needs_a_cause(tale, fields, code, requeued, stop_reas
     tale.ran(job, 1, 2, code)
     tale.ran(job, 4, 5, attempt=2)
     if requeued:
-        tale.call("requeue", 3, job=job)
+        tale.order("requeue", job, 3)
     tale.listed(job, outcomes=["w1:exited"] * 2, stop_reason=stop_reason)
     assert tale.broken() == only("P3 needless_attempt", not allowed)
 
@@ -161,15 +163,111 @@ def test_what_follows_a_loss(tale, on_lost, old_lives_until, keeper_runs, broken
         ([(2, 3, {"destroys": ("w1",)})], False),
         ([(70, 71, {"destroys": ("w1",)})], False),
         ([(21, 72, {"control": True}), (70, 71, {"destroys": ("w1",)})], True),
+        ([(21, 72, {"cuts": ("w2",)}), (70, 71, {"destroys": ("w1",)})], False),
+        ([(21, 72, {}), (70, 71, {"destroys": ("w1",)})], False),
     ],
 )
 def test_a_loss_needs_a_fault_that_can_cause_it(tale, faults, excused):
     job = tale.submit()
-    tale.ran(job, 20, 22, None)
+    tale.ran(job, 20, 22)
     tale.listed(job, "lost", None, ["w1:lost"])
     for start, end, harm in faults:
         tale.fault(start, end, **harm)
     assert tale.broken() == only("P4 needless_loss", not excused)
+
+
+@pytest.mark.parametrize(("seen_lost", "excused"), [(12, False), (25, True)])
+def test_a_long_silence_does_not_excuse_a_loss_at_its_start(tale, seen_lost, excused):
+    job = tale.submit()
+    tale.ran(job, 1, 41, None)
+    tale.fault(10, 40, cuts=("w1",))
+    tale.read(job, seen_lost, "lost")
+    tale.listed(job, "lost", None, ["w1:lost"])
+    assert tale.broken() == only("P4 needless_loss", not excused)
+
+
+def fenced(tale, at):
+    job = tale.submit(on_lost="fence")
+    tale.ran(job, 1, at, None)
+    tale.ran(job, 50, 51, attempt=2)
+    tale.listed(job, outcomes=["w1:fenced", "w1:exited"])
+    return job
+
+
+@pytest.mark.parametrize(("killed", "cancelled", "excused"), [(11, False, False), (11, True, True), (19, False, True)])
+def test_a_job_is_not_fenced_before_its_lease_can_have_run_out(tale, killed, cancelled, excused):
+    job = fenced(tale, killed)
+    tale.fault(10, 40, control=True)
+    if cancelled:
+        tale.call("cancel", 9, Reply("unknown"), job=job)
+    assert tale.broken() == only("P4 needless_loss", not excused)
+
+
+@pytest.mark.parametrize(
+    ("target", "elected", "unanswered", "excused"),
+    [
+        ("c2", None, (), False),
+        ("c1", None, (), True),
+        ("several c2,c1", None, (), True),
+        ("c2", 8, (), True),
+        ("c2", 15, (), True),
+        ("c2", 45, (), False),
+        ("c2", None, range(12, 18), True),
+    ],
+)
+def test_the_loss_of_a_follower_costs_no_lease(tale, target, elected, unanswered, excused):
+    fenced(tale, 20)
+    tale.fault(10, 30, control=True, target=target)
+    tale.evidence.leaders = [Leadership(0, "c1", 1), *([Leadership(elected, "c3", 2)] if elected else [])]
+    for time in set(range(50)).difference(unanswered):
+        tale.read(99, time, None)
+    assert tale.broken() == only("P4 needless_loss", not excused)
+
+
+@pytest.mark.parametrize("kind", ["disk-full", "sick", "skew"])
+def test_only_an_unfit_host_hands_a_job_back(tale, kind):
+    job = tale.submit()
+    tale.fault(0, 2, kind)
+    tale.ran(job, 3, 4, attempt=2, host="w2")
+    tale.listed(job, outcomes=["w1:host_failed", "w2:exited"])
+    assert tale.broken() == only("P3 needless_attempt", kind == "skew")
+
+
+def test_a_requeue_that_met_no_job_is_no_cause(tale):
+    job = tale.submit()
+    tale.ran(job, 1, 2)
+    tale.order("requeue", job, 0.5, acted=False)
+    tale.ran(job, 4, 5, attempt=2)
+    tale.listed(job, outcomes=["w1:exited"] * 2)
+    assert tale.broken() == {"P3 needless_attempt"}
+
+
+@pytest.mark.parametrize("start", [4, 6])
+def test_a_job_waits_for_every_element_of_its_dependency(tale, start):
+    array = tale.submit(array=1)
+    tale.listed(array, outcomes=(), is_array=True)
+    id_, place = tale.element(array, 1)
+    tale.ran(id_, 1, 5, index=1)
+    tale.listed(id_, **place)
+    tale.job(start, 7, after=array)
+    assert tale.broken() == only("P3 ran_too_early", start < 5)
+
+
+@pytest.mark.parametrize("lived", [0.5, 2])
+def test_where_lifetimes_are_exact_even_a_short_time_limit_is_held_to(tale, lived):
+    tale.evidence.site = replace(tale.site, blur=0.1)
+    job = tale.submit(time_limit=2.0)
+    tale.ran(job, 1, 1 + lived, None)
+    tale.listed(job, "timeout", 143, ["w1:timeout"])
+    assert tale.broken() == only("P4 wrong_outcome", lived < 2)
+
+
+@pytest.mark.parametrize(("hosts", "exit_code", "true"), [(1, 143, True), (1, 0, False), (2, 143, False), (2, 7, True)])
+def test_only_a_sibling_on_the_same_host_may_give_the_code_of_a_failed_job(tale, hosts, exit_code, true):
+    job, names = tale.submit(tasks=2, hosts=hosts), ("w1", "w2")[:hosts]
+    tale.ran(job, 1, 2, 7)
+    tale.listed(job, "failed", exit_code, attempts=(FinalAttempt(1, {"w2": "stopped", "w1": "exited"}, names),))
+    assert tale.broken() == only("P4 wrong_outcome", not true)
 
 
 @pytest.mark.parametrize(
@@ -324,6 +422,11 @@ def test_too_little_is_no_pass(tale):
 
 def test_an_internal_error_fails_the_run(tale):
     tale.call("read", 1, Reply("unknown", 500), job=1)
+    assert tale.broken() == {"run bad_answer"}
+
+
+def test_a_rejected_request_is_load_that_the_run_did_not_have(tale):
+    tale.call("signal", 1, Reply("refused", 400), job=1)
     assert tale.broken() == {"run bad_answer"}
 
 

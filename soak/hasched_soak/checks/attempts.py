@@ -1,10 +1,12 @@
 """What jobs wrote, against what was asked for and what the product reports: P3 and P4."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
 
 from hasched.model.jobs import ENDED
+from hasched_soak.checks.excuses import Excuses
 from hasched_soak.checks.story import Story, Task
 from hasched_soak.evidence import Final, Plan, Violation
 from hasched_soak.workload import PREEMPTED_QUEUE, PREEMPTING_QUEUE
@@ -38,13 +40,30 @@ def _unmet_dependency(story: Story, task: Task, final: Final) -> Task | None:
     after = task.plan.after
     if after is None or story.calls("requeue", after) or story.asked("requeue", final):
         return None
-    tasks = (other for tasks in story.attempts.get(after, {}).values() for other in tasks)
+    jobs = (after, *story.elements.get(after, ()))
+    tasks = (other for job in jobs for tasks in story.attempts.get(job, {}).values() for other in tasks)
     late = (other for other in tasks if other.last_at > task.first_at)
-    return next((other for other in late if not story.declared_lost(after, other.first.attempt)), None)
+    return next((other for other in late if not story.declared_lost(other.first.job, other.first.attempt)), None)
+
+
+def _was_preempted(story: Story, plan: Plan, reason: str) -> bool:
+    """The job that the product names must be one that may preempt it."""
+    named = re.search(r"preempted\D*(\d+)", reason)
+    by = story.finals.get(int(named[1])) if named else None
+    preempting = story.plans.get(by.name) if by else None
+    return preempting is not None and (plan.queue, preempting.queue) == (PREEMPTED_QUEUE, PREEMPTING_QUEUE)
+
+
+def _was_handed_back(story: Story, excuses: Excuses, final: Final, number: int) -> bool:
+    """A host that a fault had made unfit started none of the attempt."""
+    account = story.account(final.id, number)
+    ran_on = {task.first.host for task in story.attempts.get(final.id, {}).get(number, [])}
+    unfit = [host for host, how in account.outcomes.items() if how == "host_failed"] if account else []
+    return ran_on.isdisjoint(unfit) and any(excuses.may_hand_back(final, number, host) for host in unfit)
 
 
 def further_attempts_have_cause(story: Story) -> Iterator[Violation]:
-    may_preempt = any(plan.queue == PREEMPTING_QUEUE for plan in story.plans.values())
+    excuses = Excuses(story)
     for final, plan in story.jobs():
         requeues = story.asked("requeue", final)
         # A requeue gives the job its retries afresh.
@@ -54,10 +73,9 @@ def further_attempts_have_cause(story: Story) -> Iterator[Violation]:
             lost = story.declared_lost(final.id, number)
             if lost and plan.on_lost != "fail":
                 continue
-            if account and may_preempt and plan.queue == PREEMPTED_QUEUE and "preempt" in account.stop_reason:
+            if account and _was_preempted(story, plan, account.stop_reason):
                 continue
-            failed = {host for host, how in account.outcomes.items() if how == "host_failed"} if account else set()
-            if failed and not any(task.first.host in failed for task in tasks):
+            if _was_handed_back(story, excuses, final, number):
                 continue
             if retries and any(task.code for task in tasks):
                 retries -= 1
@@ -90,10 +108,11 @@ def _may_overlap(story: Story, task: Task) -> bool:
 
 
 def losses_have_cause(story: Story) -> Iterator[Violation]:
+    excuses = Excuses(story)
     for final, plan in story.jobs():
         for attempt in final.attempts:
             for host in story.declared_lost(final.id, attempt.number):
-                if not story.may_lose(final, attempt.number, host):
+                if not excuses.may_lose(final, attempt.number, host):
                     detail = f"job {final.id} attempt {attempt.number} was given up on {host}, and no fault explains it"
                     tasks = story.attempts.get(final.id, {}).get(attempt.number)
                     yield Violation("P4", "needless_loss", detail, tasks[0].last.time if tasks else None)
@@ -104,23 +123,28 @@ def losses_have_cause(story: Story) -> Iterator[Violation]:
 
 
 def outcomes_are_true(story: Story) -> Iterator[Violation]:
+    excuses = Excuses(story)
     for final, plan in story.jobs():
         tasks = story.attempts.get(final.id, {}).get(final.attempt, [])
-        if final.state in ENDED and (problem := _untruth(story, final, plan, tasks)):
+        if final.state in ENDED and (problem := _untruth(story, excuses, final, plan, tasks)):
             said = f"job {final.id} is {final.state} with exit code {final.exit_code} ({final.reason or 'no reason'})"
             yield Violation("P4", "wrong_outcome", f"{said}, but {problem}", tasks[0].last.time if tasks else None)
 
 
-def _untruth(story: Story, final: Final, plan: Plan, tasks: list[Task]) -> str:
+def _untruth(story: Story, excuses: Excuses, final: Final, plan: Plan, tasks: list[Task]) -> str:
     codes = [task.code for task in tasks if task.code is not None]
+    account = story.account(final.id, final.attempt)
+    hosts = len(account.hosts) if account else 1
+    # It may not run again, since another host may have started it.
+    started_in_part = plan.on_lost == "fail" and hosts > 1 and _was_handed_back(story, excuses, final, final.attempt)
     match final.state:
         case "done" if codes != [0] * plan.tasks or final.exit_code != 0:
             return f"its {plan.tasks} tasks wrote the exit codes {codes}"
-        case "failed" if final.exit_code is None and _was_handed_back(story, final, plan, tasks):
+        case "failed" if final.exit_code is None and started_in_part:
             return ""
         case "failed" if not final.exit_code or final.exit_code not in codes:
             # The first task to fail has its siblings stopped, and one of those may be the first of its host.
-            stopped_sibling = any(codes) and len({task.first.host for task in tasks}) < plan.tasks
+            stopped_sibling = final.exit_code and any(codes) and hosts < plan.tasks
             return "" if stopped_sibling else f"its tasks wrote the exit codes {codes}"
         case "cancelled" if not story.asked("cancel", final):
             return "nobody cancelled it"
@@ -129,20 +153,11 @@ def _untruth(story: Story, final: Final, plan: Plan, tasks: list[Task]) -> str:
     return ""
 
 
-def _was_handed_back(story: Story, final: Final, plan: Plan, tasks: list[Task]) -> bool:
-    """A host with a full disk started none of it, and it may not run again since another host may have."""
-    account, ran_on = story.account(final.id, final.attempt), {task.first.host for task in tasks}
-    if account is None or plan.on_lost != "fail" or len(account.hosts) == 1:
-        return False
-    unfit = (host for host, how in account.outcomes.items() if how == "host_failed" and host not in ran_on)
-    return any(story.may_hand_back(final, host) for host in unfit)
-
-
 def _early_timeout(story: Story, plan: Plan, tasks: list[Task]) -> str:
     if plan.time_limit is None:
         return "it has no time limit"
-    lived = max((task.last.time - task.first.time for task in tasks), default=0.0)
-    return f"it ran for {lived:.1f} s of {plan.time_limit} s" if lived + story.site.slack < plan.time_limit else ""
+    lived = max((task.lived for task in tasks), default=0.0)
+    return f"it ran for {lived:.1f} s of {plan.time_limit} s" if lived + story.site.blur < plan.time_limit else ""
 
 
 RULES = (

@@ -21,26 +21,24 @@ def replicas_agree(story: Story) -> Iterator[Violation]:
 
 
 def everything_ran(story: Story) -> Iterator[Violation]:
-    elements: dict[int, int] = defaultdict(int)
-    for final in story.evidence.finals:
-        elements[final.parent or 0] += 1
     for final in story.evidence.finals:
         if (plan := story.plans.get(final.name)) is None or not plan.runnable:
             continue
+        elements = len(story.elements.get(final.id, ()))
         if final.state not in ENDED:
             detail = f"job {final.id} is still {final.state} after the drain: {final.reason or 'no reason given'}"
             yield Violation("P8", "stalled", detail)
-        elif final.is_array and elements[final.id] != plan.array and not story.asked("cancel", final):
-            detail = f"array {final.id} has ended with {elements[final.id]} of its {plan.array} elements"
+        elif final.is_array and elements != plan.array and not story.asked("cancel", final):
+            detail = f"array {final.id} has ended with {elements} of its {plan.array} elements"
             yield Violation("P8", "elements_missing", detail)
 
 
 def requests_were_served(story: Story) -> Iterator[Violation]:
-    """A rejected submit is load that the run did not have, and a 500 is a bug whatever the faults."""
+    """A rejected request is load that the run did not have, and a 500 is a bug whatever the faults."""
     for call in story.evidence.calls:
         step, reply = call.step, call.reply
-        rejected = step.op in ("submit", "write", "configure") and reply.settled and not call.acknowledged
-        if rejected or reply.status in (401, 403, 500):
+        rejected = reply.settled and not call.acknowledged
+        if rejected or reply.status == 500:
             detail = f"{call.controller} answered a {step.op} with {reply.status}: {reply.error}"
             yield Violation("run", "bad_answer", detail, call.ended)
 

@@ -1,4 +1,4 @@
-"""The evidence, indexed by job and attempt, and the question that several rules ask: can a fault explain this loss?"""
+"""The evidence, indexed by job and attempt, with what it shows of the times at which orders stood."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hasched.model.jobs import ENDED
 from hasched_soak.evidence import Call, Evidence, Fault, Final, FinalAttempt, Mark, Op, Plan
 
 Span = tuple[float, float]
@@ -40,6 +39,10 @@ class Task:
     marks: list[Mark] = field(default_factory=list)
 
     @property
+    def lived(self) -> float:
+        return self.last.time - self.first.time
+
+    @property
     def signals(self) -> list[Mark]:
         return [mark for mark in self.marks if mark.kind == "signal"]
 
@@ -71,14 +74,15 @@ class Story:
                 self.plans[plan.name] = plan
                 self.submits[plan.name].append(call)
         self.finals = {final.id: final for final in evidence.finals}
+        self.elements: dict[int, list[int]] = defaultdict(list)
+        for final in evidence.finals:
+            if final.parent:
+                self.elements[final.parent].append(final.id)
         self.tasks = self._tasks()
         self.attempts: dict[int, dict[int, list[Task]]] = defaultdict(dict)
         for task in self.tasks:
             self.attempts[task.first.job].setdefault(task.first.attempt, []).append(task)
-        self._unrest = merged(evidence.faults, self.site.slack)
         self._out_of_touch = {host: merged(self._between(host), self.site.slack) for host in self.site.workers}
-        self._silences = {host: self._long(host, self.site.lost_after, False) for host in self.site.workers}
-        self._lapses = {host: self._long(host, self.site.lease, True) for host in self.site.workers}
 
     def _tasks(self) -> list[Task]:
         tasks: dict[tuple[str, int, int, int, str], Task] = {}
@@ -94,14 +98,11 @@ class Story:
 
     def _between(self, host: str) -> list[Fault]:
         """The faults that may come between the log and the host's keeper."""
-        return [fault for fault in self.evidence.faults if fault.control or host in fault.cuts + fault.destroys]
-
-    def _long(self, host: str, length: float, control: bool) -> list[Span]:
-        """The periods in which the leader may have gone without word from the host for `length`."""
-        faults = (f for f in self.evidence.faults if host in f.cuts + f.destroys or (control and f.control))
-        # The silence counts from the last heartbeat before the fault.
-        least = length - self.site.silent_after
-        return [(start, end) for start, end in merged(faults, self.site.slack) if end - start >= least]
+        return [
+            fault
+            for fault in self.evidence.faults
+            if fault.control or host in fault.cuts + fault.destroys or (fault.kind, fault.target) == ("disk-full", host)
+        ]
 
     def calls(self, op: Op, job: int = 0) -> list[Call]:
         return self._calls.get((op, job), [])
@@ -111,8 +112,8 @@ class Story:
 
     def asked(self, op: Op, final: Final) -> int:
         """How many requests of a kind may have reached the job, alone or through its array."""
-        calls = [*self.calls(op, final.id), *(self.calls(op, final.parent) if final.parent else ())]
-        return len({call.step.key for call in calls if call.reply.outcome != "refused"})
+        own = sum(order.may_have_acted or final.is_array for order in self.orders(op, final.id))
+        return own + (len(self.orders(op, final.parent)) if final.parent else 0)
 
     def orders(self, op: Op, job: int) -> list[Order]:
         tries: dict[str, list[Call]] = {}
@@ -172,42 +173,3 @@ class Story:
         """The hosts on which the product says that it gave the attempt up."""
         account = self.account(job, number)
         return [host for host, how in account.outcomes.items() if how in ("lost", "fenced")] if account else []
-
-    def may_lose(self, final: Final, number: int, host: str) -> bool:
-        """Whether a fault that allows the loss of the attempt on that host met it while it was live."""
-        start, end = self._lifetime(final, number, host)
-        destroying = merged((fault for fault in self.evidence.faults if host in fault.destroys), self.site.slack)
-        spans = destroying + self._silences.get(host, [])
-        if self.plans[final.name].on_lost == "fence":
-            spans += self._lapses.get(host, [])
-        return any(begins <= end and start <= ends for begins, ends in spans)
-
-    def may_hand_back(self, final: Final, host: str) -> bool:
-        """Whether the host's disk was full while the job's last attempt was live."""
-        start, end = self._lifetime(final, final.attempt, host)
-        full = (fault for fault in self.evidence.faults if (fault.kind, fault.target) == ("disk-full", host))
-        return any(begins <= end and start <= ends for begins, ends in merged(full, self.site.slack))
-
-    def _may_be_asleep(self, job: int, number: int, host: str, time: float) -> bool:
-        """Whether a suspension that began by that time may be why the attempt wrote no more on the host."""
-        own = [task for task in self.attempts[job][number] if task.first.host == host]
-        if own and all(task.code is not None for task in own):
-            return False
-        return any(order.may_have_acted and order.begun <= time for order in self.orders("suspend", job))
-
-    def _lifetime(self, final: Final, number: int, host: str) -> Span:
-        """Bounds on the time in which the attempt was live on the host, from what jobs and clients saw."""
-        attempts = self.attempts.get(final.id, {})
-        ends = [task.first.time for later, tasks in attempts.items() if later > number for task in tasks]
-        for call in self.reads(final.id):
-            if (seen := call.reply.seen) and (seen.attempt, seen.state in ENDED) > (number, False):
-                ends.append(call.ended)
-        if not (tasks := attempts.get(number)):
-            return self.submitted(final.name), min(ends, default=math.inf)
-        # Its result reaches the log in the first calm after its last sign of life, unless it was only suspended.
-        last = max(task.last.time for task in tasks) + self.site.slack
-        calm = next((end for start, end in self._unrest if start <= last <= end), last)
-        ends.append(math.inf if self._may_be_asleep(final.id, number, host, calm) else calm)
-        # The other hosts may start long after this one was given its share, as they wait for its port.
-        started_here = any(task.first.host == host for task in tasks)
-        return min(task.first.time for task in tasks) if started_here else self.submitted(final.name), min(ends)

@@ -149,15 +149,18 @@ class Trial:
         async def no_processes() -> bool:
             return not self.rig.jobs.alive()
 
-        with suppress(Broken):
+        try:
             await until("the drain", no_jobs, seconds=DRAIN_SECONDS)
-            try:
-                await until("the last processes", no_processes, seconds=STRAGGLER_SECONDS)
-            except Broken:
-                self.find("P5", "orphan", f"every job has ended, and processes of {self.rig.jobs.alive()} live on")
-            for view in (await self.rig.ask("GET", "/v1/workers"))["workers"]:
-                if view["used_cpus"] or view["used_gpus"] or view["jobs"]:
-                    self.find("P8", "leak", f"every job has ended, and {view['name']} still has resources in use")
+        except Broken as error:
+            self.find(error.promise, "undrained", str(error))
+            return
+        try:
+            await until("the last processes", no_processes, seconds=STRAGGLER_SECONDS)
+        except Broken:
+            self.find("P5", "orphan", f"every job has ended, and processes of {self.rig.jobs.alive()} live on")
+        for view in (await self.rig.ask("GET", "/v1/workers"))["workers"]:
+            if view["used_cpus"] or view["used_gpus"] or view["jobs"]:
+                self.find("P8", "leak", f"every job has ended, and {view['name']} still has resources in use")
 
     async def _tidy_up(self) -> None:
         if active := [row["id"] for row in await self.listing(state="active")]:

@@ -64,8 +64,9 @@ async def sick_host_stays_drained(stage: Stage) -> None:
     """A failed prolog drains its host and requeues the job, and the next leader keeps the host drained."""
     await stage.restart_agent(WORKER, prolog=["sh", "-c", "echo a fan is dead; exit 1"])
     await stage.drain(*OTHERS)
-    job = await stage.submit(seconds=0)
-    await stage.rig.worker_is(WORKER, "drained")
+    with stage.faults.recorded("sick", WORKER):
+        job = await stage.submit(seconds=0)
+        await stage.rig.worker_is(WORKER, "drained")
     await stage.fail_over()
     view = await stage.rig.worker_is(WORKER, "drained")
     stage.expect("a fan is dead" in view["drain"], "P1", f"the reason for the drain is now {view['drain']!r}")

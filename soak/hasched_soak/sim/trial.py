@@ -245,4 +245,6 @@ def _replay(cluster: Cluster) -> dict[str, float]:
                 if step.difference:
                     cluster.referee.find("P9", "replay_differs", f"in the recording of {name}: {step.difference}")
                     break
+    if recordings and cluster.evidence.marks and not decisions:
+        cluster.referee.find("P9", "nothing_recorded", "jobs ran, and no recording holds a decision")
     return {"recordings_verified": len(recordings), "decisions_replayed": decisions} if recordings else {}

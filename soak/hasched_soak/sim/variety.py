@@ -40,6 +40,7 @@ class Variety:
             silent_after=4.0,
             lost_after=lost_after,
             lease=lease,
+            blur=0.1,
         )
         limits = Limits(
             tail_entries=pick((0, 5, 50, usual.tail_entries)),

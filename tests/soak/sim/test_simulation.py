@@ -84,6 +84,13 @@ def test_an_exception_in_the_product_fails_the_run(monkeypatch, place):
     assert any("run crash" in each and "ZeroDivisionError" in each for each in broken(simulate(1, 5)))
 
 
+def test_a_recording_without_decisions_fails(monkeypatch):
+    monkeypatch.setattr(trial.Replay, "upcoming", lambda _: None)
+    cases = (simulate(seed, 20).case for seed in range(1, TRIES))
+    recorded = next(case for case in cases if "recordings_verified" in case.figures)
+    assert [each.rule for each in recorded.violations] == ["nothing_recorded"]
+
+
 @pytest.mark.parametrize("words", ["--duration 5s", "--duration 2h", "--seeds 0", "--jobs 1000", "--plant nothing"])
 def test_bad_options_are_refused(words):
     with pytest.raises(Invalid, match=words.split()[0]):
