@@ -13,6 +13,7 @@ from hasched.cli.main import main
 from hasched_soak import chaos
 from hasched_soak.evidence import SIGNAL, Plan
 from hasched_soak.real.jobs import LONG, Jobs
+from tests.soak.processes import lives
 from tests.support.cluster import wait_until
 
 SOAK = [sys.executable, "-m", "hasched", "soak"]
@@ -148,3 +149,26 @@ def test_ctrl_c_leaves_no_process(tmp_path):
     assert run.returncode == 130
     assert len(family) >= 6
     assert [each for each in family if each.is_running()] + processes_in(tmp_path) == []
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("victim", ["group", "working process"])
+def test_a_killed_harness_leaves_no_process(tmp_path, victim):
+    def has_jobs():
+        return any(marks.stat().st_size for marks in tmp_path.glob("*/jobs/marks"))
+
+    words = ["chaos", "--seed", "1", "--duration", "10m", "--out", str(tmp_path)]
+    with psutil.Popen([*SOAK, *words], process_group=0) as run:
+        try:
+            wait_until(has_jobs, "a job", 120)
+            family = run.children(recursive=True)
+            if victim == "group":
+                os.killpg(run.pid, signal.SIGKILL)
+            else:
+                run.children()[0].kill()
+            assert run.wait(60) == (-signal.SIGKILL if victim == "group" else 128 + signal.SIGKILL)
+        finally:
+            if run.poll() is None:
+                run.terminate()
+    assert len(family) >= 10
+    wait_until(lambda: not any(map(lives, family)) and not processes_in(tmp_path), "every process to end")

@@ -7,13 +7,13 @@ import resource
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 END_SECONDS = 20.0
 DESCRIPTORS = 16_384
 
@@ -22,8 +22,7 @@ class Processes:
     """Reaps every child of this process, so nothing else here may start one while it is open."""
 
     def __init__(self) -> None:
-        if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-            raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+        adopt_orphans()
         # The proxies take two descriptors for each connection of the cluster.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, DESCRIPTORS), most))
@@ -58,11 +57,7 @@ class Processes:
 
     def close(self) -> None:
         """Kills all descendants. It never yields, so a second Ctrl-C cannot cut it short."""
-        deadline = time.monotonic() + END_SECONDS
-        while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-            send((process.pid for process in left), signal.SIGKILL)
-            time.sleep(0.02)
-            self._reap()
+        kill_descendants(self._reap)
         self._loop.remove_signal_handler(signal.SIGCHLD)
 
     def _read(self, descriptor: int, output: Callable[[bytes], object]) -> None:
@@ -79,6 +74,37 @@ class Processes:
                     process, ended = started
                     process.returncode = os.waitstatus_to_exitcode(reaped[1])
                     ended.set_result(process.returncode)
+
+
+def _prctl(option: int, value: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, value, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot keep track of the suite's processes")
+
+
+def adopt_orphans() -> None:
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_with(parent: int, number: int) -> None:
+    """This process gets the signal when its parent ends, or at once if that has happened."""
+    _prctl(PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:
+        signal.raise_signal(number)
+
+
+def kill_descendants(reap: Callable[[], object], spared: Collection[psutil.Process] = ()) -> None:
+    """Of a subreaper, but for the children in `spared` and theirs. The killed hand their own children up to it."""
+    deadline = time.monotonic() + END_SECONDS
+    while time.monotonic() < deadline:
+        if not (children := [child for child in psutil.Process().children() if child not in spared]):
+            return
+        for child in children:
+            with suppress(psutil.Error):
+                for process in (*child.children(recursive=True), child):
+                    with suppress(psutil.Error):
+                        process.kill()
+        time.sleep(0.02)
+        reap()
 
 
 def send(pids: Iterable[int | None], number: int) -> None:

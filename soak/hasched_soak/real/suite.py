@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import shlex
 import shutil
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Coroutine
@@ -16,6 +15,7 @@ from hasched.cli.parsing import Parser
 from hasched_soak.command import output_folder, progress, publish
 from hasched_soak.evidence import Violation
 from hasched_soak.real.bugs import BUGS
+from hasched_soak.real.lifeline import ENDINGS, run_guarded
 from hasched_soak.real.rig import Broken
 from hasched_soak.real.trial import Trial
 from hasched_soak.report import Case, Report, judge, save_evidence
@@ -49,6 +49,10 @@ def case_of(trial: Trial, name: str, repeat: str) -> Case:
 
 
 def run_suite(suite: str, options: argparse.Namespace, body: Body) -> int:
+    return run_guarded(lambda: _run(suite, options, body))
+
+
+def _run(suite: str, options: argparse.Namespace, body: Body) -> int:
     folder, began = output_folder(options, suite), time.monotonic()
     work = Path(tempfile.mkdtemp(prefix="run-", dir=folder))
     cases: list[Case] = []
@@ -70,6 +74,6 @@ def run_suite(suite: str, options: argparse.Namespace, body: Body) -> int:
 
 async def _until_signal(work: Coroutine[None, None, None]) -> None:
     task = asyncio.create_task(work)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in ENDINGS:
         asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     await task

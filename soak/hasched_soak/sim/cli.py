@@ -3,6 +3,7 @@
 import argparse
 import gc
 import multiprocessing
+import os
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from pathlib import Path
 from hasched.cli.parsing import count, duration
 from hasched.model.errors import Invalid
 from hasched_soak.command import output_folder, progress, publish, suite_parser
+from hasched_soak.real.processes import end_with
 from hasched_soak.report import Case, Report, describe, save_evidence
 from hasched_soak.sim.bugs import BUGS
 from hasched_soak.sim.trial import simulate
@@ -60,13 +62,18 @@ def _run_seed(options: argparse.Namespace, logs: Path, seed: int) -> Case:
     return case
 
 
+def _serve(parent: int) -> None:
+    """Ctrl-C is left to the parent, which ends the others."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with(parent, signal.SIGKILL)
+
+
 @contextmanager
 def _mapper(processes: int) -> Iterator[Callable[[Callable[[int], Case], Iterable[int]], Iterable[Case]]]:
-    """Ctrl-C is left to this process, which ends the others."""
     if processes == 1:
         yield map
         return
-    with multiprocessing.get_context("fork").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    with multiprocessing.get_context("fork").Pool(processes, _serve, (os.getpid(),)) as pool:
         yield pool.imap
 
 

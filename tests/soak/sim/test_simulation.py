@@ -18,6 +18,7 @@ from hasched_soak.sim.controller import Controller
 from hasched_soak.sim.faults import Blow, Kind
 from hasched_soak.sim.trial import simulate
 from hasched_soak.sim.worker import Worker
+from tests.soak.processes import lives
 from tests.support.cluster import wait_until
 
 # The whole storm meets these bugs in only some seeds, and any change to the product shifts which. So that no test rests
@@ -140,3 +141,15 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path):
         assert b"Traceback" not in run.communicate()[1]
     assert run.returncode == 130
     assert not [child for child in children if child.is_running()]
+
+
+@pytest.mark.soak
+def test_a_kill_leaves_no_process_behind(tmp_path):
+    words = ["soak", "sim", "--seeds", "4", "--duration", "1h", "--jobs", "2", "--out", tmp_path]
+    with psutil.Popen([sys.executable, "-m", "hasched", *words]) as run:
+        try:
+            wait_until(lambda: len(run.children()) == 2, "two seeds")
+            children = run.children()
+        finally:
+            run.kill()
+    wait_until(lambda: not any(map(lives, children)), "the seeds to be given up", 10)
