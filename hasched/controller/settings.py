@@ -12,6 +12,7 @@ from hasched.settings import Address, split_address
 from hasched_raft import Timing
 
 MAX_MEMBERS = 9
+APPLY_LINGER = 0.05
 
 
 class Addresses(Struct, frozen=True, forbid_unknown_fields=True):
@@ -69,7 +70,7 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         stretched = {
             name: getattr(usual, name) * factor for name in ("heartbeat", "election_min", "election_max", "quorum")
         }
-        return Timing(**stretched)
+        return Timing(**stretched, linger=APPLY_LINGER)
 
     @property
     def api_uses_tls(self) -> bool:

@@ -58,7 +58,7 @@ class Driver:
         self._announced: tuple[Role, str | None, int] | None = None
         self._step_wanted = False
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
+        self._timer_at = self._apply_at = math.inf
 
     @property
     def view(self) -> tuple[Role, str | None, int]:
@@ -155,17 +155,27 @@ class Driver:
         self._watch(writing, then=self.member.saved, may_fail=True)
 
     def _serve(self, now: float) -> None:
-        if self.applier.has_work:
+        if self._is_time_to_apply(now):
             self.applier.run_slice(self._loop.time)
             if self.applier.has_work:
                 self.wake()
+        if not self.applier.has_work:
+            self._apply_at = math.inf
         self.proposals.expire(now)
         if self.reads and self._leadership is not None:
             self.reads.release(self._leadership.confirmed_round, self.applier.applied, now)
 
+    def _is_time_to_apply(self, now: float) -> bool:
+        if not self.applier.has_work:
+            return False
+        awaited = self._leadership is not None or self.proposals
+        self._apply_at = min(self._apply_at, now if awaited else now + self.member.context.timing.linger)
+        return now >= self._apply_at
+
     def _sleep(self) -> None:
         """A timer that rings early is left alone: a follower's deadline moves with every message."""
-        deadline = min(self.member.deadline, self.proposals.deadline, self.reads.deadline)
+        apply_at = math.inf if self._step_wanted else self._apply_at
+        deadline = min(self.member.deadline, self.proposals.deadline, self.reads.deadline, apply_at)
         if deadline < self._timer_at:
             if self._timer is not None:
                 self._timer.cancel()

@@ -21,6 +21,8 @@ class Timing:
     """The deadline of a proposal or a read barrier."""
     disk: float = 5.0
     """A leader with peers steps down when one write to its store takes this long."""
+    linger: float = 0.0
+    """A follower lets committed entries gather for this long, since many at a time apply faster than each alone."""
 
     def __post_init__(self) -> None:
         if not 0 < 3 * self.heartbeat <= self.election_min < self.election_max <= self.quorum:

@@ -186,6 +186,23 @@ async def test_an_idle_cluster_writes_nothing_and_only_beats(cluster):
     assert [disk.log.writes for disk in cluster.disks.values()] == writes
 
 
+@simulated(timing=Timing(linger=0.5))
+async def test_only_followers_let_entries_gather_before_they_apply_them(cluster):
+    await cluster.elect("a")
+    before, began = cluster["b"].applied, cluster.now
+    for _ in range(5):
+        await cluster.commit("a")
+    await cluster.until(lambda: cluster["b"].commit == before + 5, "b to hear of the commit")
+    assert cluster["b"].applied == before
+    await cluster.until(lambda: cluster["b"].applied > before, "b to apply")
+    assert cluster["b"].applied == before + 5 and cluster.now - began < 0.55
+    await cluster.commit("a", 5)
+    began = cluster.now
+    await cluster["a"].transfer("b")
+    await cluster.commit("b")
+    assert cluster.now - began < 0.1
+
+
 @simulated()
 async def test_a_leader_whose_disk_hangs_gives_way(cluster):
     await cluster.elect("a")
