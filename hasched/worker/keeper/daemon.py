@@ -162,9 +162,11 @@ class Keeper:
 
     def _flush(self) -> None:
         self._flush_due = False
-        if self._journal.trouble != self._told_shortage:
-            self._told_shortage = self._journal.trouble
-            self._tell(Shortage(self._told_shortage))
+        # An ending keeper says so first, or the room that its lost jobs leave would be given to others, to be lost too.
+        shortage = self._ending.result() if self._ending.done() else self._journal.trouble
+        if shortage != self._told_shortage:
+            self._told_shortage = shortage
+            self._tell(Shortage(shortage))
         for effect in self._machine.take():
             self._perform(effect)
         self._bell.ring()

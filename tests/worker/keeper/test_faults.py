@@ -83,6 +83,20 @@ async def test_sigterm_ends_the_jobs_and_journals_them(tmp_path):
         assert (held.exit.outcome, held.exit.reason) == ("lost", "the worker was shut down")
 
 
+@pytest.mark.parametrize("cause", ["the worker was shut down", "the worker's folder was deleted"])
+async def test_an_ending_keeper_asks_for_no_more_work_before_it_frees_any_room(tmp_path, cause):
+    async with Bench(tmp_path / "w1") as keeper:
+        job = keeper.shell(FAMILY)
+        await keeper.pids(job, 3)
+        if "deleted" in cause:
+            shutil.rmtree(keeper.folder)
+        else:
+            os.kill(keeper.hello.pid, signal.SIGTERM)
+        assert (await keeper.exit(job)).reason == cause
+        await until(lambda: not is_alive(keeper.hello.pid))
+        assert keeper.news[0] == Shortage(cause)
+
+
 async def test_a_keeper_whose_folder_is_deleted_kills_its_jobs_and_leaves_its_successor_alone(tmp_path):
     async with Bench(tmp_path / "w1") as old:
         pids = await old.pids(old.shell(FAMILY), 3)
