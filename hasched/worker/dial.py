@@ -70,7 +70,9 @@ def explain(error: Exception) -> str:
         case aiohttp.ClientSSLError() | aiohttp.WSServerHandshakeError() | aiohttp.ClientResponseError():
             return "it does not answer as a controller's link port does; check the setting `controllers`"
         case aiohttp.ClientConnectorError():
-            return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror or error)
+            if error.errno and error.errno > 0:
+                return os.strerror(error.errno)
+            return error.strerror or str(error.os_error) or "it hung up during the TLS handshake"
         case aiohttp.ServerDisconnectedError() | aiohttp.ClientOSError():
             return "it hung up; if that goes on, this worker's certificate has expired or is of another cluster"
     return str(error) or type(error).__name__
