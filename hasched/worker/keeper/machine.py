@@ -6,6 +6,9 @@ come.
 
 Two things wait for the disk, both in `synced`: an attempt is launched only once its acceptance is there, so that no
 crash can start it twice, and its exit is told only once that is there, so that no crash can take it back.
+
+Each report costs a log entry on every controller, and a dispatch in return costs another. So while short jobs come and
+go, an exit waits a moment for those that are likely to follow, and they share one sync and one report.
 """
 
 from collections import deque
@@ -33,6 +36,9 @@ from hasched.worker.keeper.records import Accepted, Exited, Forgotten, Ledger, L
 
 PORT_PATIENCE = 30.0
 """How long a host waits to hear the first host's port, before its tasks start with the likeliest one."""
+GATHER_EXITS = 0.01
+YOUNG = 0.1
+"""An attempt that was accepted less than this long ago may be about to end."""
 
 Target = Literal["all", "main", "steps"]
 
@@ -107,6 +113,7 @@ class _Live:
     launch: Launch
     wanted: Wanted
     phase: Literal["syncing", "waiting", "preparing", "gathering", "starting", "running", "over"]
+    accepted: float
     patience: float
     lease_until: float | None = None
     began: float = 0.0
@@ -135,6 +142,7 @@ class Machine:
         self._unsynced: deque[tuple[int, Key | Held]] = deque()
         self._untold: set[Key] = set()
         self._must_sync = False
+        self._sync_at = inf
         self._stalled = ""
         self._closed = False
         for key, line in list(ledger.accepted.items()):
@@ -143,10 +151,13 @@ class Machine:
 
     def take(self) -> list[Effect]:
         effects, self._effects = self._effects, []
-        if self._unwritten:
-            self._ticket += self._must_sync
-            effects.append(Write(self._unwritten, self._ticket if self._must_sync else 0))
-            self._unwritten, self._must_sync = [], False
+        if self._must_sync:
+            self._ticket += 1
+            effects.append(Write(self._unwritten, self._ticket))
+            self._must_sync, self._sync_at = False, inf
+        elif self._unwritten:
+            effects.append(Write(self._unwritten, 0))
+        self._unwritten = []
         return effects
 
     def held(self) -> tuple[Held, ...]:
@@ -276,7 +287,12 @@ class Machine:
             result.cpu_seconds,
             verdict.passing,
         )
-        self._record_exit(Held(*key, live.launch.assignment.epoch, report, live.port, result.drain or verdict.drain))
+        held = Held(*key, live.launch.assignment.epoch, report, live.port, result.drain or verdict.drain)
+        youngest = next(reversed(self._live.values()), None)
+        ordinary = verdict.outcome == "exited" and not held.drain
+        if gathering := ordinary and youngest is not None and now - youngest.accepted < YOUNG:
+            self._sync_at = min(self._sync_at, now + GATHER_EXITS)
+        self._record_exit(held, at_once=not gathering)
 
     def kill(self, key: Key, verdict: Result, now: float) -> None:
         if live := self._live.get(key):
@@ -289,29 +305,30 @@ class Machine:
             self.kill(key, Result("lost", reason=reason), now)
 
     def tick(self, now: float) -> None:
+        self._must_sync |= self._sync_at <= now
         for live in [live for live in self._live.values() if _due(live) <= now]:
             self._steer(live, now)
 
     def next_due(self) -> float:
-        return min(map(_due, self._live.values()), default=inf)
+        return min(self._sync_at, min(map(_due, self._live.values()), default=inf))
 
     def _write(self, line: Line) -> None:
         self.ledger.add(line)
         self._unwritten.append(line)
 
-    def _write_durably(self, line: Line, subject: Key | Held) -> None:
+    def _write_durably(self, line: Line, subject: Key | Held, at_once: bool = True) -> None:
         self._write(line)
-        self._must_sync = True
+        self._must_sync |= at_once
         self._unsynced.append((self._ticket + 1, subject))
 
-    def _record_exit(self, held: Held) -> None:
+    def _record_exit(self, held: Held, at_once: bool = True) -> None:
         if self._stalled and held.exit and held.exit.outcome == "host_failed":
             # Nothing ran, so there is nothing that a crash could take back.
             self._write(Exited(held))
             self._effects.append(Ended((held,)))
         else:
             self._untold.add(held.key)
-            self._write_durably(Exited(held), held)
+            self._write_durably(Exited(held), held, at_once)
 
     def _obey(self, order: Obey, now: float) -> None:
         if (order.epoch, order.term) <= (self.ledger.epoch, self.ledger.term):
@@ -341,7 +358,7 @@ class Machine:
             self._refuse(assignment, handed_back(trouble))
         else:
             launch = Launch(assignment, blobs.get(assignment.env), blobs.get(assignment.script))
-            live = self._live[key] = _Live(launch, assignment.wanted, "syncing", now + PORT_PATIENCE)
+            live = self._live[key] = _Live(launch, assignment.wanted, "syncing", now, now + PORT_PATIENCE)
             self._write_durably(Accepted(*key, assignment.epoch, self._boot, assignment.user), key)
             self._steer(live, now)
 

@@ -9,7 +9,18 @@ from msgspec.structs import replace
 from hasched.model.jobs import Signal, Stop, TimeWarning
 from hasched.model.launch import Peer, Wanted
 from hasched.worker.keeper import records
-from hasched.worker.keeper.machine import PORT_PATIENCE, Halt, Launch, Machine, Pause, Result, Send, Write
+from hasched.worker.keeper.machine import (
+    GATHER_EXITS,
+    PORT_PATIENCE,
+    YOUNG,
+    Halt,
+    Launch,
+    Machine,
+    Pause,
+    Result,
+    Send,
+    Write,
+)
 from hasched.worker.keeper.protocol import Abort, Assign, Disown, Ended, Forget, Obey, Renew
 from hasched.worker.keeper.records import Ledger, encode, replay
 from tests.worker.keeper.harness import assignment
@@ -58,6 +69,7 @@ class Driver:
 
     def finish(self, job, code=0):
         self.machine.gone(job.key, Result(exit_code=code), self.now)
+        self.machine.tick(self.now + GATHER_EXITS)
         return self.told()
 
     def told(self):
@@ -79,6 +91,31 @@ def test_launch_and_report_each_wait_for_the_disk(driver):
     assert driver.take() == driver.order(Forget((job.key,))) == []
     assert [held.exit for held in driver.machine.held()] == [None]
     assert driver.told().exit_code == 3
+
+
+def test_exits_share_a_sync_while_young_attempts_run(driver):
+    first, second, _ = (driver.run(assignment()) for _ in range(3))
+    driver.take()
+    for job in (first, second):
+        driver.machine.gone(job.key, Result(exit_code=0), driver.now)
+        assert driver.sync() == []
+        driver.now += GATHER_EXITS / 4
+    assert driver.next() == (GATHER_EXITS, [])
+    [ended] = driver.sync()
+    assert [held.key for held in ended.held] == [first.key, second.key]
+    assert driver.machine.next_due() == inf
+
+
+@pytest.mark.parametrize("others", ["old", "ended"])
+def test_an_exit_waits_for_nothing_that_is_unlikely_to_follow(driver, others):
+    first, second = driver.run(assignment()), driver.run(assignment())
+    if others == "old":
+        driver.now = YOUNG
+    else:
+        driver.machine.gone(second.key, Result(exit_code=0), driver.now)
+    driver.machine.gone(first.key, Result(exit_code=0), driver.now)
+    [ended] = driver.sync()
+    assert ended.held[-1].key == first.key
 
 
 def test_time_suspended_does_not_count(driver):
