@@ -91,13 +91,17 @@ def submitted(text: str) -> Env:
 
 
 def encoded(values: dict[str, str]) -> Env:
-    for name, value in values.items():
-        if "\0" in name or "\0" in value:
-            raise Invalid(f"the variable {name!r} holds a zero byte, which no process can be given")
-    return {to_bytes(name): to_bytes(value) for name, value in values.items() if name and "=" not in name}
+    # All in one piece, which is several times faster than each alone.
+    words = to_bytes("\0".join([*values, *values.values()])).split(b"\0") if values else []
+    if len(words) != 2 * len(values):
+        name = next(name for name, value in values.items() if "\0" in name + value)
+        raise Invalid(f"the variable {name!r} holds a zero byte, which no process can be given")
+    return {name: value for name, value in zip(words, words[len(values) :], strict=False) if name and b"=" not in name}
 
 
+@functools.lru_cache(maxsize=32)
 def login(account: Account) -> Env:
+    """The result is shared, and must not be changed."""
     values = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
     values |= {"PATH": DEFAULT_PATH, "LANG": os.environ.get("LANG", "C.UTF-8")}
     return encoded({name: to_wire(value) for name, value in values.items()})

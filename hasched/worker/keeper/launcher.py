@@ -115,9 +115,9 @@ class Launcher:
             # Were it gone from a shared temporary folder, anybody could put commands in its place.
             workspace.mend()
             site.path = to_wire(str(workspace.commands))
-        folder = to_wire(str(workspace.job_folder(job)))
-        if _may_use_srun(job):
-            site.fixed["HASCHED_JOB_DIR"] = folder
+        if not _may_use_srun(job):
+            return site
+        folder = site.fixed["HASCHED_JOB_DIR"] = to_wire(str(workspace.job_folder(job)))
         if mpi.applies(job):
             site.fixed |= mpi.path_variables(folder, to_wire(str(workspace.agent)))
             site.fixed["HASCHED_HOSTFILE"] = f"{folder}/hosts"

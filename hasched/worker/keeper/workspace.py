@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import shlex
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -35,18 +36,15 @@ class Workspace:
         self.root = root
         self.commands = root / "bin"
         self.agent = self.commands / "hasched-rsh"
+        self._parts = [str(part) for part in (self.agent, self.commands / "hasched", root / "jobs", root / "scratch")]
         self._build()
         remove_tree(root / "jobs")
         self._folder(root / "jobs")
 
     def mend(self) -> None:
         """Cleaners of temporary folders remove what has not changed for some weeks."""
-        parts = (self.agent, self.commands / "hasched", self.root / "jobs", self.root / "scratch")
-        if (
-            self.root.is_symlink()
-            or not all(part.exists() for part in parts)
-            or self.root.stat().st_uid != os.geteuid()
-        ):
+        whole = all(os.access(part, os.F_OK) for part in self._parts)
+        if not (whole and stat.S_ISDIR((root := os.lstat(self.root)).st_mode) and root.st_uid == os.geteuid()):
             self._build()
 
     def job_folder(self, job: Assignment) -> Path:
