@@ -162,7 +162,8 @@ class Workload:
         return f"{self._prefix}{stem}{next(self._numbers)}"
 
     def _submit(self, client: str) -> Step | None:
-        if len(self._in_flight) >= self._most_in_flight:
+        # Jobs that wait for a client must not crowd out those that run.
+        if len(self._in_flight.keys() - {*self._held, *self._suspended}) >= self._most_in_flight:
             return None
         user = CAPPED_USER if self._rng.random() < 0.4 else "plain"
         plans = tuple(self._plan(user) for _ in range(self._rng.choice((1, 1, 1, 2, 3))))

@@ -82,7 +82,7 @@ def test_too_few_faults_and_too_little_load_fail(monkeypatch):
 def test_an_exception_in_the_product_fails_the_run(monkeypatch, place):
     monkeypatch.setattr(f"hasched.{place}", lambda *_: 1 / 0)
     monkeypatch.setattr(trial, "DRAIN_SECONDS", 1.0)
-    assert any("run crash" in each and "ZeroDivisionError" in each for each in broken(simulate(1, 5)))
+    assert any("run crash" in each and "ZeroDivisionError" in each for each in broken(simulate(1, 20)))
 
 
 def test_a_recording_without_decisions_fails(monkeypatch):
