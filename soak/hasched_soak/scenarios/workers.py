@@ -96,12 +96,7 @@ async def worker_folder_deleted(stage: Stage) -> None:
         pass
     await stage.reaches(fail.id, "lost")
     await stage.gone(fail)
-
-    async def have_started_again() -> bool:
-        # The second attempt may be sent to the journal that is gone, and be lost in its turn.
-        return all(any(mark.attempt > 1 for mark in stage.marks(job, "start")) for job in again)
-
-    await until("a further attempt of each job to start", have_started_again)
+    await stage.started(*again, attempt=2)
     stage.finish(*again)
 
 
