@@ -72,6 +72,8 @@ def read_certificate(path: Path) -> tuple[Identity | None, float]:
 def server_context(folder: Path) -> ssl.SSLContext:
     context = _context(ssl.PROTOCOL_TLS_SERVER, folder)
     context.verify_mode = ssl.CERT_REQUIRED
+    # No node resumes a session, and making the tickets is a large part of a handshake.
+    context.num_tickets = 0
     return context
 
 
