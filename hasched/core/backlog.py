@@ -118,12 +118,8 @@ class Backlog:
         return job.elements is None or bool(self.ready[job.id])
 
     def add(self, job: SlimJob, ready: Ranges | None = None, due: bool = False) -> Group | None:
-        if len(self._needs) >= _MAX_INTERNED:
-            self._needs.clear()
-        # Decoded jobs each bring their own copies of what most of them have in common.
-        needs, intern = self._needs.setdefault(job.needs, job.needs), sys.intern
-        job = replace(job, needs=needs, user=intern(job.user), queue=intern(job.queue), project=intern(job.project))
-        self.jobs[job.id] = job
+        group = self.groups.get(key_of(job))
+        job = self.jobs[job.id] = self._sharing(job, group)
         if job.elements is not None:
             self.ready[job.id] = job.elements if ready is None else ready
         if job.begin and not due:
@@ -131,8 +127,8 @@ class Backlog:
         if not self._grouped(job):
             self._count(job, 1)
             return None
-        key = key_of(job)
-        if (group := self.groups.get(key)) is None:
+        if group is None:
+            key = key_of(job)
             group = self.groups[key] = Group(key, job)
             self.lineup.add(group)
         else:
@@ -140,6 +136,16 @@ class Backlog:
             if job.id < group.lead.id:
                 self._lead(group, job)
         return group
+
+    def _sharing(self, job: SlimJob, alike: Group | None) -> SlimJob:
+        """Decoded jobs each bring their own copies of what most of them have in common."""
+        if alike:
+            lead = alike.lead
+            return replace(job, needs=lead.needs, user=lead.user, queue=lead.queue, project=lead.project)
+        if len(self._needs) >= _MAX_INTERNED:
+            self._needs.clear()
+        needs, intern = self._needs.setdefault(job.needs, job.needs), sys.intern
+        return replace(job, needs=needs, user=intern(job.user), queue=intern(job.queue), project=intern(job.project))
 
     def remove(self, job_id: int) -> Group | None:
         """Returns the group that it was in."""

@@ -49,10 +49,16 @@ class Pool:
         """`spec` must have come from the pool."""
         return spec if command == spec.command else replace(spec, command=tuple(map(self.share, command)))
 
-    def job(self, job: Job) -> None:
-        """`job` must be freshly decoded."""
-        same = self._values.setdefault
-        force_setattr(job, "spec", self.spec(job.spec))
+    def job(self, job: Job, before: Job | None) -> None:
+        """`job` must be freshly decoded. `before` has been here already, and is likely of the same batch."""
+        same, command = self._values.setdefault, job.spec.command
+        if before and command != before.spec.command and replace(before.spec, command=command) == job.spec:
+            words = before.spec.command
+            if len(words) == len(command):
+                command = tuple([word if word == other else other for word, other in zip(words, command, strict=False)])
+            force_setattr(job, "spec", replace(before.spec, command=command))
+        else:
+            force_setattr(job, "spec", self.spec(job.spec))
         force_setattr(job, "user", same(job.user, job.user))
         if job.env:
             force_setattr(job, "env", same(job.env, job.env))

@@ -192,8 +192,10 @@ class State:
         ids: list[int] = []
         kinds: defaultdict[tuple[str, JobState, str, str], int] = defaultdict(int)
         namesakes: defaultdict[int, list[int]] = defaultdict(list)
+        before = None
         for job in jobs:
-            self.pool.job(job)
+            self.pool.job(job, before)
+            before = job
             if job.state not in WAITING or job.array or job.parent or job.waits_for:
                 self.put("jobs", job.id, job)
                 continue

@@ -106,7 +106,11 @@ class Reader:
         """The whole table. Raises Corrupt, at the end, if rows are missing."""
         count = checksum = 0
         after: list[ColumnElement[bool]] = []
-        while (chunk := self.fetch(table, *after, limit=_LARGE_ROWS_AT_ONCE.get(table.name, ROWS_AT_ONCE))).keys:
+        limit = least = _LARGE_ROWS_AT_ONCE.get(table.name, ROWS_AT_ONCE)
+        while (chunk := self.fetch(table, *after, limit=limit)).keys:
+            # Building a query costs as much as reading a few hundred small rows.
+            small = sum(map(len, chunk.records)) < BYTES_AT_ONCE // 2
+            limit = min(2 * limit, 4 * least) if small else max(limit // 2, least)
             count, checksum = count + len(chunk.keys), checksum + chunk.checksum
             after = [table.c.key > chunk.keys[-1]]
             yield chunk
