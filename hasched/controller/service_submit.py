@@ -7,6 +7,7 @@ request language or the history, is checked here first.
 import asyncio
 import hashlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -45,6 +46,13 @@ _WARNED_OF = frozenset({*Needs.__struct_fields__, "queue", "project", "priority"
 _encode = msgspec.json.Encoder().encode
 
 
+class _Judged(NamedTuple):
+    spec: JobSpec
+    user: str
+    strict: bool
+    warnings: list[str]
+
+
 class Submitter:
     def __init__(self, replica: Replica, gauges: Callable[[], set[str]] = set) -> None:
         """`gauges` gives the names that workers' sensors report just now."""
@@ -52,14 +60,15 @@ class Submitter:
         self._gauges = gauges
         self._known_gauges: set[str] = set()
         self._admission: Admission | None = None
+        self._judged: _Judged | None = None
         replica.listen(self)
 
     def applied(self, index: int, changes: Changes) -> None:
         if changes.workers or changes.configs:
-            self._admission = None
+            self.reloaded()
 
     def reloaded(self) -> None:
-        self._admission = None
+        self._admission = self._judged = None
 
     def leadership(self, leading: bool) -> None:
         pass
@@ -118,9 +127,16 @@ class Submitter:
         assert self._admission
         return [*filter(None, [never_fits]), *self._admission.cautions(spec, user)]
 
+    def _judge(self, spec: JobSpec, user: str, strict: bool) -> list[str]:
+        """The warnings of a job that is admitted. Most jobs are like the one before, in their request or the last."""
+        last = self._judged
+        if not (last and last.user == user and last.strict == strict and machine.admitted_alike(spec, last.spec)):
+            warnings = self._warnings(machine.admit(spec, user, self._replica.state.config), user, strict=strict)
+            last = self._judged = _Judged(spec, user, strict, warnings)
+        return last.warnings
+
     async def _prepare(self, specs: tuple[JobSpec, ...], user: str, strict: bool) -> tuple[Submit, tuple[str, ...]]:
         blobs, jobs, warnings = _Blobs(), [], dict[str, str]()
-        judged = None
         for position, given in enumerate(specs):
             # A request string that has not been seen before must be parsed, which costs as much as many plain jobs.
             if position and (position % _JOBS_A_TURN == 0 or given.requests != specs[position - 1].requests):
@@ -130,11 +146,9 @@ class Submitter:
                 spec = _cleaned(given)
                 if spec.array:
                     _check_array_bytes(spec)
-                if not (judged and machine.admitted_alike(spec, judged)):
-                    judged, admitted = spec, machine.admit(spec, user, self._replica.state.config)
-                    for warning in self._warnings(admitted, user, strict=strict):
-                        if len(warnings) < MAX_WARNINGS:
-                            warnings.setdefault(warning, where + warning)
+                for warning in self._judge(spec, user, strict):
+                    if len(warnings) < MAX_WARNINGS:
+                        warnings.setdefault(warning, where + warning)
                 jobs.append(Submission(spec, blobs.environment(given.env), blobs.add(given.script)))
             except Invalid as error:
                 raise Invalid(f"{where}{error}") from None
@@ -162,7 +176,7 @@ class Submitter:
                 # Sensors are not in the log, so a refusal is the first sign that there may be a new one.
                 if self._gauges() == self._known_gauges:
                     raise
-        self._known_gauges = self._gauges()
+        self._known_gauges, self._judged = self._gauges(), None
         self._admission = Admission(self._replica.state.config, self._replica.state.workers, self._known_gauges)
         return self._admission.check(spec, user)
 

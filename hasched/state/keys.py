@@ -6,6 +6,7 @@ summed clock. A key is never dropped in its first ten minutes: when those fill t
 """
 
 from collections import deque
+from functools import lru_cache
 from hashlib import blake2b
 
 import msgspec
@@ -33,8 +34,10 @@ def _hash(text: str, chars: int) -> str:
     return blake2b(text.encode("utf-8", "surrogatepass"), digest_size=chars // 2).hexdigest()
 
 
-def _name(user: str, key: RequestKey) -> str:
-    return _hash(f"{len(user)}:{user}{key.key}", _NAME_CHARS)
+@lru_cache(maxsize=1)
+def _name(user: str, key: str) -> str:
+    """Each call asks twice: to look its key up, and to remember it."""
+    return _hash(f"{len(user)}:{user}{key}", _NAME_CHARS)
 
 
 def line_for(user: str, key: RequestKey, result: Result) -> str:
@@ -43,7 +46,7 @@ def line_for(user: str, key: RequestKey, result: Result) -> str:
         answer = f"{result.ids[0]}+{len(result.ids)}"
     else:
         answer = msgspec.json.encode(result).decode()
-    return f"{_name(user, key)} {_hash(key.digest, _DIGEST_CHARS)} {answer}\n"
+    return f"{_name(user, key.key)} {_hash(key.digest, _DIGEST_CHARS)} {answer}\n"
 
 
 def _run(first: int, count: int) -> Done:
@@ -61,7 +64,7 @@ class KeyIndex:
         self.size = {False: 0, True: 0}
 
     def find(self, user: str, key: RequestKey) -> Result | None:
-        name = _name(user, key)
+        name = _name(user, key.key)
         number = int(name, 16)
         page = self._shards.get(number % _SHARDS, {}).get(number)
         if page is None:
@@ -96,10 +99,12 @@ class KeyIndex:
         assert page is not None
         was, now = old.lines if old else "", new.lines if new else ""
         self.size[page.lasting] += len(now) - len(was)
-        for name in _names(now[len(was) :]):
-            self._shards.setdefault(name % _SHARDS, {})[name] = number
-        for name in _names(was[len(now) :]):
-            del self._shards[name % _SHARDS][name]
+        if len(now) > len(was):
+            for name in _names(now[len(was) :]):
+                self._shards.setdefault(name % _SHARDS, {})[name] = number
+        else:
+            for name in _names(was[len(now) :]):
+                del self._shards[name % _SHARDS][name]
         order = self.order[page.lasting]
         if old is None:
             (order.appendleft if order and number < order[0] else order.append)(number)

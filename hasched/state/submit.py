@@ -29,7 +29,8 @@ def submit(txn: Txn, command: Submit) -> Done:
         raise Refused("invalid", "there are no jobs in the request; send at least one")
     if state.waiting + len(command.jobs) > (most := state.config.cluster.max_pending):
         raise Refused("too_many", f"the cluster takes {most:,} waiting jobs (max_pending); wait, or submit an array")
-    _check_effort(command)
+    if any(each.spec.after or each.spec.array for each in command.jobs):
+        _check_effort(command)
     first = next_id = state.next_id
     ids = []
     for number, each in enumerate(command.jobs, 1):
