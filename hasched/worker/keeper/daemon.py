@@ -105,7 +105,7 @@ class Keeper:
         """Returns when the keeper has ended its jobs."""
         for duty in (self._watch, self._sample, self._tidy, self._check_health):
             self._start(duty())
-        reason = await self._ending
+        reason = await asyncio.shield(self._ending)
         log.info("ending: %s", reason)
         self._server.close()
         self._machine.close(reason, boot_time())
