@@ -95,7 +95,7 @@ class Dependency(Record, frozen=True, forbid_unknown_fields=True):
 class TimeWarning(Record, frozen=True, forbid_unknown_fields=True):
     signal: Name
     """A name without `SIG`."""
-    before: Duration = 60
+    before: Duration = 60.0
     to: Literal["all", "main", "steps"] = "all"
 
 

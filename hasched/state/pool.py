@@ -49,16 +49,22 @@ class Pool:
         """`spec` must have come from the pool."""
         return spec if command == spec.command else replace(spec, command=tuple(map(self.share, command)))
 
+    def _like(self, spec: JobSpec, other: JobSpec) -> JobSpec | None:
+        """The quick way, for a new command with options that the pool has just seen."""
+        command = spec.command
+        if command in self._specs or command == other.command or replace(other, command=command) != spec:
+            return None
+        if len(command) == len(other.command):
+            command = tuple([old if old == word else word for old, word in zip(other.command, command, strict=False)])
+        spec = replace(other, command=command)
+        if len(self._specs) < MAX_VALUES:
+            self._specs[command] = spec
+        return spec
+
     def job(self, job: Job, before: Job | None) -> None:
         """`job` must be freshly decoded. `before` has been here already, and is likely of the same batch."""
-        same, command = self._values.setdefault, job.spec.command
-        if before and command != before.spec.command and replace(before.spec, command=command) == job.spec:
-            words = before.spec.command
-            if len(words) == len(command):
-                command = tuple([word if word == other else other for word, other in zip(words, command, strict=False)])
-            force_setattr(job, "spec", replace(before.spec, command=command))
-        else:
-            force_setattr(job, "spec", self.spec(job.spec))
+        same = self._values.setdefault
+        force_setattr(job, "spec", (before and self._like(job.spec, before.spec)) or self.spec(job.spec))
         force_setattr(job, "user", same(job.user, job.user))
         if job.env:
             force_setattr(job, "env", same(job.env, job.env))
