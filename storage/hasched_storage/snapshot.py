@@ -109,7 +109,7 @@ class Reader:
         limit = least = _LARGE_ROWS_AT_ONCE.get(table.name, ROWS_AT_ONCE)
         while (chunk := self.fetch(table, *after, limit=limit)).keys:
             # Building a query costs as much as reading a few hundred small rows.
-            small = sum(map(len, chunk.records)) < BYTES_AT_ONCE // 2
+            small = table.name not in _LARGE_ROWS_AT_ONCE and sum(map(len, chunk.records)) < BYTES_AT_ONCE // 2
             limit = min(2 * limit, 4 * least) if small else max(limit // 2, least)
             count, checksum = count + len(chunk.keys), checksum + chunk.checksum
             after = [table.c.key > chunk.keys[-1]]
