@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from hasched_raft import Limits, RaftError
+from hasched_raft import Limits, RaftError, Timing
 from hasched_raft.following import Following
 from hasched_raft.leading import Leadership
 from tests.raft.cluster import Violation, require, simulate
@@ -152,7 +152,7 @@ async def storm(cluster):
 
 
 def run(size, seed):
-    return simulate(storm, "abcde"[:size], seed, limits=LIMITS)
+    return simulate(storm, "abcde"[:size], seed, limits=LIMITS, timing=Timing(linger=0.05 * (seed % 2)))
 
 
 @pytest.mark.parametrize("size", [1, 3, 5])
