@@ -83,14 +83,14 @@ def main(argv: list[str] | None = None) -> int:
 
 def guarded(program: str, command: Command, argv: list[str]) -> int:
     """Runs a command, and turns what users can mend into a message and an exit code."""
+    _open_closed_streams()
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")  # A terminal in a narrow locale still gets every row.
     try:
         try:
             return command(argv)
         finally:
-            if sys.stdout is not None:
-                sys.stdout.flush()
+            sys.stdout.flush()
     except BrokenPipeError:
         _drop_output()
         return 141
@@ -103,6 +103,15 @@ def guarded(program: str, command: Command, argv: list[str]) -> int:
         _complain(program, f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
         _drop_output()
         return 1
+
+
+def _open_closed_streams() -> None:
+    """Each becomes /dev/null, or the connection to the cluster would get its descriptor and be used in its place."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # The lowest free one, which is this stream's.
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode, errors="backslashreplace", closefd=False))
 
 
 def _complain(program: str, message: str) -> None:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pty
+import re
 import subprocess
 import time
 from contextlib import suppress
@@ -13,7 +14,7 @@ import pytest
 
 from hasched import Client
 from hasched.state.store import KEEP_ENDED
-from tests.support.cluster import HASCHED, Cluster, wait_until
+from tests.support.cluster import HASCHED, Cluster, clean_environment, wait_until
 
 SLEEP = ("--", "sleep", "600")
 FAIL = ("--", "sh", "-c", "exit 3")
@@ -255,3 +256,22 @@ def test_jobs_that_have_left_memory_can_be_read_and_depended_on(offline, tmp_pat
         twins = offline.submit("--array", "0-1", "--after-each", array, "--", "true")
         offline("wait", f"{twins}_0")
         assert "cancelled" in offline("wait", f"{twins}_1", code=1).err
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "out", "err"),
+    [
+        ("submit - <&-", 2, "", "hasched: the script in standard input is empty.*"),
+        ("compat run sbatch <&-", 1, "", "sbatch: error: the script in standard input is empty"),
+        ("run --pipe -- sh -c 'cat; echo end' <&-", 0, "end", "(hasched: job .* is waiting.*)?"),
+        ("jobs >&-", 0, "", ""),
+        ("submit -t 5 -- true 2>&-", 0, "[0-9]+", ""),
+    ],
+)
+def test_a_closed_standard_stream_is_like_dev_null(cluster, line, code, out, err):
+    words = ["sh", "-c", f'exec "$@" {line}', "sh", *HASCHED]
+    env = clean_environment(HASCHED_CONFIG=str(cluster.config_file))
+    done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=60)
+    assert done.returncode == code, done.stderr
+    assert re.fullmatch(out, done.stdout.strip())
+    assert re.fullmatch(err, done.stderr.strip())
