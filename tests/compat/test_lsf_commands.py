@@ -49,3 +49,10 @@ def test_bjobs_and_bkill(call, cluster):
     assert call(f"bkill {job}", 255).err == f"Job <{job}>: Job has already finished\n"
     assert call("bjobs 99999999", 255).err == "Job <99999999> is not found\n"
     assert call("bkill 99999999", 255).err == "Job <99999999>: No matching job found\n"
+
+
+def test_an_empty_condition_does_not_widen_bkill(call, cluster):
+    job = submitted(call("bsub -H true").out)
+    for line in ("bkill -q '' 0", "bkill -u '' 0", "bkill -J '' 0", "bkill -q '' -u all"):
+        assert call(line, 255).err == "No matching job found\n"
+    assert cluster.job(job)["state"] == "held"

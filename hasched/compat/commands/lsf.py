@@ -234,7 +234,9 @@ def bkill(argv: list[str]) -> int:
             if ids
             else paged(transport, "/v1/jobs", query | {"state": "active"})
         )
-        rows = [row for row in found if _is_named(row, settings)]
+        # An empty list, as from an unset shell variable, picks no job. To the cluster it would be no condition.
+        unset = [] in (settings.get("user"), settings.get("queue"))
+        rows = [] if unset else [row for row in found if _is_named(row, settings)]
         rows = rows if given or "name" in settings else rows[-1:]
         body = {"signal": signal} if action == "signal" else {}
         skipped = control(transport, action, [row["id"] for row in rows], body)["skipped"]
