@@ -1,6 +1,8 @@
 """`config`: the cluster's replicated, versioned config. The cluster parses it, since it alone knows its plugins."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hasched.cli import views
 from hasched.cli.output import print_json, print_listing, print_text, warn
@@ -24,9 +26,10 @@ def _check(argv: list[str]) -> int:
     parser = Parser("config check", _check.__doc__ or "", "hasched config check cluster.toml", json=True)
     parser.add_argument("file", metavar="FILE", help="TOML; - is standard input")
     args = parser.parse_args(argv)
-    text = _read(args.file)
+    text = read_config(args.file)
     try:
-        result = _send(args.file, "POST", "/v1/config/check", {"text": text}, key="")
+        with Transport() as transport, blaming(args.file):
+            result = transport.json("POST", "/v1/config/check", {"text": text}, key="")
     except ConfigError as error:
         from hasched.model.configfile import parse_config
 
@@ -46,9 +49,9 @@ def _apply(argv: list[str]) -> int:
     parser.add_argument("--note", type=to_wire, default="", metavar="TEXT", help="kept in the history")
     parser.add_argument("--if-version", type=amount, metavar="N", help="only if this version is still the current one")
     args = parser.parse_args(argv)
-    result = _send(
-        args.file, "PUT", "/v1/config", {"text": _read(args.file), "note": args.note, "expected": args.if_version}
-    )
+    body = {"text": read_config(args.file), "note": args.note, "expected": args.if_version}
+    with Transport() as transport, blaming(args.file):
+        result = transport.json("PUT", "/v1/config", body)
     return _report(result, _now_current(result), args.json)
 
 
@@ -87,27 +90,28 @@ def _rollback(argv: list[str]) -> int:
     return _report(result, _now_current(result), args.json)
 
 
-def _read(path: str) -> str:
+def read_config(path: str, *, first: bool = False) -> str:
+    """Only a new cluster's `first` config may be empty."""
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise Invalid(f"{path} is larger than the {_MAX_BYTES >> 20} MiB that a config may be")
     text = decode_file(data, path)
     # What `config show > FILE` leaves when it fails would otherwise wipe every queue and limit.
-    if not text.strip():
+    if not (first or text.strip()):
         raise Invalid(f"{path} is empty; for the default config, give a file that holds just a comment")
     return text
 
 
-def _send(file: str, method: str, path: str, body: Json, key: str | None = None) -> Json:
-    with Transport() as transport:
-        try:
-            result: Json = transport.json(method, path, body, key=key)
-        except Refused as error:
-            if error.status != 400:
-                raise
-            raise Invalid(f"{file}: {str(error).removeprefix('the config: ')}") from None
-    return result
+@contextmanager
+def blaming(file: str) -> Iterator[None]:
+    """Turns the cluster's refusal of a config into a mistake in this file."""
+    try:
+        yield
+    except Refused as error:
+        if error.status != 400:
+            raise
+        raise Invalid(f"{file}: {str(error).removeprefix('the config: ')}") from None
 
 
 def _now_current(result: Json) -> str:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from hasched import joining, pki
 from hasched.authority import Authority, check_node_name
+from hasched.cli.config import read_config
 from hasched.cli.output import print_fields, print_json
 from hasched.cli.parsing import Parser, run_action
 from hasched.model.errors import Invalid, nearest
-from hasched.model.text import decode_file
 from hasched.model.units import format_moment
 from hasched.settings import default_folder, read_settings
 
@@ -67,7 +67,7 @@ def _found(
     if not words:
         raise Invalid("name the controllers, as in: hasched init c1=HOST1 c2=HOST2 c3=HOST3")
     members = parse_members(words)
-    state, token = first_state(admin, decode_file(config.read_bytes(), str(config)) if config else "", str(config))
+    state, token = first_state(admin, read_config(str(config), first=True) if config else "", str(config))
     Deployment(Authority.create(), new_cluster_id(), members, tuple(aliases)).write(folder, state, token, workers)
     print(f"Founded a cluster of {len(members)} in {folder}. It outlives the loss of {(len(members) - 1) // 2}.")
     print("Move each controller's folder to its host, keeping no copy, and run there:")

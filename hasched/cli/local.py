@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+from hasched.cli.config import blaming, read_config
 from hasched.cli.output import print_json
 from hasched.cli.parsing import Parser, count
 from hasched.client.config import default_dir, load_config
@@ -16,7 +17,6 @@ from hasched.client.transport import Transport
 from hasched.datadir import lock_folder
 from hasched.local import CONTROLLERS, MAX_WORKERS, LocalCluster
 from hasched.model.errors import Invalid
-from hasched.model.text import decode_file
 
 READY_SECONDS = 120.0
 Started = dict[str, "subprocess.Popen[bytes]"]
@@ -39,8 +39,8 @@ def up(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if not (0 <= (args.workers or 0) <= MAX_WORKERS and 0 <= (args.gpus or 0) <= 64):
         raise Invalid(f"a local cluster has 0 to {MAX_WORKERS} workers, with 0 to 64 GPUs each")
-    config = decode_file(args.config.read_bytes(), str(args.config)) if args.config else ""
     folder = args.dir.expanduser().absolute()
+    config = read_config(str(args.config), first=not LocalCluster.open(folder)) if args.config else ""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock_folder(folder, "up.lock")
     found = LocalCluster.open(folder)
@@ -52,7 +52,8 @@ def up(argv: list[str]) -> int:
     with Transport(load_config(folder / "client.toml"), patience=1.0) as transport:
         leader = _wait_until_ready(cluster, transport, started)
         if found and args.config:
-            transport.json("PUT", "/v1/config", {"text": config}, patience=10.0)
+            with blaming(str(args.config)):
+                transport.json("PUT", "/v1/config", {"text": config}, patience=10.0)
     _report(cluster, leader, list(started), args)
     return 0
 

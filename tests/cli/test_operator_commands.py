@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from hasched.local import LocalCluster
 from tests.support.cluster import HASCHED, Cluster, wait_until
 
 CONFIG = """# The lab.
@@ -154,3 +155,19 @@ def test_workers_can_be_revoked_and_removed_and_a_lost_quorum_is_explained(offli
         assert "quorum" in offline("submit", "--", "true", code=1).err
         members = offline.json("status", code=1)["controllers"]
         assert [each["name"] for each in members if each["role"] != "unreachable"] == [survivor]
+
+
+@pytest.mark.parametrize("command", [("up",), ("init", "c1=localhost")])
+def test_a_first_config_is_bounded(offline, tmp_path, command):
+    (tmp_path / "big.toml").write_text("#" * (2 << 20))
+    assert "big.toml is larger than" in offline(*command, "--dir", "new", "--config", "big.toml", code=2).err
+    assert not (tmp_path / "new").exists()
+
+
+def test_up_does_not_wipe_a_config_with_an_empty_file(offline, tmp_path):
+    LocalCluster.found(tmp_path, None, CONFIG, "c.toml")
+    (tmp_path / "empty.toml").write_text("")
+    try:
+        assert "empty.toml is empty" in offline("up", "--dir", tmp_path, "--config", "empty.toml", code=2).err
+    finally:
+        offline("down", "--dir", tmp_path)
