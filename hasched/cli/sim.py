@@ -85,7 +85,8 @@ def main(argv: list[str]) -> int:
             if getattr(args, mode) and getattr(args, other):
                 parser.error(f"--{mode} and --{other} do not go together")
     if args.report:
-        _check_report_path(args.report, [args.file, args.config])
+        compared = (Path(text) for text in args.compare if "=" not in text)
+        _check_report_path(args.report, [args.file, args.config, *compared])
     session = _Session(args)
     return session.verify() if args.verify else session.converse() if args.interactive else session.measure()
 

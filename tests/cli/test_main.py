@@ -185,3 +185,8 @@ def test_completion_in_the_shell(offline, shell, program):
     script = ("compdef() { }\n" if shell == "zsh" else "") + offline("completion", shell).out + program
     done = subprocess.run([shell, "-c", script], env=clean_environment(), capture_output=True, text=True)
     assert done.stdout == "apply\n", done.stderr
+
+
+@pytest.mark.parametrize("option", ["--config", "--compare"])
+def test_a_report_does_not_overwrite_a_config(offline, option):
+    assert "would overwrite" in offline("sim", "today.rec", option, "c.toml", "--report", "./c.toml", code=2).err
