@@ -217,3 +217,32 @@ def test_without_a_leader_a_command_fails_and_lists_nothing(call, tmp_path, monk
         os.environ["HASCHED_CONFIG"] = str(tmp_path / "c.toml")
         monkeypatch.setattr(line, "PATIENCE", 0.05)
         assert call(command, 255 if command == "bjobs" else 1).out == ""
+
+
+def test_elements_that_overtook_a_long_array_are_not_listed_as_waiting(call, cluster):
+    array = call.sbatch("-H -a 1-3000 -o /dev/null --wrap true")
+    call(f"scontrol release {array}_[2-3]")
+    for element in (array + 2, array + 3):
+        cluster.wait_for(element, "done")
+    assert call(f"squeue -hj {array} -o %i").lines == [f"{array}_[1,4-3000]"]
+    assert call(f"sacct -nXP -j {array} -o jobid").lines == [f"{array}_[1,4-3000]", f"{array}_2", f"{array}_3"]
+
+
+def test_naming_a_batch_step_hides_no_other_job(call):
+    ended, held = call.sbatch("-W --wrap true"), call.sbatch("-H --wrap true")
+    for jobs, expected in (
+        (f"{ended}.batch", [f"{ended}.batch"]),
+        (f"{ended}.batch,{held}", [f"{ended}.batch", f"{held}"]),
+        (f"{ended} -j {ended}.batch", [f"{ended}", f"{ended}.batch"]),
+    ):
+        assert call(f"sacct -nP -o jobid -j {jobs}").lines == expected
+
+
+def test_squeue_sorts_amounts_by_size(call):
+    jobs = ",".join(str(call.sbatch(f"-H -t {minutes} --wrap true")) for minutes in (10, 0, 100, 9))
+    for letter in "lL":
+        rising = ["9:00", "10:00", "1:40:00", "UNLIMITED"]
+        assert call(f"squeue -hj {jobs} -o %{letter} -S {letter}").lines == rising
+        assert call(f"squeue -hj {jobs} -o %{letter} --sort -{letter}").lines == rising[::-1]
+    array = call.sbatch("-H -a 9-10 --wrap true")
+    assert call(f"squeue -hrj {array} -o %K -S K").lines == ["9", "10"]

@@ -18,6 +18,8 @@ SLURM_VERSION = "22.05.0"
 PATIENCE = 60.0
 """Workflow tools give up on a failed call, so these commands wait for a leader longer than a person would."""
 MAX_NAMED = 100_000
+JOB_WORD = r"(?:\[[^\]]*\]|[^\s,])+"
+"""One item of a list of jobs, in which a comma between brackets parts nothing."""
 
 installed_in = ""
 """The folder of the running command, if it is an installed one."""
@@ -114,7 +116,7 @@ def names(text: str) -> list[str]:
 def job_refs(text: str) -> list[int | str]:
     """From `4`, `4_1`, `4_*` and `4_[1-3,7]`, apart by commas or spaces. LSF's `4[1-3]` reads alike."""
     refs: list[int | str] = []
-    for word in re.findall(r"(?:\[[^\]]*\]|[^\s,])+", text):
+    for word in re.findall(JOB_WORD, text):
         if found := re.fullmatch(r"([0-9]+)_?(\[.*\])", word):
             from hasched.model.arrays import parse_array
 

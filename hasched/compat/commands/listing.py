@@ -82,11 +82,18 @@ def _of_long_array(transport: Transport, query: Json, id_: int, array: Json) -> 
         return [Job(transport, row, array) for row in rows]
 
     bulk = max(WAITING, key=lambda state: array["counts"][state])
-    first, others = elements([bulk], 1), elements(state for state in STATES if state != bulk)
-    listed = {job.row["index"] for job in others}
+    apart = [state for state in STATES if state != bulk]
+    first, others = elements([bulk], 1), elements(apart)
     for job in first:
-        rest = [each for each in parse_array(array["indexes"]).values() if each >= job.row["index"]]
-        job.folded = _ranges([each for each in rest if each not in listed])
+        rest = {each for each in parse_array(array["indexes"]).values() if each >= job.row["index"]}
+        rest -= {other.row["index"] for other in others}
+        if len(rest) > array["counts"][bulk]:
+            # Some have overtaken the first, and the query leaves them out. Any that starts meanwhile must be listed.
+            ahead = paged(transport, "/v1/jobs", {"ids": [id_], "expand": True, "state": apart})
+            rest -= {row["index"] for row in ahead}
+            others = elements(apart)
+            rest -= {other.row["index"] for other in others}
+        job.folded = _ranges(sorted(rest))
     return first + others
 
 

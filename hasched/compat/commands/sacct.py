@@ -9,7 +9,7 @@ from hasched.client.jobs import ENDED
 from hasched.client.transport import Transport
 from hasched.compat.commands import words
 from hasched.compat.commands.columns import Column, Field, fit, moment, named, print_lines, size, span
-from hasched.compat.commands.line import ONE_CLUSTER, Line, Usage, connect, job_refs, listed
+from hasched.compat.commands.line import JOB_WORD, ONE_CLUSTER, Line, Usage, connect, job_refs, listed
 from hasched.compat.commands.listing import Job, fetch
 from hasched.compat.options import Option, Settings, field, fixed, host_list, refused, word_list
 from hasched.model.errors import Invalid
@@ -84,8 +84,9 @@ _OF_THE_STEP = {"MaxRSS", "AveCPU", "NTasks"}
 
 def _jobs(text: str) -> Settings:
     """`ID.batch` is the batch step alone. No other step is recorded, so `ID.0` names nothing."""
-    kept = re.sub(r"[0-9_]+\.(?!batch\b)\w+", "", text)
-    return {"ids": job_refs(kept.replace(".batch", ""))} | ({"batch_only": True} if ".batch" in kept else {})
+    steps = [word.partition(".")[::2] for word in re.findall(JOB_WORD, text)]
+    whole, batch = (job_refs(" ".join(job for job, step in steps if step == kind)) for kind in ("", "batch"))
+    return {"ids": whole + batch, "whole": whole, "batch": batch}
 
 
 def _past(text: str) -> float:
@@ -144,6 +145,7 @@ def sacct(argv: list[str]) -> int:
 def _select(transport: Transport, settings: Settings) -> Iterator[Job]:
     query = {key: settings.get(key) for key in ("user", "queue", "name", "project", "since", "until")}
     ids, states, hosts = settings.get("ids"), settings.get("states"), set(settings.get("hosts", ()))
+    whole = set(map(str, settings.get("whole", ())))
     if states:
         query["state"] = words.our_states(states)
     if ids is None:
@@ -154,7 +156,7 @@ def _select(transport: Transport, settings: Settings) -> Iterator[Job]:
     for job in fetch(transport, query, ids, fold=not settings.get("unfold")):
         if (states and words.recorded_state(job) not in states) or (hosts and not hosts & set(job.hosts)):
             continue
-        if not settings.get("batch_only"):
+        if not settings.get("batch") or whole & {str(job.row[key]) for key in ("id", "label", "parent")}:
             yield job
         if job.hosts and settings.get("steps", True):
             step = copy.copy(job)

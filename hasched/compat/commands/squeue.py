@@ -1,9 +1,11 @@
 """`squeue`: the jobs that wait or run, and with `-t` also those that have just ended."""
 
+import math
 import os
 import re
 import sys
 import time
+from collections.abc import Callable
 
 from hasched.client.jobs import ENDED, LIVE, WAITING, by_id
 from hasched.compat.commands import words
@@ -70,7 +72,14 @@ FIELDS = {
     "Comment": Field("k", "COMMENT", lambda job: job.row["comment"] or NULL),
     "RestartCnt": Field("", "RESTART_COUNT", lambda job: max(job.row["attempt"] - 1, 0)),
 }
-_SORTED_BY_NUMBER = {"i": "id", "M": "elapsed", "l": "time_limit", "m": "mem_mb"}
+_SORTED_BY_NUMBER: dict[str, Callable[[Job], float]] = {
+    "i": lambda job: job.row["id"],
+    "K": lambda job: job.row["index"] or 0,
+    "M": lambda job: job.row["elapsed"],
+    "l": lambda job: job.row["time_limit"] or math.inf,
+    "L": lambda job: (job.row["time_limit"] or math.inf) - job.row["elapsed"],
+    "m": lambda job: job.row["mem_mb"] // words.node_count(job),
+}
 
 OPTIONS = [
     listed("-j --jobs --job IDS", "these jobs", "ids", job_refs),
@@ -98,9 +107,9 @@ _LINE = Line("squeue [OPTIONS]", "squeue --me -o '%i %T %r'", OPTIONS)
 
 
 def squeue(argv: list[str]) -> int:
-    if "-S" in argv[:-1]:
+    if option := next((word for word in argv[:-1] if word in ("-S", "--sort")), None):
         # An order like `-t` would be taken for the next option.
-        at = argv.index("-S")
+        at = argv.index(option)
         argv = [*argv[:at], f"--sort={argv[at + 1]}", *argv[at + 2 :]]
     settings = _LINE.read_alone(argv).settings
     default = settings.get("default") or os.environ.get("SQUEUE_FORMAT") or _DEFAULT
@@ -131,7 +140,7 @@ def _sorted(jobs: list[Job], settings: Settings) -> list[Job]:
     jobs.sort(key=lambda job: (job.row["queue"], job.row["state"] in ENDED, job.row["state"] in LIVE))
     for sign, letter in reversed(re.findall(r"([+-]?)([A-Za-z])", settings.get("sort", ""))):
         if key := _SORTED_BY_NUMBER.get(letter):
-            jobs.sort(key=lambda job: job.row[key] or 0, reverse=sign == "-")
+            jobs.sort(key=key, reverse=sign == "-")
         else:
             jobs.sort(key=by_letters(f"%{letter}", FIELDS)[0].field.value, reverse=sign == "-")  # type: ignore[arg-type]
     return jobs
