@@ -246,3 +246,14 @@ def test_squeue_sorts_amounts_by_size(call):
         assert call(f"squeue -hj {jobs} -o %{letter} --sort -{letter}").lines == rising[::-1]
     array = call.sbatch("-H -a 9-10 --wrap true")
     assert call(f"squeue -hrj {array} -o %K -S K").lines == ["9", "10"]
+
+
+def test_an_update_that_makes_no_sense_changes_nothing(call):
+    job = call.sbatch("-H -t 10 --comment kept --wrap true")
+    for change, cause in (
+        ("Comment", "'Comment' has no value"),
+        ("TimeLimit=-10", "has a time limit of 00:10:00"),
+        ("TimeLimit=+UNLIMITED", "is not a time limit"),
+    ):
+        assert cause in call(f"scontrol update JobId={job} {change}", 1).err
+    assert call(f"squeue -hj {job} -o '%k %l'").out == "kept 10:00\n"

@@ -233,7 +233,9 @@ def _update(given: list[str]) -> int:
         raise Usage(
             "only jobs can be updated, as in 'scontrol update JobId=42 TimeLimit=60'; see also 'hasched workers'"
         )
-    shift = re.match(r"[+-](?!1$)", pairs.get("timelimit", ""))
+    if bare := [word for word in given if "=" not in word]:
+        raise Usage(f"{bare[0]!r} has no value; write KEY=VALUE")
+    shift = re.match(r"[+-](?=[0-9])(?!1$)", pairs.get("timelimit", ""))
     if shift:
         pairs["timelimit"] = pairs["timelimit"][1:]
     for key, value in pairs.items():
@@ -247,6 +249,8 @@ def _update(given: list[str]) -> int:
                 if not (limit := transport.json("GET", job_path(id_))["time_limit"]):
                     raise Invalid(f"job {id_} has no time limit to add to or take from; give a whole one")
                 changes["time_limit"] = limit + (changes["time_limit"] or 0) * (1 if shift[0] == "+" else -1)
+                if changes["time_limit"] <= 0:
+                    raise Invalid(f"job {id_} has a time limit of {span(limit)}, so that would leave it no time")
             transport.json("PATCH", job_path(id_), {"changes": changes})
     return 0
 
