@@ -2,7 +2,7 @@
 
 from hasched.cli import views
 from hasched.cli.output import note, print_fields, print_json, print_listing, print_outcome
-from hasched.cli.parsing import Parser, count, duration, run_action
+from hasched.cli.parsing import Parser, count, lifetime, nonempty, run_action
 from hasched.client.http import quote
 from hasched.client.jobs import Json, paged
 from hasched.client.submission import wire
@@ -42,7 +42,7 @@ def _create(argv: list[str]) -> int:
     add("--role", choices=("admin", "user", "viewer", "join"), default="user", help="a join token enrolls workers")
     add("--join", dest="role", action="store_const", const="join", help="short for --role join")
     add("--vouch", action="store_true", help="hosts that join with it may vouch for their users")
-    add("--expires", type=duration, metavar="DURATION", help="how long it lasts")
+    add("--expires", type=lifetime, metavar="DURATION", help="how long it lasts")
     add("--note", default="", metavar="TEXT")
     args = parser.parse_args(argv)
     if args.vouch and args.role != "join":
@@ -76,7 +76,7 @@ def _list(argv: list[str]) -> int:
 def _revoke(argv: list[str]) -> int:
     """End a token at once."""
     parser = Parser("token revoke", "End a token at once.", "hasched token revoke 5f3a9c01", json=True)
-    parser.add_argument("id", metavar="ID", help="as 'hasched token list' shows it")
+    parser.add_argument("id", type=nonempty, metavar="ID", help="as 'hasched token list' shows it")
     args = parser.parse_args(argv)
     with Transport() as transport:
         answer = transport.json("DELETE", f"/v1/tokens/{quote(args.id)}")

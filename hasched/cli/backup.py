@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hasched.cli.output import print_outcome
-from hasched.cli.parsing import Parser, count
+from hasched.cli.parsing import Parser, absolute_path, count
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
+from hasched.model.text import to_wire
 from hasched.model.units import format_moment
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def restore(argv: list[str]) -> int:
     from hasched.local import LocalCluster
     from hasched.restoring import restored
 
-    folder, members = args.dir.expanduser().absolute(), parse_members(args.members)
+    folder, members = args.dir, parse_members(args.members)
     _check_options(args, folder)
     old_authority = args.ca or (args.source if members and args.source.is_dir() and not args.new_ca else None)
     authority = Authority.load(old_authority) if old_authority else None
@@ -107,8 +108,8 @@ def _restore_parser() -> Parser:
     add = parser.add_argument
     add("source", type=Path, metavar="FILE", help="a backup, or a controller's folder; it is only read")
     add("members", nargs="*", metavar="NAME=HOST[:PORT]", help="a controller of the new cluster, as for init")
-    add("--dir", type=Path, default=Path("hasched-restored"), help="where to write (default: %(default)s)")
-    add("--admin", metavar="USER", help="whom the new admin token is for (default: you)")
+    add("--dir", type=absolute_path, default="hasched-restored", help="where to write (default: %(default)s)")
+    add("--admin", type=to_wire, metavar="USER", help="whom the new admin token is for (default: you)")
     add("--port", type=count, metavar="FIRST", help="for a local cluster: use the nine ports from this one up")
     add("--alias", action="append", default=[], metavar="HOST", help="another name that clients use for controllers")
     add("--worker", action="append", default=[], metavar="NAME", help="also write a worker's folder")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from hasched.cli import views
 from hasched.cli.output import cell, print_json, print_listing, print_outcome
-from hasched.cli.parsing import Parser, duration, future_moment, names, run_action, typed
+from hasched.cli.parsing import Parser, duration, future_moment, names, nonempty, run_action, typed
 from hasched.client.http import quote
 from hasched.client.jobs import Json
 from hasched.client.submission import wire
@@ -121,11 +121,19 @@ def _hosts_parser(action: str, description: str | None, example: str) -> Parser:
     return parser
 
 
+def _flat(hosts: list[list[str]]) -> list[str]:
+    if not any(hosts):
+        raise Invalid("the list of workers is empty")
+    return [name for word in hosts for name in word]
+
+
 def _set_drain(action: str, hosts: list[list[str]], reason: str, as_json: bool) -> int:
-    body = {"names": [name for word in hosts for name in word], "reason": reason}
+    body = {"names": _flat(hosts), "reason": reason}
     with Transport() as transport:
         answer = transport.json("POST", f"/v1/workers/{action}", wire(body))
-    return print_outcome(answer, f"{'draining' if reason else 'resumed'}: {', '.join(answer['names'])}", as_json)
+    return print_outcome(
+        answer, f"{'draining' if action == 'drain' else 'resumed'}: {', '.join(answer['names'])}", as_json
+    )
 
 
 def _remove(argv: list[str]) -> int:
@@ -141,7 +149,7 @@ def _revoke(argv: list[str]) -> int:
 
 
 def _each_worker(method: str, tail: str, done: str, hosts: list[list[str]], as_json: bool) -> int:
-    every = [name for word in hosts for name in word]
+    every = _flat(hosts)
     with Transport() as transport:
         for name in every:
             transport.json(method, f"/v1/workers/{quote(name)}{tail}")
@@ -194,6 +202,8 @@ def _create_reservation(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if not args.duration:
         raise Invalid("--duration must be above zero")
+    if not args.hosts:
+        raise Invalid("--hosts is empty; '*' is all")
     body = {key: getattr(args, key) for key in ("start", "duration", "hosts", "users")} | {
         "name": args.name or args.word
     }
@@ -205,7 +215,7 @@ def _create_reservation(argv: list[str]) -> int:
 def _delete_reservation(argv: list[str]) -> int:
     """End a reservation."""
     parser = Parser("reservation delete", "End a reservation.", "hasched reservation delete course", json=True)
-    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("name", type=nonempty, metavar="NAME")
     args = parser.parse_args(argv)
     with Transport() as transport:
         answer = transport.json("DELETE", f"/v1/reservations/{quote(args.name)}")

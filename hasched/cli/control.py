@@ -9,13 +9,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from hasched.cli.output import note, print_json
-from hasched.cli.parsing import Parser, job_id, states, typed
+from hasched.cli.parsing import Parser, job_id, nonempty, states, typed
 from hasched.client import jobs
 from hasched.client.errors import ClientError
 from hasched.client.jobs import Json
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
-from hasched.model.text import to_wire
 from hasched.model.units import parse_signal
 
 _LINGER = 2.0
@@ -64,7 +63,7 @@ def signal(argv: list[str]) -> int:
     named = next((word for word in argv[:1] if word[:1].isalpha()), None)
     args = parser.parse_intermixed_args(["--signal", *argv] if named else argv)
     if not args.signal:
-        raise Invalid("name the signal first, like 'hasched signal USR1 42'")
+        raise Invalid("name the signal first, like 'hasched signal USR1 42', or give its number with -s")
     return _act("signal", args, {"signal": args.signal, "to": args.to})
 
 
@@ -77,21 +76,14 @@ def _parser(action: str, description: str, first: str = "") -> Parser:
     parser = Parser(action, f"{description}\nA job must meet every condition given.", example, json=True)
     add = parser.add_argument
     add("ids", nargs="*", type=job_id, metavar="ID", help="a job, a whole array, or ID_INDEX for one element")
-    add("--name", type=_word, help="your jobs of this name")
-    add("-q", "--queue", type=_word, help="your jobs in this queue")
+    add("--name", type=nonempty, help="your jobs of this name")
+    add("-q", "--queue", type=nonempty, help="your jobs in this queue")
     add("--state", type=states, action="extend", metavar="STATES", help="your jobs in these states")
     whose = parser.add_mutually_exclusive_group().add_argument
-    whose("-u", "--user", type=_word, help="this user's jobs")
+    whose("-u", "--user", type=nonempty, help="this user's jobs")
     whose("--mine", "--all", action="store_true", help="all your jobs")
     whose("--all-users", action="store_true", help="everybody's jobs (admins)")
     return parser
-
-
-def _word(text: str) -> str:
-    """An unset shell variable must not widen the selection."""
-    if not text:
-        raise argparse.ArgumentTypeError("the value is empty")
-    return to_wire(text)
 
 
 def _selector(transport: Transport, args: argparse.Namespace) -> Json:

@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--for",
         dest="lifetime",
-        type=parsing.duration,
+        type=parsing.lifetime,
         default=LIFETIME,
         metavar="TIME",
         help="how long the link works (default: 1h)",

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import shlex
 import socket
 import sys
 import time
@@ -13,6 +14,7 @@ from hasched.cli.config import read_config
 from hasched.cli.output import print_fields, print_json
 from hasched.cli.parsing import Parser, run_action
 from hasched.model.errors import Invalid, nearest
+from hasched.model.text import to_wire
 from hasched.model.units import format_moment
 from hasched.settings import default_folder, read_settings
 
@@ -35,7 +37,7 @@ def init(argv: list[str]) -> int:
         "--dir", type=Path, default=Path("hasched-cluster"), help="where to write (default: %(default)s)"
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="the first cluster config")
-    parser.add_argument("--admin", metavar="USER", help="whom the first token is for (default: you)")
+    parser.add_argument("--admin", type=to_wire, metavar="USER", help="whom the first token is for (default: you)")
     parser.add_argument(
         "--alias", action="append", default=[], metavar="HOST", help="another name that clients use for the controllers"
     )
@@ -119,10 +121,8 @@ def join(argv: list[str]) -> int:
         raise Invalid("give --token; an admin makes one with `hasched token create --role join`")
     check_node_name(args.name)
     joining.join(args.dir, args.name, args.urls, args.token, {"login_only": True} if args.login_only else {})
-    print(
-        f"{args.name} has joined." + ("" if args.run else f" Start it with: hasched worker --dir {args.dir}"),
-        flush=True,
-    )
+    hint = "" if args.run else f" Start it with: hasched worker --dir {shlex.quote(str(args.dir))}"
+    print(f"{args.name} has joined.{hint}", flush=True)
     if args.run:
         # A fresh process, so that the token is in neither its arguments nor its environment.
         os.environ.pop("HASCHED_TOKEN", None)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hasched.cli.config import blaming, read_config
 from hasched.cli.output import print_json
-from hasched.cli.parsing import Parser, count
+from hasched.cli.parsing import Parser, absolute_path, count
 from hasched.client.config import default_dir, load_config
 from hasched.client.errors import ClientError, Unavailable
 from hasched.client.transport import Transport
@@ -39,7 +39,7 @@ def up(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if not (0 <= (args.workers or 0) <= MAX_WORKERS and 0 <= (args.gpus or 0) <= 64):
         raise Invalid(f"a local cluster has 0 to {MAX_WORKERS} workers, with 0 to 64 GPUs each")
-    folder = args.dir.expanduser().absolute()
+    folder = args.dir
     config = read_config(str(args.config), first=not LocalCluster.open(folder)) if args.config else ""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock_folder(folder, "up.lock")
@@ -64,7 +64,7 @@ def down(argv: list[str]) -> int:
     )
     _add_folder(parser)
     args = parser.parse_args(argv)
-    folder = args.dir.expanduser().absolute()
+    folder = args.dir
     cluster = LocalCluster.open(folder)
     if cluster is None:
         raise Invalid(f"there is no local cluster in {folder}; give its folder with --dir")
@@ -77,7 +77,7 @@ def down(argv: list[str]) -> int:
 
 
 def _add_folder(parser: Parser) -> None:
-    parser.add_argument("--dir", type=Path, default=Path(default_dir()), help="its folder (default: %(default)s)")
+    parser.add_argument("--dir", type=absolute_path, default=default_dir(), help="its folder (default: %(default)s)")
 
 
 def _start(cluster: LocalCluster) -> Started:

@@ -1,8 +1,10 @@
 """Argument parsers that look and fail alike: an example in every help, and errors raised as `Invalid`."""
 
 import argparse
+import os
 from collections.abc import Callable, Mapping
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from hasched.client.jobs import STATES
@@ -85,6 +87,24 @@ def names(text: str) -> list[str]:
     return [to_wire(word.strip()) for word in text.split(",") if word.strip()]
 
 
+def nonempty(text: str) -> str:
+    """A name that must be there: an unset shell variable is a mistake, and must not widen a selection."""
+    if not text:
+        raise argparse.ArgumentTypeError("the value is empty")
+    return to_wire(text)
+
+
+def absolute_path(text: str) -> Path:
+    """Absolute. As in a shell, a `~` that names no user is an ordinary character."""
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def _lifetime(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise Invalid("it must be above zero")
+    return seconds
+
+
 def _states(text: str) -> list[str]:
     known = (*STATES, "active", "ended")
     for word in names(text.lower()) or [text]:
@@ -98,6 +118,7 @@ job_id = typed(job_ref)
 count = typed(whole(1, 2**53))
 amount = typed(whole(0, 2**53))
 duration = typed(parse_duration)
+lifetime = typed(_lifetime)
 size = typed(parse_size)
 future_moment = typed(parse_moment)
 past_moment = typed(lambda text: parse_moment(text, past=True))

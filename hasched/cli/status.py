@@ -12,7 +12,7 @@ from hasched.client.config import Endpoint
 from hasched.client.errors import ClientError, Unavailable
 from hasched.client.jobs import Json
 from hasched.client.transport import Transport, decode
-from hasched.model.text import printable
+from hasched.model.text import printable, to_wire
 
 _ELECTION = 3.0
 """Long enough to sit out an election, and short enough for somebody who is looking into an outage."""
@@ -107,8 +107,10 @@ def _transfer(argv: list[str]) -> int:
     parser = Parser(
         "leader transfer", "Hand over, and print the new leader's name.", "hasched leader transfer c2", json=True
     )
-    parser.add_argument("name", nargs="?", default="", metavar="NAME", help="by default the one furthest ahead")
-    parser.add_argument("--to", default="", metavar="NAME", help="the same")
+    parser.add_argument(
+        "name", nargs="?", type=to_wire, default="", metavar="NAME", help="by default the one furthest ahead"
+    )
+    parser.add_argument("--to", type=to_wire, default="", metavar="NAME", help="the same")
     args = parser.parse_args(argv)
     with Transport() as transport:
         return _print_leader(transport.json("POST", "/v1/leader/transfer", {"to": args.to or args.name}), args.json)

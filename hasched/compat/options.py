@@ -189,7 +189,8 @@ def job_ref(text: str) -> int | str:
     """A job's id, or `ID_INDEX` for an element of an array, which only the cluster can resolve."""
     if not re.fullmatch(r"0*[1-9][0-9]{0,14}(_[0-9]{1,15})?", text):
         raise Invalid(f"{text!r} is not a job id; write it like 42, or 42_7 for an element of an array")
-    return text if "_" in text else int(text)
+    # Without leading zeroes, as the cluster writes it.
+    return "_".join(str(int(part)) for part in text.split("_")) if "_" in text else int(text)
 
 
 def host_list(text: str) -> list[str]:

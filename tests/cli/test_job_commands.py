@@ -275,3 +275,8 @@ def test_a_closed_standard_stream_is_like_dev_null(cluster, line, code, out, err
     assert done.returncode == code, done.stderr
     assert re.fullmatch(out, done.stdout.strip())
     assert re.fullmatch(err, done.stderr.strip())
+
+
+def test_an_element_may_be_named_with_leading_zeroes(cli):
+    array = cli.submit("--hold", "--array", "1-9", "--", "true")
+    assert cli("jobs", f"{array}_007", "--no-header").rows[0][0] == f"{array}_7"

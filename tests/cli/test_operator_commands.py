@@ -171,3 +171,14 @@ def test_up_does_not_wipe_a_config_with_an_empty_file(offline, tmp_path):
         assert "empty.toml is empty" in offline("up", "--dir", tmp_path, "--config", "empty.toml", code=2).err
     finally:
         offline("down", "--dir", tmp_path)
+
+
+def test_a_drain_without_a_reason_is_reported_as_a_drain(cli):
+    try:
+        assert cli("workers", "drain", "w1", "--reason", "").out == "draining: w1\n"
+    finally:
+        cli("workers", "resume", "w1")
+
+
+def test_a_stray_byte_in_a_controllers_name_is_just_a_wrong_name(cli):
+    assert "c1" in cli("leader", "transfer", "c\udcff", code=1).err

@@ -16,7 +16,7 @@ from hasched.compat.commands.line import Line, Usage, connect, say, warn
 from hasched.compat.options import Layer, Option, Settings, fixed, refused
 from hasched.compat.slurm import SLURM
 from hasched.compat.spec import translate
-from hasched.model.text import to_wire
+from hasched.model.text import printable, to_wire
 
 _VARIABLES = {
     "ACCOUNT": "--account",
@@ -175,7 +175,7 @@ def await_start(transport: Transport, job: int, while_waiting: str) -> bool:
         while now["state"] in WAITING:
             now = placement(transport, job, wait=POLL)
         if not now["attempt"]:
-            print(f"Job allocation {job} has been revoked: {now['reason']}", file=sys.stderr)
+            print(f"Job allocation {job} has been revoked: {printable(now['reason'])}", file=sys.stderr)
         return bool(now["attempt"])
 
     def cancel(_: object) -> None:
