@@ -1,7 +1,6 @@
 """`hasched backup` and `hasched restore`."""
 
 import argparse
-import getpass
 import os
 import shlex
 from pathlib import Path
@@ -72,18 +71,20 @@ def _check_target(target: Path) -> None:
 def restore(argv: list[str]) -> int:
     args = _restore_parser().parse_intermixed_args(argv)
     from hasched.authority import Authority
+    from hasched.cli.deploy import first_admin
     from hasched.founding import Deployment, new_cluster_id, parse_members
     from hasched.local import LocalCluster
     from hasched.restoring import restored
 
     folder, members = args.dir, parse_members(args.members)
     _check_options(args, folder)
+    admin = first_admin(args.admin)
     old_authority = args.ca or (args.source if members and args.source.is_dir() and not args.new_ca else None)
     authority = Authority.load(old_authority) if old_authority else None
     made = not folder.exists()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
-        with restored(args.source, folder, args.admin or getpass.getuser(), same_authority=bool(authority)) as outcome:
+        with restored(args.source, folder, admin, same_authority=bool(authority)) as outcome:
             if members:
                 deployment = Deployment(authority or Authority.create(), new_cluster_id(), members, tuple(args.alias))
                 deployment.write(folder, outcome.snapshot, outcome.token, args.worker)

@@ -57,8 +57,20 @@ def init(argv: list[str]) -> int:
             raise Invalid("--config and --admin are for a new cluster; leave them out with --from")
         _equip(args.dir, args.source, args.members, args.worker, args.alias)
     else:
-        _found(args.dir, args.members, args.worker, args.alias, args.admin or getpass.getuser(), args.config)
+        _found(args.dir, args.members, args.worker, args.alias, first_admin(args.admin), args.config)
     return 0
+
+
+def first_admin(named: str | None) -> str:
+    """Whom a new cluster's first token is for."""
+    from hasched.controller.service import check_user_name
+
+    if named:
+        return check_user_name(named)
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        raise Invalid(f"this host has no name for uid {os.getuid()}; give --admin USER") from None
 
 
 def _found(

@@ -62,6 +62,7 @@ def test_the_overview_and_the_version(offline):
         (["dashboard", "--for", "0"], "--for: it must be above zero"),
         (["down", "--dir", "~no-such-user/x"], "no local cluster in"),
         (["init", "c1=localhost", "--admin", "\udcff"], "not a user name"),
+        (["restore", "backup.db", "--admin", "ada,bo"], "not a user name"),
         (["sh\x1b[2Jow"], "sh\\x1b[2Jow"),
     ],
 )
@@ -200,3 +201,10 @@ def test_completion_in_the_shell(offline, shell, program):
 @pytest.mark.parametrize("option", ["--config", "--compare"])
 def test_a_report_does_not_overwrite_a_config(offline, option):
     assert "would overwrite" in offline("sim", "today.rec", option, "c.toml", "--report", "./c.toml", code=2).err
+
+
+def test_a_uid_without_a_name_is_asked_for_an_admin(offline, monkeypatch):
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.getuid", lambda: 1_987_654_321)
+    assert "give --admin" in offline("init", "c1=localhost", code=2).err
