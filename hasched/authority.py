@@ -110,7 +110,11 @@ def _host_name(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
+        pass
+    try:
         return x509.DNSName(host.encode("idna").decode())
+    except UnicodeError:
+        raise Invalid(f"{host[:300]!r} is not a host name: between dots it needs 1 to 63 letters or digits") from None
 
 
 def _builder(

@@ -64,7 +64,7 @@ class LocalCluster:
     def found(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
         from hasched.founding import first_state
 
-        return cls.found_from(folder, first_port, *first_state(getpass.getuser(), config_text, config_name))
+        return cls.found_from(folder, first_port, *first_state(_own_name(), config_text, config_name))
 
     @classmethod
     def found_from(cls, folder: Path, first_port: int | None, origin: "State | Path", secret: str) -> "LocalCluster":
@@ -225,3 +225,11 @@ def _is_free(port: int) -> bool:
         except OSError:
             return False
         return True
+
+
+def _own_name() -> str:
+    """A container may run under a uid that has no name."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())

@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from hasched.controller.disk import SNAPSHOT_FILE
+from hasched.controller.snapshots import Snapshots
 from hasched.local import LocalCluster
 from tests.support.cluster import HASCHED, Cluster, wait_until
 
@@ -182,3 +184,18 @@ def test_a_drain_without_a_reason_is_reported_as_a_drain(cli):
 
 def test_a_stray_byte_in_a_controllers_name_is_just_a_wrong_name(cli):
     assert "c1" in cli("leader", "transfer", "c\udcff", code=1).err
+
+
+@pytest.mark.parametrize("words", [("c1=a..b",), ("c1=" + "a" * 64,), ("c1=localhost", "--alias", "a\udcff")])
+def test_init_names_a_bad_host_name_and_leaves_no_node(offline, tmp_path, words):
+    assert "is not a host name" in offline("init", *words, "--dir", "new", code=2).err
+    assert not list(tmp_path.glob("new/*"))
+
+
+def test_a_local_cluster_is_founded_for_a_uid_without_a_name(tmp_path, monkeypatch):
+    for variable in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("os.getuid", lambda: 3_999_999)
+    LocalCluster.found(tmp_path, None, "", "")
+    with Snapshots(tmp_path / "c1" / SNAPSHOT_FILE) as snapshots:
+        assert [token.user for token in snapshots.load()[0].tokens.values()] == ["3999999"]
