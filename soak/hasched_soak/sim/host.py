@@ -76,7 +76,8 @@ class Task:
             self._host.tell(self._name, "is stopped" if paused else "goes on")
         self._paused = paused
         waiting, self._on_waking = self._on_waking, {}
-        for action in waiting:
+        # The kernel delivers a pending signal before the process takes another step.
+        for action in sorted(waiting, key=lambda each: each != self._note_signal):
             self._host.after(0, self._when_running, action)
 
     def _when_running(self, action: Callable[[], None]) -> None:
