@@ -6,9 +6,12 @@ from functools import partial
 
 import pytest
 
-from hasched_soak.sim.host import File
+from hasched_soak.evidence import SIGNAL, Evidence, Plan
+from hasched_soak.sim.host import File, Host, command_of
 from hasched_soak.sim.loop import Livelock, Process
 from hasched_soak.sim.network import Messages, Network
+from hasched_soak.sim.referee import Referee
+from tests.worker.keeper.harness import assignment
 
 PORT = 1
 
@@ -134,3 +137,19 @@ def test_a_power_cut_keeps_what_was_synced_and_any_first_part_of_the_rest():
         file.lose_power(random.Random(seed))
         found.add(bytes(file.data))
     assert found == {b"safe", b"safe+", b"safe++", b"safe+++"}
+
+
+def test_a_stopped_task_whose_time_is_up_takes_its_signal_before_it_exits(network):
+    evidence = Evidence()
+    host = Host("w1", network, random.Random(1), Referee(network, evidence))
+
+    async def scenario():
+        task = host.spawn(assignment(*command_of(Plan(name="j", seconds=0.5))), 0)
+        task.pause(True)
+        await asyncio.sleep(1)
+        task.send(SIGNAL)
+        task.pause(False)
+        await task.status
+
+    network.play(scenario())
+    assert [mark.kind for mark in evidence.marks] == ["start", "signal", "end"]
