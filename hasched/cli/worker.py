@@ -1,7 +1,6 @@
 """`hasched worker`: runs a worker's agent in the foreground."""
 
-import uvloop
-
+from hasched import loops
 from hasched.settings import load_settings
 from hasched.worker.daemon import run_worker
 from hasched.worker.settings import WorkerSettings
@@ -9,5 +8,5 @@ from hasched.worker.settings import WorkerSettings
 
 def main(argv: list[str]) -> int:
     description = "Runs a worker's agent in the foreground. Its jobs go on when it ends."
-    uvloop.run(run_worker(*load_settings(WorkerSettings, "worker", argv, description)))
+    loops.run(run_worker(*load_settings(WorkerSettings, "worker", argv, description)))
     return 0

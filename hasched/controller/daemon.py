@@ -11,10 +11,9 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-import uvloop
 from aiohttp import web
 
-from hasched import pki
+from hasched import loops, pki
 from hasched.controller.api.app import build_apps, runner_for
 from hasched.controller.disk import FolderDisk
 from hasched.controller.hub import Hub
@@ -50,7 +49,7 @@ def main(argv: list[str]) -> int:
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)
     try:
-        uvloop.run(_Daemon(folder, settings, lock).run())
+        loops.run(_Daemon(folder, settings, lock).run())
     except (StorageError, Halt) as error:
         raise Invalid(str(error)) from None
     return 0
