@@ -23,6 +23,8 @@ from hasched.worker.keeper.waiting import Bell
 HOOK_MARKER = "hook"
 """In the environment of prologs and the like, whose daemons are left alone."""
 MAX_SESSIONS = 4096
+SECOND_LOOK_SECONDS = 5.0
+"""A process that is in the middle of an exec shows no environment, so a new stray is looked at again for so long."""
 
 
 @dataclass(eq=False)
@@ -81,6 +83,7 @@ class Tracker:
         self._families: dict[str, Family] = {}
         self._owners: dict[int, Family | None] = {}
         self._strays: dict[int, set[Family]] = {}
+        self._new_strays: dict[int, float] = {}
 
     def add(self, family: Family) -> None:
         self._families[family.marker] = family
@@ -120,6 +123,7 @@ class Tracker:
 
     def adopt(self) -> None:
         """Places the orphans that have come since the last call. The kernel gives them to the main thread."""
+        self._look_again()
         for pid in procfs.children(self._pid, self._pid):
             if pid not in self._owners and pid not in self._strays and (found := procfs.stat(pid)):
                 self._place(found)
@@ -131,6 +135,17 @@ class Tracker:
                 self.own(pid, family)
             else:
                 suspects.discard(family)
+
+    def _look_again(self) -> None:
+        for pid, until in list(self._new_strays.items()):
+            if suspects := self._strays.get(pid):
+                marker = procfs.marker(pid)
+                if family := next((each for each in suspects if each.marker == marker), None):
+                    self.own(pid, family)
+                elif _is_hook(marker, procfs.real_uid(pid)):
+                    self.own(pid, None)
+            if pid not in self._strays or time.monotonic() > until:
+                del self._new_strays[pid]
 
     def _place(self, process: procfs.Stat) -> None:
         uid, marker = procfs.real_uid(process.pid), procfs.marker(process.pid)
@@ -146,14 +161,19 @@ class Tracker:
         )
         if family := next((each for clue in clues for each in clue), None):
             self.own(process.pid, family)
-        elif marker == HOOK_MARKER and uid == os.getuid():
+        elif _is_hook(marker, uid):
             self.own(process.pid, None)
         elif len(suspects) == 1:
             self.own(process.pid, suspects[0])
         elif suspects:
             self._strays[process.pid] = set(suspects)
+            self._new_strays[process.pid] = time.monotonic() + SECOND_LOOK_SECONDS
         else:
             send(_with_descendants([process.pid]), signal.SIGKILL)
+
+
+def _is_hook(marker: str, uid: int | None) -> bool:
+    return marker == HOOK_MARKER and uid == os.getuid()
 
 
 def send(pids: Iterable[int], number: int) -> None:

@@ -1,0 +1,31 @@
+"""Placing an orphan whose environment cannot be read at first, as while it execs."""
+
+import os
+
+import pytest
+
+from hasched.worker.keeper import procfs
+from hasched.worker.keeper.families import HOOK_MARKER, Family, Tracker
+from hasched.worker.keeper.waiting import Bell
+
+ORPHAN = 2**22 + 1
+
+
+@pytest.mark.parametrize(("marker", "owners"), [("second", ["second"]), (HOOK_MARKER, []), ("", ["first"])])
+def test_an_orphan_that_was_met_during_its_exec_is_placed_by_the_next_look(monkeypatch, marker, owners):
+    shown = [""]
+    monkeypatch.setattr(procfs, "children", lambda *_: [ORPHAN])
+    monkeypatch.setattr(procfs, "stat", lambda pid: procfs.Stat(pid, "R", os.getpid(), pid, 0.0, 10.0, 0))
+    monkeypatch.setattr(procfs, "real_uid", lambda pid: os.getuid())
+    monkeypatch.setattr(procfs, "marker", lambda pid: shown[0])
+    tracker = Tracker(lambda key, pid: None)
+    families = [Family((job, 1), name, os.getuid(), 1.0, Bell()) for job, name in enumerate(["first", "second"])]
+    for family in families:
+        tracker.add(family)
+    tracker.adopt()
+    assert not tracker.knows(ORPHAN)
+    shown[0] = marker
+    for family in reversed(families):
+        tracker.adopt()
+        tracker.release(family)
+    assert [family.marker for family in families if family.roots] == owners
