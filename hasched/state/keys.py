@@ -8,8 +8,10 @@ summed clock. A key is never dropped in its first ten minutes: when those fill t
 from collections import deque
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from hasched.model.commands import Done, Refusal, RequestKey, Result
 from hasched.state.rows import KeyPage
@@ -49,6 +51,11 @@ def line_for(user: str, key: RequestKey, result: Result) -> str:
     return f"{_name(user, key.key)} {_hash(key.digest, _DIGEST_CHARS)} {answer}\n"
 
 
+def abridged(result: Done) -> Done:
+    """Keeps the count, and one example of each list. Whole, a few thousand bulk answers would fill the room."""
+    return replace(result, ids=result.ids[:1], skipped=dict(islice(result.skipped.items(), 1)))
+
+
 def _run(first: int, count: int) -> Done:
     return Done(ids=tuple(range(first, first + count)), count=count)
 
@@ -78,6 +85,10 @@ class KeyIndex:
     @property
     def full(self) -> bool:
         return self.size[False] + self.size[True] >= MAX_BYTES
+
+    @property
+    def crowded(self) -> bool:
+        return self.size[False] + self.size[True] >= MAX_BYTES // 2
 
     def open_page(self, lasting: bool, clock: float) -> int | None:
         """The page that can take one more key."""

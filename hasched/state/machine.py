@@ -122,7 +122,10 @@ def _answer(txn: Txn, call: Call) -> Result:
     if txn.state.keys.full:
         raise Refused("too_many", "the cluster remembers as many recent requests as it can; slow down, or send batches")
     result = _run(txn, call)
-    _remember(txn, call.user, call.key, result)
+    if isinstance(call.command, commands.Control) and isinstance(result, Done) and txn.state.keys.crowded:
+        _remember(txn, call.user, call.key, keys.abridged(result))
+    else:
+        _remember(txn, call.user, call.key, result)
     return result
 
 

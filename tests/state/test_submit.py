@@ -181,6 +181,17 @@ class TestRequestKeys:
         assert m.state.known_result("ann", one) is None
         assert m.state.known_result("ann", two).ids == (2,)
 
+    def test_long_answers_cannot_take_the_room_of_other_users_keys(self, m, monkeypatch):
+        monkeypatch.setattr(keys, "MAX_BYTES", 200_000)
+        cancel = c.Control("cancel", c.Selector(ids=tuple(range(5001, 6001))))
+        tries = [c.RequestKey(f"k{number}", "digest") for number in range(50)]
+        answers = [m.ok(cancel, "ann", key=key) for key in tries]
+        assert {len(answer.skipped) for answer in answers} == {1000}
+        assert m.ok(cancel, "ann", key=tries[0]) == answers[0]
+        assert m.ok(cancel, "ann", key=tries[-1]) == c.Done(skipped={5001: "there is no such job"})
+        jobs = submission(spec(array="1-5"), spec(), spec())
+        assert m.ok(jobs, "bob", key=self.KEY).ids == m.ok(jobs, "bob", key=self.KEY).ids == (1, 7, 8)
+
 
 def test_a_batch_too_costly_for_one_entry_is_refused(m):
     m.submit()
