@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from hasched.cli import views
 from hasched.cli.output import warn
-from hasched.cli.parsing import Parser, names
+from hasched.cli.parsing import Parser, names, nonempty
 from hasched.client.errors import Unavailable
 from hasched.client.jobs import Json
 from hasched.client.transport import LONG_PATIENCE, Query, Transport
-from hasched.model.text import printable, to_wire
+from hasched.model.text import printable
 
 _RECONNECT_PAUSE = 0.1
 
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
         json=True,
     )
     parser.add_argument("--kinds", type=names, help="some of job, worker and config")
-    parser.add_argument("-u", "--user", type=to_wire, help="only this user's jobs")
+    parser.add_argument("-u", "--user", type=nonempty, help="only this user's jobs")
     parser.add_argument("--after", default="", metavar="POSITION", help="go on from the position of an earlier event")
     args = parser.parse_args(argv)
     with Transport() as transport:

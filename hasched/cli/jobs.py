@@ -8,10 +8,9 @@ from itertools import islice
 
 from hasched.cli import views
 from hasched.cli.output import note, print_csv, print_table
-from hasched.cli.parsing import Parser, count, job_id, names, past_moment, states
+from hasched.cli.parsing import Parser, count, job_id, nonempty, past_moment, some_names, states
 from hasched.client.jobs import Json, by_id, paged
 from hasched.client.transport import Transport
-from hasched.model.text import to_wire
 from hasched.model.units import format_moment, format_size
 
 Columns = dict[str, Callable[[Json], object]]
@@ -91,13 +90,13 @@ def _parser(command: str, description: str, example: str) -> Parser:
     add = parser.add_argument
     add("ids", nargs="*", type=job_id, metavar="ID", help="only these jobs")
     add("-s", "--state", type=states, action="extend", metavar="STATES", help="also 'active' and 'ended'")
-    add("-u", "--user", type=names, action="extend", metavar="USERS")
+    add("-u", "--user", type=some_names, action="extend", metavar="USERS")
     add("--mine", action="store_true", help="your own jobs")
-    add("-q", "--queue", type=names, action="extend", metavar="QUEUES")
-    add("-P", "--project", type=names, action="extend", metavar="PROJECTS")
-    add("--name", type=to_wire, help="jobs of exactly this name")
-    add("--host", type=to_wire, help="jobs that run or ran there")
-    add("--search", type=to_wire, metavar="TEXT", help="part of the name, user, queue or project")
+    add("-q", "--queue", type=some_names, action="extend", metavar="QUEUES")
+    add("-P", "--project", type=some_names, action="extend", metavar="PROJECTS")
+    add("--name", type=nonempty, help="jobs of exactly this name")
+    add("--host", type=nonempty, help="jobs that run or ran there")
+    add("--search", type=nonempty, metavar="TEXT", help="part of the name, user, queue or project")
     add("--since", "--from", type=past_moment, metavar="TIME", help="not ended by then, like 2d or 2031-05-04")
     add("--until", "--to", type=past_moment, metavar="TIME", help="submitted by then")
     add("--expand", action="store_true", help="a row for each element of an array")

@@ -94,6 +94,13 @@ def nonempty(text: str) -> str:
     return to_wire(text)
 
 
+def some_names(text: str) -> list[str]:
+    """A comma-separated list that must name something, for the same reason."""
+    if not (found := names(text)):
+        raise argparse.ArgumentTypeError("the value is empty")
+    return found
+
+
 def absolute_path(text: str) -> Path:
     """Absolute. As in a shell, a `~` that names no user is an ordinary character."""
     return Path(os.path.expanduser(text)).absolute()

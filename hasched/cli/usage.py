@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from hasched.cli.output import note, print_csv, print_json, print_table
-from hasched.cli.parsing import Parser, names, past_moment
+from hasched.cli.parsing import Parser, names, past_moment, some_names
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid, nearest
 from hasched.model.units import format_moment
@@ -37,9 +37,9 @@ def main(argv: list[str]) -> int:
         help="any of user, project, queue; or none (default: user)",
     )
     add("--per", choices=("hour", "day", "week", "month"), help="a row for each such period, by the local calendar")
-    add("-u", "--user", type=names, default=[], metavar="LIST", help="only these users")
-    add("-P", "--project", type=names, default=[], metavar="LIST", help="only these projects")
-    add("-q", "--queue", type=names, default=[], metavar="LIST", help="only these queues")
+    add("-u", "--user", type=some_names, default=[], metavar="LIST", help="only these users")
+    add("-P", "--project", type=some_names, default=[], metavar="LIST", help="only these projects")
+    add("-q", "--queue", type=some_names, default=[], metavar="LIST", help="only these queues")
     add("--csv", action="store_true", help="print CSV")
     args = parser.parse_args(argv)
     if args.csv and args.json:

@@ -100,11 +100,11 @@ class Client:
     def list(
         self,
         *,
-        state: str | Sequence[str] = (),
-        user: str = "",
-        queue: str = "",
-        project: str = "",
-        name: str = "",
+        state: str | Sequence[str] | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        project: str | None = None,
+        name: str | None = None,
         expand: bool = False,
         limit: int | None = None,
     ) -> builtins.list[Job]:
@@ -112,8 +112,11 @@ class Client:
 
         An array is one job, unless `expand` asks for its elements.
         """
-        query = {"state": state, "user": user, "queue": queue, "project": project, "name": name, "expand": expand}
-        return [job_of(row) for row in jobs.paged(self._transport, "/v1/jobs", wire(query), limit)]
+        query = {"state": state, "user": user, "queue": queue, "project": project, "name": name}
+        for key, value in query.items():
+            if value is not None and not value:
+                raise Invalid(f"{key} is empty; give a value, or None for any")
+        return [job_of(row) for row in jobs.paged(self._transport, "/v1/jobs", wire(query | {"expand": expand}), limit)]
 
     @overload
     def wait(self, ids: JobId, timeout: float | None = None) -> Outcome: ...  # type: ignore[overload-overlap]

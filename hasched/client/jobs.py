@@ -44,8 +44,8 @@ def by_id(transport: Transport, path: str, query: Mapping[str, object], ids: Seq
 def control(transport: Transport, action: str, ids: Sequence[int | str] | None, conditions: Json | None = None) -> Json:
     """Cancels, holds or otherwise acts on the jobs among `ids` that meet `conditions`. None stands for any id."""
     result: Json = {"ids": [], "count": 0, "skipped": {}, "more": False}
-    for chunk in [[]] if ids is None else _chunks(ids):
-        answer = transport.json("POST", f"/v1/jobs/{action}", (conditions or {}) | {"ids": chunk})
+    for named in [{}] if ids is None else [{"ids": chunk} for chunk in _chunks(ids)]:
+        answer = transport.json("POST", f"/v1/jobs/{action}", (conditions or {}) | named)
         result["ids"] += answer["ids"]
         result["count"] += answer["count"]
         result["skipped"] |= answer["skipped"]

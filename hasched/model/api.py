@@ -5,9 +5,9 @@ more. Stored records leave their defaults out, so each one that appears in an an
 Units are those of the model: MiB, seconds, and seconds since the epoch.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from hasched.model.cluster import AuditEntry, Gpu, Reservation, Role, Value
 from hasched.model.decisions import LimitUse, Reason
@@ -38,6 +38,8 @@ MAX_WAIT = 60.0
 JobRef = Annotated[int, Meta(ge=1, le=2**53)] | Annotated[str, Meta(max_length=40)]
 """A job's id, or `ID_INDEX` for an element of an array."""
 JobRefs = Annotated[tuple[JobRef, ...], Meta(max_length=MAX_IDS)]
+SomeJobRefs = Annotated[JobRefs, Meta(min_length=1)]
+SomeName = Annotated[Name, Meta(min_length=1)]
 PageSize = Annotated[int, Meta(ge=1)]
 """More than `MAX_PAGE` is taken as `MAX_PAGE`."""
 Counts = dict[JobState, int]
@@ -45,6 +47,9 @@ Counts = dict[JobState, int]
 
 class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A JSON body or a query string. In a query string, a list is comma-separated or repeated."""
+
+    filters: ClassVar[tuple[str, ...]] = ()
+    """The parameters of a query string that pick jobs, and so are refused where they are empty."""
 
 
 class Answer(Struct, frozen=True, kw_only=True):
@@ -88,6 +93,9 @@ class Submitted(Answer, frozen=True):
 
 
 class JobsQuery(Request, frozen=True):
+    # Not `state`: clients may rely on `?state=&limit=&cursor=`.
+    filters = ("user", "queue", "name", "project", "ids", "host", "search", "since", "until")
+
     state: tuple[JobState | Literal["active", "ended"], ...] = ()
     user: Names = ()
     queue: Names = ()
@@ -250,13 +258,17 @@ class UpdateRequest(Request, frozen=True):
 
 
 class ControlRequest(Request, frozen=True):
-    """Acts on the jobs that meet every condition given. An array's id stands for all its elements."""
+    """Acts on the jobs that meet every condition given. An array's id stands for all its elements.
 
-    ids: JobRefs = ()
-    user: Name = ""
-    name: Name = ""
-    queue: Name = ""
-    states: tuple[JobState, ...] = ()
+    A condition may be left out but not be empty, so that an unset variable never widens the selection.
+    """
+
+    # Factories keep these defaults, which no request may send, out of the API's description.
+    ids: SomeJobRefs = field(default_factory=lambda: ())
+    user: SomeName = field(default_factory=str)
+    name: SomeName = field(default_factory=str)
+    queue: SomeName = field(default_factory=str)
+    states: Annotated[tuple[JobState, ...], Meta(min_length=1)] = field(default_factory=lambda: ())
     all: bool = False
     """Must be set where there is no condition."""
     signal: Name = ""
@@ -274,7 +286,7 @@ class Controlled(Answer, frozen=True):
 
 
 class WaitRequest(Request, frozen=True):
-    ids: Annotated[tuple[JobRef, ...], Meta(min_length=1, max_length=MAX_IDS)]
+    ids: SomeJobRefs
     until: Literal["ended", "started"] = "ended"
     timeout: Annotated[float, Meta(ge=0)] = 20.0
     """More than `MAX_WAIT` is taken as `MAX_WAIT`."""
@@ -512,6 +524,8 @@ EventKind = Literal["job", "worker", "config", "tick"]
 
 
 class EventsQuery(Request, frozen=True):
+    filters = ("user",)
+
     kinds: tuple[EventKind, ...] = ("job", "worker", "config")
     """A `tick` says only that something changed, at most once a second."""
     user: Name = ""

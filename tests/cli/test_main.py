@@ -208,3 +208,21 @@ def test_a_uid_without_a_name_is_asked_for_an_admin(offline, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("os.getuid", lambda: 1_987_654_321)
     assert "give --admin" in offline("init", "c1=localhost", code=2).err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{name} --{option}" for name in ("jobs", "history") for option in ("user", "queue", "project", "name")),
+        *(f"jobs --{option}" for option in ("host", "search", "state", "since", "until")),
+        *(f"usage --{option}" for option in ("user", "queue", "project")),
+        *(f"cancel 1 --{option}" for option in ("user", "queue", "name", "state")),
+        "events --user",
+    ],
+)
+def test_an_empty_filter_is_a_mistake(offline, command):
+    assert command.split()[-1] in offline(*command.split(), "", code=2).err
+
+
+def test_a_list_of_nothing_but_commas_is_empty(offline):
+    assert "empty" in offline("jobs", "--user", " , ", code=2).err

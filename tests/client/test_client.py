@@ -132,3 +132,9 @@ def test_threads_ride_out_the_death_of_the_leader(tmp_path):
         assert all(outcome.ok for outcome in client.wait(ids))
         assert sorted(map(int, (tmp_path / "ran").read_text().split())) == sorted(ids)
         assert len(client.list()) == 201
+
+
+@pytest.mark.parametrize("empty", [{"user": ""}, {"queue": ""}, {"project": ""}, {"name": ""}, {"state": []}], ids=str)
+def test_an_empty_filter_is_a_mistake(client, empty):
+    with pytest.raises(Invalid, match="is empty"):
+        client.list(**empty)

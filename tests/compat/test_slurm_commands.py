@@ -257,3 +257,23 @@ def test_an_update_that_makes_no_sense_changes_nothing(call):
     ):
         assert cause in call(f"scontrol update JobId={job} {change}", 1).err
     assert call(f"squeue -hj {job} -o '%k %l'").out == "kept 10:00\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"squeue -h -{letter}" for letter in "jutpnAw"),
+        *(f"sacct -n {option}" for option in ("-j", "-u", "-s", "-r", "--name", "-A", "-N")),
+        *(f"bjobs -{letter}" for letter in "uqPJ"),
+        "squeue -h --me -u",
+    ],
+)
+def test_an_empty_filter_matches_no_job(call, command):
+    call.sbatch("-H --wrap true")
+    assert call(f"{command} ''").out == ""
+
+
+@pytest.mark.parametrize("entity", ["job", "node", "partition"])
+def test_an_empty_name_shows_nothing(call, entity):
+    call.sbatch("-H --wrap true")
+    assert "is empty" in call(f"scontrol show {entity} ''", 1).err

@@ -14,6 +14,7 @@ from hasched.client.jobs import ENDED, STATES, WAITING, Json, by_id, paged
 from hasched.client.submission import job_path
 from hasched.client.transport import Transport
 
+_FILTERS = ("user", "queue", "name", "project", "states", "hosts")
 _FETCHED_WAITING = 2000
 """Of an array with more waiting elements, only the first is fetched, and stands for all from there on."""
 
@@ -47,6 +48,11 @@ class Job:
     @property
     def hosts(self) -> list[str]:
         return [share["host"] for share in self.row["allocation"]]
+
+
+def picks_nothing(settings: Json) -> bool:
+    """Whether a filter is an empty list, as from an unset shell variable. In a query it would be no condition."""
+    return any(settings.get(key) == [] for key in _FILTERS)
 
 
 def fetch(transport: Transport, query: Json, ids: Sequence[int | str] | None = None, *, fold: bool = True) -> list[Job]:

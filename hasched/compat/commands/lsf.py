@@ -12,7 +12,7 @@ from hasched.client.submission import job_path
 from hasched.compat.commands import words
 from hasched.compat.commands.columns import fit, print_lines
 from hasched.compat.commands.line import Line, Usage, connect, job_refs, listed, own_name
-from hasched.compat.commands.listing import Job, fetch
+from hasched.compat.commands.listing import Job, fetch, picks_nothing
 from hasched.compat.commands.submitting import exit_code, interactive, script_layers, submit, understand, wait_for
 from hasched.compat.lsf import LSF
 from hasched.compat.options import Layer, Option, Settings, field, fixed, refused
@@ -174,7 +174,8 @@ def bjobs(argv: list[str]) -> int:
         query |= {"reasons": "pend_reason" in settings.get("format", "")}
         if not ids and set(states) & set(ENDED):
             query["since"] = time.time() - CLEAN_PERIOD
-        jobs = [job for job in fetch(transport, query, ids, fold=False) if _is_named(job.row, settings)]
+        found = [] if picks_nothing(settings) else fetch(transport, query, ids, fold=False)
+        jobs = [job for job in found if _is_named(job.row, settings)]
     lines = _formatted(jobs, settings) if "format" in settings else _usual(jobs, settings)
     print_lines(lines if jobs or settings.get("as_json") else [])
     missing = _missing(ids or (), [job.row for job in jobs])
@@ -234,9 +235,7 @@ def bkill(argv: list[str]) -> int:
             if ids
             else paged(transport, "/v1/jobs", query | {"state": "active"})
         )
-        # An empty list, as from an unset shell variable, picks no job. To the cluster it would be no condition.
-        unset = [] in (settings.get("user"), settings.get("queue"))
-        rows = [] if unset else [row for row in found if _is_named(row, settings)]
+        rows = [] if picks_nothing(settings) else [row for row in found if _is_named(row, settings)]
         rows = rows if given or "name" in settings else rows[-1:]
         body = {"signal": signal} if action == "signal" else {}
         skipped = control(transport, action, [row["id"] for row in rows], body)["skipped"]

@@ -10,7 +10,7 @@ from hasched.client.transport import Transport
 from hasched.compat.commands import words
 from hasched.compat.commands.columns import Column, Field, fit, moment, named, print_lines, size, span
 from hasched.compat.commands.line import JOB_WORD, ONE_CLUSTER, Line, Usage, connect, job_refs, listed
-from hasched.compat.commands.listing import Job, fetch
+from hasched.compat.commands.listing import Job, fetch, picks_nothing
 from hasched.compat.options import Option, Settings, field, fixed, host_list, refused, word_list
 from hasched.model.errors import Invalid
 from hasched.model.text import printable
@@ -143,6 +143,8 @@ def sacct(argv: list[str]) -> int:
 
 
 def _select(transport: Transport, settings: Settings) -> Iterator[Job]:
+    if picks_nothing(settings):
+        return
     query = {key: settings.get(key) for key in ("user", "queue", "name", "project", "since", "until")}
     ids, states, hosts = settings.get("ids"), settings.get("states"), set(settings.get("hosts", ()))
     whole = set(map(str, settings.get("whole", ())))

@@ -7,6 +7,7 @@ from hasched.client.jobs import LIVE, WAITING, Json, by_id, control
 from hasched.client.transport import Transport
 from hasched.compat.commands import words
 from hasched.compat.commands.line import ONE_CLUSTER, Line, Usage, complain, connect, job_refs, listed, own_name
+from hasched.compat.commands.listing import picks_nothing
 from hasched.compat.options import Option, field, fixed, refused
 from hasched.model.units import parse_signal
 
@@ -42,16 +43,16 @@ def scancel(argv: list[str]) -> int:
     body: Json = {} if ends else {"signal": signal, "to": to}
     if "states" in settings:
         body["states"] = [state for state in words.our_states(settings["states"]) if state in (*WAITING, *LIVE)]
-    # An empty list, as from an unset shell variable, picks no job. To the cluster it would be no condition.
-    if body.get("states") == [] or any(settings.get(key) == [] for key in _CONDITIONS):
+    if body.get("states") == [] or picks_nothing(settings):
         return 0
     skipped: Json = {}
     with connect() as transport:
         if settings.get("me") or not (ids or "user" in settings or _is_admin(transport)):
             settings["user"] = [own_name(transport)]
         known = None if ids is None else resolved(transport, ids)
-        for values in itertools.product(*(settings.get(key, [""]) for key in _CONDITIONS)):
-            conditions = body | dict(zip(_CONDITIONS, values, strict=True))
+        keys = [key for key in _CONDITIONS if key in settings]
+        for values in itertools.product(*(settings[key] for key in keys)):
+            conditions = body | dict(zip(keys, values, strict=True))
             skipped |= control(transport, "cancel" if ends else "signal", known, conditions)["skipped"]
     failures = {id_: why for id_, why in skipped.items() if is_forbidden(why) or why in ("it is pending", "it is held")}
     for id_, why in failures.items():

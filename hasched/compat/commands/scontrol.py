@@ -65,6 +65,8 @@ def scontrol(argv: list[str]) -> int:
     if entity in _LINES:
         print_lines(map(printable, _LINES[entity](target)))
         return 0
+    if not target and (rest[1:] or "=" in rest[0]):
+        raise Usage(f"the name of the {entity} is empty; leave it out to show all")
     records = _RECORDS[entity](target)
     if target and not records:
         missing = (

@@ -11,7 +11,7 @@ from hasched.client.jobs import ENDED, LIVE, WAITING, by_id
 from hasched.compat.commands import words
 from hasched.compat.commands.columns import Field, by_letters, chosen, moment, print_columns, span
 from hasched.compat.commands.line import ONE_CLUSTER, Line, connect, job_refs, listed, own_name
-from hasched.compat.commands.listing import Job, fetch
+from hasched.compat.commands.listing import Job, fetch, picks_nothing
 from hasched.compat.commands.words import NULL, SLURM_STATES
 from hasched.compat.options import Option, Settings, field, fixed, host_list, refused
 
@@ -126,7 +126,7 @@ def squeue(argv: list[str]) -> int:
     with connect() as transport:
         if settings.get("me"):
             query["user"] = [own_name(transport)]
-        jobs = fetch(transport, query, ids, fold=not settings.get("unfold"))
+        jobs = [] if picks_nothing(settings) else fetch(transport, query, ids, fold=not settings.get("unfold"))
         if not jobs and ids and len(ids) == 1 and not any(by_id(transport, "/v1/jobs", {}, ids)):
             print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
             return 1

@@ -12,7 +12,7 @@ from msgspec import Struct, inspect
 
 from hasched.controller.replica import Unavailable
 from hasched.controller.service import STATUS, Refused, check_values, explain
-from hasched.model.api import MAX_BODY, MAX_DEPTH, Error, Failure
+from hasched.model.api import MAX_BODY, MAX_DEPTH, Error, Failure, Request
 from hasched.model.errors import Invalid, nearest
 
 log = logging.getLogger(__name__)
@@ -111,17 +111,17 @@ def _empty(kind: type[Struct]) -> Struct:
 
 
 def decode_query(request: web.Request, kind: type[Struct]) -> Struct:
-    """An empty value counts as not given, but for a flag, which it sets."""
+    """An empty value counts as not given, but for a flag, which it sets, and a filter, where it is refused."""
     try:
         if not request.query_string:
             return _empty(kind)
-        return msgspec.convert(_query_values(request, query_fields(kind)), kind, strict=False)
+        return msgspec.convert(_query_values(request, kind), kind, strict=False)
     except msgspec.ValidationError as error:
         raise Invalid(f"in the query string, {explain(error, kind)}") from None
 
 
-def _query_values(request: web.Request, fields: dict[str, inspect.Type]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
+def _query_values(request: web.Request, kind: type[Struct]) -> dict[str, Any]:
+    fields, values = query_fields(kind), dict[str, Any]()
     for name, text in request.query.items():
         if name not in fields:
             raise Invalid(f"unknown query parameter {name[:80]!r}; {nearest(name[:80], fields)}")
@@ -134,4 +134,7 @@ def _query_values(request: web.Request, fields: dict[str, inspect.Type]) -> dict
             values.setdefault(name, []).extend(filter(None, [text] if name == "name" else text.split(",")))
         elif text:
             values[name] = text
+    for name in kind.filters if issubclass(kind, Request) else ():
+        if name in request.query and not values.get(name):
+            raise Invalid(f"the query parameter {name!r} is empty; give it a value, or leave it out")
     return values

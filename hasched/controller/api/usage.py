@@ -22,6 +22,8 @@ Dimension = Literal["user", "project", "queue"]
 
 
 class UsageQuery(Request, frozen=True):
+    filters = ("user", "project", "queue")
+
     start: Moment | None = field(default=None, name="from")
     """By default 30 days before `to`."""
     end: Moment | None = field(default=None, name="to")
@@ -64,7 +66,7 @@ async def usage(ctx: Context) -> UsageReport:
     query: UsageQuery = ctx.query
     replica = ctx.parts.replica
     by = tuple(name for name in dict.fromkeys(query.by) if name != "none")
-    filters = {name: wanted for name in ("user", "project", "queue") if (wanted := getattr(query, name))}
+    filters = {name: wanted for name in query.filters if (wanted := getattr(query, name))}
     edges = _edges(query, replica.wall())
     for _ in range(TRIES):
         found = await ctx.services.jobs.in_turn(

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from hasched.model.api import MAX_BODY
-from tests.controller.api.wire import bearer, connect
+from tests.controller.api.wire import ask, bearer, connect
 
 
 def job(**fields):
@@ -66,7 +66,7 @@ OTHER_REQUESTS = [
     ("GET", "/static/..%2Fpki.py", None, 404, "no file"),
     ("DELETE", "/v1/jobs", None, 405, "GET or POST"),
     ("POST", "/v1/jobs/cancel", {}, 400, "say which jobs"),
-    ("POST", "/v1/jobs/cancel", {"ids": []}, 400, "say which jobs"),
+    ("POST", "/v1/jobs/cancel", {"ids": []}, 400, "ids: "),
     ("POST", "/v1/jobs/signal", {"all": True, "signal": "NOPE"}, 400, "not a signal"),
     ("POST", "/v1/jobs/wait", {"ids": [999999999999]}, 404, "no job"),
     ("POST", "/v1/workers/drain", {"names": ["w1", "ww2"]}, 404, "did you mean 'w2'?"),
@@ -148,3 +148,28 @@ def test_a_malformed_header_is_refused_and_its_token_is_not_logged(cluster):
         connection.request("GET", "/v1/status", headers=bearer(cluster.token + "\x01"))
         assert connection.getresponse().status == 400
     assert cluster.token not in cluster.log(leader)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        *(f"jobs?{name}=" for name in ("user", "queue", "project", "name", "ids", "host", "search", "since", "until")),
+        *("history?user=,", "usage?user=", "usage?queue=", "usage?project=", "events?user="),
+    ],
+)
+def test_an_empty_filter_is_refused(cluster, query):
+    status, answer = ask(cluster, cluster.leader(), "GET", f"/v1/{query}", bearer(cluster.token))
+    assert status == 400 and "is empty" in answer["error"]["message"]
+
+
+def test_the_state_the_limit_and_the_cursor_may_be_left_blank(cluster, held):
+    held()
+    assert cluster.http("GET", "/v1/jobs?state=&limit=&cursor=")[1]["jobs"]
+
+
+@pytest.mark.parametrize("empty", [{"ids": []}, {"user": ""}, {"name": ""}, {"queue": ""}, {"states": []}], ids=str)
+def test_an_empty_condition_does_not_widen_an_action(cluster, held, empty):
+    job = held(name="kept")
+    status, answer, _ = cluster.http("POST", "/v1/jobs/cancel", {"name": "kept", "states": ["held"]} | empty)
+    assert (status, cluster.job(job)["state"]) == (400, "held")
+    assert answer["error"]["message"].startswith(f"{next(iter(empty))}: ")
