@@ -10,8 +10,9 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct, inspect
 
+from hasched.controller.api.wording import complaint
 from hasched.controller.replica import Unavailable
-from hasched.controller.service import STATUS, Refused, check_values, explain
+from hasched.controller.service import STATUS, Refused, check_values
 from hasched.model.api import MAX_BODY, MAX_DEPTH, Error, Failure, Request
 from hasched.model.errors import Invalid, nearest
 
@@ -80,7 +81,7 @@ def decode_body(data: bytes, kind: type[Struct]) -> Struct:
             data = data.decode("utf-8-sig" if data[0] == 0xEF else "utf-16").encode()
         body = _decoder(kind).decode(data or b"{}")
     except msgspec.ValidationError as error:
-        raise Invalid(explain(error, kind)) from None
+        raise Invalid(complaint(error, kind)) from None
     except msgspec.DecodeError as error:
         problem = str(error).removeprefix("JSON is malformed: ")
         hint = "; JSON has no NaN or Infinity" if re.search(rb"[:,\[]\s*-?(NaN|Infinity)", data) else ""
@@ -117,7 +118,7 @@ def decode_query(request: web.Request, kind: type[Struct]) -> Struct:
             return _empty(kind)
         return msgspec.convert(_query_values(request, kind), kind, strict=False)
     except msgspec.ValidationError as error:
-        raise Invalid(f"in the query string, {explain(error, kind)}") from None
+        raise Invalid(f"in the query string, {complaint(error, kind, query=True)}") from None
 
 
 def _query_values(request: web.Request, kind: type[Struct]) -> dict[str, Any]:

@@ -3,13 +3,18 @@
 import asyncio
 from functools import partial
 
+import msgspec
 from msgspec.structs import asdict
 
 from hasched.controller import service_jobs, service_views
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
+from hasched.controller.api.wording import complaint
+from hasched.controller.service import check_values
 from hasched.model import api
 from hasched.model.commands import Action
-from hasched.model.jobs import ENDED
+from hasched.model.errors import Invalid
+from hasched.model.jobs import ENDED, JobSpec
+from hasched.state.admission import WAITING_FIELDS
 
 _ACTIONS: dict[Action, str] = {
     "cancel": "Cancel jobs",
@@ -41,10 +46,22 @@ async def show(ctx: Context) -> api.JobDetail:
 
 
 async def update(ctx: Context) -> api.UpdatedJob:
-    result = await ctx.services.submitter.update(ctx.caller, await ctx.job(own=True), ctx.body.changes, ctx.key)
+    job = await ctx.job(own=True)
+    _check_types(ctx.body.changes)
+    result = await ctx.services.submitter.update(ctx.caller, job, ctx.body.changes, ctx.key)
     await ctx.services.jobs.finish(result)
     warnings = ctx.services.submitter.warnings_after(await ctx.job(), ctx.body.changes)
     return api.UpdatedJob(**asdict(await show(ctx)), warnings=warnings)
+
+
+def _check_types(changes: dict[str, object]) -> None:
+    """The state machine checks them too, but cannot word its refusal as the API does."""
+    check_values(changes, "changes")
+    fields = {name: changes[name] for name in JobSpec.__struct_fields__ if name in changes and name in WAITING_FIELDS}
+    try:
+        msgspec.convert({"command": ["true"], **fields}, JobSpec)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"changes.{complaint(error, JobSpec)}") from None
 
 
 async def why(ctx: Context) -> api.WhyView:

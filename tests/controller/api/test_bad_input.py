@@ -17,12 +17,12 @@ BAD_SUBMITS = {
     "cut short": (b'{"jobs": [', "not valid JSON"),
     "not JSON": (b"command=true", "not valid JSON"),
     "trailing text": (json.dumps(job()).encode() + b" x", "trailing"),
-    "empty": (b"", "missing field `jobs`"),
-    "a list": ([], "expected `object`, got `array`"),
-    "no jobs": ({"jobs": []}, "jobs: expected `array` of length >= 1"),
-    "too many jobs": ({"jobs": job()["jobs"] * 1001}, "length <= 1000"),
-    "no command": ({"jobs": [{}]}, "jobs[0]: missing field `command`"),
-    "command as text": (job(command="true"), "jobs[0].command: expected `array`, got `str`"),
+    "empty": (b"", "missing field 'jobs'"),
+    "a list": ([], "the body: expected an object, got a list"),
+    "no jobs": ({"jobs": []}, "jobs: must not be empty"),
+    "too many jobs": ({"jobs": job()["jobs"] * 1001}, "jobs: expected a list of at most 1,000 items"),
+    "no command": ({"jobs": [{}]}, "jobs[0]: missing field 'command'"),
+    "command as text": (job(command="true"), "jobs[0].command: expected a list, got text"),
     "empty program": (job(command=[""]), "the first word is empty"),
     "unknown field": (job(time_limt=5), "unknown field 'time_limt'; did you mean 'time_limit'?"),
     "unknown inner field": (
@@ -30,8 +30,13 @@ BAD_SUBMITS = {
         "jobs[0].after[0]: unknown field 'eech'; did you mean 'each'?",
     ),
     "unknown word": (job(on_lost="requeu"), "did you mean 'requeue'?"),
-    "a flag as a number": (job(cpus=True), "jobs[0].cpus: expected `int | null`, got `bool`"),
-    "negative": (job(cpus=-1), "jobs[0].cpus: expected `int` >= 1"),
+    "a flag as a number": (job(cpus=True), "jobs[0].cpus: expected a whole number or null, got true or false"),
+    "negative": (job(cpus=-1), "jobs[0].cpus: expected a whole number of at least 1"),
+    "a fraction": (job(cpus=1.5), "jobs[0].cpus: expected a whole number or null, got a number with a decimal point"),
+    "no time": (job(time_limit=0), "jobs[0].time_limit: expected a number above 0"),
+    "too much time": (job(time_limit=1e12), "jobs[0].time_limit: expected a number of at most 315,360,000"),
+    "a long name": (job(name="x" * 300), "jobs[0].name: expected text of at most 256 characters"),
+    "a number as a variable": (job(env={"A": 1}), "a value in jobs[0].env: expected text, got a whole number"),
     "huge": (job(priority=10**30), "jobs[0].priority"),
     "NaN": (job(time_limit=float("nan")), "JSON has no NaN"),
     "overflowing": (b'{"jobs": [{"command": ["true"], "begin": 1e999}]}', "jobs[0].begin"),
@@ -42,7 +47,7 @@ BAD_SUBMITS = {
     "bad signal": (job(warning={"signal": "USER1"}), "did you mean 'USR1'?"),
     "bad UTF-8": (b'{"jobs": [{"command": ["\xff"]}]}', "UTF-8"),
     "lone surrogate": (job(name="\ud800"), "not valid JSON"),
-    "deep": (b'{"jobs": ' + b"[" * 100_000, "jobs[0]: expected `object`"),
+    "deep": (b'{"jobs": ' + b"[" * 100_000, "jobs[0]: expected an object"),
     "unknown queue": (job(queue="norml"), "did you mean 'normal'?"),
     "bad array": (job(array="5-1"), "runs backwards"),
     "bad request string": (job(requests=["select[mem>]"]), "column"),
@@ -53,8 +58,9 @@ BAD_SUBMITS = {
 OTHER_REQUESTS = [
     ("GET", "/v1/jobs?stat=done", None, 400, "did you mean 'state'?"),
     ("GET", "/v1/jobs?state=runing", None, 400, "did you mean 'running'?"),
-    ("GET", "/v1/jobs?limit=0", None, 400, "limit"),
+    ("GET", "/v1/jobs?limit=0", None, 400, "limit: expected a whole number of at least 1"),
     ("GET", "/v1/jobs?since=nan", None, 400, "since"),
+    ("GET", "/v1/jobs?until=x", None, 400, "in the query string, until: expected a number"),
     ("GET", "/v1/jobs?cursor=x", None, 400, "cursor"),
     ("GET", "/v1/jobs?search=%00", None, 400, "NUL"),
     ("GET", "/v1/jobs/abc", None, 400, "not a job id"),
@@ -66,7 +72,7 @@ OTHER_REQUESTS = [
     ("GET", "/static/..%2Fpki.py", None, 404, "no file"),
     ("DELETE", "/v1/jobs", None, 405, "GET or POST"),
     ("POST", "/v1/jobs/cancel", {}, 400, "say which jobs"),
-    ("POST", "/v1/jobs/cancel", {"ids": []}, 400, "ids: "),
+    ("POST", "/v1/jobs/cancel", {"ids": []}, 400, "ids: must not be empty"),
     ("POST", "/v1/jobs/signal", {"all": True, "signal": "NOPE"}, 400, "not a signal"),
     ("POST", "/v1/jobs/wait", {"ids": [999999999999]}, 404, "no job"),
     ("POST", "/v1/workers/drain", {"names": ["w1", "ww2"]}, 404, "did you mean 'w2'?"),
@@ -95,13 +101,26 @@ def test_a_bad_submit(cluster, unchanged, body, said):
     for name in (cluster.leader(), cluster.followers()[0]):
         status, answer, _ = cluster.http("POST", "/v1/jobs", body, to=name)
         assert (status, answer["error"]["code"]) == (400, "invalid"), answer
-        assert said in answer["error"]["message"]
+        assert said in answer["error"]["message"] and "expected `" not in answer["error"]["message"]
 
 
 @pytest.mark.parametrize(("method", "path", "body", "status", "said"), OTHER_REQUESTS, ids=lambda each: str(each)[:30])
 def test_another_bad_request(cluster, unchanged, method, path, body, status, said):
     got, answer, _ = cluster.http(method, path, body, to=cluster.followers()[0])
     assert got == status and said in answer["error"]["message"], answer
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"cpus": "two"}, "changes.cpus: expected a whole number or null, got text"),
+        ({"on_lost": "requeu"}, "changes.on_lost: unknown value 'requeu'; did you mean 'requeue'?"),
+        ({"warning": {}}, "changes.warning: missing field 'signal'"),
+    ],
+)
+def test_a_bad_update(cluster, held, changes, said):
+    status, answer, _ = cluster.http("PATCH", f"/v1/jobs/{held()}", {"changes": changes})
+    assert (status, answer["error"]["message"]) == (400, said)
 
 
 @pytest.mark.parametrize("depth", [40, 100_000])
