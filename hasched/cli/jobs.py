@@ -61,8 +61,7 @@ def jobs(argv: list[str]) -> int:
         query = _query(transport, args) | {"reasons": not args.quiet}
         query["state"] = args.state or (None if everything else "active")
         shown = _print(_rows(transport, "/v1/jobs", query, args, args.limit), _JOBS, args)
-    narrowed = args.limit or any(value for key, value in query.items() if key != "reasons")
-    return 0 if narrowed else _report_missing(args.ids, shown)
+        return _report_missing(transport, args.ids, shown)
 
 
 def history(argv: list[str]) -> int:
@@ -80,9 +79,9 @@ def history(argv: list[str]) -> int:
         shown = _print(
             _rows(transport, "/v1/history", query, args, _HISTORY_ROWS if bounded else args.limit), _HISTORY, args
         )
-    if bounded and len(shown) >= _HISTORY_ROWS:
-        note(f"These are the last {_HISTORY_ROWS}; --all shows every one.")
-    return 0
+        if bounded and len(shown) >= _HISTORY_ROWS:
+            note(f"These are the last {_HISTORY_ROWS}; --all shows every one.")
+        return _report_missing(transport, args.ids, shown)
 
 
 def _parser(command: str, description: str, example: str) -> Parser:
@@ -155,8 +154,11 @@ def _print_json_rows(rows: Iterable[Json]) -> None:
     sys.stdout.write("\n]}\n")
 
 
-def _report_missing(ids: list[int | str], shown: set[str]) -> int:
-    missing = [str(job) for job in ids if str(job) not in shown]
+def _report_missing(transport: Transport, ids: list[int | str], shown: set[str]) -> int:
+    """A job that a filter or a limit left out is not missing."""
+    unseen = [job for job in ids if str(job) not in shown]
+    known = {str(row[key]) for row in by_id(transport, "/v1/jobs", {}, unseen) for key in ("id", "label")}
+    missing = [str(job) for job in unseen if str(job) not in known]
     if missing:
         note(f"hasched: there is no job {', '.join(missing)}")
     return 1 if missing else 0

@@ -280,3 +280,10 @@ def test_a_closed_standard_stream_is_like_dev_null(cluster, line, code, out, err
 def test_an_element_may_be_named_with_leading_zeroes(cli):
     array = cli.submit("--hold", "--array", "1-9", "--", "true")
     assert cli("jobs", f"{array}_007", "--no-header").rows[0][0] == f"{array}_7"
+
+
+def test_a_listing_names_the_jobs_that_do_not_exist_whatever_its_filters(cli):
+    held = cli.submit("--hold", "--array", "1-2", *SLEEP)
+    for words in (["history"], ["history", "--json"], ["jobs", "--state", "done"], ["jobs", "--expand"]):
+        assert cli(*words, held, 999999999, f"{held}_7", code=1).err.endswith(f"no job 999999999, {held}_7\n")
+        assert cli(*words, held, f"{held}_2").err == ""
