@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from hasched.cli import views
 from hasched.cli.output import print_json, print_listing, print_text, warn
-from hasched.cli.parsing import Parser, amount, run_action
+from hasched.cli.parsing import Parser, amount, reading, run_action
 from hasched.client.errors import ConfigError, Refused
 from hasched.client.jobs import Json
 from hasched.client.transport import Transport
@@ -92,7 +92,7 @@ def _rollback(argv: list[str]) -> int:
 
 def read_config(path: str, *, first: bool = False) -> str:
     """Only a new cluster's `first` config may be empty."""
-    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+    with reading(path), open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise Invalid(f"{path} is larger than the {_MAX_BYTES >> 20} MiB that a config may be")

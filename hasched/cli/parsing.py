@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -104,6 +105,15 @@ def some_names(text: str) -> list[str]:
 def absolute_path(text: str) -> Path:
     """Absolute. As in a shell, a `~` that names no user is an ordinary character."""
     return Path(os.path.expanduser(text)).absolute()
+
+
+@contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """A file that the command line names and that cannot be read is a mistake in the command line."""
+    try:
+        yield
+    except OSError as error:
+        raise Invalid(f"cannot read {error.filename or path}: {error.strerror or error}") from None
 
 
 def _lifetime(text: str) -> float:

@@ -116,7 +116,7 @@ class _Change:
             return unchanged
         replacement = None
         if self.config:
-            with self.config.open("rb") as file:
+            with parsing.reading(self.config), self.config.open("rb") as file:
                 replacement = parse_config(file.read(MAX_CONFIG_BYTES + 1), str(self.config))
 
         def policy(config: Config) -> Config:
@@ -134,7 +134,8 @@ class _Session:
         self._change = _Change(args.config, tuple(args.set))
         self._warnings: list[str] = []
         self._plugins = plugins.discover()
-        self._source = open_source(args.file, self._warn, args.cpus, exact_estimates=args.exact_estimates)
+        with parsing.reading(args.file):
+            self._source = open_source(args.file, self._warn, args.cpus, exact_estimates=args.exact_estimates)
         self._workload: Workload | None = None
         if self._source.kind != "trace" and (args.cpus or args.exact_estimates):
             raise Invalid(f"--cpus and --exact-estimates are for traces, and {args.file} is a {self._source.kind}")

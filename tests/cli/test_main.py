@@ -226,3 +226,22 @@ def test_an_empty_filter_is_a_mistake(offline, command):
 
 def test_a_list_of_nothing_but_commas_is_empty(offline):
     assert "empty" in offline("jobs", "--user", " , ", code=2).err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "config check",
+        "config apply",
+        "up --dir here --config",
+        "init c1=localhost --admin ada --config",
+        "sim",
+        "sim one.swf --config",
+        "sim one.swf --compare",
+        "restore --admin ada",
+        "submit",
+    ],
+)
+def test_a_file_that_cannot_be_read_is_a_mistake_on_the_command_line(offline, tmp_path, command):
+    (tmp_path / "one.swf").write_text("; MaxProcs: 1\n1 0 0 1 1 -1 -1 1 1 -1 1 1 1 -1 1 -1 -1 -1\n")
+    assert "absent.toml" in offline(*command.split(), "absent.toml", code=2).err
