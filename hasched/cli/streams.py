@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import contextlib
+import io
 import json
 import os
 import queue
@@ -70,7 +71,7 @@ class _Printer:
         if chunk.dropped:
             remark(f"{reader.host} no longer has {chunk.dropped:,} bytes of {reader.stream}; use -o to keep it all")
         if self._tail:
-            data, self._tail = b"".join(data.splitlines(keepends=True)[-self._tail :]), 0
+            data, self._tail = b"".join(io.BytesIO(data).readlines()[-self._tail :]), 0
         if self._decoder:
             place = {name: getattr(reader, name) for name in ("job", "attempt", "host", "stream")}
             record = place | {"offset": reader.offset - len(data), "text": self._decoder.decode(data, reader.ended)}

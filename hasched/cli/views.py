@@ -1,5 +1,6 @@
 """Parts of the API's answers in words, for the commands that show them."""
 
+import io
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -58,7 +59,7 @@ def _size(value: int) -> str:
 
 _SPEC_FORMATS: dict[str, Callable[[Any], str]] = {
     "command": shlex.join,
-    "script": lambda text: f"{len(text.splitlines())} lines",
+    "script": lambda text: f"{len(io.StringIO(text).readlines())} lines",
     "mem_mb": lambda value: f"{_size(value)} for each task",
     "mem_per_host_mb": lambda value: _size(value) if value else "all",
     "gpu_mem_mb": _size,

@@ -287,3 +287,12 @@ def test_a_listing_names_the_jobs_that_do_not_exist_whatever_its_filters(cli):
     for words in (["history"], ["history", "--json"], ["jobs", "--state", "done"], ["jobs", "--expand"]):
         assert cli(*words, held, 999999999, f"{held}_7", code=1).err.endswith(f"no job 999999999, {held}_7\n")
         assert cli(*words, held, f"{held}_2").err == ""
+
+
+def test_only_a_line_feed_ends_a_line(cli, cluster, tmp_path):
+    (tmp_path / "job.sh").write_text("printf 'a\\n\\n1%%\\r2%%\\r\\nb\\rc\\n' # \f\nprintf 'a\\nb\\rc' >&2\n")
+    job = cli.submit("--wait", "job.sh")
+    tails = [cluster.run("logs", job, "--tail", lines, text=False) for lines in (1, 3, 9)]
+    assert [done.stdout for done in tails] == [b"b\rc\n", b"\n1%\r2%\r\nb\rc\n", b"a\n\n1%\r2%\r\nb\rc\n"]
+    assert [done.stderr for done in tails] == [b"b\rc", b"a\nb\rc", b"a\nb\rc"]
+    assert "2 lines" in cli("submit", "--dry-run", "job.sh").out
