@@ -56,3 +56,9 @@ def test_an_empty_condition_does_not_widen_bkill(call, cluster):
     for line in ("bkill -q '' 0", "bkill -u '' 0", "bkill -J '' 0", "bkill -q '' -u all"):
         assert call(line, 255).err == "No matching job found\n"
     assert cluster.job(job)["state"] == "held"
+
+
+def test_an_unknown_queue_is_named(call):
+    for line in ("bjobs -q nope", "bkill -q nope 0"):
+        assert call(line, 255).err == "nope: No such queue\n"
+    assert call("bjobs -q normal").err == "No unfinished job found\n"

@@ -277,3 +277,11 @@ def test_an_empty_filter_matches_no_job(call, command):
 def test_an_empty_name_shows_nothing(call, entity):
     call.sbatch("-H --wrap true")
     assert "is empty" in call(f"scontrol show {entity} ''", 1).err
+
+
+def test_sinfo_takes_slurms_states_and_no_others(call, cluster):
+    assert "'bogus' is not a state of a host" in call("sinfo -t idle,bogus", 1).err
+    assert "did you mean 'idle'?" in call("sinfo -t ilde", 1).err
+    cluster.wait_for(call.sbatch("-w w2 -c 4 --wrap 'exec sleep 99'"), "running")
+    for states, hosts in (("IDLE", ["w1"]), ("allo,maint", ["w2"]), ("all", ["w[1-2]"]), ("down,resv", []), ("''", [])):
+        assert call(f"sinfo -h -o %N -t {states}").lines == hosts

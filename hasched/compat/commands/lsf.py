@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from hasched.client.jobs import ENDED, LIVE, STATES, WAITING, Json, by_id, control, paged
 from hasched.client.submission import job_path
+from hasched.client.transport import Transport
 from hasched.compat.commands import words
 from hasched.compat.commands.columns import fit, print_lines
 from hasched.compat.commands.line import Line, Usage, connect, job_refs, listed, own_name
@@ -161,6 +162,17 @@ def _missing(ids: Sequence[int | str], rows: Sequence[Json]) -> list[str]:
     return [_reference(str(each)) for each in ids if str(each) not in seen]
 
 
+def _complain_of_queues(transport: Transport, settings: Settings) -> bool:
+    """Whether `-q` names an unknown queue. Asked only where no job fits: jobs may outlast their queue."""
+    if not settings.get("queue"):
+        return False
+    known = {queue["name"] for queue in transport.json("GET", "/v1/queues")["queues"]}
+    unknown = [name for name in settings["queue"] if name not in known]
+    for name in unknown:
+        print(printable(f"{name}: No such queue"), file=sys.stderr)
+    return bool(unknown)
+
+
 def _reference(label: str) -> str:
     return re.sub(r"_(.*)", r"[\1]", label)
 
@@ -176,6 +188,8 @@ def bjobs(argv: list[str]) -> int:
             query["since"] = time.time() - CLEAN_PERIOD
         found = [] if picks_nothing(settings) else fetch(transport, query, ids, fold=False)
         jobs = [job for job in found if _is_named(job.row, settings)]
+        if not jobs and _complain_of_queues(transport, settings):
+            return FAILURE
     lines = _formatted(jobs, settings) if "format" in settings else _usual(jobs, settings)
     print_lines(lines if jobs or settings.get("as_json") else [])
     missing = _missing(ids or (), [job.row for job in jobs])
@@ -236,6 +250,8 @@ def bkill(argv: list[str]) -> int:
             else paged(transport, "/v1/jobs", query | {"state": "active"})
         )
         rows = [] if picks_nothing(settings) else [row for row in found if _is_named(row, settings)]
+        if not rows and _complain_of_queues(transport, settings):
+            return FAILURE
         rows = rows if given or "name" in settings else rows[-1:]
         body = {"signal": signal} if action == "signal" else {}
         skipped = control(transport, action, [row["id"] for row in rows], body)["skipped"]

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from hasched.client.jobs import Json
 from hasched.compat.commands.columns import Column, Field, chosen, moment, print_columns, span
-from hasched.compat.commands.line import ONE_CLUSTER, Line, connect, listed
+from hasched.compat.commands.line import ONE_CLUSTER, Line, connect, listed, names
 from hasched.compat.commands.words import NULL
 from hasched.compat.options import Option, Settings, field, fixed, host_list, refused
+from hasched.model.errors import Invalid, nearest
 from hasched.model.hostnames import short_hosts
 
 _FORMATS = {
@@ -20,6 +21,13 @@ _FORMATS = {
     "nodeslong": "%{host}N %.6D %.{queue}P %.11T %.4c %.6m %.8f %E",
 }
 _SHORT = {"allocated": "alloc", "mixed": "mix", "draining": "drng", "drained": "drain"}
+_STATES = (
+    *("allocated", "down", "idle", "mixed", "drain", "drained", "draining", "drng", "no_respond", "all"),
+    # No host is ever in these, but scripts ask for them.
+    *("blocked", "cloud", "completing", "dynamic", "error", "fail", "failing", "future", "inval", "maint", "npc"),
+    *("perfctrs", "planned", "power_down", "power_up", "powered_down", "powering_down", "powering_up"),
+    *("reboot", "reboot_issued", "reboot_requested", "reserved", "resv", "unknown"),
+)
 
 
 class Group(NamedTuple):
@@ -38,6 +46,16 @@ def node_state(worker: Json) -> str:
 def _short_state(worker: Json) -> str:
     state = node_state(worker)
     return _SHORT.get(state.rstrip("*"), state.rstrip("*")) + "*" * state.endswith("*")
+
+
+def _parse_states(text: str) -> list[str]:
+    """As in Slurm, a name may be cut short."""
+    states = []
+    for word in names(text.lower()):
+        if not (fitting := [state for state in _STATES if state.startswith(word)]):
+            raise Invalid(f"{word!r} is not a state of a host; {nearest(word, _STATES)}")
+        states.append(word if word in fitting else fitting[0])
+    return states
 
 
 def node_gres(worker: Json) -> str:
@@ -95,7 +113,7 @@ FIELDS = _SUMMED | {
 OPTIONS = [
     listed("-p --partition NAMES", "these queues", "queues"),
     listed("-n --nodes HOSTS", "these hosts", "hosts", host_list),
-    listed("-t --states STATES", "hosts in these states", "states"),
+    listed("-t --states STATES", "hosts in these states", "states", _parse_states),
     Option("-N --Node", "a row for each host", fixed(nodes=True)),
     Option("-l --long", "more columns", fixed(view="long")),
     Option("-s --summarize", "a row for each queue", fixed(view="summary")),
@@ -128,11 +146,13 @@ def sinfo(argv: list[str]) -> int:
 
 
 def _wanted(worker: Json, settings: Settings) -> bool:
-    states = {state.lower() for state in settings.get("states", ())}
+    states = set(settings.get("states", ["all"]))
     words = {node_state(worker).rstrip("*"), _short_state(worker).rstrip("*"), "drain" * bool(worker["drain"]), "all"}
+    if node_state(worker).endswith("*"):
+        words.add("no_respond")
     if settings.get("view") == "reasons" and worker["state"] == "up":
         return False
-    return worker["name"] in settings.get("hosts", [worker["name"]]) and (not states or bool(states & words))
+    return worker["name"] in settings.get("hosts", [worker["name"]]) and bool(states & words)
 
 
 def _groups(queues: list[Json], workers: list[Json], columns: list[Column], settings: Settings) -> list[Group]:
