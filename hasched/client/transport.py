@@ -398,9 +398,12 @@ def _cause(error: Exception) -> str:
 
 
 def _encode_query(query: Query) -> str:
-    """Leaves out what is None, false or empty, and joins a list with commas."""
-    pairs = []
+    """Leaves out what is None, false or empty. A list is joined with commas, but for names, which may hold some."""
+    pairs: list[str] = []
     for name, value in query.items():
+        if name == "name" and isinstance(value, list | tuple):
+            pairs += (f"name={quote(each)}" for each in value)
+            continue
         if isinstance(value, list | tuple):
             value = ",".join(map(str, value))
         if value is not None and value is not False and value != "":

@@ -285,3 +285,9 @@ def test_sinfo_takes_slurms_states_and_no_others(call, cluster):
     cluster.wait_for(call.sbatch("-w w2 -c 4 --wrap 'exec sleep 99'"), "running")
     for states, hosts in (("IDLE", ["w1"]), ("allo,maint", ["w2"]), ("all", ["w[1-2]"]), ("down,resv", []), ("''", [])):
         assert call(f"sinfo -h -o %N -t {states}").lines == hosts
+
+
+def test_several_names_pick_the_jobs_of_each(call):
+    jobs = [str(call.sbatch(f"-H -J {name} --wrap true")) for name in ("one", "two", "three")]
+    assert call("squeue -h -n one,two -o %i").lines == jobs[:2]
+    assert call(f"sacct -nXP -j {','.join(jobs)} --name one --name three -o jobid").lines == jobs[::2]
