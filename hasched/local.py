@@ -64,7 +64,7 @@ class LocalCluster:
     def found(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
         from hasched.founding import first_state
 
-        return cls.found_from(folder, first_port, *first_state(_own_name(), config_text, config_name))
+        return cls.found_from(folder, first_port, *first_state(first_admin(or_uid=True), config_text, config_name))
 
     @classmethod
     def found_from(cls, folder: Path, first_port: int | None, origin: "State | Path", secret: str) -> "LocalCluster":
@@ -227,9 +227,18 @@ def _is_free(port: int) -> bool:
         return True
 
 
-def _own_name() -> str:
-    """A container may run under a uid that has no name."""
+def first_admin(named: str | None = None, *, or_uid: bool = False) -> str:
+    """Whom a new cluster's first token is for.
+
+    A container may run under a uid that has no name. The number will do only where jobs run as whoever starts them.
+    """
+    if named:
+        from hasched.controller.service import check_user_name
+
+        return check_user_name(named)
     try:
         return getpass.getuser()
     except (KeyError, OSError):
-        return str(os.getuid())
+        if or_uid:
+            return str(os.getuid())
+        raise Invalid(f"this host has no name for uid {os.getuid()}; give --admin USER") from None

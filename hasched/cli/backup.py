@@ -71,9 +71,8 @@ def _check_target(target: Path) -> None:
 def restore(argv: list[str]) -> int:
     args = _restore_parser().parse_intermixed_args(argv)
     from hasched.authority import Authority
-    from hasched.cli.deploy import first_admin
     from hasched.founding import Deployment, new_cluster_id, parse_members
-    from hasched.local import LocalCluster
+    from hasched.local import LocalCluster, first_admin
     from hasched.restoring import restored
 
     folder, members = args.dir, parse_members(args.members)

@@ -1,6 +1,5 @@
 """`hasched init`, `join` and `cert`: the certificates and settings of a cluster on plain hosts."""
 
-import getpass
 import os
 import shlex
 import socket
@@ -13,6 +12,7 @@ from hasched.authority import Authority, check_node_name
 from hasched.cli.config import read_config
 from hasched.cli.output import print_fields, print_json
 from hasched.cli.parsing import Parser, run_action
+from hasched.local import first_admin
 from hasched.model.errors import Invalid, nearest
 from hasched.model.text import to_wire
 from hasched.model.units import format_moment
@@ -59,18 +59,6 @@ def init(argv: list[str]) -> int:
     else:
         _found(args.dir, args.members, args.worker, args.alias, first_admin(args.admin), args.config)
     return 0
-
-
-def first_admin(named: str | None) -> str:
-    """Whom a new cluster's first token is for."""
-    from hasched.controller.service import check_user_name
-
-    if named:
-        return check_user_name(named)
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        raise Invalid(f"this host has no name for uid {os.getuid()}; give --admin USER") from None
 
 
 def _found(
