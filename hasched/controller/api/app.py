@@ -1,7 +1,8 @@
 """The way of a request from the socket to its handler.
 
 A request takes a place under one of three bounds, so that readers and streams cannot crowd out writes. The leader
-serves it and a follower forwards it. During an election it waits, and is tried again while that is safe.
+serves it and a follower forwards it. During an election it waits, and is tried again while that is safe. A stranger,
+whose token this member cannot confirm, gets no place until the body is here, and waits for it under a smaller bound.
 
 Nothing that the leader says is stale. A read takes a barrier first. A write is proven current by its own commit, and
 takes a barrier only where it is refused before that.
@@ -33,6 +34,8 @@ ELECTION_SECONDS = 2.0
 RETRY_SECONDS = 0.1
 MAX_IN_FLIGHT = {"read": 512, "write": 2048, "stream": 8192}
 MAX_BYTES_IN_FLIGHT = 128 * 2**20
+MAX_STRANGERS = 128
+MAX_STRANGER_BYTES = 32 * 2**20
 _LARGE_BODY = 64 * 1024
 _STARTED = web.RequestKey("started", bool)
 
@@ -66,6 +69,7 @@ class Server:
         self._forwarder = Forwarder(parts)
         self._in_flight = dict.fromkeys(MAX_IN_FLIGHT, 0)
         self._bytes_in_flight = 0
+        self._strangers = self._stranger_bytes = 0
 
     def app(self, *, link: bool) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY + 1)
@@ -135,6 +139,8 @@ class Server:
         if not link and route.access != "public" and not access.bearer(request):
             raise access.no_token()
         counted = size if size > _LARGE_BODY else 0
+        if not link and not request.content.is_eof() and self._is_stranger(request, route):
+            await self._read_apart(request, counted)
         if self._in_flight[kind] >= MAX_IN_FLIGHT[kind] or self._bytes_in_flight + counted > MAX_BYTES_IN_FLIGHT:
             raise Refused("overloaded", f"{self._replica.name} has too many {kind}s in flight; try again shortly")
         self._in_flight[kind] += 1
@@ -144,6 +150,31 @@ class Server:
         finally:
             self._in_flight[kind] -= 1
             self._bytes_in_flight -= counted
+
+    def _is_stranger(self, request: web.Request, route: Route) -> bool:
+        """No ground to refuse, since a follower may lag. A member that decides refuses before it reads a body."""
+        if route.access == "public":
+            return True
+        if route.local or self._replica.leading:
+            return False
+        try:
+            self._authorize(request, route, link=False)
+        except Refused:
+            return True
+        return False
+
+    async def _read_apart(self, request: web.Request, size: int) -> None:
+        """The request keeps the body, for whoever reads it next."""
+        if self._strangers >= MAX_STRANGERS or self._stranger_bytes + size > MAX_STRANGER_BYTES:
+            message = f"{self._replica.name} awaits too many bodies from callers it does not know; try again shortly"
+            raise Refused("overloaded", message)
+        self._strangers += 1
+        self._stranger_bytes += size
+        try:
+            await bodies.read_body(request)
+        finally:
+            self._strangers -= 1
+            self._stranger_bytes -= size
 
     async def _dispatch(self, request: web.Request, route: Route, link: bool) -> web.StreamResponse:
         deadline, maybe_applied = None, False

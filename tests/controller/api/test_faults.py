@@ -1,15 +1,21 @@
 """The API while leaders change, without a quorum, and under overload. These tests have a cluster of their own."""
 
 import asyncio
+import json
+import resource
 import signal
+import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
 
-from hasched.controller.api.app import MAX_IN_FLIGHT
-from tests.controller.api.wire import bearer, event_stream
+from hasched.controller.api.app import MAX_BYTES_IN_FLIGHT, MAX_IN_FLIGHT
+from hasched.model.api import MAX_BODY
+from tests.controller.api.wire import bearer, connect, event_stream
 from tests.support.cluster import CONTROLLERS, Cluster, wait_until
 
 pytestmark = pytest.mark.slow
@@ -138,3 +144,44 @@ async def test_overload_is_shed_while_submits_go_on_and_no_election_is_held(clus
     assert Counter(polls.result()).keys() == {(200, None), (429, "1")}
     assert set(submits) == {(200, None)} and len(submits) > 10
     assert {name: cluster.http("GET", "/healthz", to=name)[1]["term"] for name in CONTROLLERS} == terms
+
+
+@contextmanager
+def stalled(cluster, name, start, length, count):
+    """Requests that announce a body and never send it. The member has taken up each once it has said to go on."""
+    url = urlsplit(cluster.endpoints[CONTROLLERS.index(name)])
+    head = f"{start}\r\nHost: {url.netloc}\r\nContent-Length: {length}\r\nExpect: 100-continue\r\n\r\n".encode()
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < count + 500:
+        pytest.skip("this needs a higher `ulimit -n`")
+    with ExitStack() as stack:
+        for _ in range(count):
+            connection = stack.enter_context(socket.create_connection((url.hostname, url.port), timeout=30))
+            connection.sendall(head)
+            assert connection.recv(12) == b"HTTP/1.1 100"
+        yield
+
+
+@pytest.mark.parametrize(
+    ("start", "length", "count"),
+    [
+        ("POST /v1/jobs HTTP/1.1\r\nAuthorization: Bearer hs_unknown", 10, MAX_IN_FLIGHT["write"]),
+        ("POST /v1/jobs HTTP/1.1\r\nAuthorization: Bearer hs_unknown", MAX_BODY, MAX_BYTES_IN_FLIGHT // MAX_BODY),
+        ("GET /v1/jobs HTTP/1.1\r\nAuthorization: Bearer hs_unknown", 10, MAX_IN_FLIGHT["read"]),
+        ("POST /v1/renew HTTP/1.1", 10, MAX_IN_FLIGHT["write"]),
+    ],
+    ids=["writes", "bytes", "reads", "no token"],
+)
+@pytest.mark.parametrize("role", ["follower", "leader"])
+def test_stalled_bodies_of_strangers_keep_no_user_out(cluster, role, start, length, count):
+    name = cluster.leader() if role == "leader" else cluster.followers()[0]
+    large = {"jobs": [HELD | {"script": "#" * 100_000}]}
+    with stalled(cluster, name, start, length, count):
+        assert until_answered(lambda: cluster.http("POST", "/v1/jobs", large, to=name))[0] == 200
+        assert until_answered(lambda: cluster.http("GET", "/v1/status", to=name))[0] == 200
+
+
+def test_a_follower_leaves_an_unknown_token_to_the_leader_also_when_the_body_comes_late(cluster):
+    with closing(connect(cluster, cluster.followers()[0])) as connection:
+        body = json.dumps({"jobs": [HELD | {"script": "#" * 2**20}]})
+        connection.request("POST", "/v1/jobs", body, bearer("hs_unknown"))
+        assert connection.getresponse().status == 401
