@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, exists, func, literal_column, or_, select
+from sqlalchemy import ColumnElement, Select, exists, func, literal_column, or_, select, true
 
 from hasched.controller.snapshots import Snapshots, decode_rows, header_of
 from hasched.model import arrays
 from hasched.model.commands import Submit
-from hasched.model.jobs import Job, JobState, Ranges
+from hasched.model.jobs import ENDED, Job, JobState, Ranges
 from hasched.state import Changes, State
 from hasched.state.elements import compact_element, element_id, last_id
 from hasched.state.rows import Span
@@ -27,6 +27,22 @@ from hasched_storage.snapshot import Reader, among
 from hasched_storage.snapshot_schema import history as table
 
 MAX_ID = 2**63 - 1
+MAX_ROWS_SCANNED = 25_000
+"""For one page. Choosing where to look reads as many entries of each index that could serve."""
+_ENTRIES_A_ROW = 10
+"""So many entries of an index cost no more than one row."""
+_MAX_VALUES_WALKED = 32
+
+Walk = list[ColumnElement[bool]]
+"""Sets of rows that together hold every match, each of which an index gives in order of id."""
+
+
+class Unfinished(Exception):
+    """A page that met the bound on its scan. `jobs` holds every match as far as the id `reach`."""
+
+    def __init__(self, jobs: list[Job], reach: int) -> None:
+        super().__init__(f"the scan stopped at job {reach}")
+        self.jobs, self.reach = jobs, reach
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +92,26 @@ class HistoryFilter:
             and (self.until is None or job.submitted <= self.until)
         )
 
+    def walks(self) -> list[Walk]:
+        c, walks = table.c, list[Walk]()
+        if self.ids:
+            return [[among(c.key, _storable(self.ids))]]
+        if self.parent is not None or not self.elements:
+            walks.append([c.parent == (self.parent or 0)])
+        states = () if set(self.states) >= ENDED else self.states
+        for column, values in ((c.name, self.names), (c.user, self.users), (c.state, states)):
+            if 0 < len(set(values)) <= _MAX_VALUES_WALKED:
+                walks.append([column == value for value in dict.fromkeys(values)])
+        return walks or [[true()]]
+
     def conditions(self) -> Iterator[ColumnElement[bool]]:
+        """Sums and concatenations keep SQLite to the index of the walk, on which the bound rests."""
         c = table.c
         for name, wanted in self._lists().items():
             if wanted:
-                yield among(c[name], [each for each in wanted if not isinstance(each, int) or abs(each) <= MAX_ID])
-        if self.parent is not None:
-            yield c.parent == self.parent
-        elif not self.elements:
-            # The sum keeps SQLite from preferring this index to a narrower one.
-            yield (c.parent + 0 if self.users or self.names or self.ids else c.parent) == 0
+                yield among(c.key + 0, _storable(self.ids)) if name == "key" else among(c[name].concat(""), wanted)
+        if self.parent is not None or not self.elements:
+            yield c.parent + 0 == (self.parent or 0)
         if self.host:
             shares = func.json_each(c.record, "$.attempts[#-1].allocation.shares").table_valued("value")
             yield exists(select(shares).where(func.json_extract(shares.c.value, "$.host") == self.host))
@@ -155,20 +181,26 @@ class History:
     def page(
         self, wanted: HistoryFilter, after: int | None = None, limit: int = 100, descending: bool = False
     ) -> list[Job]:
-        """In order of id, from the first beyond `after`."""
-        key, where = table.c.key, list(wanted.conditions())
-        found = {id_: job for id_, job in self._recent().items() if wanted.matches(job)}
+        """In order of id, from the first beyond `after`. Raises `Unfinished` rather than scan beyond the bound."""
+        key, first, last = table.c.key, 0, MAX_ID
         if after is not None:
-            after = max(0, min(after, MAX_ID))
-            where.append(key < after if descending else key > after)
-            found = {id_: job for id_, job in found.items() if (id_ < after if descending else id_ > after)}
+            after = max(0, min(after, MAX_ID - 1))
+            first, last = (first, after - 1) if descending else (after + 1, last)
+        found = {id_: job for id_, job in self._recent().items() if first <= id_ <= last and wanted.matches(job)}
         with self._snapshots.file.reading() as reader:
             if wanted.since is not None:
-                # Walks only the recent end of the index on `ended`, and spares the page a walk over all older ids.
-                lowest = select(func.min(key + 0)).where(table.c.ended >= wanted.since)
-                where.append(key >= (reader.connection.execute(lowest).scalar() or MAX_ID))
-            found |= {job.id: job for job in _fetch(reader, *where, limit=limit, descending=descending)}
-        return [found[id_] for id_ in sorted(found, reverse=descending)[:limit]]
+                first = max(first, _lowest_since(reader, wanted.since))
+            walk, reach = _furthest(reader, wanted.walks(), key.between(first, last), descending)
+            if reach is not None:
+                first, last = (reach, last) if descending else (first, reach)
+                found = {id_: job for id_, job in found.items() if (id_ >= reach if descending else id_ <= reach)}
+            matches = _in_order(descending).where(key.between(first, last), *wanted.conditions()).limit(limit)
+            ids = [id_ for rows in walk for (id_,) in reader.values(matches.where(rows))]
+            found |= {job.id: job for job in _fetch(reader, among(key, sorted(ids, reverse=descending)[:limit]))}
+        jobs = [found[id_] for id_ in sorted(found, reverse=descending)[:limit]]
+        if reach is not None and len(jobs) < limit:
+            raise Unfinished(jobs, reach)
+        return jobs
 
     async def stamp(self, state: State, command: Submit) -> Submit:
         """Adds what `apply` needs to know of dependencies that have left memory. Call on the loop."""
@@ -219,6 +251,37 @@ class History:
 
 def _fetch(reader: Reader, *where: ColumnElement[bool], **options: Any) -> list[Job]:
     return decode_rows(reader, "jobs", reader.fetch(table, *where, **options).records)
+
+
+def _storable(ids: Sequence[int]) -> list[int]:
+    return [id_ for id_ in ids if abs(id_) <= MAX_ID]
+
+
+def _in_order(descending: bool) -> Select[Any]:
+    return select(table.c.key).order_by(table.c.key.desc() if descending else table.c.key)
+
+
+def _lowest_since(reader: Reader, since: float) -> int:
+    """No job before this id ended so late. Where few did, that spares a page the walk over all older ids."""
+    most = _ENTRIES_A_ROW * MAX_ROWS_SCANNED
+    recent = select(table.c.key).where(table.c.ended >= since).order_by(table.c.ended).limit(most).subquery()
+    count, lowest = reader.connection.execute(select(func.count(), func.min(recent.c.key))).one()
+    return 0 if count == most else lowest or MAX_ID
+
+
+def _furthest(
+    reader: Reader, walks: list[Walk], within: ColumnElement[bool], descending: bool
+) -> tuple[Walk, int | None]:
+    """The walk that gets furthest within the bound, and the id that it gets to; None where that is the end."""
+    nearest, furthest = (max, min) if descending else (min, max)
+    by_reach: dict[int, Walk] = {}
+    for walk in walks:
+        edge = _in_order(descending).where(within).offset(max(MAX_ROWS_SCANNED // len(walk) - 1, 0)).limit(1)
+        if not (edges := [id_ for rows in walk for (id_,) in reader.values(edge.where(rows))]):
+            return walk, None
+        by_reach[nearest(edges)] = walk
+    reach = furthest(by_reach)
+    return by_reach[reach], reach
 
 
 def _compact(reader: Reader, recent: dict[int, Job], id_: int) -> Job | None:

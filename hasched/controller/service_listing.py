@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hasched.controller.history import History, HistoryFilter
+from hasched.controller.history import History, HistoryFilter, Unfinished
 from hasched.controller.replica import Replica
 from hasched.controller.service import Caller, Pacer
 from hasched.controller.service_jobs import Jobs
@@ -236,7 +236,11 @@ def _archived(history: History, search: _Search, array: Job | None) -> _Found:
         until=query.until,
         elements=query.expand,
     )
-    rows = history.page(wanted, after=search.after, limit=search.limit + 1, descending=search.descending)
+    try:
+        rows = history.page(wanted, after=search.after, limit=search.limit + 1, descending=search.descending)
+        reach = rows[-1].id if len(rows) > search.limit else None
+    except Unfinished as part:
+        rows, reach = part.jobs, part.reach
     # Elements that were cancelled together have no rows there, so their array stands for them.
     jobs = [job for job in rows if not (query.expand and job.array and not job.array.cancelled)]
-    return _Found(jobs, rows[-1].id if len(rows) > search.limit else None)
+    return _Found(jobs, reach)

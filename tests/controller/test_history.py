@@ -1,11 +1,16 @@
 import random
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
 from hasched.controller.history import HistoryFilter
+from hasched.controller.service import Caller, Pacer
+from hasched.controller.service_jobs import Jobs
+from hasched.controller.service_listing import Listing
 from hasched.model import commands as c
+from hasched.model.api import JobsQuery
 from hasched.model.decisions import Preempt, Resume
 from hasched.model.jobs import Dependency, GpuUse
 from tests.state.harness import START, on, spec, submission
@@ -132,3 +137,84 @@ async def test_old_edges_move_to_the_quarter_hour(m):
     quarter = int(START) // 900 * 900 + 900
     found = await m.history.usage(m.state, m.time, [quarter + 5, quarter + 1805], (), {})
     assert found == ([quarter, quarter + 1800], {(): [(1800, 0)]})
+
+
+def listing_of(m):
+    replica = SimpleNamespace(state=m.state, history=m.history, listen=lambda _: None, wall=lambda: m.time)
+    return Listing(replica, Jobs(replica, None), Pacer())
+
+
+async def pages(m, **query):
+    found, cursor = [], ""
+    while cursor is not None:
+        page = await listing_of(m).page(Caller("root", "admin"), JobsQuery(**query, cursor=cursor))
+        found, cursor = [*found, [job.id for job in page.jobs]], page.next
+    return found
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+@pytest.mark.parametrize("bound", [1, 4, 1000])
+async def test_bounded_pages_hold_each_job_of_the_history_once(m, monkeypatch, order, bound):
+    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", bound)
+    rng, jobs = random.Random(5), {}
+    for number in range(30):
+        user, name, code = rng.choice(("ann", "bob", "cy")), rng.choice("xxy"), rng.choice((0, 0, 1))
+        job = m.run(m.submit(user, name=name), code)
+        jobs[job] = (user, name, code, m.time)
+        if number == 25:
+            m.save()
+    middle = jobs[8][3]
+    for query, test in (
+        ({}, lambda *_: True),
+        ({"expand": True}, lambda *_: True),
+        ({"user": ("bob", "cy", "bob")}, lambda user, *_: user != "ann"),
+        ({"user": ("ann",), "name": ("y",)}, lambda user, name, *_: (user, name) == ("ann", "y")),
+        ({"state": ("failed", "lost"), "search": "x"}, lambda _, name, code, __: code and name == "x"),
+        ({"since": middle}, lambda *job: job[3] >= middle),
+        ({"queue": ("other",)}, lambda *_: False),
+    ):
+        expected = sorted((id_ for id_, job in jobs.items() if test(*job)), reverse=order == "desc")
+        assert [id_ for page in await pages(m, **query, order=order, limit=3) for id_ in page] == expected, query
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"search": "absent"},
+        {"host": "w9", "expand": True},
+        {"project": ("absent",), "user": ("ann", "bob"), "order": "desc"},
+        {"queue": ("absent",), "state": ("cancelled",), "name": ("true",), "since": 1.0},
+    ],
+    ids=str,
+)
+async def test_the_work_of_a_page_does_not_grow_with_the_history(m, monkeypatch, query):
+    async def steps_with(more):
+        m.ok(submission(*[spec()] * more), "ann")
+        m.control("cancel", user="ann")
+        m.settle(), m.save()
+        steps.clear()
+        page = await listing_of(m).page(Caller("root", "admin"), JobsQuery(**query))
+        assert not page.jobs
+        return len(steps)
+
+    @contextmanager
+    def counted():
+        with reading() as reader:
+            reader.connection.connection.set_progress_handler(lambda: steps.append(1), 10)
+            yield reader
+
+    m.check, steps, reading = False, [], m.snapshots.file.reading
+    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", 20)
+    monkeypatch.setattr(m.snapshots.file, "reading", counted)
+    assert 1.2 * await steps_with(250) > await steps_with(1000) > 0
+
+
+async def test_a_rare_user_name_or_state_or_a_recent_time_takes_one_page(m, monkeypatch):
+    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", 4)
+    for _ in range(20):
+        m.run(m.submit())
+    rare = m.run(m.submit("bob", name="rare"), 1)
+    ended = m.time
+    m.save()
+    for query in ({"user": ("bob", "cy")}, {"name": ("rare",)}, {"state": ("failed",)}, {"since": ended}):
+        assert await pages(m, **query) == [[rare]]
