@@ -7,7 +7,7 @@ and the checker holds them against the rest.
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from hasched.model.jobs import JobState, OnLost, Outcome
 
@@ -270,8 +270,8 @@ class Evidence(Struct, kw_only=True):
     digests: list[Digest] = []
     finals: list[Final] = []
     """Every job of the run, every array, and every element that has a record."""
-    listed: float = field(default=float("inf"))
-    """When `finals` was complete. A task that writes a mark later has outlived its job."""
+    listed: float | None = None
+    """When `finals` was complete, if the run got so far. A task that writes a mark later has outlived its job."""
     config_version: int = 0
     """At that time."""
     findings: list[Violation] = []

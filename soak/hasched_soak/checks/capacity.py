@@ -105,9 +105,11 @@ def cards_as_asked(story: Story) -> Iterator[Violation]:
 
 def no_orphans(story: Story) -> Iterator[Violation]:
     """A task must be gone before its attempt is said to be over, and a lost one by the time of the final listing."""
+    listed = story.evidence.listed
     for task in story.tasks:
         job, number = task.first.job, task.first.attempt
-        over = [story.evidence.listed] if job in story.finals and story.finals[job].state in ENDED else []
+        ended = job in story.finals and story.finals[job].state in ENDED
+        over = [listed] if ended and listed is not None else []
         if task.first.host not in story.declared_lost(job, number):
             seen = ((call.ended, call.reply.seen) for call in story.reads(job))
             over += [time for time, what in seen if what and what.state in ENDED and what.attempt >= number]

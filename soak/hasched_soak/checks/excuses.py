@@ -8,7 +8,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
 
-from hasched.model.jobs import ENDED
 from hasched_soak.checks.story import Span, Story, Task, merged
 from hasched_soak.evidence import Fault, Final
 from hasched_soak.workload import PREEMPTED_QUEUE
@@ -78,16 +77,11 @@ class Excuses:
     def _lifetime(self, final: Final, number: int, host: str) -> Span:
         """Bounds on the time in which a fault can have cost the attempt its share, from what jobs and clients saw."""
         story = self._story
-        attempts = story.attempts.get(final.id, {})
-        ends = [task.first.time for later, tasks in attempts.items() if later > number for task in tasks]
-        for call in story.reads(final.id):
-            if (seen := call.reply.seen) and (seen.attempt, seen.state in ENDED) > (number, False):
-                ends.append(call.ended)
-        tasks = attempts.get(number, [])
+        tasks = story.attempts.get(final.id, {}).get(number, [])
         own = [task for task in tasks if task.first.host == host]
-        ends.append(self._over_by(final, host, own, tasks))
+        end = min(story.closed_by(final.id, number), self._over_by(final, host, own, tasks))
         # The other hosts may start long after this one was given its share, as they wait for its port.
-        return min(task.first.time for task in tasks) if own else story.submitted(final.name), min(ends)
+        return min(task.first.time for task in tasks) if own else story.submitted(final.name), end
 
     def _over_by(self, final: Final, host: str, own: list[Task], tasks: list[Task]) -> float:
         """A result reaches the log in the first calm after the last sign of life, if that was not only a suspension."""

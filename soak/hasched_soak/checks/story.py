@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hasched.model.jobs import ENDED
 from hasched_soak.evidence import Call, Evidence, Fault, Final, FinalAttempt, Mark, Op, Plan
 
 Span = tuple[float, float]
@@ -153,6 +154,15 @@ class Story:
         """When the host's keeper has surely heard what the log held at that time, and the log what the keeper knew."""
         time += self.site.slack
         return next((end for start, end in self._out_of_touch[host] if start <= time <= end), time)
+
+    def closed_by(self, job: int, number: int) -> float:
+        """When the log had surely closed an attempt: a later one started, or a read showed the job beyond it."""
+        attempts = self.attempts.get(job, {})
+        times = [task.first.time for later, tasks in attempts.items() if later > number for task in tasks]
+        for call in self.reads(job):
+            if (seen := call.reply.seen) and (seen.attempt, seen.state in ENDED) > (number, False):
+                times.append(call.ended)
+        return min(times, default=math.inf)
 
     def parent_or_self(self, job: int) -> int:
         return (self.finals[job].parent if job in self.finals else None) or job

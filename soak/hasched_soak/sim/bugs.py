@@ -21,7 +21,8 @@ from hasched.model.events import WorkerChanged
 from hasched.state import actions, dispatch
 from hasched.state.keys import KeyIndex
 from hasched.worker import agent
-from hasched.worker.keeper.machine import Machine, Pause
+from hasched.worker.keeper import machine as keeper_machine
+from hasched.worker.keeper.machine import Machine, Pause, Result
 from hasched.worker.keeper.records import Accepted, Forgotten
 from hasched_raft.outbox import Outbox
 from hasched_soak.evidence import Promise
@@ -121,15 +122,34 @@ def _repeat_signals() -> Planted:
     return _wrapped(Machine, "_tend", tend)
 
 
+def _ignore_cancel() -> Planted:
+    def stop(original: Any, machine: Machine, live: Any, verdict: Result, *rest: Any) -> None:
+        if "cancel" not in verdict.reason:
+            original(machine, live, verdict, *rest)
+
+    return _wrapped(Machine, "_stop", stop)
+
+
+def _spare_disowned() -> Planted:
+    def kill(original: Any, machine: Machine, key: Any, verdict: Result, now: float) -> None:
+        if verdict.outcome != "stopped":
+            original(machine, key, verdict, now)
+
+    return _wrapped(Machine, "kill", kill)
+
+
 BUGS = {
     "answer-before-sync": Bug("P1", _answer_before_sync),
     "ignore-suspend": Bug("P1", _ignore_suspend),
+    "ignore-cancel": Bug("P1", _ignore_cancel),
     "repeat-signals": Bug("P2", _repeat_signals),
     "ignore-keys": Bug("P2", lambda: patch.object(KeyIndex, "find", lambda *_: None)),
     "skip-journal": Bug("P3", _skip_journal),
     "forget-hold": Bug("P3", lambda: patch.dict(actions.ACTIONS, hold=lambda *_: 1)),
     "lose-at-hang-up": Bug("P4", _lose_at_hang_up),
     "skip-recheck": Bug("P5", _skip_recheck),
+    "ignore-time-limit": Bug("P5", lambda: patch.object(keeper_machine, "_deadline", lambda _: math.inf)),
+    "spare-disowned": Bug("P5", _spare_disowned),
     "clock-in-apply": Bug("P6", _clock_in_apply),
     "skip-barrier": Bug("P7", _skip_barrier),
     "report-once": Bug("P8", _report_once),

@@ -8,6 +8,7 @@ import sys
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from hasched.model.errors import Invalid
 from hasched_soak.report import describe
@@ -18,6 +19,7 @@ from hasched_soak.sim.controller import Controller
 from hasched_soak.sim.faults import Blow, Kind
 from hasched_soak.sim.trial import simulate
 from hasched_soak.sim.worker import Worker
+from hasched_soak.workload import Workload
 from tests.soak.processes import lives
 from tests.support.cluster import wait_until
 
@@ -26,11 +28,14 @@ from tests.support.cluster import wait_until
 PROVOKED_BY = {
     "answer-before-sync": Kind(1, Controller, Blow.black_out, 1),
     "ignore-suspend": Kind(1, Worker, Blow.skew, 5),
+    "ignore-cancel": Kind(1, Worker, Blow.skew, 5),
+    "spare-disowned": Kind(0.4, Worker, Blow.isolate, 25),
     "skip-journal": Kind(3, Worker, Blow.kill_keeper, 0),
     "lose-at-hang-up": Kind(1, Worker, Blow.kill, 3),
     "skip-barrier": Kind(1, Controller, Blow.split, 4),
     "report-once": Kind(1, Controller, Blow.black_out, 2),
 }
+NEED_LONG_JOBS = ("ignore-cancel", "spare-disowned")
 HARMLESS = Kind(1, Controller, Blow.kill_scheduler, 0)
 TRIES = 60
 
@@ -108,6 +113,9 @@ def test_a_planted_bug_is_caught_as_a_violation_of_its_promise(monkeypatch, name
     if name in PROVOKED_BY:
         monkeypatch.setattr(faults, "KINDS", (PROVOKED_BY[name], HARMLESS))
         monkeypatch.setattr(faults, "KINDS_KEPT", 1)
+    if name in NEED_LONG_JOBS:
+        plan = Workload._plan
+        monkeypatch.setattr(Workload, "_plan", lambda *args: replace(plan(*args), seconds=40.0))
 
     def is_caught(seed):
         return any(each.promise == BUGS[name].promise for each in simulate(seed, 30, [name]).case.violations)
