@@ -10,7 +10,8 @@ from hasched import pki
 from hasched.controller.replica import Replica
 from hasched.controller.service import Caller, Refused, check_user_name, commit, first_result
 from hasched.controller.service_listing import parse_cursor
-from hasched.model.api import MAX_PAGE, AuditPage, AuditQuery, AuditView, NewToken, TokenRequest, Tokens, TokenView
+from hasched.model.api import MAX_PAGE
+from hasched.model.api.access import AuditPage, AuditQuery, AuditView, NewToken, TokenRequest, Tokens, TokenView
 from hasched.model.cluster import Token
 from hasched.model.commands import CreateToken, RequestKey, RevokeToken
 from hasched.model.errors import Invalid

@@ -10,7 +10,27 @@ from hasched.controller.parts import Parts
 from hasched.controller.replica import Replica
 from hasched.controller.service import Caller, Pacer, Refused, commit, first_result
 from hasched.controller.service_views import all_counts
-from hasched.model import api
+from hasched.model.api import Acknowledged
+from hasched.model.api.cluster import (
+    ControllerView,
+    GpuView,
+    Health,
+    Queues,
+    QueueView,
+    ReservationRequest,
+    Reservations,
+    ReservationView,
+    Resources,
+    ResourceView,
+    SchedulerView,
+    Status,
+    WorkerBrief,
+    Workers,
+    WorkersQuery,
+    WorkerState,
+    WorkerTotals,
+    WorkerView,
+)
 from hasched.model.cluster import Enrollment, Reservation, Worker
 from hasched.model.commands import CreateReservation, Drain, Enroll, RequestKey
 from hasched.model.config import Queue, Resource, covers, host_capacities
@@ -34,10 +54,10 @@ class ClusterViews:
         self._replica = parts.replica
         self._pacer = pacer
 
-    def health(self) -> api.Health:
+    def health(self) -> Health:
         replica = self._replica
         problem = self._why_not_ready()
-        return api.Health(
+        return Health(
             name=replica.name,
             role=replica.role,
             term=replica.term,
@@ -58,17 +78,17 @@ class ClusterViews:
             return replica.why_not_leading()
         return "" if self._parts.supervisor.status().synced else "its scheduler is starting"
 
-    def own_view(self) -> api.ControllerView:
+    def own_view(self) -> ControllerView:
         return next(each for each in self.controllers() if each.name == self._replica.name)
 
-    def controllers(self) -> list[api.ControllerView]:
+    def controllers(self) -> list[ControllerView]:
         return [self._controller(member) for member in self._parts.members.views()]
 
-    def _controller(self, member: MemberView) -> api.ControllerView:
+    def _controller(self, member: MemberView) -> ControllerView:
         replica, info = self._replica, member.info
         recorded = replica.state.members.get(member.name)
         known = replica.leading and member.match_index is not None
-        return api.ControllerView(
+        return ControllerView(
             name=member.name,
             role=self._role(member),
             term=info.term if info else 0,
@@ -88,7 +108,7 @@ class ClusterViews:
             return "follower" if member.match_index else "candidate"
         return member.info.role
 
-    async def status(self) -> api.Status:
+    async def status(self) -> Status:
         async with self._pacer:
             replica, state, scheduler = self._replica, self._replica.state, self._parts.supervisor.status()
             members = self._parts.members.views()
@@ -106,20 +126,20 @@ class ClusterViews:
                 warnings.append(f"the recording has {scheduler.recording}")
             if len(warnings) > MAX_WARNINGS:
                 warnings[MAX_WARNINGS:] = [f"and {len(warnings) - MAX_WARNINGS} more warnings"]
-            return api.Status(
+            return Status(
                 cluster=state.config.cluster.name,
                 leader=replica.name,
                 controllers=controllers,
-                workers=tuple(api.WorkerBrief(name=name, state=self.worker_state(each)) for name, each in workers),
+                workers=tuple(WorkerBrief(name=name, state=self.worker_state(each)) for name, each in workers),
                 jobs=all_counts(state.counts),
-                scheduler=msgspec.convert(scheduler, api.SchedulerView, from_attributes=True),
+                scheduler=msgspec.convert(scheduler, SchedulerView, from_attributes=True),
                 config_version=state.config_version,
                 epoch=state.epoch,
                 time=replica.wall(),
                 warnings=tuple(warnings),
             )
 
-    def _member_warnings(self, members: list[MemberView], views: tuple[api.ControllerView, ...]) -> Iterator[str]:
+    def _member_warnings(self, members: list[MemberView], views: tuple[ControllerView, ...]) -> Iterator[str]:
         for member, view in zip(members, views, strict=True):
             if view.role == "unreachable":
                 yield f"the controller {view.name} cannot be reached" + (
@@ -170,7 +190,7 @@ class ClusterViews:
     def gauge_names(self) -> set[str]:
         return {gauge for name in self._replica.state.workers for gauge in self._parts.hub.view(name).gauges}
 
-    def worker_state(self, worker: Worker) -> api.WorkerState:
+    def worker_state(self, worker: Worker) -> WorkerState:
         link = self._parts.hub.view(worker.name)
         if worker.state == "lost":
             return "lost"
@@ -180,21 +200,21 @@ class ClusterViews:
             return "draining" if self._replica.state.on_worker[worker.name] else "drained"
         return "up"
 
-    async def workers(self, query: api.WorkersQuery) -> api.Workers:
+    async def workers(self, query: WorkersQuery) -> Workers:
         async with self._pacer:
             state, word = self._replica.state, query.search.lower()
             chosen = [worker for name, worker in sorted(state.workers.items()) if word in name.lower()]
             totals = worker_totals(state, chosen)
-        shown, views = chosen[: query.limit], list[api.WorkerView]()
+        shown, views = chosen[: query.limit], list[WorkerView]()
         for start in range(0, len(shown), _WORKERS_A_TURN):
             async with self._pacer:
                 views += map(self._worker, shown[start : start + _WORKERS_A_TURN])
-        return api.Workers(workers=tuple(views), totals=totals)
+        return Workers(workers=tuple(views), totals=totals)
 
-    def _worker(self, worker: Worker) -> api.WorkerView:
+    def _worker(self, worker: Worker) -> WorkerView:
         state, name, facts = self._replica.state, worker.name, worker.facts
         config, used, link = state.config, state.used[name], self._parts.hub.view(name)
-        return api.WorkerView(
+        return WorkerView(
             name=name,
             state=self.worker_state(worker),
             drain=worker.drain or link.paused,
@@ -222,10 +242,10 @@ class ClusterViews:
         )
 
 
-def worker_totals(state: State, workers: list[Worker]) -> api.WorkerTotals:
+def worker_totals(state: State, workers: list[Worker]) -> WorkerTotals:
     present = [worker.facts for worker in workers if worker.state != "lost"]
     used = [state.used[worker.name] for worker in workers if worker.name in state.used]
-    return api.WorkerTotals(
+    return WorkerTotals(
         workers=len(workers),
         cpus=sum(facts.cpus for facts in present),
         used_cpus=sum(each.cpus for each in used),
@@ -234,14 +254,14 @@ def worker_totals(state: State, workers: list[Worker]) -> api.WorkerTotals:
     )
 
 
-def _gpus(state: State, worker: Worker) -> tuple[api.GpuView, ...]:
+def _gpus(state: State, worker: Worker) -> tuple[GpuView, ...]:
     used, users = state.used[worker.name], dict[int, set[int]]()
     for id_ in state.on_worker[worker.name] if used.gpu_users else ():
         for share in state.jobs[id_].attempts[-1].allocation.shares:
             for use in share.gpus if share.host == worker.name else ():
                 users.setdefault(use.index, set()).add(id_)
     return tuple(
-        api.GpuView(
+        GpuView(
             **msgspec.structs.asdict(gpu),
             used_percent=used.gpu_percent.get(gpu.index, 0),
             used_mem_mb=used.gpu_mem_mb.get(gpu.index, 0),
@@ -251,7 +271,7 @@ def _gpus(state: State, worker: Worker) -> tuple[api.GpuView, ...]:
     )
 
 
-def queues(state: State) -> api.Queues:
+def queues(state: State) -> Queues:
     """A queue that has left the config is listed, closed, for as long as it has jobs."""
     removed = Queue(open=False, description="no longer in the config")
     known = state.config.queues | dict.fromkeys(sorted(state.queue_counts.keys() - state.config.queues), removed)
@@ -259,10 +279,10 @@ def queues(state: State) -> api.Queues:
         {**msgspec.structs.asdict(queue), "name": name, "jobs": all_counts(state.queue_counts.get(name, {}))}
         for name, queue in known.items()
     ]
-    return api.Queues(queues=msgspec.convert(rows, tuple[api.QueueView, ...]))
+    return Queues(queues=msgspec.convert(rows, tuple[QueueView, ...]))
 
 
-def resources(state: State) -> api.Resources:
+def resources(state: State) -> Resources:
     totals, used = defaultdict[str, float](float), Counter(state.shared)
     for name, worker in state.workers.items():
         used.update(state.used[name].millionths)
@@ -270,7 +290,7 @@ def resources(state: State) -> api.Resources:
             totals[resource] += amount
     known = state.config.resources | {name: Resource() for name in sorted(totals.keys() - state.config.resources)}
     rows = (
-        api.ResourceView(
+        ResourceView(
             name=name,
             kind=resource.kind,
             scope=resource.scope,
@@ -280,7 +300,7 @@ def resources(state: State) -> api.Resources:
         )
         for name, resource in known.items()
     )
-    return api.Resources(resources=tuple(rows))
+    return Resources(resources=tuple(rows))
 
 
 def match_workers(state: State, words: tuple[str, ...]) -> tuple[str, ...]:
@@ -302,14 +322,14 @@ def match_workers(state: State, words: tuple[str, ...]) -> tuple[str, ...]:
 
 async def drain(
     replica: Replica, caller: Caller, words: tuple[str, ...], reason: str, key: RequestKey | None
-) -> api.Acknowledged:
+) -> Acknowledged:
     """An empty reason resumes the workers."""
     names = match_workers(replica.state, words)
     await commit(replica, caller, Drain(names, reason), key)
-    return api.Acknowledged(names=names)
+    return Acknowledged(names=names)
 
 
-async def revoke_worker(replica: Replica, caller: Caller, name: str, key: RequestKey | None) -> api.Acknowledged:
+async def revoke_worker(replica: Replica, caller: Caller, name: str, key: RequestKey | None) -> Acknowledged:
     state = replica.state
     if name not in state.workers and name not in state.enrollments:
         raise Refused(
@@ -317,21 +337,21 @@ async def revoke_worker(replica: Replica, caller: Caller, name: str, key: Reques
         )
     standing = state.enrollments.get(name, Enrollment(name))
     await commit(replica, caller, Enroll(msgspec.structs.replace(standing, vouch=False, revoked=True)), key)
-    return api.Acknowledged(names=(name,))
+    return Acknowledged(names=(name,))
 
 
-def _reservation(reservation: Reservation) -> api.ReservationView:
-    return msgspec.convert(reservation, api.ReservationView, from_attributes=True)
+def _reservation(reservation: Reservation) -> ReservationView:
+    return msgspec.convert(reservation, ReservationView, from_attributes=True)
 
 
-def reservations(state: State) -> api.Reservations:
+def reservations(state: State) -> Reservations:
     ordered = sorted(state.reservations.values(), key=lambda each: (each.start, each.name))
-    return api.Reservations(reservations=tuple(map(_reservation, ordered)))
+    return Reservations(reservations=tuple(map(_reservation, ordered)))
 
 
 async def reserve(
-    replica: Replica, caller: Caller, request: api.ReservationRequest, key: RequestKey | None
-) -> api.ReservationView:
+    replica: Replica, caller: Caller, request: ReservationRequest, key: RequestKey | None
+) -> ReservationView:
     result = first_result(replica, caller.user, key)
     if result is None:
         start = replica.wall() if request.start is None else request.start

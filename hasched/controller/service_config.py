@@ -10,7 +10,14 @@ from hasched.controller.parts import Parts
 from hasched.controller.service import Caller, Refused, commit, first_result
 from hasched.core import plugins
 from hasched.core.admission import check_config
-from hasched.model.api import ConfigBrief, ConfigHistory, ConfigRequest, ConfigResult, ConfigView, RollbackRequest
+from hasched.model.api.config import (
+    ConfigBrief,
+    ConfigHistory,
+    ConfigRequest,
+    ConfigResult,
+    ConfigView,
+    RollbackRequest,
+)
 from hasched.model.commands import ApplyConfig, RequestKey
 from hasched.model.config import Config, ConfigVersion
 from hasched.model.configfile import diff_configs, parse_config, render_config

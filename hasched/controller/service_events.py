@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from hasched.controller.replica import Replica
 from hasched.controller.service_views import all_counts
-from hasched.model.api import Answer, ConfigEvent, EventKind, JobEvent, Throughput, WorkerEvent
+from hasched.model.api import Answer
+from hasched.model.api.cluster import Throughput
+from hasched.model.api.events import ConfigEvent, EventKind, JobEvent, WorkerEvent
 from hasched.model.cluster import Worker
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, Job

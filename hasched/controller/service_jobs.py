@@ -16,7 +16,8 @@ from hasched.controller.replica import Replica, Unavailable
 from hasched.controller.service import Caller, Refused, commit, first_result
 from hasched.controller.service_views import all_counts, known_reason, outcome
 from hasched.controller.supervisor import Supervisor
-from hasched.model.api import Controlled, ControlRequest, JobRef, ReasonView, ScriptView, Waited, WhyView
+from hasched.model.api import JobRef
+from hasched.model.api.jobs import Controlled, ControlRequest, ReasonView, ScriptView, Waited, WhyView
 from hasched.model.commands import Action, Control, Done, RequestKey, Selector
 from hasched.model.decisions import Why
 from hasched.model.errors import Invalid

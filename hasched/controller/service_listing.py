@@ -17,7 +17,8 @@ from hasched.controller.replica import Replica
 from hasched.controller.service import Caller, Pacer
 from hasched.controller.service_jobs import Jobs
 from hasched.controller.service_views import row
-from hasched.model.api import MAX_PAGE, JobPage, JobsQuery
+from hasched.model.api import MAX_PAGE
+from hasched.model.api.jobs import JobPage, JobsQuery
 from hasched.model.arrays import Ranges
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, LIVE, TRANSITIONS, WAITING, Job, JobState

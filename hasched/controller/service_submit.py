@@ -24,7 +24,7 @@ from hasched.controller.service import (
     first_result,
 )
 from hasched.core.admission import Admission, kept_task_count
-from hasched.model.api import SubmitQuery, SubmitRequest, Submitted
+from hasched.model.api.jobs import SubmitQuery, SubmitRequest, Submitted
 from hasched.model.arrays import parse_array
 from hasched.model.commands import Audit, Call, Done, Refusal, RequestKey, Submission, Submit, Update
 from hasched.model.errors import Invalid

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from hasched.controller.service import Caller
-from hasched.model.api import (
+from hasched.model.api import Counts
+from hasched.model.api.jobs import (
     ArrayView,
     AttemptView,
-    Counts,
     DependencyView,
     ExitView,
     JobDetail,

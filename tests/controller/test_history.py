@@ -10,7 +10,7 @@ from hasched.controller.service import Caller, Pacer
 from hasched.controller.service_jobs import Jobs
 from hasched.controller.service_listing import Listing
 from hasched.model import commands as c
-from hasched.model.api import JobsQuery
+from hasched.model.api.jobs import JobsQuery
 from hasched.model.decisions import Preempt, Resume
 from hasched.model.jobs import Dependency, GpuUse
 from tests.state.harness import START, on, spec, submission

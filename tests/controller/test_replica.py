@@ -21,7 +21,7 @@ from hasched.controller.service_jobs import Jobs
 from hasched.controller.service_submit import Submitter
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.founding import first_state, found_member
-from hasched.model.api import SubmitRequest
+from hasched.model.api.jobs import SubmitRequest
 from hasched.model.commands import Audit, Call, Control, Refusal, RequestKey, Selector, Submission, Submit
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Dependency, JobSpec

@@ -18,7 +18,8 @@ from hasched.controller.service_jobs import HISTORY_THREADS, Jobs
 from hasched.controller.service_listing import Listing
 from hasched.controller.service_submit import Submitter
 from hasched.core import plugins
-from hasched.model.api import ConfigRequest, ControlRequest, JobsQuery, SubmitRequest
+from hasched.model.api.config import ConfigRequest
+from hasched.model.api.jobs import ControlRequest, JobsQuery, SubmitRequest
 from hasched.model.cluster import Facts
 from hasched.model.commands import Call, Claim, Continue, Control, Decide, Done, Register, Selector
 from hasched.model.decisions import Dispatch

@@ -25,7 +25,8 @@ from hasched.controller.links import link_handler
 from hasched.controller.parts import Parts
 from hasched.controller.replica import Unavailable
 from hasched.controller.service import Caller, Refused, request_key
-from hasched.model.api import MAX_BODY, NoLeader
+from hasched.model.api import MAX_BODY
+from hasched.model.api.cluster import NoLeader
 from hasched.model.errors import Invalid, nearest
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,31 @@ from hasched.controller import service_cluster, service_config
 from hasched.controller.api.route import Context, Route
 from hasched.controller.replica import Unavailable
 from hasched.controller.service import Refused, first_result
-from hasched.model import api
+from hasched.model.api import Acknowledged
+from hasched.model.api.cluster import (
+    Digest,
+    DrainRequest,
+    Limits,
+    Queues,
+    ReservationRequest,
+    Reservations,
+    ReservationView,
+    Resources,
+    Status,
+    Throughput,
+    Transferred,
+    TransferRequest,
+    Workers,
+    WorkersQuery,
+)
+from hasched.model.api.config import (
+    ConfigHistory,
+    ConfigQuery,
+    ConfigRequest,
+    ConfigResult,
+    ConfigView,
+    RollbackRequest,
+)
 from hasched.model.commands import Audit, DeleteReservation, RemoveWorker
 from hasched.model.errors import nearest
 from hasched.state import digest as state_digest
@@ -16,63 +40,63 @@ _HASHER = ThreadPoolExecutor(1, "digest")
 """Hashing takes seconds and cannot be stopped. Several at once would starve the loop, and take the disk's threads."""
 
 
-async def status(ctx: Context) -> api.Status:
+async def status(ctx: Context) -> Status:
     return await ctx.services.cluster.status()
 
 
-async def throughput(ctx: Context) -> api.Throughput:
+async def throughput(ctx: Context) -> Throughput:
     return ctx.services.feed.throughput()
 
 
-async def queues(ctx: Context) -> api.Queues:
+async def queues(ctx: Context) -> Queues:
     return service_cluster.queues(ctx.parts.replica.state)
 
 
-async def limits(ctx: Context) -> api.Limits:
-    return api.Limits(limits=tuple(await ctx.parts.supervisor.limits()))
+async def limits(ctx: Context) -> Limits:
+    return Limits(limits=tuple(await ctx.parts.supervisor.limits()))
 
 
-async def resources(ctx: Context) -> api.Resources:
+async def resources(ctx: Context) -> Resources:
     async with ctx.services.pacer:
         return service_cluster.resources(ctx.parts.replica.state)
 
 
-async def workers(ctx: Context) -> api.Workers:
+async def workers(ctx: Context) -> Workers:
     return await ctx.services.cluster.workers(ctx.query)
 
 
-async def drain(ctx: Context) -> api.Acknowledged:
+async def drain(ctx: Context) -> Acknowledged:
     reason = ctx.body.reason.strip() or "no reason given"
     return await service_cluster.drain(ctx.parts.replica, ctx.caller, ctx.body.names, reason, ctx.key)
 
 
-async def resume(ctx: Context) -> api.Acknowledged:
+async def resume(ctx: Context) -> Acknowledged:
     return await service_cluster.drain(ctx.parts.replica, ctx.caller, ctx.body.names, "", ctx.key)
 
 
-async def remove_worker(ctx: Context) -> api.Acknowledged:
+async def remove_worker(ctx: Context) -> Acknowledged:
     await ctx.commit(RemoveWorker(ctx.param("name")))
-    return api.Acknowledged(names=(ctx.param("name"),))
+    return Acknowledged(names=(ctx.param("name"),))
 
 
-async def revoke_worker(ctx: Context) -> api.Acknowledged:
+async def revoke_worker(ctx: Context) -> Acknowledged:
     return await service_cluster.revoke_worker(ctx.parts.replica, ctx.caller, ctx.param("name"), ctx.key)
 
 
-async def reservations(ctx: Context) -> api.Reservations:
+async def reservations(ctx: Context) -> Reservations:
     return service_cluster.reservations(ctx.parts.replica.state)
 
 
-async def reserve(ctx: Context) -> api.ReservationView:
+async def reserve(ctx: Context) -> ReservationView:
     return await service_cluster.reserve(ctx.parts.replica, ctx.caller, ctx.body, ctx.key)
 
 
-async def unreserve(ctx: Context) -> api.Acknowledged:
+async def unreserve(ctx: Context) -> Acknowledged:
     await ctx.commit(DeleteReservation(ctx.param("name")))
-    return api.Acknowledged(names=(ctx.param("name"),))
+    return Acknowledged(names=(ctx.param("name"),))
 
 
-async def transfer(ctx: Context) -> api.Transferred:
+async def transfer(ctx: Context) -> Transferred:
     replica, to = ctx.parts.replica, ctx.body.to
     if to and to not in replica.members:
         raise Refused("not_found", f"there is no controller {to!r}; {nearest(to, replica.members)}")
@@ -82,65 +106,65 @@ async def transfer(ctx: Context) -> api.Transferred:
         raise Refused("conflict", f"{to} cannot be reached, so it cannot lead")
     # A retry that reaches its heir must not hand over again.
     if first_result(replica, ctx.caller.user, ctx.key) and not to:
-        return api.Transferred(leader=replica.name)
+        return Transferred(leader=replica.name)
     await ctx.commit(Audit("transfer", f"from {replica.name} to {to or 'the controller furthest ahead'}"))
     try:
-        return api.Transferred(leader=await replica.transfer(to or None))
+        return Transferred(leader=await replica.transfer(to or None))
     except Unavailable as error:
         if replica.leading:
             raise Refused("conflict", f"{replica.name} still leads: {error}") from None
         raise Unavailable(str(error), maybe_applied=True) from None
 
 
-async def digest(ctx: Context) -> api.Digest:
+async def digest(ctx: Context) -> Digest:
     replica = ctx.parts.replica
     applied, rows = replica.applied, replica.state.capture()
     hashed = await asyncio.get_running_loop().run_in_executor(_HASHER, state_digest, rows)
-    return api.Digest(name=replica.name, applied=applied, digest=hashed)
+    return Digest(name=replica.name, applied=applied, digest=hashed)
 
 
-async def show_config(ctx: Context) -> api.ConfigView:
+async def show_config(ctx: Context) -> ConfigView:
     async with ctx.services.pacer:
         return service_config.show(ctx.parts.replica.state, ctx.caller, ctx.query.version)
 
 
-async def config_history(ctx: Context) -> api.ConfigHistory:
+async def config_history(ctx: Context) -> ConfigHistory:
     return service_config.history(ctx.parts.replica.state)
 
 
-async def check_config(ctx: Context) -> api.ConfigResult:
+async def check_config(ctx: Context) -> ConfigResult:
     return await service_config.check(ctx.parts, ctx.body)
 
 
-async def apply_config(ctx: Context) -> api.ConfigResult:
+async def apply_config(ctx: Context) -> ConfigResult:
     return await service_config.apply(ctx.parts, ctx.caller, ctx.body, ctx.key)
 
 
-async def rollback(ctx: Context) -> api.ConfigResult:
+async def rollback(ctx: Context) -> ConfigResult:
     return await service_config.rollback(ctx.parts, ctx.caller, ctx.body, ctx.key)
 
 
-_ACK = api.Acknowledged
+_ACK = Acknowledged
 ROUTES = [
-    Route("GET", "/v1/status", "viewer", status, "Show controllers, workers and job counts", answer=api.Status),
-    Route("GET", "/v1/throughput", "viewer", throughput, "Count recent submits and ends", answer=api.Throughput),
-    Route("GET", "/v1/queues", "viewer", queues, "List queues", answer=api.Queues),
-    Route("GET", "/v1/limits", "viewer", limits, "List limits and their use", answer=api.Limits),
-    Route("GET", "/v1/resources", "viewer", resources, "List resources and their use", answer=api.Resources),
-    Route("GET", "/v1/workers", "viewer", workers, "List workers", query=api.WorkersQuery, answer=api.Workers),
-    Route("POST", "/v1/workers/drain", "admin", drain, "Give workers no new jobs", api.DrainRequest, answer=_ACK),
-    Route("POST", "/v1/workers/resume", "admin", resume, "End the drain of workers", api.DrainRequest, answer=_ACK),
+    Route("GET", "/v1/status", "viewer", status, "Show controllers, workers and job counts", answer=Status),
+    Route("GET", "/v1/throughput", "viewer", throughput, "Count recent submits and ends", answer=Throughput),
+    Route("GET", "/v1/queues", "viewer", queues, "List queues", answer=Queues),
+    Route("GET", "/v1/limits", "viewer", limits, "List limits and their use", answer=Limits),
+    Route("GET", "/v1/resources", "viewer", resources, "List resources and their use", answer=Resources),
+    Route("GET", "/v1/workers", "viewer", workers, "List workers", query=WorkersQuery, answer=Workers),
+    Route("POST", "/v1/workers/drain", "admin", drain, "Give workers no new jobs", DrainRequest, answer=_ACK),
+    Route("POST", "/v1/workers/resume", "admin", resume, "End the drain of workers", DrainRequest, answer=_ACK),
     Route("DELETE", "/v1/workers/{name}", "admin", remove_worker, "Forget a worker", answer=_ACK),
     Route("POST", "/v1/workers/{name}/revoke", "admin", revoke_worker, "Refuse a worker's certificate", answer=_ACK),
-    Route("GET", "/v1/reservations", "viewer", reservations, "List reservations", answer=api.Reservations),
+    Route("GET", "/v1/reservations", "viewer", reservations, "List reservations", answer=Reservations),
     Route(
         "POST",
         "/v1/reservations",
         "admin",
         reserve,
         "Reserve hosts",
-        api.ReservationRequest,
-        answer=api.ReservationView,
+        ReservationRequest,
+        answer=ReservationView,
     ),
     Route("DELETE", "/v1/reservations/{name}", "admin", unreserve, "Delete a reservation", answer=_ACK),
     Route(
@@ -149,21 +173,21 @@ ROUTES = [
         "admin",
         transfer,
         "Hand leadership over",
-        api.TransferRequest,
-        answer=api.Transferred,
+        TransferRequest,
+        answer=Transferred,
     ),
-    Route("GET", "/v1/digest", "admin", digest, "Hash this member's own state", answer=api.Digest, local=True),
-    Route("GET", "/v1/config", "viewer", show_config, "Show the config", query=api.ConfigQuery, answer=api.ConfigView),
-    Route("PUT", "/v1/config", "admin", apply_config, "Apply a config", api.ConfigRequest, answer=api.ConfigResult),
-    Route("GET", "/v1/config/history", "viewer", config_history, "List config versions", answer=api.ConfigHistory),
+    Route("GET", "/v1/digest", "admin", digest, "Hash this member's own state", answer=Digest, local=True),
+    Route("GET", "/v1/config", "viewer", show_config, "Show the config", query=ConfigQuery, answer=ConfigView),
+    Route("PUT", "/v1/config", "admin", apply_config, "Apply a config", ConfigRequest, answer=ConfigResult),
+    Route("GET", "/v1/config/history", "viewer", config_history, "List config versions", answer=ConfigHistory),
     Route(
         "POST",
         "/v1/config/check",
         "admin",
         check_config,
         "Check a config without applying it",
-        api.ConfigRequest,
-        answer=api.ConfigResult,
+        ConfigRequest,
+        answer=ConfigResult,
         reads=True,
     ),
     Route(
@@ -172,7 +196,7 @@ ROUTES = [
         "admin",
         rollback,
         "Apply an earlier config again",
-        api.RollbackRequest,
-        answer=api.ConfigResult,
+        RollbackRequest,
+        answer=ConfigResult,
     ),
 ]

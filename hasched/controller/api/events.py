@@ -10,7 +10,7 @@ from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.controller.replica import Unavailable
 from hasched.controller.service import Refused
 from hasched.controller.service_events import Position, event_of, parse_position
-from hasched.model.api import EventsQuery, JobEvent
+from hasched.model.api.events import EventsQuery, JobEvent
 
 EVENTS_A_TURN = 500
 TICK_SECONDS = 1.0

@@ -10,7 +10,23 @@ from hasched.controller import service_jobs, service_views
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.controller.api.wording import complaint
 from hasched.controller.service import check_values
-from hasched.model import api
+from hasched.model.api import MAX_WAIT
+from hasched.model.api.jobs import (
+    Controlled,
+    ControlRequest,
+    JobDetail,
+    JobPage,
+    JobsQuery,
+    ScriptView,
+    SubmitQuery,
+    SubmitRequest,
+    Submitted,
+    UpdatedJob,
+    UpdateRequest,
+    Waited,
+    WaitRequest,
+    WhyView,
+)
 from hasched.model.commands import Action
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, JobSpec
@@ -27,31 +43,31 @@ _ACTIONS: dict[Action, str] = {
 }
 
 
-async def submit(ctx: Context) -> api.Submitted:
+async def submit(ctx: Context) -> Submitted:
     return await ctx.services.submitter.submit(ctx.caller, ctx.body, ctx.query, ctx.key)
 
 
-async def list_jobs(ctx: Context) -> api.JobPage:
+async def list_jobs(ctx: Context) -> JobPage:
     return await ctx.services.listing.page(ctx.caller, ctx.query)
 
 
-async def history(ctx: Context) -> api.JobPage:
+async def history(ctx: Context) -> JobPage:
     return await ctx.services.listing.page(ctx.caller, ctx.query, ENDED)
 
 
-async def show(ctx: Context) -> api.JobDetail:
+async def show(ctx: Context) -> JobDetail:
     job = await ctx.job()
     reasons = await ctx.services.jobs.reasons([job])
     return service_views.detail(job, ctx.caller, ctx.parts.replica.wall(), reasons.get(job.id))
 
 
-async def update(ctx: Context) -> api.UpdatedJob:
+async def update(ctx: Context) -> UpdatedJob:
     job = await ctx.job(own=True)
     _check_types(ctx.body.changes)
     result = await ctx.services.submitter.update(ctx.caller, job, ctx.body.changes, ctx.key)
     await ctx.services.jobs.finish(result)
     warnings = ctx.services.submitter.warnings_after(await ctx.job(), ctx.body.changes)
-    return api.UpdatedJob(**asdict(await show(ctx)), warnings=warnings)
+    return UpdatedJob(**asdict(await show(ctx)), warnings=warnings)
 
 
 def _check_types(changes: dict[str, object]) -> None:
@@ -64,22 +80,22 @@ def _check_types(changes: dict[str, object]) -> None:
         raise Invalid(f"changes.{complaint(error, JobSpec)}") from None
 
 
-async def why(ctx: Context) -> api.WhyView:
+async def why(ctx: Context) -> WhyView:
     return await ctx.services.jobs.why(await ctx.job())
 
 
-async def script(ctx: Context) -> api.ScriptView:
+async def script(ctx: Context) -> ScriptView:
     return ctx.services.jobs.script(await ctx.job(own=True))
 
 
-async def control(action: Action, ctx: Context) -> api.Controlled:
+async def control(action: Action, ctx: Context) -> Controlled:
     return await ctx.services.jobs.control(ctx.caller, action, ctx.body, ctx.key)
 
 
-async def wait(ctx: Context) -> api.Waited:
-    request: api.WaitRequest = ctx.body
+async def wait(ctx: Context) -> Waited:
+    request: WaitRequest = ctx.body
     service, loop = ctx.services.jobs, asyncio.get_running_loop()
-    deadline = loop.time() + min(request.timeout, api.MAX_WAIT)
+    deadline = loop.time() + min(request.timeout, MAX_WAIT)
     jobs = await service.find_all(request.ids)
     if left := [job.id for job in jobs if request.timeout and not service_jobs.reached(job, request.until)]:
         while not await service.wait(left, request.until, min(REAUTHORIZE_EVERY, deadline - loop.time())):
@@ -98,12 +114,12 @@ ROUTES = [
         "user",
         submit,
         "Submit jobs, all or none",
-        api.SubmitRequest,
-        api.SubmitQuery,
-        api.Submitted,
+        SubmitRequest,
+        SubmitQuery,
+        Submitted,
     ),
-    Route("GET", "/v1/jobs", "viewer", list_jobs, "List jobs", query=api.JobsQuery, answer=api.JobPage),
-    Route("GET", "/v1/history", "viewer", history, "List ended jobs", query=api.JobsQuery, answer=api.JobPage),
+    Route("GET", "/v1/jobs", "viewer", list_jobs, "List jobs", query=JobsQuery, answer=JobPage),
+    Route("GET", "/v1/history", "viewer", history, "List ended jobs", query=JobsQuery, answer=JobPage),
     *(
         Route(
             "POST",
@@ -111,8 +127,8 @@ ROUTES = [
             "user",
             partial(control, action),
             summary,
-            api.ControlRequest,
-            answer=api.Controlled,
+            ControlRequest,
+            answer=Controlled,
         )
         for action, summary in _ACTIONS.items()
     ),
@@ -122,13 +138,13 @@ ROUTES = [
         "viewer",
         wait,
         "Wait for jobs to end or to start",
-        api.WaitRequest,
-        answer=api.Waited,
+        WaitRequest,
+        answer=Waited,
         reads=True,
         slow=True,
     ),
-    Route("GET", "/v1/jobs/{id}", "viewer", show, "Show a job and its story", answer=api.JobDetail),
-    Route("PATCH", "/v1/jobs/{id}", "user", update, "Change a job", api.UpdateRequest, answer=api.UpdatedJob),
-    Route("GET", "/v1/jobs/{id}/why", "viewer", why, "Say why a job waits", answer=api.WhyView),
-    Route("GET", "/v1/jobs/{id}/script", "user", script, "Show a job's script and environment", answer=api.ScriptView),
+    Route("GET", "/v1/jobs/{id}", "viewer", show, "Show a job and its story", answer=JobDetail),
+    Route("PATCH", "/v1/jobs/{id}", "user", update, "Change a job", UpdateRequest, answer=UpdatedJob),
+    Route("GET", "/v1/jobs/{id}/why", "viewer", why, "Say why a job waits", answer=WhyView),
+    Route("GET", "/v1/jobs/{id}/script", "user", script, "Show a job's script and environment", answer=ScriptView),
 ]

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from hasched.controller.parts import Parts
 from hasched.controller.service_cluster import ClusterViews, worker_totals
-from hasched.model.api import WorkerState
+from hasched.model.api.cluster import WorkerState
 from hasched.version import __version__
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0)

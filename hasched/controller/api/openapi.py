@@ -7,13 +7,15 @@ from typing import Any
 import msgspec
 
 from hasched.controller.api.route import Route
-from hasched.model import api
+from hasched.model.api import Failure
+from hasched.model.api.cluster import Health, NoLeader
+from hasched.model.api.events import ConfigEvent, JobEvent, WorkerEvent
 from hasched.version import __version__
 
 Schema = dict[str, Any]
 
 _REFERENCE = "#/components/schemas/{name}"
-_EVENTS = (api.JobEvent, api.WorkerEvent, api.ConfigEvent)
+_EVENTS = (JobEvent, WorkerEvent, ConfigEvent)
 _DESCRIPTION = "Memory is in MiB, durations are in seconds, and points in time are in seconds since the epoch."
 _KEY = {
     "name": "Idempotency-Key",
@@ -25,7 +27,7 @@ _KEY = {
 
 def document(routes: Sequence[Route]) -> Schema:
     named = [kind for route in routes for kind in (route.body, route.answer) if isinstance(kind, type)]
-    types = list(dict.fromkeys([*named, *_EVENTS, api.Failure, api.NoLeader]))
+    types = list(dict.fromkeys([*named, *_EVENTS, Failure, NoLeader]))
     references, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     schemas = dict(zip(types, references, strict=True))
     paths: dict[str, Schema] = {}
@@ -49,12 +51,12 @@ def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
         "parameters": [*_path_parameters(route), *_query_parameters(route), *([_KEY] if route.writes else [])],
         "responses": {
             "200": {"description": "Success.", "content": answer},
-            "default": {"description": "Refused or unavailable.", "content": _json(schemas[api.Failure])},
+            "default": {"description": "Refused or unavailable.", "content": _json(schemas[Failure])},
         },
     }
     if route.body:
         operation["requestBody"] = {"required": True, "content": _json(schemas[route.body])}
-    if unready := {"/v1/status": api.NoLeader, "/readyz": api.Health}.get(route.path):
+    if unready := {"/v1/status": NoLeader, "/readyz": Health}.get(route.path):
         operation["responses"]["503"] = {"description": "This member's own view.", "content": _json(schemas[unready])}
     return operation
 

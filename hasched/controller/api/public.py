@@ -8,7 +8,7 @@ from aiohttp import web
 from hasched.controller.api.bodies import respond
 from hasched.controller.api.route import Context, Route
 from hasched.controller.service import Refused
-from hasched.model.api import Health
+from hasched.model.api.cluster import Health
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

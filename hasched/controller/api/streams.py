@@ -17,7 +17,8 @@ from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.controller.hub_orders import assign
 from hasched.controller.service import Refused
 from hasched.model import launch
-from hasched.model.api import Answer, Request, ShareView
+from hasched.model.api import Answer, Request
+from hasched.model.api.jobs import ShareView
 from hasched.model.errors import Invalid, nearest
 from hasched.model.jobs import ENDED, Attempt, Job, JobState, Launch, Name
 from hasched.model.launch import MAX_CHUNK, MAX_WAIT, Extent, Failure, Offset, StepId, StepSpec, Stream

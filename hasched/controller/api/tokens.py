@@ -3,36 +3,37 @@
 from hasched.controller import service_access
 from hasched.controller.api.access import bearer
 from hasched.controller.api.route import Context, Route
-from hasched.model import api
+from hasched.model.api import Acknowledged
+from hasched.model.api.access import AuditPage, AuditQuery, NewToken, TokenRequest, Tokens, WhoAmI
 
 
-async def whoami(ctx: Context) -> api.WhoAmI:
+async def whoami(ctx: Context) -> WhoAmI:
     caller, token = ctx.caller, ctx.caller.token
     id_, expires = (token.id, token.expires) if token else (None, None)
-    return api.WhoAmI(user=caller.user, role=caller.role, token=id_, expires=expires, host=caller.host)
+    return WhoAmI(user=caller.user, role=caller.role, token=id_, expires=expires, host=caller.host)
 
 
-async def list_tokens(ctx: Context) -> api.Tokens:
+async def list_tokens(ctx: Context) -> Tokens:
     return service_access.tokens(ctx.parts.replica.state, ctx.caller, ctx.parts.replica.wall())
 
 
-async def create(ctx: Context) -> api.NewToken:
+async def create(ctx: Context) -> NewToken:
     return await service_access.create_token(ctx.parts.replica, ctx.caller, ctx.body, bearer(ctx.request), ctx.key)
 
 
-async def revoke(ctx: Context) -> api.Acknowledged:
+async def revoke(ctx: Context) -> Acknowledged:
     await service_access.revoke_token(ctx.parts.replica, ctx.caller, ctx.param("token"), ctx.key)
-    return api.Acknowledged(names=(ctx.param("token"),))
+    return Acknowledged(names=(ctx.param("token"),))
 
 
-async def audit(ctx: Context) -> api.AuditPage:
+async def audit(ctx: Context) -> AuditPage:
     return service_access.audit(ctx.parts.replica.state, ctx.query)
 
 
 ROUTES = [
-    Route("GET", "/v1/whoami", "viewer", whoami, "Show the caller's name and role", answer=api.WhoAmI),
-    Route("GET", "/v1/tokens", "user", list_tokens, "List your tokens, or as an admin all", answer=api.Tokens),
-    Route("POST", "/v1/tokens", "user", create, "Make a token", api.TokenRequest, answer=api.NewToken),
-    Route("DELETE", "/v1/tokens/{token}", "user", revoke, "Revoke a token by its id", answer=api.Acknowledged),
-    Route("GET", "/v1/audit", "admin", audit, "List admin actions", query=api.AuditQuery, answer=api.AuditPage),
+    Route("GET", "/v1/whoami", "viewer", whoami, "Show the caller's name and role", answer=WhoAmI),
+    Route("GET", "/v1/tokens", "user", list_tokens, "List your tokens, or as an admin all", answer=Tokens),
+    Route("POST", "/v1/tokens", "user", create, "Make a token", TokenRequest, answer=NewToken),
+    Route("DELETE", "/v1/tokens/{token}", "user", revoke, "Revoke a token by its id", answer=Acknowledged),
+    Route("GET", "/v1/audit", "admin", audit, "List admin actions", query=AuditQuery, answer=AuditPage),
 ]
