@@ -379,3 +379,9 @@ def simulated(**cluster):
         return test
 
     return decorate
+
+
+async def started(world, worker, *hosts, **spec):
+    job = world.run(*hosts, **spec)
+    await until(lambda: (job, 1) in worker.keeper.running)
+    return job
