@@ -241,7 +241,8 @@ def _archived(history: History, search: _Search, array: Job | None) -> _Found:
         rows = history.page(wanted, after=search.after, limit=search.limit + 1, descending=search.descending)
         reach = rows[-1].id if len(rows) > search.limit else None
     except Unfinished as part:
-        rows, reach = part.jobs, part.reach
+        # A scan by user, name or state may stop beyond the array, where other jobs that were named are still to come.
+        rows, reach = part.jobs, part.reach if array is None or array.id < part.reach <= last_id(array) else None
     # Elements that were cancelled together have no rows there, so their array stands for them.
     jobs = [job for job in rows if not (query.expand and job.array and not job.array.cancelled)]
     return _Found(jobs, reach)

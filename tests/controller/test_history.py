@@ -218,3 +218,15 @@ async def test_a_rare_user_name_or_state_or_a_recent_time_takes_one_page(m, monk
     m.save()
     for query in ({"user": ("bob", "cy")}, {"name": ("rare",)}, {"state": ("failed",)}, {"since": ended}):
         assert await pages(m, **query) == [[rare]]
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+async def test_a_scan_for_the_elements_of_one_array_does_not_pass_over_other_named_jobs(m, monkeypatch, order):
+    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", 4)
+    arrays = [m.submit(array="1-6") for _ in range(5)]
+    for array in arrays:
+        for index in range(1, 7):
+            m.run(array + index, int(index == 3))
+    m.save()
+    found = await pages(m, ids=tuple(arrays), expand=True, state=("failed",), order=order)
+    assert [id_ for page in found for id_ in page] == sorted((each + 3 for each in arrays), reverse=order == "desc")
