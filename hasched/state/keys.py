@@ -27,6 +27,7 @@ PAGE_SECONDS = 5.0
 
 _NAME_CHARS = 30
 _DIGEST_CHARS = 12
+_MAX_REASONS = 8
 # Growing one dict of millions would hold the controller's loop.
 _SHARDS = 256
 _RESULT: msgspec.json.Decoder[Result] = msgspec.json.Decoder(Result)
@@ -52,8 +53,14 @@ def line_for(user: str, key: RequestKey, result: Result) -> str:
 
 
 def abridged(result: Done) -> Done:
-    """Keeps the count, and one example of each list. Whole, a few thousand bulk answers would fill the room."""
-    return replace(result, ids=result.ids[:1], skipped=dict(islice(result.skipped.items(), 1)))
+    """Whole, a few thousand bulk answers would fill the room.
+
+    Keeps the count, the first id, and the first job skipped for each reason, by which a client tells a failure.
+    """
+    firsts: dict[str, int] = {}
+    for id_, why in result.skipped.items():
+        firsts.setdefault(why, id_)
+    return replace(result, ids=result.ids[:1], skipped={id_: why for why, id_ in islice(firsts.items(), _MAX_REASONS)})
 
 
 def _run(first: int, count: int) -> Done:

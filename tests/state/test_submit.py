@@ -192,6 +192,17 @@ class TestRequestKeys:
         jobs = submission(spec(array="1-5"), spec(), spec())
         assert m.ok(jobs, "bob", key=self.KEY).ids == m.ok(jobs, "bob", key=self.KEY).ids == (1, 7, 8)
 
+    def test_an_abridged_answer_keeps_each_reason_for_skipping_a_job(self, m, monkeypatch):
+        """The commands choose their exit code by the reasons."""
+        monkeypatch.setattr(keys.KeyIndex, "crowded", True)
+        ended = [m.run(m.submit()) for _ in range(3)]
+        monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 0)
+        m.submit(), m.settle()
+        cancel = c.Control("cancel", c.Selector(ids=(*ended, 98, 99)))
+        assert len(m.ok(cancel, "ann", key=self.KEY).skipped) == 5
+        again = m.ok(cancel, "ann", key=self.KEY)
+        assert again.skipped == {1: "it has ended and moved to the history", 98: "there is no such job"}
+
 
 def test_a_batch_too_costly_for_one_entry_is_refused(m):
     m.submit()
