@@ -26,6 +26,7 @@ from hasched.model.decisions import Dispatch
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Allocation, JobSpec, Share
 from hasched.state import State, apply_calls, store
+from hasched_soak.sim.loop import Loop
 
 ADMIN = Caller("root", "admin")
 
@@ -272,14 +273,23 @@ async def test_a_config_needs_its_plugins_on_every_reachable_controller():
     )
 
 
-async def test_the_pacer_rests_for_as_long_as_each_piece_took():
-    loop, ticks = asyncio.get_running_loop(), iter([0.0, 0.05, 0.0, 0.0])
-    pacer = Pacer(lambda: next(ticks))
-    began = loop.time()
-    async with pacer:
-        pass
-    async with pacer:
-        assert loop.time() - began >= 0.049
+@pytest.mark.parametrize(
+    ("cpu", "wall", "rest"),
+    [(0.05, 0.05, 0.05), (0.05, 0.4, 0.4), (0.05, 3600, 1.0)],
+    ids=["idle host", "busy host", "stopped process"],
+)
+def test_the_pacer_rests_for_as_long_as_each_piece_took(cpu, wall, rest):
+    async def rested():
+        ticks = iter([0.0, cpu, 0.0, 0.0])
+        async with (pacer := Pacer(lambda: next(ticks))):
+            await asyncio.sleep(wall)
+        began = loop.time()
+        async with pacer:
+            return loop.time() - began
+
+    loop = Loop()
+    assert loop.play(rested()) == pytest.approx(rest)
+    loop.wind_up()
 
 
 async def test_elements_that_are_named_beside_their_array_hide_none_of_the_others():
