@@ -9,9 +9,9 @@ from hasched.client.http import quote
 from hasched.client.jobs import Json
 from hasched.client.submission import wire
 from hasched.client.transport import Transport
-from hasched.compat.options import host_list
 from hasched.model.errors import Invalid
 from hasched.model.units import format_size
+from hasched.options.table import host_list
 
 _hosts = typed(host_list)
 

@@ -5,16 +5,12 @@ name and returns the exit code; its module is imported only when it is called, s
 Errors that users can mend are printed here, once.
 """
 
-import os
 import sys
 from collections.abc import Callable
 
-from hasched.client.errors import ClientError
+from hasched.console.errors import Command, guarded
 from hasched.model.errors import Invalid, nearest
-from hasched.model.text import printable
 from hasched.version import __version__
-
-Command = Callable[[list[str]], int]
 
 SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Run jobs": {
@@ -25,8 +21,8 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "Look at jobs": {
         "jobs": ("cli.jobs:jobs", "list jobs"),
-        "show": ("cli.story:show", "tell a job's whole story"),
-        "why": ("cli.story:why", "say why a job waits"),
+        "show": ("cli.show:show", "tell a job's whole story"),
+        "why": ("cli.show:why", "say why a job waits"),
         "logs": ("cli.streams:logs", "print or follow a job's output"),
         "history": ("cli.jobs:history", "list ended jobs"),
         "usage": ("cli.usage:main", "report CPU-hours and GPU-hours"),
@@ -70,7 +66,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "cert": ("cli.deploy:cert", "show or renew certificates"),
         "controller": ("controller.daemon:main", "run a controller"),
         "worker": ("cli.worker:main", "run a worker"),
-        "compat": ("compat.install:main", "install the Slurm and LSF commands"),
+        "compat": ("cli.compat:main", "install the Slurm and LSF commands"),
         "completion": ("cli.completion:main", "print the completion script for bash, zsh or fish"),
     },
 }
@@ -79,49 +75,6 @@ COMMANDS = {name: target for section in SECTIONS.values() for name, (target, _) 
 
 def main(argv: list[str] | None = None) -> int:
     return guarded("hasched", dispatch, sys.argv[1:] if argv is None else argv)
-
-
-def guarded(program: str, command: Command, argv: list[str]) -> int:
-    """Runs a command, and turns what users can mend into a message and an exit code."""
-    _open_closed_streams()
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")  # A terminal in a narrow locale still gets every row.
-    try:
-        try:
-            return command(argv)
-        finally:
-            sys.stdout.flush()
-    except BrokenPipeError:
-        _drop_output()
-        return 141
-    except KeyboardInterrupt:
-        return 130
-    except (Invalid, ClientError) as error:
-        _complain(program, str(error))
-        return 2 if isinstance(error, Invalid) and not isinstance(error, ClientError) else 1
-    except OSError as error:
-        _complain(program, f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
-        _drop_output()
-        return 1
-
-
-def _open_closed_streams() -> None:
-    """Each becomes /dev/null, or the connection to the cluster would get its descriptor and be used in its place."""
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:
-            descriptor = os.open(os.devnull, os.O_RDWR)  # The lowest free one, which is this stream's.
-            os.set_inheritable(descriptor, True)
-            setattr(sys, name, os.fdopen(descriptor, mode, errors="backslashreplace", closefd=False))
-
-
-def _complain(program: str, message: str) -> None:
-    print(f"{program}: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
-
-
-def _drop_output() -> None:
-    """The interpreter flushes at exit, and would report the same failure again."""
-    if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def dispatch(argv: list[str]) -> int:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from hasched.client.jobs import STATES
-from hasched.compat.options import job_ref, whole
 from hasched.model.errors import Invalid, nearest
 from hasched.model.text import to_wire
 from hasched.model.units import parse_duration, parse_moment, parse_size
+from hasched.options.table import job_ref, whole
 
 T = TypeVar("T")
 

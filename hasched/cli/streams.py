@@ -3,141 +3,46 @@
 from __future__ import annotations
 
 import argparse
-import codecs
-import contextlib
-import io
-import json
 import os
-import queue
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from hasched.cli.parsing import Parser, count, job_id
-from hasched.cli.terminal import (
-    DESCRIPTORS,
+from hasched.client.jobs import ENDED, Json
+from hasched.client.streams import (
+    MAX_CHUNK,
+    STREAMS,
+    Chunk,
+    Step,
+    attempts,
+    placement,
+    readers,
+)
+from hasched.client.submission import surroundings
+from hasched.client.transport import Transport
+from hasched.console.attach import (
+    _ENDING_SIGNALS,
+    LAST_WORD_SECONDS,
+    LOST_STEP,
+    SHELL,
+    _follow,
+    _printers,
+    _remark_on_outage,
+    job_transport,
+    live_placement,
+)
+from hasched.console.terminal import (
     Console,
     in_background,
     kept_terminal,
     remark,
     supervise,
     terminal_size,
-    write_all,
 )
-from hasched.client.config import ClientConfig
-from hasched.client.errors import ClientError, NotFound
-from hasched.client.jobs import ENDED, WAITING, Json, control
-from hasched.client.streams import (
-    MAIN_STEP,
-    MAX_CHUNK,
-    POLL,
-    STREAMS,
-    Chunk,
-    Reader,
-    Step,
-    attempts,
-    placement,
-    readers,
-)
-from hasched.client.submission import job_path, surroundings
-from hasched.client.transport import Transport
 from hasched.model.errors import Invalid, nearest
 
-MAX_THREADS = 64
-"""With more streams than this, each is read in turn."""
-TURN_SECONDS = 0.2
-MAX_PARTIAL_LINE = 64 << 10
-QUIET_START = 1.0
-"""A job that starts within so many seconds is not said to wait."""
-LAST_WORD_SECONDS = 2.0
-LOST_STEP = 255
-
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_SIGNALS = (*_ENDING_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}"']
-
-
-class _Printer:
-    """Writes what one reader reads. Beside other readers of the same stream, it keeps lines whole."""
-
-    def __init__(self, reader: Reader, descriptor: int, *, by_line: bool, as_json: bool = False, tail: int = 0) -> None:
-        self.reader = reader
-        self._descriptor, self._by_line, self._tail = descriptor, by_line, tail
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if as_json else None
-        self._partial = b""
-
-    def take(self, chunk: Chunk) -> None:
-        reader, data = self.reader, chunk.data
-        if chunk.dropped:
-            remark(f"{reader.host} no longer has {chunk.dropped:,} bytes of {reader.stream}; use -o to keep it all")
-        if self._tail:
-            data, self._tail = b"".join(io.BytesIO(data).readlines()[-self._tail :]), 0
-        if self._decoder:
-            place = {name: getattr(reader, name) for name in ("job", "attempt", "host", "stream")}
-            record = place | {"offset": reader.offset - len(data), "text": self._decoder.decode(data, reader.ended)}
-            data = json.dumps(record).encode() + b"\n" if record["text"] else b""
-        elif self._by_line:
-            data = self._partial + data
-            cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-            cut = cut if chunk.data and not reader.ended and len(data) - cut <= MAX_PARTIAL_LINE else len(data)
-            data, self._partial = data[:cut], data[cut:]
-        write_all(self._descriptor, data)
-
-    @property
-    def has_partial_line(self) -> bool:
-        return bool(self._partial)
-
-
-def _printers(found: Sequence[Reader], *, merged: bool = False, as_json: bool = False, tail: int = 0) -> list[_Printer]:
-    """With `merged`, all goes to standard output."""
-    several = len(found) > len({reader.stream for reader in found})
-    return [
-        _Printer(reader, 1 if merged else DESCRIPTORS[reader.stream], by_line=several, as_json=as_json, tail=tail)
-        for reader in found
-    ]
-
-
-def _follow(printers: Sequence[_Printer]) -> None:
-    """Prints all these streams side by side, until each has ended."""
-    turns: queue.SimpleQueue[_Printer | None] = queue.SimpleQueue()
-    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-    crowded, missed = len(printers) > MAX_THREADS, set[str]()
-
-    def work() -> None:
-        while printer := turns.get():
-            try:
-                printer.take(printer.reader.read(TURN_SECONDS if crowded or printer.has_partial_line else POLL))
-            except NotFound as error:
-                if printer.reader.host not in missed:
-                    missed.add(printer.reader.host)
-                    remark(f"some output cannot be read: {error}")
-                printer.reader.ended = True
-                printer.take(Chunk(b"", printer.reader.offset, 0))
-            if printer.reader.ended:
-                outcomes.put(None)
-            else:
-                turns.put(printer)
-
-    def guarded() -> None:
-        try:
-            work()
-        except BaseException as error:
-            outcomes.put(error)
-
-    threads = [threading.Thread(target=guarded, daemon=True) for _ in printers[:MAX_THREADS]]
-    for printer in printers:
-        turns.put(printer)
-    for thread in threads:
-        thread.start()
-    for _ in printers:
-        if error := outcomes.get():
-            raise error
-    for _ in threads:
-        turns.put(None)
-
-
-def _remark_on_outage(transport: Transport) -> None:
-    transport.on_outage = lambda reason: remark(f"{reason}; still trying")
 
 
 def _check_host(place: Json, host: str) -> None:
@@ -199,93 +104,6 @@ def _print_logs(transport: Transport, options: argparse.Namespace) -> int:
     return 0
 
 
-def attach(transport: Transport, job: int) -> int:
-    """Shows a job that was just submitted as if it ran here, and returns its exit code. Ctrl-C cancels it."""
-    _remark_on_outage(transport)
-    return _Attachment(transport, job).run()
-
-
-class _Attachment:
-    def __init__(self, transport: Transport, job: int) -> None:
-        self._transport, self._job = transport, job
-        self._console: Console | None = None
-        self._ended_by: signal.Signals | None = None
-
-    def run(self) -> int:
-        handlers: dict[signal.Signals, Callable[[signal.Signals], None]] = dict.fromkeys(_ENDING_SIGNALS, self._cancel)
-        handlers[signal.SIGWINCH] = lambda _: self._console.resized() if self._console else None
-        try:
-            with kept_terminal():
-                outcome = supervise(self._show, handlers)
-        except OSError:
-            # Nobody reads the output any more, as after `| head`.
-            with contextlib.suppress(ClientError):
-                control(self._transport, "cancel", [self._job])
-            raise
-        except ClientError as error:
-            raise ClientError(f"{error}\njob {self._job} may go on; see 'hasched show {self._job}'") from None
-        return self._exit_code(outcome)
-
-    def _cancel(self, number: signal.Signals) -> None:
-        if self._ended_by:
-            remark(f"not waiting for job {self._job} to end; see 'hasched show {self._job}'")
-            raise KeyboardInterrupt
-        self._ended_by = number
-        remark(f"cancelling job {self._job}")
-        in_background(self._send_cancel)
-
-    def _send_cancel(self) -> None:
-        body = {"ids": [self._job]}
-        try:
-            self._transport.json("POST", "/v1/jobs/cancel", body, patience=float("inf"))
-        except ClientError as error:
-            remark(f"job {self._job} could not be cancelled: {error}")
-
-    def _show(self) -> Json:
-        now = placement(self._transport, self._job, wait=QUIET_START)
-        if now["state"] in WAITING and not now["attempt"]:
-            remark(f"job {self._job} is waiting{self._why()}")
-        for place in attempts(self._transport, now, 1):
-            if place["attempt"] > 1:
-                remark(f"attempt {place['attempt']} of job {self._job} has started")
-            if place["interactive"]:
-                self._converse(place)
-                continue
-            # What goes to the job's own files is not shown as well.
-            shown = [] if place["stdout"] else ["stdout"] if place["stderr"] else STREAMS
-            found = readers(self._transport, place, shown)
-            for reader in found:
-                reader.hold = True
-            _follow(_printers(found))
-        return now
-
-    def _why(self) -> str:
-        with contextlib.suppress(ClientError):
-            if reason := self._transport.json("GET", job_path(self._job, "/why"))["reason"]:
-                return f": {reason['text']}"
-        return ""
-
-    def _converse(self, place: Json) -> None:
-        self._console = Console(pty=place["interactive"] == "pty")
-        # Where it never started or its host was lost, the job's own end says so.
-        with contextlib.suppress(NotFound):
-            host = place["hosts"][0]["host"]
-            self._console.converse(Step(self._transport, self._job, place["attempt"], host, MAIN_STEP))
-
-    def _exit_code(self, job: Json) -> int:
-        if job["state"] == "done":
-            return 0
-        if job["state"] == "cancelled" and self._ended_by:
-            return 128 + self._ended_by
-        plain_failure = job["state"] == "failed" and job["reason"].partition(" on ")[0] in (
-            "",
-            f"exit code {job['exit_code']}",
-        )
-        if not plain_failure:
-            remark(f"job {self._job} ended {job['state']}" + (f": {job['reason']}" if job["reason"] else ""))
-        return int(job["exit_code"] or 1)
-
-
 def exec_(argv: list[str]) -> int:
     parser = Parser(
         "exec",
@@ -310,22 +128,6 @@ def exec_(argv: list[str]) -> int:
         step = _locate(transport, options.job or own, options.host, inside)
         console = Console(pty=options.pty, with_input=not options.no_input)
         return _run_step(step, command or SHELL, _step_fields(options.pty, inside), console)
-
-
-def job_transport() -> Transport:
-    """For the steps of the job that this process runs in: its worker knows it, with no config and no token."""
-    socket = os.environ.get("HASCHED_SOCKET", "")
-    return Transport(ClientConfig([f"unix:{socket}"], source=socket) if socket.startswith("/") else None)
-
-
-def live_placement(transport: Transport, job: int | str, inside: bool) -> Json:
-    # An attempt that was given up must not reach into its successor.
-    attempt = os.environ.get("HASCHED_ATTEMPT", "") if inside else ""
-    place = placement(transport, job, attempt=int(attempt) if attempt.isdecimal() else None, wait=0.001 * inside)
-    if not place["live"]:
-        state = place["state"] if place["attempt"] == place["attempts"] else "in a later attempt"
-        raise ClientError(f"job {place['job']} is {state}; only a running job can be entered")
-    return place
 
 
 def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> Step:

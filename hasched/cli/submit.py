@@ -11,10 +11,10 @@ from hasched.cli.output import note, print_json, warn
 from hasched.client.errors import ConfigError, Unavailable
 from hasched.client.submission import complete, job_path, send, surroundings, wire
 from hasched.client.transport import Transport
-from hasched.compat.native import NATIVE, SECTIONS, SUBMISSION
-from hasched.compat.options import Dialect, Layer, Option, Settings, amount, field, fixed, job_ref
-from hasched.compat.spec import translate
 from hasched.model.errors import Invalid
+from hasched.options.native import NATIVE, SECTIONS, SUBMISSION
+from hasched.options.table import Dialect, Layer, Option, Settings, amount, field, fixed, job_ref
+from hasched.options.translate import translate
 
 _HELP = Option("-h --help", "show this help", fixed(help=True))
 _JSON = Option("--json", "print JSON", fixed(json=True))
@@ -94,7 +94,7 @@ def run(argv: list[str]) -> int:
     spec, switches = _understand([Layer({"command": words} | _interaction(line.settings)), line])
     if switches.get("dry_run"):
         return _dry_run(spec, switches)
-    from hasched.cli.streams import attach
+    from hasched.console.attach import attach
 
     with Transport() as transport:
         ids, _ = _send(transport, spec, switches)
@@ -104,7 +104,7 @@ def run(argv: list[str]) -> int:
 def _interaction(switches: Settings) -> Settings:
     if not switches.get("pty"):
         return {"interactive": "pipe"} if switches.get("pipe") else {}
-    from hasched.cli.terminal import size_variables
+    from hasched.console.terminal import size_variables
 
     return {"interactive": "pty", "variables": size_variables()}
 
@@ -145,7 +145,7 @@ def _scan(command: str, dialect: Dialect, argv: list[str], line: Layer) -> list[
 
 
 def _script_layers(words: list[str], dialect: Dialect) -> list[Layer]:
-    from hasched.compat.scripts import read_directives, read_script
+    from hasched.options.scripts import read_directives, read_script
 
     path, *arguments = words
     try:

@@ -10,18 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from hasched.client import jobs
 from hasched.client.config import ClientConfig, load_config
-from hasched.client.records import (
-    Command,
-    Job,
-    JobId,
-    JobOptions,
-    Outcome,
-    Why,
-    job_fields,
-    job_of,
-    record,
-    why_of,
-)
+from hasched.client.records import Command, Job, JobId, JobOptions, Outcome, Why, job_fields, job_of, record, why_of
 from hasched.client.streams import read_output
 from hasched.client.submission import complete, job_path, send, surroundings, wire
 from hasched.client.transport import Transport

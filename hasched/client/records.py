@@ -8,9 +8,9 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict, TypeVar
 
 from hasched.client.jobs import ENDED, Json
-from hasched.compat.options import job_ref
 from hasched.model.errors import Invalid, nearest
 from hasched.model.units import parse_duration, parse_moment, parse_size
+from hasched.options.table import job_ref
 
 JobId = int | str
 """An id, or `ID_INDEX` for an element of an array."""

@@ -1,181 +1,267 @@
-"""The options of bsub and of `#BSUB` lines.
+"""`bsub`, `bjobs` and `bkill`. To LSF all elements of an array have the array's id, and differ in their index."""
 
-To LSF a time like `10:00` is hours and minutes, a bare `-M` is in kB, `-gpu num=` is for each host, and `-o` appends.
-`-R` is our own request language, and passes through. The setting `wait` is a switch for the command that reads it.
-"""
-
+import json
+import os
 import re
+import sys
 import time
+from collections.abc import Callable, Sequence
 
-from hasched.compat.options import (
-    IGNORED,
-    MAIL_NOTE,
-    WARNING,
-    Dialect,
-    Effect,
-    Option,
-    Settings,
-    amount,
-    array_indexes,
-    exports,
-    field,
-    fixed,
-    host_list,
-    ignored,
-    job_ref,
-    priority,
-    refused,
-    task_range,
-    word_list,
+from hasched.client.jobs import ENDED, LIVE, STATES, WAITING, Json, by_id, control, paged
+from hasched.client.submission import job_path
+from hasched.client.transport import Transport
+from hasched.compat import words
+from hasched.compat.columns import fit, print_lines
+from hasched.compat.line import Line, Usage, connect, job_refs, listed, own_name
+from hasched.compat.listing import Job, fetch, picks_nothing
+from hasched.compat.submitting import exit_code, interactive, script_layers, submit, understand, wait_for
+from hasched.model.errors import nearest
+from hasched.model.text import printable
+from hasched.model.units import parse_signal
+from hasched.options.lsf import LSF
+from hasched.options.table import Layer, Option, Settings, field, fixed, refused
+
+FAILURE = 255
+CLEAN_PERIOD = 3600
+"""Seconds for which an ended job is still listed."""
+_SNIFFED_BYTES = 64 << 10
+_STATES = {"pending": "PEND", "held": "PSUSP", "running": "RUN", "suspended": "USUSP", "done": "DONE"}
+
+BSUB_OPTIONS = [
+    Option("-I", "shows the output here, and passes input on", fixed(interactive="pipe")),
+    Option("-Ip -Is", "the same, on a terminal", fixed(interactive="pty")),
+]
+_BSUB = Line(
+    "bsub [OPTIONS] [COMMAND [ARG...]]", "bsub -n 4 -W 2:00 < job.sh", [*LSF.options, *BSUB_OPTIONS], flavor="lsf"
 )
-from hasched.model.errors import Invalid
-from hasched.model.units import format_size, parse_moment, parse_signal, parse_size
-
-_CONDITIONS = {"done": "done", "exit": "failed", "ended": "ended", "started": "started"}
-_SUSPICIOUS_MB = 128
-_DAY = 86400
-_LEAP_CYCLE_DAYS = 8 * 366
 
 
-def parse_time(text: str) -> float:
-    """Seconds from `[HOURS:]MINUTES`."""
-    found = re.fullmatch(r"(?:([0-9]{1,6}):)?([0-9]{1,9})", text.strip())
-    if not found or not (minutes := int(found[1] or 0) * 60 + int(found[2])):
-        raise Invalid(f"{text!r} is not a time above zero; write MINUTES or HOURS:MINUTES")
-    return minutes * 60.0
+def bsub(argv: list[str]) -> int:
+    given, command = _BSUB.read(argv)
+    mode = given.settings.pop("interactive", "")
+    layers = [interactive([], "", mode, "lsf")] if mode else []
+    spec, switches = understand("bsub", [*layers, *_command_layers(command), given])
+    with connect() as transport:
+        if not (job := submit("bsub", transport, spec, switches)):
+            return 0
+        queue = spec.get("queue", "")
+        taken = queue if queue and "," not in queue else transport.json("GET", job_path(job))["queue"]
+        print(f"Job <{job}> is submitted to {'queue' if queue else 'default queue'} <{taken}>.", flush=True)
+        if not (mode or switches.get("wait")):
+            return 0
+        print("<<Waiting for dispatch ...>>", file=sys.stderr, flush=True)
+        if mode:
+            from hasched.console.attach import attach
+
+            return attach(transport, job)
+        outcome = wait_for(transport, job)
+    print("<<Job is finished>>", file=sys.stderr)
+    return exit_code(outcome)
 
 
-def parse_begin(text: str, now: float | None = None) -> float:
-    """The next moment that fits `[[[YEAR:]MONTH:]DAY:]HOUR:MINUTE`."""
-    if not re.fullmatch(r"[0-9]{1,4}(:[0-9]{1,2}){1,4}", text):
-        raise Invalid(f"{text!r} is not [[[YEAR:]MONTH:]DAY:]HOUR:MINUTE")
-    now = time.time() if now is None else now
-    *date, hour, minute = map(int, text.split(":"))
-    if len(date) == 3:
-        return parse_moment(f"{date[0]:04}-{date[1]:02}-{date[2]:02}T{hour:02}:{minute:02}")
-    noon = parse_moment("today 12:00", now)
-    for ahead in range(_LEAP_CYCLE_DAYS):
-        day = time.localtime(noon + ahead * _DAY)
-        if list(day[3 - len(date) : 3]) == date:
-            moment = parse_moment(f"{time.strftime('%Y-%m-%d', day)}T{hour:02}:{minute:02}")
-            if moment > now - 60:
-                return moment
-    raise Invalid(f"there is no such day as in {text!r}")
+def _command_layers(command: Sequence[str]) -> list[Layer]:
+    """The words are a line for the shell, in which one with spaces stays one word, unless it is the only one."""
+    if not command or _has_directives(command[0]):
+        return script_layers(command or ["-"], "bsub")
+    from shlex import quote
+
+    line = " ".join(word if len(command) == 1 or word.split() == [word] else quote(word) for word in command)
+    # Others see a job's name but not its arguments, so the name is the program alone.
+    name = os.path.basename(next(iter(line.split()), "sh"))[:256]
+    return [Layer({"command": ["/bin/sh", "-c", line], "name": name, "flavor": "lsf"})]
 
 
-def _name(text: str) -> Settings:
-    found = re.fullmatch(r"([^\[]*)(\[.*\])(%[0-9]+)?", text)
-    return {"name": found[1], "array": array_indexes(found[2] + (found[3] or ""))} if found else {"name": text}
+def _has_directives(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(_SNIFFED_BYTES)
+    # Without its zero bytes, UTF-16 reads as well as is needed here.
+    return bool(re.search(rb"(?:^[\x80-\xff]*|[\r\n])#BSUB\s", start.replace(b"\0", b"")))
 
 
-def _memory(text: str) -> Settings:
-    size = parse_size(text.removesuffix("!"), bare="K")
-    if text.isdigit() and size < _SUSPICIOUS_MB:
-        return {"mem_limit": size, WARNING: f"{text} is in kB, so {format_size(size)}; for megabytes write {text}MB"}
-    return {"mem_limit": size}
+def _moment(seconds: float | None) -> str:
+    return time.strftime("%b %e %H:%M", time.localtime(seconds)) if seconds else ""
 
 
-def _hosts(text: str) -> Settings:
-    hosts = host_list(text)
-    if any(host == "others" or set(host) & set("+!@") for host in hosts):
-        raise Invalid(f"preferences among hosts, as in {text!r}, are not supported; list the hosts to choose from")
-    return {"only_hosts": hosts}
+def _name(job: Job) -> str:
+    return words.name(job) + (f"[{job.row['index']}]" if job.row["parent"] else "")
 
 
-def _gpu(text: str) -> Settings:
-    terms = dict(term.strip().partition("=")[::2] for term in text.split(":") if term.strip() not in ("", "-"))
-    number, _, per = terms.pop("num", "1").partition("/")
-    if per not in ("", "host", "task"):
-        raise Invalid(f"num={number}/{per} is not supported; write /host or /task")
-    settings: Settings = {"gpus": 0, "gpus_per_host": 0, "gpus" if per == "task" else "gpus_per_host": amount(number)}
-    if model := terms.pop("gmodel", ""):
-        settings["gpu_models"] = [model]
-    if unsupported := sorted(terms.keys() - {"mode", "j_exclusive", "mps", "aff"}):
-        raise Invalid(f"{unsupported[0]} is not supported; use num and gmodel")
-    usual = {"mode": "exclusive_process", "j_exclusive": "yes", "mps": "no"}
-    if dropped := [f"{key}={value}" for key, value in terms.items() if usual.get(key) != value.lower()]:
-        settings[WARNING] = f"{':'.join(dropped)} is ignored: the job gets whole cards, as they are set up"
-    return settings
+def _hosts(job: Job) -> str:
+    shares = job.row["allocation"]
+    return ":".join(f"{share['tasks']}*{share['host']}" if share["tasks"] > 1 else share["host"] for share in shares)
 
 
-def _dependency(text: str) -> Settings:
-    after = []
-    for term in text.split("&&"):
-        term = re.sub(r"""[\s"']""", "", term)
-        found = re.fullmatch(r"\(*(?:(done|exit|ended|started)\()?([0-9]+)(?:\[([0-9]+|\*)\])?\)*", term)
-        if not found:
-            raise Invalid(f"{term!r} is not supported; join done(ID), exit(ID), ended(ID) and started(ID) with &&")
-        job = f"{found[2]}_{found[3]}" if found[3] not in (None, "*") else found[2]
-        after.append({"job": job_ref(job), "on": _CONDITIONS[found[1] or "done"], "each": found[3] == "*"})
-    return {"after": after}
-
-
-def _file(key: str, append: bool) -> Effect:
-    def effect(text: str) -> Settings:
-        path = f"{text}%J.{key.removeprefix('std')}" if text.endswith("/") else text
-        return {key: path, f"append_{key}": append}
-
-    return effect
-
-
-_WORKING = [
-    Option("-n MIN[,MAX]", "tasks", task_range),
-    Option("-R REQUEST", "a resource request; may be repeated", lambda text: {"requests": [text]}, adds=True),
-    Option("-M SIZE", "memory on each host, in kB without a unit; `rusage[mem]` goes before it", _memory),
-    Option("-gpu TERMS", "`num=N[/task]`, on each host by default, and `gmodel=`", _gpu),
-    Option("-x", "whole hosts", fixed(exclusive=True)),
-    Option("-m HOSTS", "hosts or groups to choose from", _hosts),
-    Option("-U NAME", "a reservation", field("reservation")),
-    Option(
-        "-q LIST", "the first of these queues that admits the job", lambda text: {"queue": ",".join(word_list(text))}
-    ),
-    Option("-P NAME", "the project", field("project")),
-    Option("-sp N", "the priority", field("priority", priority)),
-    Option("-W TIME", "the time limit; `10:00` is ten hours", field("time_limit", parse_time)),
-    Option("-wa SIGNAL", "a signal before the time limit", field("warning_signal", parse_signal)),
-    Option("-wt TIME", "how long before", field("warning_before", parse_time)),
-    Option("-b TIME", "the begin time", field("begin", parse_begin)),
-    Option("-H", "submits it held", fixed(hold=True)),
-    Option("-w CONDITION", "`done`, `exit`, `ended` and `started` of job ids, joined by `&&`", _dependency),
-    Option("-r", "runs again when its host is lost", fixed(on_lost="requeue")),
-    Option("-rn", "ends as lost instead (the default)", fixed(on_lost="fail")),
-    Option("-J NAME", "the name, or an array, as in `name[1-9]%2`", _name),
-    Option("-Jd TEXT", "the comment", field("comment")),
-    Option("-cwd FOLDER", "the working folder", field("chdir")),
-    Option("-i FILE", "standard input", field("stdin")),
-    Option("-o FILE", "appends the output; without it the worker keeps the output", _file("stdout", True)),
-    Option("-oo FILE", "overwrites", _file("stdout", False)),
-    Option("-e FILE", "appends standard error", _file("stderr", True)),
-    Option("-eo FILE", "overwrites", _file("stderr", False)),
-    Option(
-        "-env LIST", "`all`, `none`, `NAME` and `NAME=VALUE`", lambda text: exports(map(str.strip, text.split(",")))
-    ),
-    Option("-K", "waits for the job to end", fixed(wait=True)),
+_FIELDS: dict[str, Callable[[Job], object]] = {
+    "jobid": lambda job: job.row["parent"] or job.row["id"],
+    "user": lambda job: job.row["user"],
+    "stat": lambda job: _STATES.get(job.row["state"], "EXIT"),
+    "queue": lambda job: job.row["queue"],
+    "from_host": lambda job: job.row["submit_host"],
+    "exec_host": _hosts,
+    "job_name": _name,
+    "submit_time": lambda job: _moment(job.row["submitted"]),
+    "jobindex": lambda job: job.row["index"] or 0,
+    "first_host": lambda job: next(iter(job.hosts), ""),
+    "proj_name": lambda job: job.row["project"] or "default",
+    "job_description": lambda job: job.row["comment"],
+    "command": lambda job: " ".join(job.row["command"]),
+    "slots": lambda job: job.row["tasks"],
+    "start_time": lambda job: _moment(job.row["started"]),
+    "finish_time": lambda job: _moment(job.row["ended"]),
+    "run_time": lambda job: f"{int(job.row['elapsed'])} second(s)",
+    "cpu_used": lambda job: f"{job.row['cpu_seconds']:.1f} second(s)",
+    "max_mem": lambda job: f"{job.row['peak_mem_mb']} Mbytes" if job.row["peak_mem_mb"] else "",
+    "exit_code": lambda job: job.row["exit_code"] or "",
+    "exit_reason": lambda job: job.row["reason"] if job.row["state"] in ENDED else "",
+    "pend_reason": lambda job: job.row["reason"] if job.row["state"] in WAITING else "",
+    "sub_cwd": lambda job: job.row["cwd"],
+}
+_ALIASES = {"id": "jobid", "name": "job_name", "project": "proj_name", "cmd": "command"}
+_USUAL = {"jobid": 7, "user": 7, "stat": 5, "queue": 10, "from_host": 11, "exec_host": 11, "job_name": 10}
+_SELECTING = [
+    listed("-u USER", "jobs of this user, or `all`", "user"),
+    listed("-q QUEUE", "jobs in this queue", "queue"),
+    Option("-J NAME", "jobs of this name, in which `*` is anything", field("name")),
 ]
-_IGNORED = [
-    Option("-u ADDRESS", MAIL_NOTE, field("mail_user"), treatment=IGNORED),
-    Option("-B", MAIL_NOTE, fixed(mail_events=["BEGIN"]), adds=True, treatment=IGNORED),
-    Option("-N", MAIL_NOTE, fixed(mail_events=["END"]), adds=True, treatment=IGNORED),
-    Option("-Ne", MAIL_NOTE, fixed(mail_events=["FAIL"]), adds=True, treatment=IGNORED),
-    *ignored("there is no such accounting", "-G GROUP", "-g GROUP", "-Lp PROJECT", "-sla CLASS"),
-    *ignored("backfill goes by the time limit", "-We TIME"),
-    *ignored("jobs get the submitter's variables and the worker's limits", "-L SHELL", "-ul"),
-    *ignored(
-        "only run time and memory are limited",
-        *("-c TIME", "-C SIZE", "-D SIZE", "-F SIZE", "-S SIZE", "-v SIZE", "-p N", "-T N", "-hl"),
-    ),
-    *ignored("a job whose dependency can never be met is always cancelled", "-ti"),
-    *ignored("a script is always copied at submission", "-Zs"),
+BJOBS_OPTIONS = [
+    *_SELECTING,
+    listed("-P PROJECT", "jobs of this project", "project"),
+    Option("-a", "also those that ended in the last hour", fixed(state=list(STATES)), adds=True),
+    Option("-d", "those that ended in the last hour", fixed(state=list(ENDED)), adds=True),
+    Option("-p", "waiting jobs", fixed(state=list(WAITING)), adds=True),
+    Option("-r", "running jobs", fixed(state=["running"]), adds=True),
+    Option("-s", "suspended jobs", fixed(state=["suspended", "held"]), adds=True),
+    Option("-w", "cuts nothing off", fixed(wide=True)),
+    Option("-o FORMAT", "columns, like `jobid stat:6 delimiter=','`", field("format")),
+    Option("-json", "with `-o`, prints JSON", fixed(as_json=True)),
+    Option("-noheader", "no header", fixed(header=False)),
+    *refused("use 'hasched show'", "-l", "-UF", "-A"),
 ]
-_REFUSED = [
-    *refused("only bsub's own command line can make a job interactive", "-I", "-Ip", "-Is"),
-    *refused("use -Is", "-IS", "-XF", "-tty"),
-    *refused("say what the job needs with -R", "-a NAME", "-app NAME", "-ext -extsched TEXT", "-alloc_flags FLAGS"),
-    *refused("use -n with -R 'span[ptile=N]'", "-nnodes N"),
-    *refused("there is one cluster, and its network's layout is not known", "-clusters NAMES", "-network SPEC"),
-    *refused("do this in the script", "-E COMMAND", "-Ep COMMAND", "-f TRANSFER", "-is FILE", "-outdir FOLDER"),
-    *refused("use -W and -b", "-t TIME"),
-    *refused("use --retries in a #HASCHED line", "-Q CODES"),
-    *refused("jobs are not checkpointed, moved or resized", "-k FOLDER", "-mig MINUTES", "-ar", "-rnc COMMAND"),
+BKILL_OPTIONS = [
+    *_SELECTING,
+    Option("-s SIGNAL", "sends it, and does not cancel", field("signal", parse_signal)),
+    Option("-r -b", "accepted"),
 ]
-LSF = Dialect("#BSUB", "lsf", [*_WORKING, *_IGNORED, *_REFUSED])
+_BJOBS = Line("bjobs [OPTIONS] [ID...]", "bjobs -w -u all", BJOBS_OPTIONS, flavor="lsf", mixed=True)
+_BKILL = Line("bkill [OPTIONS] (ID... | 0)", "bkill 42 '43[1-5]'", BKILL_OPTIONS, flavor="lsf", mixed=True)
+
+
+def _query(settings: Settings, me: Callable[[], str], by_ids: bool) -> Json:
+    users = settings.get("user") or (["all"] if by_ids else [me()])
+    return {"user": None if "all" in users else users} | {key: settings.get(key) for key in ("queue", "project")}
+
+
+def _is_named(row: Json, settings: Settings) -> bool:
+    return bool(re.fullmatch(".*".join(map(re.escape, settings.get("name", "*").split("*"))), row["name"], re.DOTALL))
+
+
+def _missing(ids: Sequence[int | str], rows: Sequence[Json]) -> list[str]:
+    seen = {str(row[key]) for row in rows for key in ("id", "label", "parent")}
+    return [_reference(str(each)) for each in ids if str(each) not in seen]
+
+
+def _complain_of_queues(transport: Transport, settings: Settings) -> bool:
+    """Whether `-q` names an unknown queue. Asked only where no job fits: jobs may outlast their queue."""
+    if not settings.get("queue"):
+        return False
+    known = {queue["name"] for queue in transport.json("GET", "/v1/queues")["queues"]}
+    unknown = [name for name in settings["queue"] if name not in known]
+    for name in unknown:
+        print(printable(f"{name}: No such queue"), file=sys.stderr)
+    return bool(unknown)
+
+
+def _reference(label: str) -> str:
+    return re.sub(r"_(.*)", r"[\1]", label)
+
+
+def bjobs(argv: list[str]) -> int:
+    layer, given = _BJOBS.read(argv)
+    settings, ids = layer.settings, job_refs(" ".join(given)) if given else None
+    states = settings.get("state") or (STATES if ids else (*WAITING, *LIVE))
+    with connect() as transport:
+        query = _query(settings, lambda: own_name(transport), bool(ids)) | {"state": states}
+        query |= {"reasons": "pend_reason" in settings.get("format", "")}
+        if not ids and set(states) & set(ENDED):
+            query["since"] = time.time() - CLEAN_PERIOD
+        found = [] if picks_nothing(settings) else fetch(transport, query, ids, fold=False)
+        jobs = [job for job in found if _is_named(job.row, settings)]
+        if not jobs and _complain_of_queues(transport, settings):
+            return FAILURE
+    lines = _formatted(jobs, settings) if "format" in settings else _usual(jobs, settings)
+    print_lines(lines if jobs or settings.get("as_json") else [])
+    missing = _missing(ids or (), [job.row for job in jobs])
+    for reference in missing:
+        print(f"Job <{reference}> is not found", file=sys.stderr)
+    if not (jobs or ids):
+        print("No job found" if "state" in settings else "No unfinished job found", file=sys.stderr)
+    return FAILURE if missing else 0
+
+
+def _usual(jobs: Sequence[Job], settings: Settings) -> list[str]:
+    def cell(name: str, text: str) -> str:
+        width = _USUAL.get(name, 0)
+        if settings.get("wide") or name == "jobid" or not 0 < width < len(text):
+            return text.ljust(width)
+        return f"*{text[1 - width :]}" if name == "job_name" else text[:width]
+
+    names = [*_USUAL, "submit_time"]
+    rows = [[name.upper() for name in names]] if settings.get("header", True) else []
+    blank = {"exec_host": "-" * settings.get("wide", False)}
+    rows += ([printable(str(_FIELDS[name](job))) or blank.get(name, "-") for name in names] for job in jobs)
+    return [" ".join(map(cell, names, row)) for row in rows]
+
+
+def _formatted(jobs: Sequence[Job], settings: Settings) -> list[str]:
+    text, _, delimiter = settings["format"].partition("delimiter=")
+    columns = []
+    for word in text.lower().split():
+        found = re.fullmatch(r"(\w+)(?::(-?)([0-9]{0,4}))?", word)
+        if not found or (name := _ALIASES.get(found[1], found[1])) not in _FIELDS:
+            raise Usage(f"{word!r} is not a field; {nearest(word, _FIELDS)}")
+        columns.append((name, int(found[3] or 0), bool(found[2])))
+    if settings.get("as_json"):
+        records = [{name.upper(): str(_FIELDS[name](job)) for name, _, _ in columns} for job in jobs]
+        return [json.dumps({"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}, indent=2)]
+    rows = [[name.upper() for name, _, _ in columns]] if settings.get("header", True) else []
+    rows += ([printable(str(_FIELDS[name](job))) or "-" for name, _, _ in columns] for job in jobs)
+    between = delimiter.strip().strip("'\"") or " "
+    return [
+        between.join(fit(value, width, right) for value, (_, width, right) in zip(row, columns, strict=True))
+        for row in rows
+    ]
+
+
+def bkill(argv: list[str]) -> int:
+    """Without an id it takes the last job that fits, and with 0 all of them."""
+    layer, given = _BKILL.read(argv)
+    settings, ids = layer.settings, [] if given == ["0"] else job_refs(" ".join(given))
+    if not (ids or given == ["0"] or (not given and any(settings.get(key) for key in ("user", "queue", "name")))):
+        raise Usage("Job ID or one of '-u', '-q' and '-J' must be specified")
+    signal = settings.get("signal", "KILL")
+    action = {"KILL": "cancel", "STOP": "suspend", "CONT": "resume"}.get(signal, "signal")
+    with connect() as transport:
+        query = _query(settings, lambda: own_name(transport), bool(ids))
+        found = (
+            by_id(transport, "/v1/jobs", query, ids)
+            if ids
+            else paged(transport, "/v1/jobs", query | {"state": "active"})
+        )
+        rows = [] if picks_nothing(settings) else [row for row in found if _is_named(row, settings)]
+        if not rows and _complain_of_queues(transport, settings):
+            return FAILURE
+        rows = rows if given or "name" in settings else rows[-1:]
+        body = {"signal": signal} if action == "signal" else {}
+        skipped = control(transport, action, [row["id"] for row in rows], body)["skipped"]
+    failures = [f"Job <{each}>: No matching job found" for each in _missing(ids, rows)]
+    for row in rows:
+        job = f"Job <{_reference(row['label'])}>"
+        if why := "Job has already finished" if row["state"] in ENDED else skipped.get(str(row["id"])):
+            failures.append(f"{job}: {why}")
+        else:
+            print(f"{job} is being {'terminated' if action == 'cancel' else 'signaled'}")
+    for failure in failures or ["No matching job found"] * (not rows):
+        print(printable(failure), file=sys.stderr)
+    return FAILURE if failures or not rows else 0

@@ -10,15 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hasched.model import arrays
-from hasched.model.events import (
-    Claimed,
-    Event,
-    FairUsageChanged,
-    JobChanged,
-    JobEnded,
-    JobUsage,
-    SlimJob,
-)
+from hasched.model.events import Claimed, Event, FairUsageChanged, JobChanged, JobEnded, JobUsage, SlimJob
 from hasched.model.jobs import Dependency
 from hasched.sim.runs import Step
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload

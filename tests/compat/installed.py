@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from hasched.compat.install import main
+from hasched.cli.compat import main
 
 
 def install(folder):

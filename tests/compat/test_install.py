@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from hasched.cli.compat import program
 from hasched.cli.main import main
 from hasched.compat import commands
-from hasched.compat.install import program
 
 
 @pytest.mark.parametrize("name", commands.COMMANDS)
@@ -36,6 +36,8 @@ def test_a_python_with_a_space_in_its_path_and_a_foreign_pythonpath(tmp_path):
 
 
 def test_the_commands_that_tools_call_in_loops_import_nothing_heavy():
-    modules = ", ".join(f"hasched.compat.commands.{name}" for name in ("submitting", "squeue", "sacct", "srun", "lsf"))
+    modules = ", ".join(
+        f"hasched.compat.{name}" for name in ("slurm.sbatch", "slurm.squeue", "slurm.sacct", "slurm.srun", "lsf")
+    )
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
     assert not {"msgspec", "aiohttp", "asyncio", "rich", "ssl"} & set(loaded.split())

@@ -1,7 +1,7 @@
 import pytest
 
-from hasched.compat.commands.layout import lay_out, rooms_of, shape_of
-from hasched.compat.commands.tasks import Lines
+from hasched.compat.slurm.layout import lay_out, rooms_of, shape_of
+from hasched.compat.slurm.tasks import Lines
 from hasched.model.errors import Invalid
 
 SHARES = [

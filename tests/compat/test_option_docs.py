@@ -3,16 +3,17 @@
 from itertools import groupby
 from pathlib import Path
 
-from hasched.compat.commands import lsf, sacct, scancel, scontrol, sinfo, squeue, srun, submitting
-from hasched.compat.lsf import LSF
-from hasched.compat.native import NATIVE, SUBMISSION
-from hasched.compat.slurm import SLURM
+from hasched.compat import lsf
+from hasched.compat.slurm import sacct, sbatch, scancel, scontrol, sinfo, squeue, srun
+from hasched.options.lsf import LSF
+from hasched.options.native import NATIVE, SUBMISSION
+from hasched.options.slurm import SLURM
 
 DOCS = Path(__file__).parents[2] / "docs"
 TABLES = {
     "Slurm": SLURM.options,
     "srun": srun.OPTIONS,
-    "salloc": submitting.SALLOC_OPTIONS,
+    "salloc": sbatch.SALLOC_OPTIONS,
     **{module.__name__.rpartition(".")[2]: module.OPTIONS for module in (squeue, sacct, sinfo, scancel, scontrol)},
     "LSF": LSF.options,
     "bsub": lsf.BSUB_OPTIONS,

@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hasched.client.submission import complete
-from hasched.compat import lsf
-from hasched.compat.lsf import LSF
-from hasched.compat.native import NATIVE
-from hasched.compat.options import Layer, host_list
-from hasched.compat.scripts import read_directives, read_script, split_words
-from hasched.compat.slurm import SLURM
-from hasched.compat.spec import translate
 from hasched.model.errors import Invalid
 from hasched.model.jobs import JobSpec
+from hasched.options import lsf
+from hasched.options.lsf import LSF
+from hasched.options.native import NATIVE
+from hasched.options.scripts import read_directives, read_script, split_words
+from hasched.options.slurm import SLURM
+from hasched.options.table import Layer, host_list
+from hasched.options.translate import translate
 
 AROUND = {"cwd": "/home/ada", "env": {"HOME": "/home/ada", "KEPT": "1", "OTHER": "2"}}
 IMPLIED = {"flavor": ("slurm", "lsf"), "on_lost": ("requeue",), "stdout": ("slurm-%j.out", "slurm-%A_%a.out")}

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from hasched.compat.commands import line
+from hasched.compat import line
 from tests.support.cluster import wait_until
 
 QUEUES = """

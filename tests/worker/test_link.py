@@ -7,14 +7,7 @@ from msgspec.structs import replace
 from hasched.controller import hub_orders
 from hasched.model import link
 from hasched.model.cluster import Member
-from hasched.model.commands import (
-    Control,
-    Lose,
-    Report,
-    SeeMember,
-    Selector,
-    Update,
-)
+from hasched.model.commands import Control, Lose, Report, SeeMember, Selector, Update
 from tests.worker.world import simulated, started, until
 
 

@@ -3,13 +3,7 @@
 import asyncio
 
 from hasched.model.cluster import Facts, Gpu
-from hasched.model.commands import (
-    Drain,
-    Lose,
-    Register,
-    RemoveWorker,
-    Report,
-)
+from hasched.model.commands import Drain, Lose, Register, RemoveWorker, Report
 from hasched.model.events import JobUsage, ResourceValues
 from hasched.model.launch import Failure, Output, ReadOutput
 from hasched.worker.keeper.protocol import Shortage, Sick

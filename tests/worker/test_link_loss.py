@@ -6,13 +6,7 @@ from unittest.mock import patch
 from hasched.controller import hub_hosts
 from hasched.model import link
 from hasched.model.cluster import Enrollment
-from hasched.model.commands import (
-    Enroll,
-    Expire,
-    Lose,
-    Register,
-    Report,
-)
+from hasched.model.commands import Enroll, Expire, Lose, Register, Report
 from tests.worker.world import Keeper, now, simulated, started, until
 
 

@@ -2,10 +2,7 @@
 
 from hasched.model.api import Answer, PageSize, Request
 from hasched.model.cluster import AuditEntry, Role
-from hasched.model.jobs import (
-    Duration,
-    Name,
-)
+from hasched.model.jobs import Duration, Name
 
 
 class WhoAmI(Answer, frozen=True):

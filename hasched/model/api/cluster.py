@@ -7,13 +7,7 @@ from msgspec import Meta
 from hasched.model.api import MAX_IDS, Answer, Counts, Failure, Request
 from hasched.model.cluster import Gpu, Reservation, Value
 from hasched.model.decisions import LimitUse
-from hasched.model.jobs import (
-    Duration,
-    Moment,
-    Name,
-    Names,
-    Path,
-)
+from hasched.model.jobs import Duration, Moment, Name, Names, Path
 
 
 class ControllerView(Answer, frozen=True):

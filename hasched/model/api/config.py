@@ -5,9 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from hasched.model.api import Answer, Request
-from hasched.model.jobs import (
-    Path,
-)
+from hasched.model.jobs import Path
 
 
 class ConfigQuery(Request, frozen=True):

@@ -4,9 +4,7 @@ from typing import Literal
 
 from hasched.model.api import Answer, Counts, Request
 from hasched.model.api.jobs import JobOutcome
-from hasched.model.jobs import (
-    Name,
-)
+from hasched.model.jobs import Name
 
 EventKind = Literal["job", "worker", "config", "tick"]
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import psutil
 
-from hasched.cli.main import guarded
+from hasched.console.errors import guarded
 from hasched_soak.real.processes import adopt_orphans, end_with, kill_descendants
 
 ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -7,22 +7,22 @@ command's module is imported only when it is called, and reads its options by a 
 import os
 import sys
 
-from hasched.cli.main import guarded
 from hasched.client.errors import ClientError
-from hasched.compat.commands.line import Finished, Usage, complain
+from hasched.compat.line import Finished, Usage, complain
+from hasched.console.errors import guarded
 from hasched.model.errors import Invalid
 
 COMMANDS = {
-    "sbatch": ("submitting", 255, 1),
-    "salloc": ("submitting", 255, 1),
-    "srun": ("srun", 255, 1),
-    "squeue": ("squeue", 1, 1),
-    "sacct": ("sacct", 1, 1),
-    "sacctmgr": ("sacct", 1, 1),
-    "sshare": ("sacct", 1, 1),
-    "sinfo": ("sinfo", 1, 1),
-    "scancel": ("scancel", 1, 1),
-    "scontrol": ("scontrol", 1, 1),
+    "sbatch": ("slurm.sbatch", 255, 1),
+    "salloc": ("slurm.sbatch", 255, 1),
+    "srun": ("slurm.srun", 255, 1),
+    "squeue": ("slurm.squeue", 1, 1),
+    "sacct": ("slurm.sacct", 1, 1),
+    "sacctmgr": ("slurm.sacct", 1, 1),
+    "sshare": ("slurm.sacct", 1, 1),
+    "sinfo": ("slurm.sinfo", 1, 1),
+    "scancel": ("slurm.scancel", 1, 1),
+    "scontrol": ("slurm.scontrol", 1, 1),
     "bsub": ("lsf", 255, 255),
     "bjobs": ("lsf", 255, 255),
     "bkill": ("lsf", 255, 255),
@@ -31,7 +31,7 @@ COMMANDS = {
 
 
 def main(name: str) -> None:
-    from hasched.compat.commands import line
+    from hasched.compat import line
 
     line.installed_in = os.path.dirname(os.path.abspath(sys.argv[0]))
     sys.exit(run(name, sys.argv[1:]))
@@ -42,7 +42,7 @@ def run(name: str, argv: list[str]) -> int:
 
     def command(words: list[str]) -> int:
         try:
-            return int(getattr(__import__(f"{__name__}.{module}", fromlist=[name]), name)(words))
+            return int(getattr(__import__(f"hasched.compat.{module}", fromlist=[name]), name)(words))
         except Finished:
             return 0
         except (Invalid, ClientError) as error:

@@ -4,9 +4,9 @@ import pwd
 from functools import cache
 
 from hasched.client.jobs import ENDED, LIVE, STATES
-from hasched.compat.commands.columns import size
-from hasched.compat.commands.line import names
-from hasched.compat.commands.listing import Job
+from hasched.compat.columns import size
+from hasched.compat.line import names
+from hasched.compat.listing import Job
 from hasched.model.errors import Invalid, nearest
 from hasched.model.hostnames import short_hosts
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hasched.client.jobs import Json
-from hasched.compat.options import Settings
 from hasched.model.errors import Invalid
+from hasched.options.table import Settings
 
 _RETRY_SECONDS = 0.05
 _TURN, _COUNT, _FIRST_UNIT = 0, 1, 2

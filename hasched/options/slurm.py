@@ -6,7 +6,9 @@ Slurm states memory and GPUs by host, CPU or card, and a time like `10:00` is mi
 
 import re
 
-from hasched.compat.options import (
+from hasched.model.errors import Invalid, nearest
+from hasched.model.units import parse_moment, parse_signal, parse_size
+from hasched.options.table import (
     IGNORED,
     MAIL_NOTE,
     WARNING,
@@ -29,8 +31,6 @@ from hasched.compat.options import (
     whole,
     word_list,
 )
-from hasched.model.errors import Invalid, nearest
-from hasched.model.units import parse_moment, parse_signal, parse_size
 
 _CONDITIONS = {"afterok": "done", "afternotok": "failed", "afterany": "ended", "after": "started", "aftercorr": "done"}
 _HOURS = {"midnight": "0:00", "elevenses": "11:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}

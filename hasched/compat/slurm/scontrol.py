@@ -9,18 +9,18 @@ from functools import partial
 
 from hasched.client.jobs import LIVE, WAITING, Json, control
 from hasched.client.submission import job_path, wire
-from hasched.compat.commands import words
-from hasched.compat.commands.columns import moment, print_lines, span
-from hasched.compat.commands.line import ONE_CLUSTER, SLURM_VERSION, Line, Usage, complain, connect, job_refs
-from hasched.compat.commands.listing import Job, fetch
-from hasched.compat.commands.scancel import is_forbidden, resolved
-from hasched.compat.commands.sinfo import node_gres, node_state
-from hasched.compat.commands.squeue import MIN_JOB_AGE
-from hasched.compat.commands.words import NULL
-from hasched.compat.options import Layer, Option, fixed, host_list
+from hasched.compat import words
+from hasched.compat.columns import moment, print_lines, span
+from hasched.compat.line import ONE_CLUSTER, SLURM_VERSION, Line, Usage, complain, connect, job_refs
+from hasched.compat.listing import Job, fetch
+from hasched.compat.slurm.scancel import is_forbidden, resolved
+from hasched.compat.slurm.sinfo import node_gres, node_state
+from hasched.compat.slurm.squeue import MIN_JOB_AGE
+from hasched.compat.words import NULL
 from hasched.model.errors import Invalid, nearest
 from hasched.model.hostnames import short_hosts
 from hasched.model.text import printable
+from hasched.options.table import Layer, Option, fixed, host_list
 
 Record = list[dict[str, object]]
 """The `Key=value` pairs of each line."""
@@ -227,7 +227,7 @@ def _act(action: str, given: list[str]) -> int:
 
 
 def _update(given: list[str]) -> int:
-    from hasched.compat.slurm import SLURM
+    from hasched.options.slurm import SLURM
 
     pairs = {key.lower(): value for key, _, value in (word.partition("=") for word in given)}
     ids, layer = job_refs(pairs.pop("jobid", "") or pairs.pop("job", "")), Layer()

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from hasched.client.jobs import LIVE, WAITING, Json, by_id, control
 from hasched.client.transport import Transport
-from hasched.compat.commands import words
-from hasched.compat.commands.line import ONE_CLUSTER, Line, Usage, complain, connect, job_refs, listed, own_name
-from hasched.compat.commands.listing import picks_nothing
-from hasched.compat.options import Option, field, fixed, refused
+from hasched.compat import words
+from hasched.compat.line import ONE_CLUSTER, Line, Usage, complain, connect, job_refs, listed, own_name
+from hasched.compat.listing import picks_nothing
 from hasched.model.units import parse_signal
+from hasched.options.table import Option, field, fixed, refused
 
 OPTIONS = [
     listed("-u --user NAMES", "jobs of these users", "user", words.users),

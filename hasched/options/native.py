@@ -2,7 +2,9 @@
 
 import re
 
-from hasched.compat.options import (
+from hasched.model.errors import Invalid
+from hasched.model.units import parse_duration, parse_moment, parse_signal, parse_size
+from hasched.options.table import (
     WARNING,
     Dialect,
     Effect,
@@ -22,8 +24,6 @@ from hasched.compat.options import (
     whole,
     word_list,
 )
-from hasched.model.errors import Invalid
-from hasched.model.units import parse_duration, parse_moment, parse_signal, parse_size
 
 signal_target = one_of("all", "main", "steps")
 

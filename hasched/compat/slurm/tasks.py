@@ -11,12 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from hasched.cli.streams import LAST_WORD_SECONDS, LOST_STEP, MAX_PARTIAL_LINE, TURN_SECONDS
-from hasched.cli.terminal import Console, in_background, kept_terminal, supervise, write_all
 from hasched.client.errors import NotFound
 from hasched.client.jobs import Json
 from hasched.client.streams import POLL, Step
-from hasched.compat.commands.line import complain
+from hasched.compat.line import complain
+from hasched.console.attach import LAST_WORD_SECONDS, LOST_STEP, MAX_PARTIAL_LINE, TURN_SECONDS
+from hasched.console.terminal import Console, in_background, kept_terminal, supervise, write_all
 
 KILL_WAIT = 10.0
 MAX_THREADS = 512

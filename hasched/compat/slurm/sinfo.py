@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hasched.client.jobs import Json
-from hasched.compat.commands.columns import Column, Field, chosen, moment, print_columns, span
-from hasched.compat.commands.line import ONE_CLUSTER, Line, connect, listed, names
-from hasched.compat.commands.words import NULL
-from hasched.compat.options import Option, Settings, field, fixed, host_list, refused
+from hasched.compat.columns import Column, Field, chosen, moment, print_columns, span
+from hasched.compat.line import ONE_CLUSTER, Line, connect, listed, names
+from hasched.compat.words import NULL
 from hasched.model.errors import Invalid, nearest
 from hasched.model.hostnames import short_hosts
+from hasched.options.table import Option, Settings, field, fixed, host_list, refused
 
 _FORMATS = {
     "": "%{queue}P %.5a %.10l %.6D %.6t %N",

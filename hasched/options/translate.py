@@ -8,8 +8,8 @@ scales a script's `--mem-per-cpu`. Nothing here reads the environment or a file.
 import re
 from collections.abc import Iterable
 
-from hasched.compat.options import Layer, Settings
 from hasched.model.errors import Invalid
+from hasched.options.table import Layer, Settings
 
 SWITCHES = ("key", "strict", "user", "dry_run", "json", "help", "wait", "pty", "pipe", "wrap", "parsable", "quiet")
 """Settings that are for the command, and no part of the job."""

@@ -9,10 +9,10 @@ import re
 import sys
 from collections.abc import Sequence
 
-from hasched.compat.native import NATIVE
-from hasched.compat.options import Dialect, Layer
 from hasched.model.errors import Invalid
 from hasched.model.text import decode_file
+from hasched.options.native import NATIVE
+from hasched.options.table import Dialect, Layer
 
 MAX_SCRIPT_BYTES = 4 << 20
 _MARKERS = ("#HASCHED", "#SBATCH", "#BSUB")
@@ -85,11 +85,11 @@ def _find(script: str) -> tuple[list[tuple[int, str, str]], dict[str, int]]:
 def _foreign(marker: str) -> Dialect | None:
     """Each table is imported only for a script that uses it."""
     if marker == "#SBATCH":
-        from hasched.compat.slurm import SLURM
+        from hasched.options.slurm import SLURM
 
         return SLURM
     if marker == "#BSUB":
-        from hasched.compat.lsf import LSF
+        from hasched.options.lsf import LSF
 
         return LSF
     return None

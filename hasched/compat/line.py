@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from hasched.client.transport import Transport
-from hasched.compat.options import WORKS, Dialect, Layer, Option, fixed, job_ref
 from hasched.model.errors import Invalid
 from hasched.model.text import printable, to_wire
+from hasched.options.table import WORKS, Dialect, Layer, Option, fixed, job_ref
 from hasched.version import __version__
 
 SLURM_VERSION = "22.05.0"

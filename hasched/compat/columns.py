@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hasched.compat.commands.line import Usage
+from hasched.compat.line import Usage
 from hasched.model.errors import nearest
 from hasched.model.text import printable
 

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 
 from hasched.client.jobs import ENDED, LIVE, WAITING, by_id
-from hasched.compat.commands import words
-from hasched.compat.commands.columns import Field, by_letters, chosen, moment, print_columns, span
-from hasched.compat.commands.line import ONE_CLUSTER, Line, connect, job_refs, listed, own_name
-from hasched.compat.commands.listing import Job, fetch, picks_nothing
-from hasched.compat.commands.words import NULL, SLURM_STATES
-from hasched.compat.options import Option, Settings, field, fixed, host_list, refused
+from hasched.compat import words
+from hasched.compat.columns import Field, by_letters, chosen, moment, print_columns, span
+from hasched.compat.line import ONE_CLUSTER, Line, connect, job_refs, listed, own_name
+from hasched.compat.listing import Job, fetch, picks_nothing
+from hasched.compat.words import NULL, SLURM_STATES
+from hasched.options.table import Option, Settings, field, fixed, host_list, refused
 
 MIN_JOB_AGE = 600
 """Seconds for which an ended job is still listed."""

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from hasched.client.jobs import ENDED
 from hasched.client.transport import Transport
-from hasched.compat.commands import words
-from hasched.compat.commands.columns import Column, Field, fit, moment, named, print_lines, size, span
-from hasched.compat.commands.line import JOB_WORD, ONE_CLUSTER, Line, Usage, connect, job_refs, listed
-from hasched.compat.commands.listing import Job, fetch, picks_nothing
-from hasched.compat.options import Option, Settings, field, fixed, host_list, refused, word_list
+from hasched.compat import words
+from hasched.compat.columns import Column, Field, fit, moment, named, print_lines, size, span
+from hasched.compat.line import JOB_WORD, ONE_CLUSTER, Line, Usage, connect, job_refs, listed
+from hasched.compat.listing import Job, fetch, picks_nothing
 from hasched.model.errors import Invalid
 from hasched.model.text import printable
 from hasched.model.units import parse_moment
+from hasched.options.table import Option, Settings, field, fixed, host_list, refused, word_list
 
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,AveCPU,NTasks,AllocCPUS,Elapsed,State,ExitCode,ReqMem,AllocTRES"

@@ -9,21 +9,21 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 
-from hasched.cli.streams import attach, job_transport, live_placement
-from hasched.cli.terminal import may_read_input, terminal_size
 from hasched.client.jobs import Json
 from hasched.client.streams import Step
 from hasched.client.submission import complete, surroundings
 from hasched.client.transport import Transport
-from hasched.compat.commands.layout import Ledger, Part, Shape, lay_out, rooms_of, shape_of
-from hasched.compat.commands.line import Line, Usage, connect, say, warn
-from hasched.compat.commands.submitting import NOT_IN_BATCH, interactive, submit, understand
-from hasched.compat.commands.tasks import Lines, Task, Tasks
-from hasched.compat.options import WARNING, Layer, Option, Settings, amount, field, fixed, ignored, job_ref, refused
-from hasched.compat.slurm import SLURM
-from hasched.compat.spec import merge
+from hasched.compat.line import Line, Usage, connect, say, warn
+from hasched.compat.slurm.layout import Ledger, Part, Shape, lay_out, rooms_of, shape_of
+from hasched.compat.slurm.tasks import Lines, Task, Tasks
+from hasched.compat.submitting import NOT_IN_BATCH, interactive, submit, understand
+from hasched.console.attach import attach, job_transport, live_placement
+from hasched.console.terminal import may_read_input, terminal_size
 from hasched.model.errors import Invalid
 from hasched.model.hostnames import short_counts, short_hosts
+from hasched.options.slurm import SLURM
+from hasched.options.table import WARNING, Layer, Option, Settings, amount, field, fixed, ignored, job_ref, refused
+from hasched.options.translate import merge
 
 
 def _cpu_bind(text: str) -> Settings:

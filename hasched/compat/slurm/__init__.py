@@ -1,0 +1,1 @@
+"""Slurm's commands, one to a module."""
