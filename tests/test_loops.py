@@ -8,7 +8,7 @@ import ssl
 
 import uvloop
 
-from hasched import loops
+from hasched.node import loops
 
 
 async def give_up_dials():

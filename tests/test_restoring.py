@@ -7,13 +7,13 @@ from contextlib import closing
 
 import pytest
 
-from hasched.authority import Authority
 from hasched.cli.backup import backup, restore
-from hasched.controller.disk import FolderDisk
-from hasched.founding import Deployment, first_state, parse_members
+from hasched.deploy.bootstrap import Deployment, first_state, parse_members
 from hasched.model import commands as c
 from hasched.model.errors import Invalid
-from hasched.pki import token_hash
+from hasched.node.ca import Authority
+from hasched.node.pki import token_hash
+from hasched.persistence.disk import FolderDisk
 from hasched.state import digest, validate_state
 from hasched_raft.protocols import LogState
 from tests.state.harness import entry, spec, submission

@@ -6,7 +6,7 @@ import pytest
 
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.model.errors import Invalid
-from hasched.settings import load_settings, split_address
+from hasched.node.settings import load_settings, split_address
 
 
 class Sample(msgspec.Struct):

@@ -14,7 +14,7 @@ from hasched.model.text import to_wire
 from hasched.model.units import format_moment
 
 if TYPE_CHECKING:
-    from hasched.restoring import Restored
+    from hasched.deploy.restore import Restored
 
 
 def backup(argv: list[str]) -> int:
@@ -27,7 +27,7 @@ def backup(argv: list[str]) -> int:
     )
     parser.add_argument("file", type=Path, metavar="FILE", help="an earlier backup there is replaced")
     args = parser.parse_args(argv)
-    from hasched.controller.snapshots import verify_file
+    from hasched.persistence.snapshots import verify_file
     from hasched_storage.database import sync_path
     from hasched_storage.errors import StorageError
 
@@ -70,10 +70,10 @@ def _check_target(target: Path) -> None:
 
 def restore(argv: list[str]) -> int:
     args = _restore_parser().parse_intermixed_args(argv)
-    from hasched.authority import Authority
-    from hasched.founding import Deployment, new_cluster_id, parse_members
-    from hasched.local import LocalCluster, first_admin
-    from hasched.restoring import restored
+    from hasched.deploy.bootstrap import Deployment, new_cluster_id, parse_members
+    from hasched.deploy.local import LocalCluster, first_admin
+    from hasched.deploy.restore import restored
+    from hasched.node.ca import Authority
 
     folder, members = args.dir, parse_members(args.members)
     _check_options(args, folder)

@@ -7,16 +7,17 @@ import sys
 import time
 from pathlib import Path
 
-from hasched import joining, pki
-from hasched.authority import Authority, check_node_name
 from hasched.cli.config import read_config
 from hasched.cli.output import print_fields, print_json
 from hasched.cli.parsing import Parser, run_action
-from hasched.local import first_admin
+from hasched.deploy import join as joining
+from hasched.deploy.local import first_admin
 from hasched.model.errors import Invalid, nearest
 from hasched.model.text import to_wire
 from hasched.model.units import format_moment
-from hasched.settings import default_folder, read_settings
+from hasched.node import pki
+from hasched.node.ca import Authority, check_node_name
+from hasched.node.settings import default_folder, read_settings
 
 
 def init(argv: list[str]) -> int:
@@ -64,7 +65,7 @@ def init(argv: list[str]) -> int:
 def _found(
     folder: Path, words: list[str], workers: list[str], aliases: list[str], admin: str, config: Path | None
 ) -> None:
-    from hasched.founding import Deployment, first_state, new_cluster_id, parse_members
+    from hasched.deploy.bootstrap import Deployment, first_state, new_cluster_id, parse_members
 
     if not words:
         raise Invalid("name the controllers, as in: hasched init c1=HOST1 c2=HOST2 c3=HOST3")
@@ -80,7 +81,7 @@ def _found(
 def _equip(folder: Path, source: Path, words: list[str], workers: list[str], aliases: list[str]) -> None:
     from hasched.controller.addresses import load_addresses
     from hasched.controller.settings import ControllerSettings
-    from hasched.founding import Deployment, parse_members
+    from hasched.deploy.bootstrap import Deployment, parse_members
 
     if not words and not workers:
         raise Invalid("name the controller to replace, as in c2=NEWHOST, or give --worker")

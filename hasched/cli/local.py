@@ -14,9 +14,9 @@ from hasched.cli.parsing import Parser, absolute_path, count
 from hasched.client.config import default_dir, load_config
 from hasched.client.errors import ClientError, Unavailable
 from hasched.client.transport import Transport
-from hasched.datadir import lock_folder
-from hasched.local import CONTROLLERS, MAX_WORKERS, LocalCluster
+from hasched.deploy.local import CONTROLLERS, MAX_WORKERS, LocalCluster
 from hasched.model.errors import Invalid
+from hasched.node.datadir import lock_folder
 
 READY_SECONDS = 120.0
 Started = dict[str, "subprocess.Popen[bytes]"]

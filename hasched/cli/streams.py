@@ -10,15 +10,7 @@ from collections.abc import Callable
 
 from hasched.cli.parsing import Parser, count, job_id
 from hasched.client.jobs import ENDED, Json
-from hasched.client.streams import (
-    MAX_CHUNK,
-    STREAMS,
-    Chunk,
-    Step,
-    attempts,
-    placement,
-    readers,
-)
+from hasched.client.streams import MAX_CHUNK, STREAMS, Chunk, Step, attempts, placement, readers
 from hasched.client.submission import surroundings
 from hasched.client.transport import Transport
 from hasched.console.attach import (
@@ -32,14 +24,7 @@ from hasched.console.attach import (
     job_transport,
     live_placement,
 )
-from hasched.console.terminal import (
-    Console,
-    in_background,
-    kept_terminal,
-    remark,
-    supervise,
-    terminal_size,
-)
+from hasched.console.terminal import Console, in_background, kept_terminal, remark, supervise, terminal_size
 from hasched.model.errors import Invalid, nearest
 
 _PASSED_SIGNALS = (*_ENDING_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)

@@ -1,7 +1,7 @@
 """`hasched worker`: runs a worker's agent in the foreground."""
 
-from hasched import loops
-from hasched.settings import load_settings
+from hasched.node import loops
+from hasched.node.settings import load_settings
 from hasched.worker.daemon import run_worker
 from hasched.worker.settings import WorkerSettings
 

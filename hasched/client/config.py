@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from hasched.client.errors import ConfigError
 from hasched.model.errors import Invalid, nearest
+from hasched.model.hostnames import is_loopback
 from hasched.model.text import decode_file
 
 SITE_FILE = "/etc/hasched/client.toml"
@@ -44,11 +45,6 @@ class Endpoint:
         self.port = int(found[4] or (443 if self.tls else 80))
         self.authority = f"[{self.host}]:{self.port}" if found[2] else f"{self.host}:{self.port}"
         self.url = f"{found[1].lower()}://{self.authority}"
-
-
-def is_loopback(host: str) -> bool:
-    parts = host.split(".")
-    return host in ("localhost", "::1") or (len(parts) == 4 and parts[0] == "127" and "".join(parts).isdigit())
 
 
 class ClientConfig:

@@ -11,8 +11,9 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 
-from hasched.client.config import Endpoint, is_loopback
+from hasched.client.config import Endpoint
 from hasched.client.errors import ConfigError
+from hasched.model.hostnames import is_loopback
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

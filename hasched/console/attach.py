@@ -15,28 +15,10 @@ from collections.abc import Callable, Sequence
 from hasched.client.config import ClientConfig
 from hasched.client.errors import ClientError, NotFound
 from hasched.client.jobs import WAITING, Json, control
-from hasched.client.streams import (
-    MAIN_STEP,
-    POLL,
-    STREAMS,
-    Chunk,
-    Reader,
-    Step,
-    attempts,
-    placement,
-    readers,
-)
+from hasched.client.streams import MAIN_STEP, POLL, STREAMS, Chunk, Reader, Step, attempts, placement, readers
 from hasched.client.submission import job_path
 from hasched.client.transport import Transport
-from hasched.console.terminal import (
-    DESCRIPTORS,
-    Console,
-    in_background,
-    kept_terminal,
-    remark,
-    supervise,
-    write_all,
-)
+from hasched.console.terminal import DESCRIPTORS, Console, in_background, kept_terminal, remark, supervise, write_all
 
 MAX_THREADS = 64
 """With more streams than this, each is read in turn."""

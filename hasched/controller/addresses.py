@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from hasched.controller.settings import Addresses, ControllerSettings
-from hasched.datadir import write_file
+from hasched.node.datadir import write_file
 
 log = logging.getLogger(__name__)
 

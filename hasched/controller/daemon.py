@@ -13,9 +13,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from hasched import loops, pki
 from hasched.controller.api.app import build_apps, runner_for
-from hasched.controller.disk import FolderDisk
 from hasched.controller.hub import Hub
 from hasched.controller.members import Members
 from hasched.controller.notify import Notifier
@@ -23,11 +21,13 @@ from hasched.controller.parts import Parts
 from hasched.controller.replica import Replica, Unavailable
 from hasched.controller.settings import ControllerSettings
 from hasched.controller.supervisor import Supervisor
-from hasched.datadir import holds_folder, lock_folder
-from hasched.logs import set_up_logging
 from hasched.model.errors import Invalid
+from hasched.node import loops, pki
+from hasched.node.datadir import holds_folder, lock_folder
+from hasched.node.logs import set_up_logging
+from hasched.node.settings import Address, join_address, load_settings, split_address
+from hasched.persistence.disk import FolderDisk
 from hasched.scheduler.launch import Options, ProcessLauncher
-from hasched.settings import Address, join_address, load_settings, split_address
 from hasched.version import __version__
 from hasched_raft import Halt, Limits, TlsNetwork
 from hasched_storage.errors import StorageError

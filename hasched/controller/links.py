@@ -7,11 +7,11 @@ from functools import lru_cache
 import msgspec
 from aiohttp import web
 
-from hasched import pki
-from hasched.channel import Channel
 from hasched.controller.hub import Hub
 from hasched.controller.hub_hosts import Peer
 from hasched.model.link import MAX_MESSAGE, Up
+from hasched.node import pki
+from hasched.node.channel import Channel
 
 _decoder: msgspec.msgpack.Decoder[Up] = msgspec.msgpack.Decoder(Up)
 _key_id = lru_cache(maxsize=8192)(pki.key_id)

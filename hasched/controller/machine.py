@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Protocol
 
-from hasched.controller.history import History
+from hasched.persistence.history import History
 from hasched.state import Changes, NewerEntry, State, apply
 from hasched_raft import Halt, LogStore, Position, SnapshotSink, SnapshotSource
 from hasched_storage.errors import Corrupt, StorageError

@@ -19,10 +19,10 @@ import msgspec
 from hasched.controller.addresses import load_addresses, save_addresses
 from hasched.controller.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
-from hasched.founding import FOUNDING_INDEX, FOUNDING_TERM
 from hasched.model.cluster import Member
 from hasched.model.commands import LEVEL, Call, SeeMember
-from hasched.settings import Address, split_address
+from hasched.node.settings import Address, split_address
+from hasched.persistence.disk import FOUNDING_INDEX, FOUNDING_TERM
 from hasched.version import __version__
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from hasched.controller.history import History
 from hasched.controller.machine import Disk, Machine
 from hasched.controller.proposals import Proposals, Unavailable, refused
 from hasched.model.commands import Call, Command, Continue, Purge, RequestKey, Result
+from hasched.persistence.history import History
 from hasched.state import Changes, State
 from hasched_raft import Limits, LogGap, Network, Peer, RaftError, RaftNode, Timing
 from hasched_storage.errors import Corrupt, NewerFormat, StorageError, WrongCluster

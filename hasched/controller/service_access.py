@@ -6,7 +6,6 @@ import hmac
 import msgspec
 from msgspec.structs import replace
 
-from hasched import pki
 from hasched.controller.replica import Replica
 from hasched.controller.service import Caller, Refused, check_user_name, commit, first_result
 from hasched.controller.service_listing import parse_cursor
@@ -15,6 +14,7 @@ from hasched.model.api.access import AuditPage, AuditQuery, AuditView, NewToken,
 from hasched.model.cluster import Token
 from hasched.model.commands import CreateToken, RequestKey, RevokeToken
 from hasched.model.errors import Invalid
+from hasched.node import pki
 from hasched.state import State
 
 OWN_TOKEN_SECONDS = 86_400.0

@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import msgspec
 
-from hasched.controller.history import History
 from hasched.controller.replica import Replica, Unavailable
 from hasched.controller.service import Caller, Refused, commit, first_result
 from hasched.controller.service_views import all_counts, known_reason, outcome
@@ -23,6 +22,7 @@ from hasched.model.decisions import Why
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Job, JobState
 from hasched.model.units import parse_signal
+from hasched.persistence.history import History
 from hasched.state import Changes
 from hasched.state.elements import element_id
 from hasched_storage.errors import StorageError

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hasched.controller.history import History, HistoryFilter, Unfinished
 from hasched.controller.replica import Replica
 from hasched.controller.service import Caller, Pacer
 from hasched.controller.service_jobs import Jobs
@@ -22,6 +21,7 @@ from hasched.model.api.jobs import JobPage, JobsQuery
 from hasched.model.arrays import Ranges
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, LIVE, TRANSITIONS, WAITING, Job, JobState
+from hasched.persistence.history import History, HistoryFilter, Unfinished
 from hasched.state import State
 from hasched.state.elements import compact_element, last_id, waiting_state
 

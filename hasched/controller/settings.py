@@ -5,10 +5,10 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from hasched.client.config import is_loopback
-from hasched.logs import LogFormat, LogLevel
 from hasched.model.errors import Invalid
-from hasched.settings import Address, split_address
+from hasched.model.hostnames import is_loopback
+from hasched.node.logs import LogFormat, LogLevel
+from hasched.node.settings import Address, split_address
 from hasched_raft import Timing
 
 MAX_MEMBERS = 9

@@ -28,3 +28,8 @@ def short_counts(numbers: Iterable[int]) -> str:
     """As in `3,1(x2)`."""
     runs = [(number, len(list(same))) for number, same in itertools.groupby(numbers)]
     return ",".join(str(number) if count == 1 else f"{number}(x{count})" for number, count in runs)
+
+
+def is_loopback(host: str) -> bool:
+    parts = host.split(".")
+    return host in ("localhost", "::1") or (len(parts) == 4 and parts[0] == "127" and "".join(parts).isdigit())

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 
 from hasched.core import plugins
-from hasched.logs import set_up_logging
+from hasched.node.logs import set_up_logging
 from hasched.scheduler import protocol
 from hasched.scheduler.driver import Driver
 from hasched.scheduler.launch import READ_SIZE, Options

@@ -12,7 +12,7 @@ from typing import Protocol
 import msgspec
 from msgspec import Struct
 
-from hasched.logs import LogFormat, LogLevel
+from hasched.node.logs import LogFormat, LogLevel
 
 PID_FILE = "scheduler.pid"
 READ_SIZE = 1 << 18

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from hasched.datadir import write_file
 from hasched.model.errors import Invalid, nearest
+from hasched.node.datadir import write_file
 from hasched.scheduler import protocol, recording
 from hasched.sim.debugger import DECISION_TYPES, EVENT_TYPES, Breakpoint, Debugger
 from hasched.sim.inspector import Inspector, Table

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hasched.controller.snapshots import Snapshots
 from hasched.model import arrays
 from hasched.model.errors import Invalid
 from hasched.model.events import Claimed, JobChanged
+from hasched.persistence.snapshots import Snapshots
 from hasched.sim.workload import Arrival, Happening, Workload
 from hasched.state import State, snapshot_events
 from hasched_storage import database

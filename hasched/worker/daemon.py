@@ -12,10 +12,10 @@ from collections.abc import Coroutine
 from functools import partial
 from pathlib import Path
 
-from hasched import pki
-from hasched.datadir import holds_folder, lock_folder
-from hasched.logs import set_up_logging
 from hasched.model.errors import Invalid
+from hasched.node import pki
+from hasched.node.datadir import holds_folder, lock_folder
+from hasched.node.logs import set_up_logging
 from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, recall_addresses, remember_addresses

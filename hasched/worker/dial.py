@@ -9,12 +9,12 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
-from hasched import pki
-from hasched.channel import Channel
-from hasched.datadir import write_file
 from hasched.model.errors import Invalid
 from hasched.model.link import LINK_PATH, MAX_MESSAGE, AgentEnd, Down
-from hasched.settings import split_address
+from hasched.node import pki
+from hasched.node.channel import Channel
+from hasched.node.datadir import write_file
+from hasched.node.settings import split_address
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from hasched.logs import LogFormat, LogLevel
 from hasched.model.cluster import Facts, Gpu, Value
 from hasched.model.errors import Invalid
 from hasched.model.units import parse_duration, parse_size
-from hasched.settings import split_address
+from hasched.node.logs import LogFormat, LogLevel
+from hasched.node.settings import split_address
 from hasched.worker import facts
 from hasched.worker.keeper.protocol import KeeperSettings
 

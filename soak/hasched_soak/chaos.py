@@ -17,8 +17,8 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from hasched.cli.parsing import duration
-from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched.model.errors import Invalid
+from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.clients import NoAnswer, Request
 from hasched_soak.command import progress, suite_parser
 from hasched_soak.evidence import Demands, Site

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from hasched.controller.disk import SNAPSHOT_FILE
-from hasched.controller.snapshots import Snapshots
-from hasched.local import LocalCluster
+from hasched.deploy.local import LocalCluster
+from hasched.persistence.disk import SNAPSHOT_FILE
+from hasched.persistence.snapshots import Snapshots
 from tests.support.cluster import HASCHED, Cluster, wait_until
 
 CONFIG = """# The lab.

@@ -11,12 +11,12 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
-from hasched.authority import key_pem, new_key
 from hasched.client.config import ClientConfig
 from hasched.client.errors import ClientError, ConfigError, NotFound, Refused, Unavailable
 from hasched.client.submission import send
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
+from hasched.node.ca import key_pem, new_key
 from tests.client.fakes import no_leader
 from tests.support.cluster import wait_until
 

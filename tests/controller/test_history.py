@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from hasched.controller.history import HistoryFilter
 from hasched.controller.service import Caller, Pacer
 from hasched.controller.service_jobs import Jobs
 from hasched.controller.service_listing import Listing
@@ -13,6 +12,7 @@ from hasched.model import commands as c
 from hasched.model.api.jobs import JobsQuery
 from hasched.model.decisions import Preempt, Resume
 from hasched.model.jobs import Dependency, GpuUse
+from hasched.persistence.history import HistoryFilter
 from tests.state.harness import START, on, spec, submission
 from tests.state.stored import Stored
 
@@ -155,7 +155,7 @@ async def pages(m, **query):
 @pytest.mark.parametrize("order", ["asc", "desc"])
 @pytest.mark.parametrize("bound", [1, 4, 1000])
 async def test_bounded_pages_hold_each_job_of_the_history_once(m, monkeypatch, order, bound):
-    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", bound)
+    monkeypatch.setattr("hasched.persistence.history.MAX_ROWS_SCANNED", bound)
     rng, jobs = random.Random(5), {}
     for number in range(30):
         user, name, code = rng.choice(("ann", "bob", "cy")), rng.choice("xxy"), rng.choice((0, 0, 1))
@@ -204,13 +204,13 @@ async def test_the_work_of_a_page_does_not_grow_with_the_history(m, monkeypatch,
             yield reader
 
     m.check, steps, reading = False, [], m.snapshots.file.reading
-    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", 20)
+    monkeypatch.setattr("hasched.persistence.history.MAX_ROWS_SCANNED", 20)
     monkeypatch.setattr(m.snapshots.file, "reading", counted)
     assert 1.2 * await steps_with(250) > await steps_with(1000) > 0
 
 
 async def test_a_rare_user_name_or_state_or_a_recent_time_takes_one_page(m, monkeypatch):
-    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", 4)
+    monkeypatch.setattr("hasched.persistence.history.MAX_ROWS_SCANNED", 4)
     for _ in range(20):
         m.run(m.submit())
     rare = m.run(m.submit("bob", name="rare"), 1)
@@ -222,7 +222,7 @@ async def test_a_rare_user_name_or_state_or_a_recent_time_takes_one_page(m, monk
 
 @pytest.mark.parametrize("order", ["asc", "desc"])
 async def test_a_scan_for_the_elements_of_one_array_does_not_pass_over_other_named_jobs(m, monkeypatch, order):
-    monkeypatch.setattr("hasched.controller.history.MAX_ROWS_SCANNED", 4)
+    monkeypatch.setattr("hasched.persistence.history.MAX_ROWS_SCANNED", 4)
     arrays = [m.submit(array="1-6") for _ in range(5)]
     for array in arrays:
         for index in range(1, 7):

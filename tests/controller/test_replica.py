@@ -13,18 +13,18 @@ import pytest
 
 from hasched.controller import proposals
 from hasched.controller.addresses import load_addresses
-from hasched.controller.disk import DAMAGED, SNAPSHOT_FILE, FolderDisk
 from hasched.controller.members import Members
 from hasched.controller.replica import Replica, Unavailable
 from hasched.controller.service import Caller
 from hasched.controller.service_jobs import Jobs
 from hasched.controller.service_submit import Submitter
 from hasched.controller.settings import Addresses, ControllerSettings
-from hasched.founding import first_state, found_member
+from hasched.deploy.bootstrap import first_state, found_member
 from hasched.model.api.jobs import SubmitRequest
 from hasched.model.commands import Audit, Call, Control, Refusal, RequestKey, Selector, Submission, Submit
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Dependency, JobSpec
+from hasched.persistence.disk import DAMAGED, SNAPSHOT_FILE, FolderDisk
 from hasched.state import digest, store
 from hasched_raft import Limits
 from hasched_raft.memory import MemoryHub, VirtualLoop

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from hasched.controller import service_access, service_config, service_events, service_listing
 from hasched.controller.api import usage
-from hasched.controller.history import Usage
 from hasched.controller.replica import Unavailable
 from hasched.controller.service import Caller, Pacer, Refused
 from hasched.controller.service_events import Feed
@@ -25,6 +24,7 @@ from hasched.model.commands import Call, Claim, Continue, Control, Decide, Done,
 from hasched.model.decisions import Dispatch
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Allocation, JobSpec, Share
+from hasched.persistence.history import Usage
 from hasched.state import State, apply_calls, store
 from hasched_soak.sim.loop import Loop
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from hasched.controller import snapshots
-from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE, FolderDisk
-from hasched.controller.history import HistoryFilter
-from hasched.controller.snapshots import Snapshots
+from hasched.persistence import snapshots
+from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE, FolderDisk
+from hasched.persistence.history import HistoryFilter
+from hasched.persistence.snapshots import Snapshots
 from hasched.state import digest
 from hasched_raft import Position
 from hasched_storage import database

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from hasched import pki
-from hasched.authority import Authority, key_pem
 from hasched.cli.deploy import init
 from hasched.client.config import load_config
 from hasched.client.transport import Transport
-from hasched.datadir import running_pid
 from hasched.model.errors import Invalid
+from hasched.node import pki
+from hasched.node.ca import Authority, key_pem
+from hasched.node.datadir import running_pid
 from tests.support.cluster import HASCHED, Cluster, free_port_run, wait_until
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from hasched.authority import Authority
 from hasched.controller.settings import ControllerSettings
-from hasched.founding import write_client_file
-from hasched.settings import read_settings
+from hasched.deploy.bootstrap import write_client_file
+from hasched.node.ca import Authority
+from hasched.node.settings import read_settings
 from hasched.worker.settings import WorkerSettings
 from tests.support.cluster import CONTROLLERS, Cluster, free_port_run
 

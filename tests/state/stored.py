@@ -1,7 +1,7 @@
 """A state machine with a snapshot and a history beside it, as a controller has them."""
 
-from hasched.controller.history import History
-from hasched.controller.snapshots import Snapshots
+from hasched.persistence.history import History
+from hasched.persistence.snapshots import Snapshots
 from hasched.state import Changes, State
 from tests.state.harness import Machine
 

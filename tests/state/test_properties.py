@@ -11,8 +11,8 @@ import pytest
 from msgspec.structs import replace
 
 import hasched
-from hasched.controller.snapshots import Snapshots
 from hasched.model.events import JobChanged, JobEnded
+from hasched.persistence.snapshots import Snapshots
 from hasched.state import Changes, State, apply, digest, events_of, snapshot_events, validate_state
 from tests.state.harness import Machine
 from tests.state.walk import Walk, small_bounds

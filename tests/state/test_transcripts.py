@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hasched.controller.history import History
-from hasched.controller.snapshots import Snapshots
+from hasched.persistence.history import History
+from hasched.persistence.snapshots import Snapshots
 from hasched.state import validate_state
 from tests.state.harness import START, Machine
 

@@ -18,7 +18,7 @@ import psutil
 
 from hasched.client.config import load_config
 from hasched.client.transport import Transport
-from hasched.datadir import running_pid
+from hasched.node.datadir import running_pid
 
 HASCHED = [sys.executable, "-m", "hasched"]
 CONTROLLERS = ("c1", "c2", "c3")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from hasched.model.errors import Invalid
-from hasched.settings import read_settings
+from hasched.node.settings import read_settings
 from hasched.worker import monitor
 from hasched.worker.dial import ADDRESS_FILE, recall_addresses, remember_addresses
 from hasched.worker.settings import WorkerSettings

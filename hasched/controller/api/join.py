@@ -13,8 +13,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from msgspec import Meta
 
-from hasched import pki
-from hasched.authority import Authority, check_node_name
 from hasched.controller.api.route import Context, Route
 from hasched.controller.hub import barred
 from hasched.controller.links import peer_of
@@ -23,6 +21,8 @@ from hasched.model.api import Answer, Request
 from hasched.model.cluster import Enrollment
 from hasched.model.commands import Enroll
 from hasched.model.errors import Invalid
+from hasched.node import pki
+from hasched.node.ca import Authority, check_node_name
 
 PublicKey = Annotated[str, Meta(max_length=4096)]
 

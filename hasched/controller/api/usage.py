@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from hasched.controller.api.route import Context, Route
-from hasched.controller.history import Usage
 from hasched.controller.replica import Unavailable
 from hasched.model.api import Answer, Request
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Moment, Names
+from hasched.persistence.history import Usage
 
 DEFAULT_SECONDS = 30 * 86400
 MAX_PERIODS = 400

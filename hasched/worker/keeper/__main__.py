@@ -17,9 +17,9 @@ from pathlib import Path
 
 import msgspec
 
-from hasched.datadir import lock_folder
-from hasched.logs import set_up_logging
 from hasched.model.errors import Invalid
+from hasched.node.datadir import lock_folder
+from hasched.node.logs import set_up_logging
 from hasched.worker.keeper import procfs
 from hasched.worker.keeper.daemon import Keeper
 from hasched.worker.keeper.protocol import PID_FILE, KeeperSettings

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from hasched.datadir import write_file
+from hasched.node.datadir import write_file
 from hasched.worker.keeper.records import Ledger, Line, encode, replay
 from hasched.worker.keeper.waiting import Threads
 

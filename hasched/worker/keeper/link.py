@@ -19,8 +19,8 @@ from typing import Protocol
 
 import msgspec
 
-from hasched.datadir import running_pid
 from hasched.model.launch import LAUNCH_FORMAT, Failure, Reply, Request, Usage
+from hasched.node.datadir import running_pid
 from hasched.version import __version__
 from hasched.worker.keeper.protocol import (
     LOG_FILE,

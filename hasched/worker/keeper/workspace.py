@@ -15,8 +15,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from hasched.datadir import write_file
 from hasched.model.launch import Assignment
+from hasched.node.datadir import write_file
 from hasched.worker.keeper import mpi
 from hasched.worker.keeper.accounts import Account
 

@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 import psutil
 
-from hasched.datadir import running_pid
-from hasched.local import CONTROLLERS, LocalCluster
+from hasched.deploy.local import CONTROLLERS, LocalCluster
 from hasched.model.api import MAX_BATCH
+from hasched.node.datadir import running_pid
 from hasched_soak.bench import wire
 from hasched_soak.bench.figures import ROLES, Spoiled, require
 from hasched_soak.real.processes import PR_SET_CHILD_SUBREAPER, descendants, send

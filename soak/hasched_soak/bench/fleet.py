@@ -12,12 +12,12 @@ from unittest.mock import patch
 
 import uvloop
 
-from hasched.authority import Authority
-from hasched.local import CONTROLLERS, HOST
+from hasched.deploy.local import CONTROLLERS, HOST
 from hasched.model.cluster import Facts
 from hasched.model.launch import Key, Reply, Request, Usage
 from hasched.model.link import AgentEnd
-from hasched.pki import Identity
+from hasched.node.ca import Authority
+from hasched.node.pki import Identity
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler
 from hasched.worker.finder import Finder

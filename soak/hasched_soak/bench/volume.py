@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE
+from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.bench import wire
 from hasched_soak.bench.cluster import Cluster, Meter, local_cluster
 from hasched_soak.bench.figures import Figure, require

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import orjson
 
-from hasched.local import HOST
+from hasched.deploy.local import HOST
 from hasched_soak.bench.figures import Spoiled
 
 PATIENCE = 120.0

@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from hasched.controller.disk import DAMAGED
+from hasched.persistence.disk import DAMAGED
 from hasched.scheduler.launch import PID_FILE
 from hasched.worker.keeper.journal import JOURNAL_FILE
 from hasched_soak.evidence import Fault

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from hasched.local import HOST
+from hasched.deploy.local import HOST
 
 Way = tuple[str, str]
 """From one node to another."""

@@ -24,10 +24,10 @@ from typing import TypeVar
 
 import tomli_w
 
-from hasched.datadir import running_pid
-from hasched.local import HOST, LocalCluster
+from hasched.deploy.local import HOST, LocalCluster
+from hasched.node.datadir import running_pid
+from hasched.node.settings import read_toml
 from hasched.scheduler import recording
-from hasched.settings import read_toml
 from hasched_soak.clients import Json, NoAnswer, Request
 from hasched_soak.evidence import Promise, Site, Violation
 from hasched_soak.real import launcher

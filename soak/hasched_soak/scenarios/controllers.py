@@ -8,9 +8,9 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from hasched import pki
-from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE
-from hasched.local import LocalCluster
+from hasched.deploy.local import LocalCluster
+from hasched.node import pki
+from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.clients import Json
 from hasched_soak.evidence import Call, Step
 from hasched_soak.real.bugs import POISON

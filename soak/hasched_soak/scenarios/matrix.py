@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import NamedTuple
 
-from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE
+from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.real.faults import Faults
 from hasched_soak.scenarios.stage import SITE, Scenario, Stage
 

@@ -6,7 +6,7 @@ import random
 from hasched.model.cluster import Token
 from hasched.model.commands import ApplyConfig, Call, Command, CreateToken
 from hasched.model.configfile import parse_config
-from hasched.pki import token_hash, token_id
+from hasched.node.pki import token_hash, token_id
 from hasched.state import State, apply_calls
 from hasched_soak.clients import Json, NoAnswer, Request
 from hasched_soak.evidence import Evidence

@@ -10,15 +10,15 @@ from typing import Any
 
 import msgspec
 
-from hasched.channel import Channel
 from hasched.controller.hub import Hub, Peer
 from hasched.controller.members import Members
 from hasched.controller.parts import Parts
 from hasched.controller.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.controller.supervisor import Supervisor
-from hasched.founding import FOUNDING_INDEX, FOUNDING_TERM
 from hasched.model.link import Up
+from hasched.node.channel import Channel
+from hasched.persistence.disk import FOUNDING_INDEX, FOUNDING_TERM
 from hasched.scheduler.inline import InlineLauncher, MemoryStore
 from hasched.state import State
 from hasched_raft import Position, TlsNetwork

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from hasched.controller.history import History, HistoryFilter
 from hasched.model.jobs import Job, Ranges
+from hasched.persistence.history import History, HistoryFilter
 from hasched.state import Changes, State
 from hasched.state.elements import compact_element, last_id
 from hasched.state.rows import TABLES, Header

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from hasched.channel import Channel
 from hasched.model.cluster import Facts, Gpu
 from hasched.model.link import AgentEnd, Down
-from hasched.settings import split_address
+from hasched.node.channel import Channel
+from hasched.node.settings import split_address
 from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
 from hasched.worker.keeper.link import SocketLink

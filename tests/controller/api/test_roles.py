@@ -7,10 +7,10 @@ from contextlib import closing
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from hasched import pki
-from hasched.authority import Authority, load_key
 from hasched.controller.api.table import ROUTES
 from hasched.model.link import USER_HEADER
+from hasched.node import pki
+from hasched.node.ca import Authority, load_key
 from tests.controller.api.wire import ask, bearer, connect, exchange
 from tests.support.cluster import wait_until
 

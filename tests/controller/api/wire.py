@@ -6,7 +6,7 @@ import tomllib
 from contextlib import closing, contextmanager
 from functools import cache
 
-from hasched import pki
+from hasched.node import pki
 
 _context = cache(pki.client_context)
 

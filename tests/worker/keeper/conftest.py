@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from hasched.datadir import running_pid
+from hasched.node.datadir import running_pid
 from hasched.worker.keeper.protocol import PID_FILE, Disown
 from tests.support.cluster import wait_until
 from tests.worker.keeper.harness import Bench

@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from hasched.datadir import write_file
 from hasched.model.errors import Invalid
-from hasched.pki import CA_FILE, CA_KEY_FILE, CERT_FILE, KEY_FILE, Identity
+from hasched.node.datadir import write_file
+from hasched.node.pki import CA_FILE, CA_KEY_FILE, CERT_FILE, KEY_FILE, Identity
 
 AUTHORITY_DAYS = 30 * 365
 CERTIFICATE_DAYS = 2 * 365

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Select, exists, func, literal_column, or_, select, true
 
-from hasched.controller.snapshots import Snapshots, decode_rows, header_of
 from hasched.model import arrays
 from hasched.model.commands import Submit
 from hasched.model.jobs import ENDED, Job, JobState, Ranges
+from hasched.persistence.snapshots import Snapshots, decode_rows, header_of
 from hasched.state import Changes, State
 from hasched.state.elements import compact_element, element_id, last_id
 from hasched.state.rows import Span

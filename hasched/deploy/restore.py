@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE
-from hasched.controller.snapshots import Snapshots
-from hasched.datadir import running_pid
 from hasched.model.errors import Invalid
-from hasched.pki import new_token
+from hasched.node.datadir import running_pid
+from hasched.node.pki import new_token
+from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
+from hasched.persistence.snapshots import Snapshots
 from hasched.state import Changes, NewerEntry, State, apply
 from hasched.state.restore import restore
 from hasched_storage.database import database_files

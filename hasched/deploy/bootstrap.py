@@ -14,21 +14,20 @@ from pathlib import Path
 import msgspec
 import tomli_w
 
-from hasched.authority import Authority, check_node_name
-from hasched.controller.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched.controller.settings import Addresses, ControllerSettings, url_address
-from hasched.controller.snapshots import Snapshots
 from hasched.core.admission import check_config
-from hasched.datadir import write_file
 from hasched.model.commands import ApplyConfig, Call, Command, CreateToken, Refusal
 from hasched.model.configfile import parse_config
 from hasched.model.errors import Invalid
-from hasched.pki import CA_FILE, Identity, new_token
-from hasched.settings import join_address, split_address
+from hasched.node.ca import Authority, check_node_name
+from hasched.node.datadir import write_file
+from hasched.node.pki import CA_FILE, Identity, new_token
+from hasched.node.settings import join_address, split_address
+from hasched.persistence.disk import FOUNDING_INDEX, FOUNDING_TERM, LOG_FILE, SNAPSHOT_FILE
+from hasched.persistence.snapshots import Snapshots
 from hasched.state import State, apply_calls
 from hasched_storage.log import SqliteLog
 
-FOUNDING_INDEX, FOUNDING_TERM = 1, 1
 DEFAULT_PORT = 7700
 
 

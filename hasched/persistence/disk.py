@@ -9,8 +9,8 @@ import shutil
 import time
 from pathlib import Path
 
-from hasched.controller.history import History
-from hasched.controller.snapshots import Snapshots
+from hasched.persistence.history import History
+from hasched.persistence.snapshots import Snapshots
 from hasched.state import Changes, State
 from hasched_raft.protocols import LogStore, Position, SnapshotSink
 from hasched_storage import database
@@ -130,3 +130,6 @@ class FolderDisk:
         with translate_errors(self.folder):
             (self.folder / TRANSFERS).mkdir(mode=0o700, exist_ok=True)
         return self.folder / TRANSFERS / f"{next(self._transfers)}.db"
+
+
+FOUNDING_INDEX, FOUNDING_TERM = 1, 1

@@ -11,15 +11,15 @@ from typing import Any
 import tomli_w
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from hasched import pki
-from hasched.authority import Authority, certificate_hosts, key_pem, load_key, new_key
 from hasched.client.config import ClientConfig, Endpoint
 from hasched.client.errors import Unavailable
 from hasched.client.http import Connection
 from hasched.client.transport import Transport
-from hasched.datadir import write_file
 from hasched.model.errors import Invalid
-from hasched.settings import read_toml
+from hasched.node import pki
+from hasched.node.ca import Authority, certificate_hosts, key_pem, load_key, new_key
+from hasched.node.datadir import write_file
+from hasched.node.settings import read_toml
 
 TIMEOUT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 2**20

@@ -22,9 +22,9 @@ from typing import TYPE_CHECKING
 import msgspec
 import tomli_w
 
-from hasched.datadir import running_pid, write_file
 from hasched.model.errors import Invalid
-from hasched.settings import read_settings, read_toml
+from hasched.node.datadir import running_pid, write_file
+from hasched.node.settings import read_settings, read_toml
 
 if TYPE_CHECKING:
     from hasched.state import State
@@ -62,14 +62,14 @@ class LocalCluster:
 
     @classmethod
     def found(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
-        from hasched.founding import first_state
+        from hasched.deploy.bootstrap import first_state
 
         return cls.found_from(folder, first_port, *first_state(first_admin(or_uid=True), config_text, config_name))
 
     @classmethod
     def found_from(cls, folder: Path, first_port: int | None, origin: "State | Path", secret: str) -> "LocalCluster":
-        from hasched.authority import Authority
-        from hasched.founding import found_member, new_cluster_id, write_client_file
+        from hasched.deploy.bootstrap import found_member, new_cluster_id, write_client_file
+        from hasched.node.ca import Authority
 
         ports = _choose_ports(first_port, 3 * len(CONTROLLERS))
         cluster = cls(
@@ -125,8 +125,8 @@ class LocalCluster:
 
     def equip(self, name: str) -> None:
         """Writes what a node's folder lacks, but for its data. Settings that are there are the user's to edit."""
-        from hasched.authority import Authority
-        from hasched.pki import CERT_FILE, Identity
+        from hasched.node.ca import Authority
+        from hasched.node.pki import CERT_FILE, Identity
 
         folder = self.folder / name
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,0 +1,1 @@
+"""A controller's files, which restore and the simulator also read."""
