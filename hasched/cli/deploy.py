@@ -79,7 +79,7 @@ def _found(
 
 
 def _equip(folder: Path, source: Path, words: list[str], workers: list[str], aliases: list[str]) -> None:
-    from hasched.controller.addresses import load_addresses
+    from hasched.controller.replication.addresses import load_addresses
     from hasched.controller.settings import ControllerSettings
     from hasched.deploy.bootstrap import Deployment, parse_members
 

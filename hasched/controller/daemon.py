@@ -14,13 +14,13 @@ from pathlib import Path
 from aiohttp import web
 
 from hasched.controller.api.app import build_apps, runner_for
-from hasched.controller.hub import Hub
-from hasched.controller.members import Members
 from hasched.controller.notify import Notifier
 from hasched.controller.parts import Parts
-from hasched.controller.replica import Replica, Unavailable
+from hasched.controller.replication.members import Members
+from hasched.controller.replication.replica import Replica, Unavailable
 from hasched.controller.settings import ControllerSettings
 from hasched.controller.supervisor import Supervisor
+from hasched.controller.workers.hub import Hub
 from hasched.model.errors import Invalid
 from hasched.node import loops, pki
 from hasched.node.datadir import holds_folder, lock_folder

@@ -27,7 +27,7 @@ from hasched.state import Changes, State
 from hasched.state.notices import wants
 
 if TYPE_CHECKING:
-    from hasched.controller.replica import Replica
+    from hasched.controller.replication.replica import Replica
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hasched.controller.hub import Hub
-from hasched.controller.members import Members
-from hasched.controller.replica import Replica
+from hasched.controller.replication.members import Members
+from hasched.controller.replication.replica import Replica
 from hasched.controller.settings import ControllerSettings
 from hasched.controller.supervisor import Supervisor
+from hasched.controller.workers.hub import Hub
 
 
 @dataclass(frozen=True, slots=True)

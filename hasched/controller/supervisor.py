@@ -16,7 +16,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from hasched.controller.replica import Replica, Unavailable
+from hasched.controller.replication.replica import Replica, Unavailable
 from hasched.model.commands import Call, Claim, Decide, Done, Result
 from hasched.model.decisions import LimitUse, Why
 from hasched.model.events import Claimed, Event

@@ -233,7 +233,7 @@ def first_admin(named: str | None = None, *, or_uid: bool = False) -> str:
     A container may run under a uid that has no name. The number will do only where jobs run as whoever starts them.
     """
     if named:
-        from hasched.controller.service import check_user_name
+        from hasched.controller.service.base import check_user_name
 
         return check_user_name(named)
     try:

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from hasched.controller.service import Caller, Pacer
-from hasched.controller.service_jobs import Jobs
-from hasched.controller.service_listing import Listing
+from hasched.controller.service.base import Caller, Pacer
+from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.listing import Listing
 from hasched.model import commands as c
 from hasched.model.api.jobs import JobsQuery
 from hasched.model.decisions import Preempt, Resume

@@ -2,7 +2,7 @@ import asyncio
 
 import msgspec
 
-from hasched.controller.proposals import LARGE_BYTES, Proposals
+from hasched.controller.replication.proposals import LARGE_BYTES, Proposals
 from hasched.model.commands import Audit, Call, Done, Entry
 
 

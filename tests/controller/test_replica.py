@@ -11,13 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from hasched.controller import proposals
-from hasched.controller.addresses import load_addresses
-from hasched.controller.members import Members
-from hasched.controller.replica import Replica, Unavailable
-from hasched.controller.service import Caller
-from hasched.controller.service_jobs import Jobs
-from hasched.controller.service_submit import Submitter
+from hasched.controller.replication import proposals
+from hasched.controller.replication.addresses import load_addresses
+from hasched.controller.replication.members import Members
+from hasched.controller.replication.replica import Replica, Unavailable
+from hasched.controller.service.base import Caller
+from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.submit import Submitter
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.deploy.bootstrap import first_state, found_member
 from hasched.model.api.jobs import SubmitRequest

@@ -8,14 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hasched.controller import service_access, service_config, service_events, service_listing
 from hasched.controller.api import usage
-from hasched.controller.replica import Unavailable
-from hasched.controller.service import Caller, Pacer, Refused
-from hasched.controller.service_events import Feed
-from hasched.controller.service_jobs import HISTORY_THREADS, Jobs
-from hasched.controller.service_listing import Listing
-from hasched.controller.service_submit import Submitter
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.service import access as service_access
+from hasched.controller.service import config as service_config
+from hasched.controller.service import events as service_events
+from hasched.controller.service import listing as service_listing
+from hasched.controller.service.base import Caller, Pacer, Refused
+from hasched.controller.service.events import Feed
+from hasched.controller.service.jobs import HISTORY_THREADS, Jobs
+from hasched.controller.service.listing import Listing
+from hasched.controller.service.submit import Submitter
 from hasched.core import plugins
 from hasched.model.api.config import ConfigRequest
 from hasched.model.api.jobs import ControlRequest, JobsQuery, SubmitRequest

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from hasched.controller import supervisor
-from hasched.controller.replica import Unavailable
+from hasched.controller.replication.replica import Unavailable
 from hasched.model.commands import Claim, Control, Decide, Selector
 from hasched.model.events import JobEnded, WorkerSilence
 from hasched.scheduler import feed

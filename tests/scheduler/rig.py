@@ -5,7 +5,7 @@ import contextlib
 import functools
 import random
 
-from hasched.controller.replica import Unavailable
+from hasched.controller.replication.replica import Unavailable
 from hasched.controller.supervisor import Supervisor
 from hasched.model.cluster import Facts
 from hasched.model.commands import ApplyConfig, Call, Decide, Done, Register, Report, Submission, Submit

@@ -4,7 +4,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from hasched.controller import hub_orders
+from hasched.controller.workers import assignments as hub_orders
 from hasched.model import link
 from hasched.model.cluster import Member
 from hasched.model.commands import Control, Lose, Report, SeeMember, Selector, Update

@@ -3,7 +3,7 @@
 import asyncio
 from unittest.mock import patch
 
-from hasched.controller import hub_hosts
+from hasched.controller.workers import liveness as hub_hosts
 from hasched.model import link
 from hasched.model.cluster import Enrollment
 from hasched.model.commands import Enroll, Expire, Lose, Register, Report

@@ -7,8 +7,8 @@ import random
 
 import msgspec
 
-from hasched.controller.hub import Hub, Peer
-from hasched.controller.replica import Unavailable
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.workers.hub import Hub, Peer
 from hasched.model.cluster import Facts
 from hasched.model.commands import ApplyConfig, Call, Claim, Decide, Done, Submission, Submit
 from hasched.model.config import Cluster, Config

@@ -8,12 +8,12 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from hasched.controller import service_access
+from hasched.controller.api.link import peer_of
 from hasched.controller.api.route import Route
-from hasched.controller.hub import barred
-from hasched.controller.links import peer_of
-from hasched.controller.replica import Replica
-from hasched.controller.service import Caller, Refused
+from hasched.controller.replication.replica import Replica
+from hasched.controller.service import access as service_access
+from hasched.controller.service.base import Caller, Refused
+from hasched.controller.workers.hub import barred
 from hasched.model.link import USER_HEADER
 
 ANYBODY = Caller("", "viewer")

@@ -19,12 +19,12 @@ from aiohttp.http import HttpProcessingError
 
 from hasched.controller.api import access, bodies
 from hasched.controller.api.forward import NOT_LEADER_HEADER, Forwarder
+from hasched.controller.api.link import link_handler
 from hasched.controller.api.route import Context, Route, Services
 from hasched.controller.api.table import ROUTES
-from hasched.controller.links import link_handler
 from hasched.controller.parts import Parts
-from hasched.controller.replica import Unavailable
-from hasched.controller.service import Caller, Refused, request_key
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.service.base import Caller, Refused, request_key
 from hasched.model.api import MAX_BODY
 from hasched.model.api.cluster import NoLeader
 from hasched.model.errors import Invalid, nearest

@@ -11,8 +11,8 @@ from aiohttp import web
 from msgspec import Struct, inspect
 
 from hasched.controller.api.wording import complaint
-from hasched.controller.replica import Unavailable
-from hasched.controller.service import STATUS, Refused, check_values
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.service.base import STATUS, Refused, check_values
 from hasched.model.api import MAX_BODY, MAX_DEPTH, Error, Failure, Request
 from hasched.model.errors import Invalid, nearest
 

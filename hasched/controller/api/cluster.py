@@ -3,10 +3,11 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from hasched.controller import service_cluster, service_config
 from hasched.controller.api.route import Context, Route
-from hasched.controller.replica import Unavailable
-from hasched.controller.service import Refused, first_result
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.service import cluster as service_cluster
+from hasched.controller.service import config as service_config
+from hasched.controller.service.base import Refused, first_result
 from hasched.model.api import Acknowledged
 from hasched.model.api.cluster import (
     Digest,

@@ -7,9 +7,9 @@ from aiohttp import web
 
 from hasched.controller.api.bodies import encode
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
-from hasched.controller.replica import Unavailable
-from hasched.controller.service import Refused
-from hasched.controller.service_events import Position, event_of, parse_position
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.service.base import Refused
+from hasched.controller.service.events import Position, event_of, parse_position
 from hasched.model.api.events import EventsQuery, JobEvent
 
 EVENTS_A_TURN = 500

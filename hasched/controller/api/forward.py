@@ -14,7 +14,7 @@ from aiohttp import web
 from yarl import URL
 
 from hasched.controller.parts import Parts
-from hasched.controller.replica import Unavailable
+from hasched.controller.replication.replica import Unavailable
 
 NOT_LEADER_HEADER = "X-Hasched-Not-Leader"
 """On a 503 of the link port: the request had no effect, and may go to another member."""

@@ -6,10 +6,11 @@ from functools import partial
 import msgspec
 from msgspec.structs import asdict
 
-from hasched.controller import service_jobs, service_views
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.controller.api.wording import complaint
-from hasched.controller.service import check_values
+from hasched.controller.service import jobs as service_jobs
+from hasched.controller.service import views as service_views
+from hasched.controller.service.base import check_values
 from hasched.model.api import MAX_WAIT
 from hasched.model.api.jobs import (
     Controlled,

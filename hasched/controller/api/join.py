@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from msgspec import Meta
 
+from hasched.controller.api.link import peer_of
 from hasched.controller.api.route import Context, Route
-from hasched.controller.hub import barred
-from hasched.controller.links import peer_of
-from hasched.controller.service import Refused
+from hasched.controller.service.base import Refused
+from hasched.controller.workers.hub import barred
 from hasched.model.api import Answer, Request
 from hasched.model.cluster import Enrollment
 from hasched.model.commands import Enroll

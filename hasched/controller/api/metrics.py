@@ -15,7 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hasched.controller.parts import Parts
-from hasched.controller.service_cluster import ClusterViews, worker_totals
+from hasched.controller.service.cluster import ClusterViews, worker_totals
 from hasched.model.api.cluster import WorkerState
 from hasched.version import __version__
 

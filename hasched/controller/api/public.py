@@ -7,7 +7,7 @@ from aiohttp import web
 
 from hasched.controller.api.bodies import respond
 from hasched.controller.api.route import Context, Route
-from hasched.controller.service import Refused
+from hasched.controller.service.base import Refused
 from hasched.model.api.cluster import Health
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"

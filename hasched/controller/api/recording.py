@@ -9,8 +9,8 @@ from typing import BinaryIO
 from aiohttp import web
 
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
-from hasched.controller.replica import Unavailable
-from hasched.controller.service import Refused
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.service.base import Refused
 from hasched.scheduler.recording import FOLDER, segments
 
 CHUNK = 1 << 20

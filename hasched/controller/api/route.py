@@ -14,15 +14,15 @@ from typing import Any, Literal, Self
 from aiohttp import web
 from msgspec import Struct
 
-from hasched.controller import service
 from hasched.controller.api.metrics import Metrics
 from hasched.controller.parts import Parts
-from hasched.controller.service import Caller, Pacer, Refused
-from hasched.controller.service_cluster import ClusterViews
-from hasched.controller.service_events import Feed
-from hasched.controller.service_jobs import Jobs
-from hasched.controller.service_listing import Listing
-from hasched.controller.service_submit import Submitter
+from hasched.controller.service import base as service
+from hasched.controller.service.base import Caller, Pacer, Refused
+from hasched.controller.service.cluster import ClusterViews
+from hasched.controller.service.events import Feed
+from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.listing import Listing
+from hasched.controller.service.submit import Submitter
 from hasched.model.commands import Command, Done, RequestKey
 from hasched.model.jobs import Job
 

@@ -14,8 +14,8 @@ from msgspec import Meta
 
 from hasched.controller.api.bodies import read_body
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
-from hasched.controller.hub_orders import assign
-from hasched.controller.service import Refused
+from hasched.controller.service.base import Refused
+from hasched.controller.workers.assignments import assign
 from hasched.model import launch
 from hasched.model.api import Answer, Request
 from hasched.model.api.jobs import ShareView

@@ -1,8 +1,8 @@
 """The routes of tokens and of the audit trail."""
 
-from hasched.controller import service_access
 from hasched.controller.api.access import bearer
 from hasched.controller.api.route import Context, Route
+from hasched.controller.service import access as service_access
 from hasched.model.api import Acknowledged
 from hasched.model.api.access import AuditPage, AuditQuery, NewToken, TokenRequest, Tokens, WhoAmI
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 
 from hasched.controller.api.route import Context, Route
-from hasched.controller.replica import Unavailable
+from hasched.controller.replication.replica import Unavailable
 from hasched.model.api import Answer, Request
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Moment, Names

@@ -5,7 +5,7 @@ import re
 import msgspec
 from msgspec import Struct
 
-from hasched.controller.service import explain
+from hasched.controller.service.base import explain
 
 _TYPES = {
     "int": "a whole number",

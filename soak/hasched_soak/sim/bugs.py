@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from hasched.controller.hub_session import Session
-from hasched.controller.replica import Replica
+from hasched.controller.replication.replica import Replica
+from hasched.controller.workers.session import Session
 from hasched.core.engine import Core
 from hasched.core.policies import Binpack
 from hasched.model.events import WorkerChanged

@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from hasched.controller.hub import Hub, Peer
-from hasched.controller.members import Members
 from hasched.controller.parts import Parts
-from hasched.controller.replica import Replica
+from hasched.controller.replication.members import Members
+from hasched.controller.replication.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.controller.supervisor import Supervisor
+from hasched.controller.workers.hub import Hub, Peer
 from hasched.model.link import Up
 from hasched.node.channel import Channel
 from hasched.persistence.disk import FOUNDING_INDEX, FOUNDING_TERM

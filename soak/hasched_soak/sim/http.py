@@ -15,9 +15,9 @@ from aiohttp import web
 from hasched.controller.api.app import Server
 from hasched.controller.api.forward import CONNECT_SECONDS, NOT_LEADER_HEADER, Forwarder
 from hasched.controller.api.table import ROUTES
-from hasched.controller.hub import Peer
 from hasched.controller.parts import Parts
-from hasched.controller.replica import Unavailable
+from hasched.controller.replication.replica import Unavailable
+from hasched.controller.workers.hub import Peer
 from hasched_soak.clients import Answer, NoAnswer, Request
 from hasched_soak.sim.network import Messages
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from hasched.controller.replica import Replica
+from hasched.controller.replication.replica import Replica
 from hasched.state import Changes, State, validate_state
 from hasched_soak.evidence import Evidence, Leadership, Mark, Promise, Violation
 from hasched_soak.sim.loop import Loop, current

@@ -7,8 +7,8 @@ from functools import lru_cache
 import msgspec
 from aiohttp import web
 
-from hasched.controller.hub import Hub
-from hasched.controller.hub_hosts import Peer
+from hasched.controller.workers.hub import Hub
+from hasched.controller.workers.liveness import Peer
 from hasched.model.link import MAX_MESSAGE, Up
 from hasched.node import pki
 from hasched.node.channel import Channel

@@ -6,9 +6,9 @@ import hmac
 import msgspec
 from msgspec.structs import replace
 
-from hasched.controller.replica import Replica
-from hasched.controller.service import Caller, Refused, check_user_name, commit, first_result
-from hasched.controller.service_listing import parse_cursor
+from hasched.controller.replication.replica import Replica
+from hasched.controller.service.base import Caller, Refused, check_user_name, commit, first_result
+from hasched.controller.service.listing import parse_cursor
 from hasched.model.api import MAX_PAGE
 from hasched.model.api.access import AuditPage, AuditQuery, AuditView, NewToken, TokenRequest, Tokens, TokenView
 from hasched.model.cluster import Token

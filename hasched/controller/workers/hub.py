@@ -9,10 +9,10 @@ import asyncio
 import logging
 from dataclasses import dataclass, field
 
-from hasched.controller.hub_hosts import Feed, Hosts, Peer, barred
-from hasched.controller.hub_orders import Orders
-from hasched.controller.hub_session import RETRY_SECONDS, Session, reject
-from hasched.controller.replica import Replica
+from hasched.controller.replication.replica import Replica
+from hasched.controller.workers.assignments import Orders
+from hasched.controller.workers.liveness import Feed, Hosts, Peer, barred
+from hasched.controller.workers.session import RETRY_SECONDS, Session, reject
 from hasched.model.cluster import Value
 from hasched.model.events import Event
 from hasched.model.launch import Failure, Reply, Request

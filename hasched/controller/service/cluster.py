@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import msgspec
 
-from hasched.controller.members import MemberView
 from hasched.controller.parts import Parts
-from hasched.controller.replica import Replica
-from hasched.controller.service import Caller, Pacer, Refused, commit, first_result
-from hasched.controller.service_views import all_counts
+from hasched.controller.replication.members import MemberView
+from hasched.controller.replication.replica import Replica
+from hasched.controller.service.base import Caller, Pacer, Refused, commit, first_result
+from hasched.controller.service.views import all_counts
 from hasched.model.api import Acknowledged
 from hasched.model.api.cluster import (
     ControllerView,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hasched.controller.replica import Replica
+from hasched.controller.replication.replica import Replica
 from hasched.model.cluster import Value
 from hasched.model.commands import Call, Command, Expire, Lose, Result
 from hasched.model.events import Event, JobUsage, ResourceValues, WorkerSilence

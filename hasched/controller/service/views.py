@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from hasched.controller.service import Caller
+from hasched.controller.service.base import Caller
 from hasched.model.api import Counts
 from hasched.model.api.jobs import (
     ArrayView,

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hasched.controller.parts import Parts
-from hasched.controller.service import Caller, Refused, commit, first_result
+from hasched.controller.service.base import Caller, Refused, commit, first_result
 from hasched.core import plugins
 from hasched.core.admission import check_config
 from hasched.model.api.config import (

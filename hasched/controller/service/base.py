@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 from msgspec import Struct, inspect
 
-from hasched.controller.replica import Replica
+from hasched.controller.replication.replica import Replica
 from hasched.model.api import MAX_DEPTH
 from hasched.model.cluster import Role, Token
 from hasched.model.commands import Command, Done, Refusal, RequestKey, Result

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from hasched.controller.machine import Disk, Machine
-from hasched.controller.proposals import Proposals, Unavailable, refused
+from hasched.controller.replication.fsm import Disk, Machine
+from hasched.controller.replication.proposals import Proposals, Unavailable, refused
 from hasched.model.commands import Call, Command, Continue, Purge, RequestKey, Result
 from hasched.persistence.history import History
 from hasched.state import Changes, State

@@ -10,8 +10,8 @@ from collections import deque
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from hasched.controller.replica import Replica
-from hasched.controller.service_views import all_counts
+from hasched.controller.replication.replica import Replica
+from hasched.controller.service.views import all_counts
 from hasched.model.api import Answer
 from hasched.model.api.cluster import Throughput
 from hasched.model.api.events import ConfigEvent, EventKind, JobEvent, WorkerEvent

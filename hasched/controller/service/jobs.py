@@ -11,9 +11,9 @@ from typing import TypeVar
 
 import msgspec
 
-from hasched.controller.replica import Replica, Unavailable
-from hasched.controller.service import Caller, Refused, commit, first_result
-from hasched.controller.service_views import all_counts, known_reason, outcome
+from hasched.controller.replication.replica import Replica, Unavailable
+from hasched.controller.service.base import Caller, Refused, commit, first_result
+from hasched.controller.service.views import all_counts, known_reason, outcome
 from hasched.controller.supervisor import Supervisor
 from hasched.model.api import JobRef
 from hasched.model.api.jobs import Controlled, ControlRequest, ReasonView, ScriptView, Waited, WhyView

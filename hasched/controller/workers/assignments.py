@@ -8,8 +8,8 @@ sends the difference.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from hasched.controller.hub_hosts import Host
-from hasched.controller.replica import Replica
+from hasched.controller.replication.replica import Replica
+from hasched.controller.workers.liveness import Host
 from hasched.model.arrays import parse_array
 from hasched.model.jobs import Attempt, Job
 from hasched.model.launch import Assignment, Element, Key, Wanted, assignment_of

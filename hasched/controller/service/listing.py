@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hasched.controller.replica import Replica
-from hasched.controller.service import Caller, Pacer
-from hasched.controller.service_jobs import Jobs
-from hasched.controller.service_views import row
+from hasched.controller.replication.replica import Replica
+from hasched.controller.service.base import Caller, Pacer
+from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.views import row
 from hasched.model.api import MAX_PAGE
 from hasched.model.api.jobs import JobPage, JobsQuery
 from hasched.model.arrays import Ranges

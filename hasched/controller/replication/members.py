@@ -16,8 +16,8 @@ from pathlib import Path
 
 import msgspec
 
-from hasched.controller.addresses import load_addresses, save_addresses
-from hasched.controller.replica import Replica
+from hasched.controller.replication.addresses import load_addresses, save_addresses
+from hasched.controller.replication.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.model.cluster import Member
 from hasched.model.commands import LEVEL, Call, SeeMember

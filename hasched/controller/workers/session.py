@@ -12,9 +12,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from hasched.controller.hub_hosts import MAX_REASON, Hosts, Peer
-from hasched.controller.hub_orders import Mirror, Orders, journal_of
-from hasched.controller.replica import Replica, Unavailable
+from hasched.controller.replication.replica import Replica, Unavailable
+from hasched.controller.workers.assignments import Mirror, Orders, journal_of
+from hasched.controller.workers.liveness import MAX_REASON, Hosts, Peer
 from hasched.model.cluster import Facts
 from hasched.model.commands import Call, Command, Drain, Refusal, Register, Report, Result
 from hasched.model.launch import Failure, Key, Reply, Request

@@ -13,8 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from hasched import state as machine
-from hasched.controller.replica import Replica
-from hasched.controller.service import Caller, Refused, check_user_name, check_values, commit, done, first_result
+from hasched.controller.replication.replica import Replica
+from hasched.controller.service.base import Caller, Refused, check_user_name, check_values, commit, done, first_result
 from hasched.core.admission import Admission, kept_task_count
 from hasched.model.api.jobs import SubmitQuery, SubmitRequest, Submitted
 from hasched.model.arrays import parse_array
