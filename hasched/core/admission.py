@@ -11,17 +11,17 @@ from functools import cached_property
 import msgspec
 
 from hasched.core import policies
-from hasched.core.backlog import Group, key_of
-from hasched.core.catalog import Catalog, Problems
 from hasched.core.fleet import BUILT_IN_KINDS, FROM_ROOM, STATIC, Fleet
 from hasched.core.interfaces import PluginFailed
-from hasched.core.limits import Limits
-from hasched.core.obstacles import always_over_limit, never_fits
+from hasched.core.placement.limits import Limits
+from hasched.core.placement.search import Search
 from hasched.core.plugins import Plugins, discover
 from hasched.core.request import combine, parse
-from hasched.core.search import Search
-from hasched.core.shapes import task_bounds
-from hasched.core.usage import FairLedger
+from hasched.core.rounds.obstacles import always_over_limit, never_fits
+from hasched.core.shapes.catalog import Catalog, Problems
+from hasched.core.shapes.shape import task_bounds
+from hasched.core.world.backlog import Group, key_of
+from hasched.core.world.fairshare import FairLedger
 from hasched.model.cluster import Worker
 from hasched.model.config import Config, Queue, Resource, Scheduler
 from hasched.model.errors import Invalid

@@ -5,13 +5,14 @@ The work is elsewhere: `ingest` applies events to the `world`, `rounds` decides,
 
 from collections.abc import Iterable
 
-from hasched.core import inspection, snapshot
-from hasched.core.ingest import ingest
+from hasched.core import inspection
 from hasched.core.plugins import Plugins
-from hasched.core.rounds import run_round
+from hasched.core.rounds.round import run_round
 from hasched.core.views import HostView, JobView, QueueView, ResourceView, Round, Summary
 from hasched.core.why import Oracle
-from hasched.core.world import World
+from hasched.core.world import snapshot
+from hasched.core.world.ingest import ingest
+from hasched.core.world.world import World
 from hasched.model.config import Config
 from hasched.model.decisions import LimitUse, Why
 from hasched.model.errors import Invalid

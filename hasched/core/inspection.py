@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 import msgspec
 from msgspec.structs import replace
 
-from hasched.core.backlog import key_of
 from hasched.core.fleet import BUILT_IN_KINDS
 from hasched.core.request import combine
 from hasched.core.room import CARD_MEM, CPUS, MEM, PERCENT, UNIT, percent_used
-from hasched.core.shapes import task_bounds
+from hasched.core.shapes.shape import task_bounds
 from hasched.core.views import CardView, HostView, JobView, QueueView, ResourceView, Summary
-from hasched.core.world import World
+from hasched.core.world.backlog import key_of
+from hasched.core.world.world import World
 from hasched.model import arrays
 from hasched.model.errors import Invalid
 

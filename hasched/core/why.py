@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hasched.core import backfill, obstacles
-from hasched.core.backlog import Group
-from hasched.core.placement import fits
-from hasched.core.rounds import behind, preempting
-from hasched.core.search import Search
-from hasched.core.world import World
+from hasched.core.placement.place import fits
+from hasched.core.placement.search import Search
+from hasched.core.rounds import backfill, obstacles
+from hasched.core.rounds.round import behind, preempting
+from hasched.core.world.backlog import Group
+from hasched.core.world.world import World
 from hasched.model import arrays
 from hasched.model.decisions import Reason, Why
 from hasched.model.events import SlimJob

@@ -2,7 +2,8 @@
 
 import pytest
 
-from hasched.core import backfill, rounds
+from hasched.core.rounds import backfill
+from hasched.core.rounds import round as rounds
 from hasched.model.cluster import FairUsage, Reservation
 from hasched.model.decisions import Preempt, Reserve, Resume
 from hasched.model.events import Claimed, FairUsageChanged, ReservationChanged, ReservationRemoved, WorkerSilence

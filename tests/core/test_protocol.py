@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from hasched.core import Busy, Core, rounds
+from hasched.core import Busy, Core
 from hasched.core.pickers import Fcfs
 from hasched.core.plugins import Plugins
+from hasched.core.rounds import round as rounds
 from hasched.core.views import Check
 from hasched.model.decisions import Dispatch, Pend
 from hasched.model.errors import Invalid

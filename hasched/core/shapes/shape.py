@@ -13,7 +13,7 @@ import numpy as np
 from hasched.core.interfaces import Ask, PolicyKey
 from hasched.core.request import Piece, Request
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Mask
-from hasched.core.selection import Condition
+from hasched.core.shapes.selection import Condition
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Needs
 

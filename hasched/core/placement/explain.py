@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hasched.core.limits import plain
-from hasched.core.placement import place_option
+from hasched.core.placement.limits import plain
+from hasched.core.placement.place import place_option
+from hasched.core.placement.search import UNAVAILABLE, Search, budgets_of, checks
 from hasched.core.room import CPUS, IDLE_CARDS, PERCENT, Mask
-from hasched.core.search import UNAVAILABLE, Search, budgets_of, checks
-from hasched.core.shapes import Option, Part, Shape
+from hasched.core.shapes.shape import Option, Part, Shape
 from hasched.model.decisions import Reason
 from hasched.model.units import format_size
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hasched.core.world import Run, World
+from hasched.core.world.world import Run, World
 from hasched.model import arrays, events
 from hasched.model.cluster import Value
 from hasched.model.errors import Invalid

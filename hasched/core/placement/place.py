@@ -11,12 +11,12 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from hasched.core.devices import card_uses, choose_cores
-from hasched.core.ranking import best, ordered, value_codes
+from hasched.core.placement.devices import card_uses, choose_cores
+from hasched.core.placement.ranking import best, ordered, value_codes
+from hasched.core.placement.scoreboard import best_host, hosts_for_all
+from hasched.core.placement.search import Budget, Search, budgets_of, price, slots
 from hasched.core.room import UNIT, Floats, Mask
-from hasched.core.scoreboard import best_host, hosts_for_all
-from hasched.core.search import Budget, Search, budgets_of, price, slots
-from hasched.core.shapes import Option, Part, Shape, at
+from hasched.core.shapes.shape import Option, Part, Shape, at
 from hasched.model.jobs import Allocation, Needs, Share
 
 MAX_SAME_VALUES = 256

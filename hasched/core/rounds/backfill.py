@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hasched.core.backlog import Group
-from hasched.core.obstacles import search_for
-from hasched.core.placement import fits, place
+from hasched.core.placement.place import fits, place
+from hasched.core.placement.search import Search, slots
 from hasched.core.room import CPUS, Mask, Room
-from hasched.core.search import Search, slots
-from hasched.core.shapes import Shape
-from hasched.core.world import Run, World
+from hasched.core.rounds.obstacles import search_for
+from hasched.core.shapes.shape import Shape
+from hasched.core.world.backlog import Group
+from hasched.core.world.world import Run, World
 from hasched.model.jobs import Allocation
 
 HORIZON = 2000

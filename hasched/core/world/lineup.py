@@ -6,15 +6,15 @@ changes. The cluster goes on starting jobs meanwhile.
 
 from typing import TYPE_CHECKING
 
-from hasched.core.catalog import Problems
 from hasched.core.interfaces import Picker, PluginFailed, Usage
 from hasched.core.plugins import Plugins
+from hasched.core.shapes.catalog import Problems
 from hasched.model.config import Config
 from hasched.model.errors import Invalid
 from hasched.model.events import SlimJob
 
 if TYPE_CHECKING:
-    from hasched.core.backlog import Group
+    from hasched.core.world.backlog import Group
 
 
 class Lineup:

@@ -14,9 +14,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hasched.core.limits import Counter
-from hasched.core.lineup import Lineup
-from hasched.core.shapes import Shape
+from hasched.core.placement.limits import Counter
+from hasched.core.shapes.shape import Shape
+from hasched.core.world.lineup import Lineup
 from hasched.model import arrays
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Needs, Ranges

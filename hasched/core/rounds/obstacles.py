@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hasched.core import explain, limits
-from hasched.core.backlog import ANYTHING, HOSTS, Group, Wake
-from hasched.core.catalog import Catalog
-from hasched.core.placement import fits
+from hasched.core.placement import explain, limits
+from hasched.core.placement.place import fits
+from hasched.core.placement.search import Search
 from hasched.core.room import Mask
-from hasched.core.search import Search
-from hasched.core.shapes import Shape, at
-from hasched.core.world import World
+from hasched.core.shapes.catalog import Catalog
+from hasched.core.shapes.shape import Shape, at
+from hasched.core.world.backlog import ANYTHING, HOSTS, Group, Wake
+from hasched.core.world.world import World
 from hasched.model.cluster import Reservation
 from hasched.model.config import covers
 from hasched.model.decisions import Reason

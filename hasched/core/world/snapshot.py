@@ -10,9 +10,9 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from hasched.core.backlog import Wake
 from hasched.core.plugins import Plugins
-from hasched.core.world import Pace, Run, World
+from hasched.core.world.backlog import Wake
+from hasched.core.world.world import Pace, Run, World
 from hasched.model.cluster import FairUsage, Reservation, Value, Worker
 from hasched.model.config import Config
 from hasched.model.errors import Invalid

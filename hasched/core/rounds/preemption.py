@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from hasched.core.backfill import Releases, charge_run, runs_in_the_way, usable_hosts
-from hasched.core.placement import fits, place
+from hasched.core.placement.place import fits, place
+from hasched.core.placement.search import Search
 from hasched.core.room import Room
-from hasched.core.search import Search
-from hasched.core.shapes import Shape
-from hasched.core.world import Run, Size, World
+from hasched.core.rounds.backfill import Releases, charge_run, runs_in_the_way, usable_hosts
+from hasched.core.shapes.shape import Shape
+from hasched.core.world.world import Run, Size, World
 from hasched.model.config import Queue
 from hasched.model.decisions import Preempt
 from hasched.model.jobs import Allocation, Needs, Share

@@ -12,8 +12,8 @@ from hasched.core.interfaces import PluginFailed, PolicyKey, ResourceKind
 from hasched.core.plugins import Plugins
 from hasched.core.request import MAX_AMOUNT, Piece, Usage, combine
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, Room, units
-from hasched.core.selection import Condition, bare_size, bind, unknown
-from hasched.core.shapes import Amount, Cards, Chain, Cost, Option, Part, Shape, Span, memory_cost, spans
+from hasched.core.shapes.selection import Condition, bare_size, bind, unknown
+from hasched.core.shapes.shape import Amount, Cards, Chain, Cost, Option, Part, Shape, Span, memory_cost, spans
 from hasched.model.cluster import Worker
 from hasched.model.config import Config, Queue, Scheduler, covers
 from hasched.model.errors import Invalid, nearest

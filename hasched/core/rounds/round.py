@@ -9,17 +9,17 @@ import itertools
 import math
 from functools import partial
 
-from hasched.core import obstacles, preemption, traces
-from hasched.core.backfill import Hold
-from hasched.core.backlog import ANYTHING, Group
-from hasched.core.claims import Barrier, Claims
-from hasched.core.obstacles import Obstacle
-from hasched.core.placement import fits, place
+from hasched.core.placement.place import fits, place
+from hasched.core.placement.search import Search
 from hasched.core.room import CPUS, Mask, Room
-from hasched.core.search import Search
-from hasched.core.shapes import Option
+from hasched.core.rounds import obstacles, preemption, traces
+from hasched.core.rounds.backfill import Hold
+from hasched.core.rounds.blocked import Barrier, Claims
+from hasched.core.rounds.obstacles import Obstacle
+from hasched.core.shapes.shape import Option
 from hasched.core.views import Round, Trace
-from hasched.core.world import Run, World
+from hasched.core.world.backlog import ANYTHING, Group
+from hasched.core.world.world import Run, World
 from hasched.model.decisions import Capacity, Decision, Dispatch, Pend, Preempt, Reason, Reserve, Resume
 from hasched.model.jobs import Allocation
 from hasched.model.units import format_duration

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from hasched.core.fleet import Fleet
+from hasched.core.placement.search import Budget
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Mask, units
-from hasched.core.search import Budget
-from hasched.core.shapes import Amount, at, card_weight
+from hasched.core.shapes.shape import Amount, at, card_weight
 from hasched.model.config import Cap, Limit, covers
 from hasched.model.decisions import LimitUse
 from hasched.model.events import SlimJob

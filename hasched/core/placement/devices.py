@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable
 
 from hasched.core.interfaces import Card, CardChoice, PluginFailed
+from hasched.core.placement.search import Search, usable_cards
 from hasched.core.policies import link
 from hasched.core.room import CARD_MEM, PERCENT
-from hasched.core.search import Search, usable_cards
-from hasched.core.shapes import Cards, Part
+from hasched.core.shapes.shape import Cards, Part
 from hasched.model.jobs import GpuUse
 
 MAX_SETS = 128

@@ -9,11 +9,11 @@ import math
 
 import numpy as np
 
-from hasched.core import backfill, preemption
-from hasched.core.backfill import Hold
-from hasched.core.backlog import Group
 from hasched.core.room import Mask, Room
-from hasched.core.world import World
+from hasched.core.rounds import backfill, preemption
+from hasched.core.rounds.backfill import Hold
+from hasched.core.world.backlog import Group
+from hasched.core.world.world import World
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation
 

@@ -14,15 +14,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sortedcontainers import SortedList
 
-from hasched.core.backlog import HOSTS, Backlog, Group
-from hasched.core.catalog import Catalog, Problems, derive, resource_kinds
 from hasched.core.fleet import Fleet
-from hasched.core.limits import Limits
-from hasched.core.lineup import Lineup
-from hasched.core.maintenance import Calendar
+from hasched.core.placement.limits import Limits
 from hasched.core.plugins import Plugins
 from hasched.core.room import Mask, Room
-from hasched.core.usage import FairLedger
+from hasched.core.shapes.catalog import Catalog, Problems, derive, resource_kinds
+from hasched.core.world.backlog import HOSTS, Backlog, Group
+from hasched.core.world.fairshare import FairLedger
+from hasched.core.world.lineup import Lineup
+from hasched.core.world.reservations import Calendar
 from hasched.model.cluster import Value, Worker
 from hasched.model.config import Config, covers
 from hasched.model.events import SlimJob

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from hasched.core import explain, ranking
-from hasched.core.backfill import hosts_of
-from hasched.core.backlog import Group
-from hasched.core.limits import plain
+from hasched.core.placement import explain, ranking
+from hasched.core.placement.limits import plain
+from hasched.core.placement.search import Search, budgets_of, slots
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Indexes
-from hasched.core.search import Search, budgets_of, slots
-from hasched.core.shapes import Option, Part
+from hasched.core.rounds.backfill import hosts_of
+from hasched.core.shapes.shape import Option, Part
 from hasched.core.views import Candidate, Check, Trace
-from hasched.core.world import World
+from hasched.core.world.backlog import Group
+from hasched.core.world.world import World
 from hasched.model.jobs import Allocation
 
 MAX_CANDIDATES = 5

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from hasched.core.devices import choose_cards, choose_cores
 from hasched.core.fleet import Fleet
 from hasched.core.interfaces import Card, CardChoice, HostChoice, PluginFailed
+from hasched.core.placement.devices import choose_cards, choose_cores
+from hasched.core.placement.search import Search
 from hasched.core.room import Floats, Indexes, Room
-from hasched.core.search import Search
-from hasched.core.shapes import Part
+from hasched.core.shapes.shape import Part
 
 _LOADS = ("ut", "r15s", "r1m", "r15m")
 """For these, less is better. For every other index, more."""

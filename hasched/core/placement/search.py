@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hasched.core.catalog import Catalog
 from hasched.core.interfaces import Mix
 from hasched.core.room import CARD_MEM, IDLE_CARDS, PERCENT, VACANCY, Floats, Mask, Room
-from hasched.core.shapes import Amount, Cards, Cost, Option, Part
+from hasched.core.shapes.catalog import Catalog
+from hasched.core.shapes.shape import Amount, Cards, Cost, Option, Part
 
 UNAVAILABLE = "unavailable"
 _NOTHING = Cost()

@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 
 from hasched.core.interfaces import PluginFailed
-from hasched.core.ranking import host_choice, policy_scores
+from hasched.core.placement.ranking import host_choice, policy_scores
+from hasched.core.placement.search import Search
 from hasched.core.room import Indexes, Mask
-from hasched.core.search import Search
-from hasched.core.shapes import Part
+from hasched.core.shapes.shape import Part
 
 MAX_BOARDS = 4096
 MAX_CELLS = 4_000_000

@@ -1,0 +1,1 @@
+"""A job's request, compiled for the hosts."""
