@@ -19,8 +19,8 @@ from hasched.model.jobs import Exit
 from hasched.model.launch import Key, Usage, Wanted
 from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Greeting, Rejection
 from hasched.worker.keeper import protocol as keeper
-from hasched.worker.keeper.link import KeeperGone, KeeperLink
 from hasched.worker.keeper.protocol import Held, boot_time
+from hasched.worker.keeper_link import KeeperGone, KeeperLink
 from hasched.worker.reconcile import reconcile
 
 log = logging.getLogger(__name__)

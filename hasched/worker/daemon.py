@@ -20,7 +20,7 @@ from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, recall_addresses, remember_addresses
 from hasched.worker.finder import Finder
-from hasched.worker.keeper.link import KeeperGone, SocketLink
+from hasched.worker.keeper_link import KeeperGone, SocketLink
 from hasched.worker.monitor import Monitor
 from hasched.worker.relay import Relay, listening
 from hasched.worker.settings import WorkerSettings

@@ -17,9 +17,9 @@ from hasched.model.cluster import Gpu, Value
 from hasched.model.errors import Invalid
 from hasched.worker.agent import Agent
 from hasched.worker.facts import missing_gpus
-from hasched.worker.keeper.waiting import Threads
 from hasched.worker.sensors import Gauges, run_sensor
 from hasched.worker.settings import WorkerSettings, words
+from hasched.worker.waiting import Threads
 
 log = logging.getLogger(__name__)
 

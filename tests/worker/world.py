@@ -21,9 +21,9 @@ from hasched.state import State, apply_calls, validate_state
 from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
 from hasched.worker.keeper import machine
-from hasched.worker.keeper.link import KeeperGone
+from hasched.worker.keeper.journal.records import Ledger
 from hasched.worker.keeper.protocol import Hello
-from hasched.worker.keeper.records import Ledger
+from hasched.worker.keeper_link import KeeperGone
 from hasched_raft.memory import VirtualLoop
 
 HOP = 0.001

@@ -20,8 +20,8 @@ import msgspec
 from hasched.model.errors import Invalid
 from hasched.node.datadir import lock_folder
 from hasched.node.logs import set_up_logging
-from hasched.worker.keeper import procfs
 from hasched.worker.keeper.daemon import Keeper
+from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.protocol import PID_FILE, KeeperSettings
 
 PR_SET_CHILD_SUBREAPER = 36

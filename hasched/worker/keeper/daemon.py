@@ -15,11 +15,14 @@ import msgspec
 
 from hasched.model.launch import LAUNCH_FORMAT, Failure, Key, Usage
 from hasched.version import __version__
-from hasched.worker.keeper import procfs
-from hasched.worker.keeper.families import kill_leftovers
-from hasched.worker.keeper.host import Host
-from hasched.worker.keeper.journal import Journal, load_ledger
+from hasched.worker.keeper.attempt import Run, hook_variables, mebibytes
+from hasched.worker.keeper.journal.file import Journal, load_ledger
+from hasched.worker.keeper.journal.records import Accepted
+from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.workspace import remove_tree
 from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Proceed, Send, Write, handed_back
+from hasched.worker.keeper.process import procfs
+from hasched.worker.keeper.process.tracking import kill_leftovers
 from hasched.worker.keeper.protocol import (
     PID_FILE,
     READ_ONCE,
@@ -38,11 +41,8 @@ from hasched.worker.keeper.protocol import (
     frame,
     read_frame,
 )
-from hasched.worker.keeper.records import Accepted
 from hasched.worker.keeper.requests import Requests
-from hasched.worker.keeper.run import Run, hook_variables, mebibytes
-from hasched.worker.keeper.waiting import Bell, Threads
-from hasched.worker.keeper.workspace import remove_tree
+from hasched.worker.waiting import Bell, Threads
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from typing import Literal
 
 from hasched.model.jobs import Exit, Outcome
 from hasched.model.launch import Assignment, Key, Wanted
+from hasched.worker.keeper.journal.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Reaped, Spawned
 from hasched.worker.keeper.protocol import (
     Abort,
     Assign,
@@ -32,7 +33,6 @@ from hasched.worker.keeper.protocol import (
     Renew,
     Started,
 )
-from hasched.worker.keeper.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Reaped, Spawned
 
 PORT_PATIENCE = 30.0
 """How long a host waits to hear the first host's port, before its tasks start with the likeliest one."""

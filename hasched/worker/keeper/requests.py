@@ -26,17 +26,17 @@ from hasched.model.launch import (
     WriteStep,
 )
 from hasched.model.text import to_bytes, to_wire
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.families import send
-from hasched.worker.keeper.host import Host
-from hasched.worker.keeper.launcher import working_folder
+from hasched.worker.keeper.attempt import Run
+from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.launcher import working_folder
+from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Machine
-from hasched.worker.keeper.patterns import expand
-from hasched.worker.keeper.run import Run
-from hasched.worker.keeper.spawn import become_user, read_to_end
-from hasched.worker.keeper.spool import stream_name
-from hasched.worker.keeper.steps import Step, signal_number
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.spawn import become_user, read_to_end
+from hasched.worker.keeper.process.tracking import send
+from hasched.worker.keeper.streams.spool import stream_name
+from hasched.worker.keeper.streams.steps import Step, signal_number
+from hasched.worker.waiting import Bell
 
 ARRIVAL_PATIENCE = 2.0
 """A request may come a little before the attempt that it is about."""

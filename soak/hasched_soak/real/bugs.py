@@ -52,13 +52,13 @@ def _restart_means_reboot() -> None:
 
 
 def _renumber_cards() -> None:
-    from hasched.worker.keeper import launcher
+    from hasched.worker.keeper.launch import launcher
 
     _wrap(launcher, "cards", lambda _, job: ",".join(map(str, range(len(job.share.gpus)))))
 
 
 def _ignore_suspend() -> None:
-    from hasched.worker.keeper.run import Run
+    from hasched.worker.keeper.attempt import Run
 
     _wrap(Run, "pause", lambda *_: None)
 

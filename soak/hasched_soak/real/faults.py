@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from hasched.persistence.disk import DAMAGED
 from hasched.scheduler.launch import PID_FILE
-from hasched.worker.keeper.journal import JOURNAL_FILE
+from hasched.worker.keeper.journal.file import JOURNAL_FILE
 from hasched_soak.evidence import Fault
 from hasched_soak.real.network import Way
 from hasched_soak.real.processes import descendants, send

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from hasched.model.jobs import OnLost
-from hasched.worker.keeper.journal import JOURNAL_FILE
+from hasched.worker.keeper.journal.file import JOURNAL_FILE
 from hasched_soak.real.rig import until
 from hasched_soak.scenarios.stage import SITE, Job, Stage, scenario
 

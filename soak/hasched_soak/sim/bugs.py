@@ -22,8 +22,8 @@ from hasched.state import actions, dispatch
 from hasched.state.keys import KeyIndex
 from hasched.worker import agent
 from hasched.worker.keeper import machine as keeper_machine
+from hasched.worker.keeper.journal.records import Accepted, Forgotten
 from hasched.worker.keeper.machine import Machine, Pause, Result
-from hasched.worker.keeper.records import Accepted, Forgotten
 from hasched_raft.outbox import Outbox
 from hasched_soak.evidence import Promise
 

@@ -10,8 +10,8 @@ import msgspec
 
 from hasched.model.launch import LAUNCH_FORMAT, Assignment, Key, Usage
 from hasched.version import __version__
-from hasched.worker.keeper import records
 from hasched.worker.keeper.daemon import KILL_PATIENCE, WATCH_EVERY
+from hasched.worker.keeper.journal import records
 from hasched.worker.keeper.machine import (
     Effect,
     Halt,
@@ -25,7 +25,7 @@ from hasched.worker.keeper.machine import (
     handed_back,
 )
 from hasched.worker.keeper.protocol import Answer, Ask, Configure, Hello, News, Order, Shortage, frame, read_frame
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.waiting import Bell
 from hasched_soak.sim.host import Host, Task
 
 KEEPER_PORT = 1

@@ -14,8 +14,8 @@ from hasched.node.channel import Channel
 from hasched.node.settings import split_address
 from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
-from hasched.worker.keeper.link import SocketLink
 from hasched.worker.keeper.protocol import Configure, Hello, KeeperSettings, frame, read_frame
+from hasched.worker.keeper_link import SocketLink
 from hasched_soak.sim.controller import addresses
 from hasched_soak.sim.host import Host
 from hasched_soak.sim.keeper import KEEPER_PORT, Keeper

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from hasched.model.jobs import Share
 from hasched.model.launch import Assignment, Output, Peer, ReadOutput, ReadStep, StartStep, StepSpec, StepState
 from hasched.node.datadir import running_pid
-from hasched.worker.keeper.link import KeeperGone, SocketLink
 from hasched.worker.keeper.protocol import PID_FILE, Assign, Ended, KeeperSettings, Obey
+from hasched.worker.keeper_link import KeeperGone, SocketLink
 from tests.support.cluster import is_alive
 
 PATIENCE = 60

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from hasched.worker.keeper import procfs
-from hasched.worker.keeper.families import HOOK_MARKER, Family, Tracker
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.process import procfs
+from hasched.worker.keeper.process.tracking import HOOK_MARKER, Family, Tracker
+from hasched.worker.waiting import Bell
 
 ORPHAN = 2**22 + 1
 

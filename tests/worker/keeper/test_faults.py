@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 from hasched.model.jobs import Stop
-from hasched.worker.keeper.families import kill_leftovers
-from hasched.worker.keeper.link import KeeperGone
+from hasched.worker.keeper.journal.records import Accepted, Header, Ledger, Spawned, encode
+from hasched.worker.keeper.process.tracking import kill_leftovers
 from hasched.worker.keeper.protocol import Assign, Forget, Shortage, Sick, boot_time
-from hasched.worker.keeper.records import Accepted, Header, Ledger, Spawned, encode
+from hasched.worker.keeper_link import KeeperGone
 from tests.support.cluster import is_alive, wait_until
 from tests.worker.keeper.harness import Bench, until
 
@@ -197,7 +197,7 @@ async def test_a_keeper_of_another_release_is_replaced_only_when_idle(tmp_path, 
     async with Bench(tmp_path) as keeper:
         first, job = keeper.hello, keeper.shell("trap 'exit 5' USR1; echo $$; sleep 600 & wait")
         [pid] = await keeper.pids(job)
-        monkeypatch.setattr("hasched.worker.keeper.link.__version__", "999")
+        monkeypatch.setattr("hasched.worker.keeper_link.__version__", "999")
         assert (await keeper.connect()).pid == first.pid and is_alive(pid)
         os.kill(pid, signal.SIGUSR1)
         await keeper.exit(job)

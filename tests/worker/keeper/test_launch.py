@@ -9,7 +9,7 @@ import pytest
 from hasched.model.jobs import GpuUse, Share, Stop
 from hasched.model.launch import Element, Peer, Wanted
 from hasched.model.text import to_wire
-from hasched.worker.keeper.host import likeliest_port
+from hasched.worker.keeper.launch.host import likeliest_port
 from hasched.worker.keeper.protocol import Started
 from tests.worker.keeper.harness import assignment, until
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from hasched.model.jobs import Signal, Stop, TimeWarning
 from hasched.model.launch import Peer, Wanted
-from hasched.worker.keeper import records
+from hasched.worker.keeper.journal import records
+from hasched.worker.keeper.journal.records import Ledger, encode, replay
 from hasched.worker.keeper.machine import (
     GATHER_EXITS,
     PORT_PATIENCE,
@@ -22,7 +23,6 @@ from hasched.worker.keeper.machine import (
     Write,
 )
 from hasched.worker.keeper.protocol import Abort, Assign, Disown, Ended, Forget, Obey, Renew
-from hasched.worker.keeper.records import Ledger, encode, replay
 from tests.worker.keeper.harness import assignment
 
 

@@ -6,11 +6,12 @@ import subprocess
 import sys
 import time
 
-from hasched.worker.keeper import journal, spool
-from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.journal import file as journal
+from hasched.worker.keeper.journal.records import Accepted, Obeyed
+from hasched.worker.keeper.launch.workspace import Workspace
+from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.protocol import KeeperSettings
-from hasched.worker.keeper.records import Accepted, Obeyed
-from hasched.worker.keeper.workspace import Workspace
+from hasched.worker.keeper.streams import spool
 from tests.worker.keeper.harness import assignment
 
 BLOCK = bytes(1 << 18)

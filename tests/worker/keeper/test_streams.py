@@ -6,8 +6,8 @@ import os
 
 from hasched.model.jobs import Stop
 from hasched.model.launch import ControlStep, ReadStep, StartStep, StepSpec, WriteStep
-from hasched.worker.keeper.pipes import WINDOW
 from hasched.worker.keeper.protocol import Forget
+from hasched.worker.keeper.streams.pipes import WINDOW
 from tests.support.cluster import is_alive
 from tests.worker.keeper.harness import assignment, until
 

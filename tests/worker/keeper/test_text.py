@@ -2,7 +2,7 @@ import pytest
 
 from hasched.model.hostnames import short_hosts
 from hasched.model.launch import Element, Peer
-from hasched.worker.keeper.patterns import expand
+from hasched.worker.keeper.launch.patterns import expand
 from tests.worker.keeper.harness import assignment
 
 ELEMENT = {"element": Element(40, 7)}

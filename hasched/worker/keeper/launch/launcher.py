@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment, StepSpec
 from hasched.model.text import to_bytes, to_wire
-from hasched.worker.keeper import environment, mpi
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.families import Family
-from hasched.worker.keeper.flavors import Task, cards
-from hasched.worker.keeper.host import Host
+from hasched.worker.keeper.launch import environment, mpi
+from hasched.worker.keeper.launch.flavors import Task, cards
+from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Launch, Result
-from hasched.worker.keeper.patterns import expand
-from hasched.worker.keeper.procfs import MARKER
-from hasched.worker.keeper.spawn import Child, OutputFile, Plan, SpawnError, on_path
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.procfs import MARKER
+from hasched.worker.keeper.process.spawn import Child, OutputFile, Plan, SpawnError, on_path
+from hasched.worker.keeper.process.tracking import Family
+from hasched.worker.waiting import Bell
 
 DEFAULT_SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
 _SCRIPTS = sysconfig.get_path("scripts")

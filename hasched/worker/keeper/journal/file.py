@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hasched.node.datadir import write_file
-from hasched.worker.keeper.records import Ledger, Line, encode, replay
-from hasched.worker.keeper.waiting import Threads
+from hasched.worker.keeper.journal.records import Ledger, Line, encode, replay
+from hasched.worker.waiting import Threads
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hasched.model.errors import Invalid
 from hasched.worker.keeper.protocol import KeeperSettings
-from hasched.worker.keeper.waiting import Threads
+from hasched.worker.waiting import Threads
 
 REMEMBER_FOR = 60.0
 MAX_REMEMBERED = 10_000

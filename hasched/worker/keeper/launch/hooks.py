@@ -5,13 +5,13 @@ import signal
 from collections.abc import Callable
 
 from hasched.model.text import printable, to_bytes
-from hasched.worker.keeper import environment
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.families import HOOK_MARKER, send
-from hasched.worker.keeper.pipes import Tap
-from hasched.worker.keeper.procfs import MARKER
-from hasched.worker.keeper.spawn import Plan, Spawner, SpawnError
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.launch import environment
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.procfs import MARKER
+from hasched.worker.keeper.process.spawn import Plan, Spawner, SpawnError
+from hasched.worker.keeper.process.tracking import HOOK_MARKER, send
+from hasched.worker.keeper.streams.pipes import Tap
+from hasched.worker.waiting import Bell
 
 KEPT = 4096
 

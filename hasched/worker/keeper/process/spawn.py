@@ -22,10 +22,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn, cast
 
-from hasched.worker.keeper import procfs
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.families import Family, Tracker, send
-from hasched.worker.keeper.waiting import Threads
+from hasched.worker.keeper.process import procfs
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.tracking import Family, Tracker, send
+from hasched.worker.waiting import Threads
 
 MAX_THREADS = 32
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

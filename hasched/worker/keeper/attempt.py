@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterator
 from hasched.model.errors import Invalid
 from hasched.model.launch import MAIN_STEP, StepSpec, Stream
 from hasched.model.units import format_size
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.families import Family, send
-from hasched.worker.keeper.flavors import cards
-from hasched.worker.keeper.host import Host, likeliest_port
-from hasched.worker.keeper.launcher import Launcher, LaunchError, Streams, host_failure
+from hasched.worker.keeper.launch.flavors import cards
+from hasched.worker.keeper.launch.host import Host, likeliest_port
+from hasched.worker.keeper.launch.launcher import Launcher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
-from hasched.worker.keeper.pipes import Tap, pipe_for
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.spawn import Child
+from hasched.worker.keeper.process.tracking import Family, send
 from hasched.worker.keeper.protocol import boot_time
-from hasched.worker.keeper.spawn import Child
-from hasched.worker.keeper.spool import Spooled, stream_name
-from hasched.worker.keeper.steps import Step, signal_number
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.streams.pipes import Tap, pipe_for
+from hasched.worker.keeper.streams.spool import Spooled, stream_name
+from hasched.worker.keeper.streams.steps import Step, signal_number
+from hasched.worker.waiting import Bell
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from hasched.model.launch import Key
-from hasched.worker.keeper import procfs
-from hasched.worker.keeper.cgroups import Cgroup, Hierarchy
-from hasched.worker.keeper.records import Ledger
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.journal.records import Ledger
+from hasched.worker.keeper.process import procfs
+from hasched.worker.keeper.process.cgroups import Cgroup, Hierarchy
+from hasched.worker.waiting import Bell
 
 HOOK_MARKER = "hook"
 """In the environment of prologs and the like, whose daemons are left alone."""

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from hasched.model.launch import Assignment
 from hasched.node.datadir import write_file
-from hasched.worker.keeper import mpi
-from hasched.worker.keeper.accounts import Account
+from hasched.worker.keeper.launch import mpi
+from hasched.worker.keeper.process.accounts import Account
 
 SHARED_TEMP = Path("/var/tmp")
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Protocol
 
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.waiting import Bell
 
 CHUNK = 1 << 16
 WINDOW = 1 << 18

@@ -8,11 +8,11 @@ import msgspec
 
 from hasched.model.errors import Invalid
 from hasched.model.text import to_bytes, to_wire
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.flavors import FLAVORS, LSF, SLURM, STALE_PREFIXES, Table, Task, bounded, cards
-from hasched.worker.keeper.mpi import LAUNCHER_VARIABLES
-from hasched.worker.keeper.procfs import MARKER
-from hasched.worker.keeper.spawn import DEFAULT_PATH
+from hasched.worker.keeper.launch.flavors import FLAVORS, LSF, SLURM, STALE_PREFIXES, Table, Task, bounded, cards
+from hasched.worker.keeper.launch.mpi import LAUNCHER_VARIABLES
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.procfs import MARKER
+from hasched.worker.keeper.process.spawn import DEFAULT_PATH
 
 Env = dict[bytes, bytes]
 PTY_SIZE = b"HASCHED_PTY_SIZE"

@@ -10,11 +10,11 @@ import time
 from collections.abc import Sequence
 
 from hasched.model.launch import MAX_CHUNK, ControlStep, ReadStep, StepOutput, StepState, WriteStep
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.families import send
-from hasched.worker.keeper.pipes import Feed, Sink, Tap, Window, pipe_for
-from hasched.worker.keeper.spawn import Child
-from hasched.worker.keeper.waiting import Bell
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.spawn import Child
+from hasched.worker.keeper.process.tracking import send
+from hasched.worker.keeper.streams.pipes import Feed, Sink, Tap, Window, pipe_for
+from hasched.worker.waiting import Bell
 
 
 def signal_number(name: str) -> int | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from hasched.model.errors import Invalid
-from hasched.worker.keeper import procfs
+from hasched.worker.keeper.process import procfs
 
 DAEMONS = "daemons"
 CONTROLLERS = ("memory", "cpuset", "cpu")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from hasched.model.hostnames import short_counts, short_hosts
 from hasched.model.launch import Assignment
-from hasched.worker.keeper.accounts import Account
-from hasched.worker.keeper.patterns import job_name
+from hasched.worker.keeper.launch.patterns import job_name
+from hasched.worker.keeper.process.accounts import Account
 
 MAX_LIST = 100_000
 """The kernel takes no variable over 128 kB, so a longer list of hosts is left out."""

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hasched.model.launch import Assignment, Key
-from hasched.worker.keeper.accounts import Accounts
-from hasched.worker.keeper.cgroups import open_hierarchy
-from hasched.worker.keeper.families import Tracker
-from hasched.worker.keeper.hooks import Hooks
+from hasched.worker.keeper.launch.hooks import Hooks
+from hasched.worker.keeper.launch.workspace import Workspace, choose_root
+from hasched.worker.keeper.process.accounts import Accounts
+from hasched.worker.keeper.process.cgroups import open_hierarchy
+from hasched.worker.keeper.process.spawn import Spawner
+from hasched.worker.keeper.process.tracking import Tracker
 from hasched.worker.keeper.protocol import KeeperSettings
-from hasched.worker.keeper.spawn import Spawner
-from hasched.worker.keeper.spool import Spool
-from hasched.worker.keeper.workspace import Workspace, choose_root
+from hasched.worker.keeper.streams.spool import Spool
 
 PORTS = range(20_000, 30_000)
 """Below those that the kernel gives to outgoing connections."""

@@ -1,0 +1,1 @@
+"""The keeper's record on disk of what it started and how that ended."""

@@ -1,0 +1,1 @@
+"""From an assignment to a command line, an environment and files."""
