@@ -1,4 +1,4 @@
-"""What a host is told in order to run its share of an attempt, and what can be asked of it about that share.
+"""What a host is told in order to run its part of an attempt, and what can be asked of it about that part.
 
 These records pass between a leader, an agent and a keeper, which may be of three releases. A reader ignores fields
 that it does not know, so a field may be added with a default; any other change needs a new `LAUNCH_FORMAT`.
@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from hasched.model.jobs import Job, Launch, Path, Record, Share, Signal, Stop, TimeWarning
+from hasched.model.jobs import Job, JobSpec, Launch, Path, Record, Share, Signal, Stop, TimeWarning
 
 LAUNCH_FORMAT = 1
 MAX_CHUNK = 1 << 20
@@ -58,7 +58,7 @@ class Element(Record, frozen=True):
 
 
 class Assignment(Record, frozen=True, kw_only=True):
-    """One host's share of an attempt. Fields that a `JobSpec` also has mean the same here."""
+    """One host's part of an attempt. Fields that a `JobSpec` also has are copied from it by name: `SPEC_FIELDS`."""
 
     job: int
     attempt: int
@@ -120,6 +120,12 @@ class Assignment(Record, frozen=True, kw_only=True):
         return sum(peer.tasks for peer in self.peers)
 
 
+STORED_APART = frozenset({"env", "script"})
+"""Bulky fields, which a stored job and an assignment name by their hash."""
+SPEC_FIELDS = frozenset(Assignment.__struct_fields__).intersection(JobSpec.__struct_fields__) - STORED_APART
+"""The job options that reach a host as they are. To add one, give `Assignment` a field of the same name."""
+
+
 def assignment_of(
     job: Job,
     host: str,
@@ -133,7 +139,7 @@ def assignment_of(
     port: int = 0,
     gathering: bool = False,
 ) -> Assignment:
-    """The share that `host` has in the job's attempt `number`, by default the last."""
+    """The part that `host` has in the job's attempt `number`, by default the last."""
     attempt = job.attempts[-1] if number is None else next(each for each in job.attempts if each.number == number)
     spec, shares = job.spec, attempt.allocation.shares
     rank = next(rank for rank, share in enumerate(shares) if share.host == host)
@@ -143,7 +149,6 @@ def assignment_of(
         job=job.id,
         attempt=attempt.number,
         user=job.user,
-        command=spec.command,
         share=shares[rank],
         peers=tuple(Peer(share.host, share.tasks, share.cpus) for share in shares),
         journal=attempt.journals[rank] if attempt.journals else "",
@@ -157,22 +162,7 @@ def assignment_of(
         address=address,
         element=element,
         cpus_per_task=spec.cpus or 0,
-        name=spec.name,
-        queue=spec.queue,
-        project=spec.project,
-        qos=spec.qos,
-        cwd=spec.cwd,
-        chdir=spec.chdir,
-        umask=spec.umask,
-        warning=spec.warning,
-        launch=spec.launch,
-        stdin=spec.stdin,
-        stdout=spec.stdout,
-        stderr=spec.stderr,
-        append=spec.append,
-        interactive=spec.interactive,
-        flavor=spec.flavor,
-        submit_host=spec.submit_host,
+        **{name: getattr(spec, name) for name in SPEC_FIELDS},
     )
 
 
