@@ -1,6 +1,6 @@
 """Fills the volumes of docker-compose.yml before the nodes start.
 
-The first start founds the cluster. Later ones only equip a node whose volume is empty, which then rejoins with no data.
+The first start bootstraps the cluster. Later ones only equip a node whose volume is empty, which then rejoins.
 """
 
 import os

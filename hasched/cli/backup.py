@@ -88,7 +88,7 @@ def restore(argv: list[str]) -> int:
                 deployment = Deployment(authority or Authority.create(), new_cluster_id(), members, tuple(args.alias))
                 deployment.write(folder, outcome.snapshot, outcome.token, args.worker)
             else:
-                LocalCluster.found_from(folder, args.port, outcome.snapshot, outcome.token)
+                LocalCluster.bootstrap_from(folder, args.port, outcome.snapshot, outcome.token)
     finally:
         if made and not any(folder.iterdir()):
             folder.rmdir()

@@ -23,7 +23,7 @@ from hasched.node.settings import default_folder, read_settings
 def init(argv: list[str]) -> int:
     parser = Parser(
         "init",
-        "Founds a cluster: writes its CA, and a folder with a certificate, settings and a first store for each\n"
+        "Bootstraps a cluster: writes its CA, and a folder with a certificate, settings and a first store for each\n"
         "controller. With --from it instead equips nodes for a cluster that exists; they start empty and catch up.",
         "hasched init --dir cluster c1=ctl1.example.org c2=ctl2.example.org c3=ctl3.example.org\n"
         "hasched init --dir spare --from /var/lib/hasched/controller c2=ctl4.example.org",
@@ -58,11 +58,11 @@ def init(argv: list[str]) -> int:
             raise Invalid("--config and --admin are for a new cluster; leave them out with --from")
         _equip(args.dir, args.source, args.members, args.worker, args.alias)
     else:
-        _found(args.dir, args.members, args.worker, args.alias, first_admin(args.admin), args.config)
+        _bootstrap(args.dir, args.members, args.worker, args.alias, first_admin(args.admin), args.config)
     return 0
 
 
-def _found(
+def _bootstrap(
     folder: Path, words: list[str], workers: list[str], aliases: list[str], admin: str, config: Path | None
 ) -> None:
     from hasched.deploy.bootstrap import Deployment, first_state, new_cluster_id, parse_members
@@ -72,7 +72,7 @@ def _found(
     members = parse_members(words)
     state, token = first_state(admin, read_config(str(config), first=True) if config else "", str(config))
     Deployment(Authority.create(), new_cluster_id(), members, tuple(aliases)).write(folder, state, token, workers)
-    print(f"Founded a cluster of {len(members)} in {folder}. It outlives the loss of {(len(members) - 1) // 2}.")
+    print(f"Bootstrapped a cluster of {len(members)} in {folder}. It outlives the loss of {(len(members) - 1) // 2}.")
     print("Move each controller's folder to its host, keeping no copy, and run there:")
     print("  hasched controller --dir FOLDER")
     print(f"{folder / 'client.toml'} holds an admin's token, and needs ca.pem beside it.")

@@ -44,7 +44,7 @@ def up(argv: list[str]) -> int:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock_folder(folder, "up.lock")
     found = LocalCluster.open(folder)
-    cluster = found or LocalCluster.found(folder, args.port, config, str(args.config))
+    cluster = found or LocalCluster.bootstrap(folder, args.port, config, str(args.config))
     if args.port not in (None, first := cluster.layout.ports["c1"][0]):
         raise Invalid(f"the cluster in {folder} keeps its ports, from {first} up; leave out --port")
     cluster.resize(args.workers, args.cpus, args.gpus)

@@ -25,7 +25,7 @@ class Addresses(Struct, frozen=True, forbid_unknown_fields=True):
 
 class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: Annotated[str, Meta(description="this controller's name, as in its certificate")]
-    cluster_id: Annotated[str, Meta(description="written when the cluster is founded")]
+    cluster_id: Annotated[str, Meta(description="written when the cluster is bootstrapped")]
     members: Annotated[dict[str, Addresses], Meta(description="every controller's url, raft and link address")]
     bind: Annotated[str, Meta(description="the host to listen on, instead of the advertised one")] = ""
     bind_api: Annotated[str, Meta(description="HOST:PORT to listen on for clients")] = ""

@@ -1,7 +1,7 @@
-"""Founding a cluster: the one moment at which stores are written that may vote without first catching up.
+"""Bootstrapping a cluster: the one moment at which stores are written that may vote without first catching up.
 
 `init`, the first `up` and `restore` all end here. Every member starts from the same snapshot, placed past the start of
-the log, so that a member which later comes back empty is sent a snapshot and misses nothing of the founding.
+the log, so that a member which later comes back empty is sent a snapshot and misses nothing of the first state.
 """
 
 import secrets
@@ -23,7 +23,7 @@ from hasched.node.ca import Authority, check_node_name
 from hasched.node.datadir import write_file
 from hasched.node.pki import CA_FILE, Identity, new_token
 from hasched.node.settings import join_address, split_address
-from hasched.persistence.disk import FOUNDING_INDEX, FOUNDING_TERM, LOG_FILE, SNAPSHOT_FILE
+from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM, LOG_FILE, SNAPSHOT_FILE
 from hasched.persistence.snapshots import Snapshots
 from hasched.state import State, apply_calls
 from hasched_storage.log import SqliteLog
@@ -42,7 +42,7 @@ def first_state(
     config = parse_config(config_text, config_name)
     check_config(config)
     now = time.time()
-    token, secret = new_token(admin, "admin", created=now, note="made when the cluster was founded")
+    token, secret = new_token(admin, "admin", created=now, note="made when the cluster was bootstrapped")
     state = State()
     commands = [CreateToken(token), ApplyConfig(config, config_text, "the first config"), *more]
     results, _ = apply_calls(state, now, 0.0, [Call(command, admin, admin=True) for command in commands])
@@ -52,10 +52,10 @@ def first_state(
     return state, secret
 
 
-def found_member(folder: Path, cluster_id: str, origin: State | Path) -> None:
+def bootstrap_member(folder: Path, cluster_id: str, origin: State | Path) -> None:
     """`origin` is a first state, or the snapshot that a restore has prepared."""
-    Snapshots.found(folder / SNAPSHOT_FILE, cluster_id, origin, FOUNDING_INDEX, FOUNDING_TERM)
-    SqliteLog.found(folder / LOG_FILE, cluster_id, index=FOUNDING_INDEX, term=FOUNDING_TERM)
+    Snapshots.bootstrap(folder / SNAPSHOT_FILE, cluster_id, origin, BOOTSTRAP_INDEX, BOOTSTRAP_TERM)
+    SqliteLog.found(folder / LOG_FILE, cluster_id, index=BOOTSTRAP_INDEX, term=BOOTSTRAP_TERM)
 
 
 def write_client_file(path: Path, endpoints: Sequence[str], token: str, ca: str = "") -> None:
@@ -108,12 +108,12 @@ class Deployment:
             raise Invalid("every controller and worker needs a name of its own")
         made = [folder / name for name in (*names, "client.toml", CA_FILE)]
         if taken := [path for path in made if path.exists()]:
-            raise Invalid(f"{taken[0]} exists already; a cluster is founded once, so choose an empty folder")
+            raise Invalid(f"{taken[0]} exists already; a cluster is bootstrapped once, so choose an empty folder")
         folder.mkdir(parents=True, exist_ok=True)
         try:
             for name in self.members:
                 self.equip_controller(folder / name, name)
-                found_member(folder / name, self.cluster_id, origin)
+                bootstrap_member(folder / name, self.cluster_id, origin)
             for name in workers:
                 self.equip_worker(folder / name, name)
             shutil.copy(folder / names[0] / CA_FILE, folder / CA_FILE)

@@ -1,7 +1,7 @@
 """A cluster on this machine: three controllers and some workers, each a background process with a folder of its own.
 
 `cluster.toml` keeps the ports and `ca/` the authority, so a node whose folder was deleted can be equipped again. It
-then comes back with an empty disk: founding stores are written once, before `cluster.toml` exists.
+then comes back with an empty disk: bootstrap stores are written once, before `cluster.toml` exists.
 """
 
 import getpass
@@ -34,6 +34,8 @@ MAX_WORKERS = 256
 HOST = "127.0.0.1"
 # Below the range from which the kernel gives out source ports, so that a stopped node's port stays free.
 FREE_PORTS = range(15000, 32000)
+# Marks a folder whose bootstrap was cut short, and which may therefore be written over.
+UNFINISHED_FILE = "founding"
 LOG_FILE = "log"
 LOG_ROTATE_BYTES = 16 * 2**20
 STOP_SECONDS = 20.0
@@ -61,21 +63,23 @@ class LocalCluster:
         return cls(folder, read_settings(Layout, path)) if path.exists() else None
 
     @classmethod
-    def found(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
+    def bootstrap(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
         from hasched.deploy.bootstrap import first_state
 
-        return cls.found_from(folder, first_port, *first_state(first_admin(or_uid=True), config_text, config_name))
+        return cls.bootstrap_from(folder, first_port, *first_state(first_admin(or_uid=True), config_text, config_name))
 
     @classmethod
-    def found_from(cls, folder: Path, first_port: int | None, origin: "State | Path", secret: str) -> "LocalCluster":
-        from hasched.deploy.bootstrap import found_member, new_cluster_id, write_client_file
+    def bootstrap_from(
+        cls, folder: Path, first_port: int | None, origin: "State | Path", secret: str
+    ) -> "LocalCluster":
+        from hasched.deploy.bootstrap import bootstrap_member, new_cluster_id, write_client_file
         from hasched.node.ca import Authority
 
         ports = _choose_ports(first_port, 3 * len(CONTROLLERS))
         cluster = cls(
             folder, Layout(new_cluster_id(), {name: (next(ports), next(ports), next(ports)) for name in CONTROLLERS})
         )
-        unfinished = folder / "founding"
+        unfinished = folder / UNFINISHED_FILE
         for name in (*CONTROLLERS, "ca"):
             if unfinished.exists():
                 shutil.rmtree(folder / name, ignore_errors=True)
@@ -86,7 +90,7 @@ class LocalCluster:
         Authority.create().save(folder / "ca")
         for name in CONTROLLERS:
             (folder / name).mkdir(mode=0o700)
-            found_member(folder / name, cluster.layout.cluster_id, origin)
+            bootstrap_member(folder / name, cluster.layout.cluster_id, origin)
         write_client_file(folder / "client.toml", cluster.endpoints, secret)
         cluster.save()
         unfinished.unlink()

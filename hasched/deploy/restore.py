@@ -27,7 +27,7 @@ from hasched_storage.log import SqliteLog
 @dataclass(frozen=True)
 class Restored:
     snapshot: Path
-    """For `found_member`."""
+    """For `bootstrap_member`."""
     token: str
     """The secret of a new admin token."""
     as_of: float

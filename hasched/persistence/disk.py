@@ -84,7 +84,7 @@ class FolderDisk:
                 raise Corrupt(f"{snapshot if log.exists() else log} is missing")
             shutil.rmtree(self.folder / TRANSFERS, ignore_errors=True)
             if not snapshot.exists():
-                Snapshots.found(snapshot, self.cluster_id, State(), 0, 0)
+                Snapshots.bootstrap(snapshot, self.cluster_id, State(), 0, 0)
         state, index, term = self.snapshots.load()
         self.history.forget()
         self._log = SqliteLog.open(log, self.cluster_id)
@@ -132,4 +132,4 @@ class FolderDisk:
         return self.folder / TRANSFERS / f"{next(self._transfers)}.db"
 
 
-FOUNDING_INDEX, FOUNDING_TERM = 1, 1
+BOOTSTRAP_INDEX, BOOTSTRAP_TERM = 1, 1

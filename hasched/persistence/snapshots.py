@@ -68,7 +68,7 @@ class Snapshots:
         self.close()
 
     @staticmethod
-    def found(path: Path, cluster_id: str, origin: State | Path, index: int, term: int) -> None:
+    def bootstrap(path: Path, cluster_id: str, origin: State | Path, index: int, term: int) -> None:
         """Writes a new file, from a state or from a closed snapshot. `State()` at (0, 0) makes an empty member."""
         draft = path.with_name(path.name + ".draft")
         with database.translate_errors(path):

@@ -49,7 +49,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class MemoryLog:
-    """A LogStore. It is a founding one, unless given a state such as `LogState(rejoining=True)`."""
+    """A LogStore. It is a bootstrap one, unless given a state such as `LogState(rejoining=True)`."""
 
     def __init__(self, state: LogState | None = None, entries: Sequence[Entry] = ()) -> None:
         self.state = state or LogState()

@@ -71,9 +71,9 @@ class SqliteLog:
 
     @staticmethod
     def found(path: Path, cluster_id: str, *, index: int = 0, term: int = 0) -> None:
-        """Write the store of a founding member, on top of a snapshot at this position if there is one.
+        """Write the store of a bootstrap member, on top of a snapshot at this position if there is one.
 
-        Do this for every member before any of them starts, and never again: a founding store in place of a lost
+        Do this for every member before any of them starts, and never again: a bootstrap store in place of a lost
         one would vote as if it had promised nothing.
         """
         _create(path, cluster_id, LogState(term=term, base=(index, term), last_index=index, commit=index))

@@ -167,7 +167,7 @@ def test_a_first_config_is_bounded(offline, tmp_path, command):
 
 
 def test_up_does_not_wipe_a_config_with_an_empty_file(offline, tmp_path):
-    LocalCluster.found(tmp_path, None, CONFIG, "c.toml")
+    LocalCluster.bootstrap(tmp_path, None, CONFIG, "c.toml")
     (tmp_path / "empty.toml").write_text("")
     try:
         assert "empty.toml is empty" in offline("up", "--dir", tmp_path, "--config", "empty.toml", code=2).err
@@ -192,10 +192,10 @@ def test_init_names_a_bad_host_name_and_leaves_no_node(offline, tmp_path, words)
     assert not list(tmp_path.glob("new/*"))
 
 
-def test_a_local_cluster_is_founded_for_a_uid_without_a_name(tmp_path, monkeypatch):
+def test_a_local_cluster_is_bootstrapped_for_a_uid_without_a_name(tmp_path, monkeypatch):
     for variable in ("LOGNAME", "USER", "LNAME", "USERNAME"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr("os.getuid", lambda: 3_999_999)
-    LocalCluster.found(tmp_path, None, "", "")
+    LocalCluster.bootstrap(tmp_path, None, "", "")
     with Snapshots(tmp_path / "c1" / SNAPSHOT_FILE) as snapshots:
         assert [token.user for token in snapshots.load()[0].tokens.values()] == ["3999999"]

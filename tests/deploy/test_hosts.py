@@ -181,7 +181,7 @@ def test_a_dead_controller_is_replaced_at_a_new_address(hosts, tmp_path):
     assert f"https://{place}" in (tmp_path / "c3" / "controller.toml").read_text()
 
 
-def test_a_kept_copy_of_a_founding_folder_rejoins_before_it_votes(hosts):
+def test_a_kept_copy_of_a_bootstrap_folder_rejoins_before_it_votes(hosts):
     hosts.stop("c3")
     hosts.start_controller("c3", folder=hosts.dir / "unused-c3")
     wait_until(lambda: "an unused copy" in (hosts.dir / "c3.log").read_text(), "c3 to be found out", timeout=40)
@@ -272,9 +272,9 @@ def test_a_bad_init_names_the_cause_and_writes_nothing(tmp_path, words, complain
     assert not list(tmp_path.glob("new/*"))
 
 
-def test_a_cluster_is_founded_once(tmp_path):
+def test_a_cluster_is_bootstrapped_once(tmp_path):
     init(["--dir", str(tmp_path), "c1=localhost"])
     before = (tmp_path / "c1" / "raft.db").read_bytes(), (tmp_path / "client.toml").read_text()
-    with pytest.raises(Invalid, match="founded once"):
+    with pytest.raises(Invalid, match="bootstrapped once"):
         init(["--dir", str(tmp_path), "c1=localhost"])
     assert ((tmp_path / "c1" / "raft.db").read_bytes(), (tmp_path / "client.toml").read_text()) == before

@@ -43,7 +43,7 @@ def state_of(folder):
     return state
 
 
-def test_a_surviving_controller_founds_a_cluster_of_another_size(survivor, tmp_path, capsys):
+def test_a_surviving_controller_bootstraps_a_cluster_of_another_size(survivor, tmp_path, capsys):
     before = {file: file.read_bytes() for file in survivor.iterdir()}
     restore([str(survivor), "--dir", str(new := tmp_path / "new"), "--json", *MEMBERS])
     report = json.loads(capsys.readouterr().out)

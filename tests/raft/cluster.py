@@ -327,7 +327,7 @@ class Cluster:
 
 
 def simulate(scenario, names="abc", seed=0, **options):
-    """Run `await scenario(cluster)` on a newly founded cluster, and return the cluster."""
+    """Run `await scenario(cluster)` on a newly bootstrapped cluster, and return the cluster."""
     cluster = Cluster(names, random.Random(seed), options)
 
     async def main():

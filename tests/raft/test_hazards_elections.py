@@ -57,7 +57,7 @@ async def leave_b_and_c_alone_for_a_while(cluster):
 
 @hazard((harness, "LogState", lambda rejoining: LogState()), shows="acknowledged entry was lost")
 async def test_an_empty_disk_does_not_vote(cluster):
-    """Without the remedy, a missing store is taken for a founding one."""
+    """Without the remedy, a missing store is taken for a bootstrap one."""
     await commit_without_c_then_lose_b(cluster)
     cluster.crash("a")
     await cluster.start("b")

@@ -360,7 +360,7 @@ async def test_a_member_that_lost_only_its_log_rejoins_from_its_snapshot(cluster
 
 
 @simulated()
-async def test_a_cluster_can_be_founded_on_a_snapshot(cluster):
+async def test_a_cluster_can_be_bootstrapped_on_a_snapshot(cluster):
     cluster.crash(*"abc")
     cluster.referee.chosen += [(7, b"restored")] * 40
     for name in "abc":

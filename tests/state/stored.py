@@ -9,7 +9,7 @@ from tests.state.harness import Machine
 class Stored(Machine):
     def __init__(self, path, **config):
         super().__init__(**config)
-        Snapshots.found(path, "cluster", State(), 0, 0)
+        Snapshots.bootstrap(path, "cluster", State(), 0, 0)
         self.path, self.snapshots = path, Snapshots(path, "cluster")
         self.snapshots.load()
         self.history = History(self.snapshots)

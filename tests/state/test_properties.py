@@ -44,7 +44,7 @@ def test_a_replica_loaded_at_any_point_stays_equal_to_the_live_one(seed, tmp_pat
     walk = Walk(seed)
     m, followed = walk.m, {}
     m.listeners.append(lambda changes: jobs_seen(events_of(m.state, changes), followed))
-    Snapshots.found(tmp_path / "s.db", "id", State(), 0, 0)
+    Snapshots.bootstrap(tmp_path / "s.db", "id", State(), 0, 0)
     with closing(Snapshots(tmp_path / "s.db", "id")) as snapshots:
         loaded, index, _ = snapshots.load()
         for _ in range(12):

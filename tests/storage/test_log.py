@@ -49,7 +49,7 @@ def change(path, sql):
         connection.executescript(sql)
 
 
-def test_founding_is_explicit_and_happens_once(tmp_path, path):
+def test_bootstrap_is_explicit_and_happens_once(tmp_path, path):
     with pytest.raises(StorageError, match="exists already"):
         SqliteLog.found(path, "one")
     assert load(path) == (STATE, ENTRIES)

@@ -4,7 +4,7 @@ Each member sends an `Info` along its raft connections about once a second. The 
 the replicated state, so that an address or a command level is still known while its member is down.
 
 A member is first recorded only once it has acknowledged an entry. So one that others have on record, and whose own log
-has seen no election, was started from a kept copy of its founding folder, and must not vote on that.
+has seen no election, was started from a kept copy of its bootstrap folder, and must not vote on that.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.model.cluster import Member
 from hasched.model.commands import LEVEL, Call, SeeMember
 from hasched.node.settings import Address, split_address
-from hasched.persistence.disk import FOUNDING_INDEX, FOUNDING_TERM
+from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM
 from hasched.version import __version__
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class Members:
 
     def on_info(self, peer: str, data: bytes) -> None:
         replica = self._replica
-        if replica.term == FOUNDING_TERM and (info := _decode(data)) and replica.name in info.recorded:
+        if replica.term == BOOTSTRAP_TERM and (info := _decode(data)) and replica.name in info.recorded:
             replica.start_empty(f"{peer} knows that {replica.name} has run before, so this folder is an unused copy")
 
     def views(self) -> list[MemberView]:
@@ -132,7 +132,7 @@ class Members:
             for view in self.views():
                 recorded = self._replica.state.members.get(view.name)
                 heard = view.info.member if view.reachable and view.info else None
-                has_stored = recorded or (view.match_index or 0) > FOUNDING_INDEX
+                has_stored = recorded or (view.match_index or 0) > BOOTSTRAP_INDEX
                 if heard and heard != recorded and has_stored and self._replica.leading:
                     self._replica.propose(Call(SeeMember(heard)))
                 if heard and view.name != self._replica.name and not self._settings.pin_addresses:

@@ -100,13 +100,13 @@ class Rig:
     @classmethod
     @asynccontextmanager
     async def running(cls, folder: Path, site: Site, bugs: Sequence[str] = ()) -> AsyncIterator["Rig"]:
-        """Founds and starts a cluster in an empty folder. However it is left, no process stays."""
+        """Bootstraps and starts a cluster in an empty folder. However it is left, no process stays."""
         rig = cls(folder, site, bugs)
         async with AsyncExitStack() as rig._stack:
             rig._stack.push_async_callback(rig.network.close)
             rig.processes = Processes()
             try:
-                await rig.adopt(LocalCluster.found(folder / "cluster", None, config_text(site), "the soak config"))
+                await rig.adopt(LocalCluster.bootstrap(folder / "cluster", None, config_text(site), "the soak config"))
                 await asyncio.gather(*map(rig.start, rig.nodes))
                 await rig.settled()
                 yield rig

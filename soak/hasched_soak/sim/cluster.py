@@ -1,4 +1,4 @@
-"""Founds a simulated cluster, and gives the harness its own view of it."""
+"""Bootstraps a simulated cluster, and gives the harness its own view of it."""
 
 import asyncio
 import random

@@ -18,7 +18,7 @@ from hasched.controller.supervisor import Supervisor
 from hasched.controller.workers.hub import Hub, Peer
 from hasched.model.link import Up
 from hasched.node.channel import Channel
-from hasched.persistence.disk import FOUNDING_INDEX, FOUNDING_TERM
+from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM
 from hasched.scheduler.inline import InlineLauncher, MemoryStore
 from hasched.state import State
 from hasched_raft import Position, TlsNetwork
@@ -43,7 +43,7 @@ def addresses(name: str) -> Addresses:
 class Controller(Node):
     def __init__(self, variety: Variety, first: State, *node: Any) -> None:
         super().__init__(*node)
-        self.disk = MemoryDisk(first, Position(FOUNDING_INDEX, FOUNDING_TERM))
+        self.disk = MemoryDisk(first, Position(BOOTSTRAP_INDEX, BOOTSTRAP_TERM))
         self.recording = MemoryStore(variety.recording_bytes) if variety.recording_bytes else None
         self.launcher = InlineLauncher(self.wall)
         self._variety = variety

@@ -1,4 +1,4 @@
-"""One seed, from founding to verdict: load and faults for a time, then heal, drain and check."""
+"""One seed, from bootstrap to verdict: load and faults for a time, then heal, drain and check."""
 
 import asyncio
 import gc

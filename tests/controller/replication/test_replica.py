@@ -19,7 +19,7 @@ from hasched.controller.service.base import Caller
 from hasched.controller.service.jobs import Jobs
 from hasched.controller.service.submit import Submitter
 from hasched.controller.settings import Addresses, ControllerSettings
-from hasched.deploy.bootstrap import first_state, found_member
+from hasched.deploy.bootstrap import bootstrap_member, first_state
 from hasched.model.api.jobs import SubmitRequest
 from hasched.model.commands import Audit, Call, Control, Refusal, RequestKey, Selector, Submission, Submit
 from hasched.model.errors import Invalid
@@ -47,11 +47,11 @@ class Group:
         self.folder, self.hub = folder, MemoryHub(random.Random(0))
         self.replicas, self.members, self._tasks = {}, {}, {}
 
-    async def found(self, names=THREE, start=None):
+    async def bootstrap(self, names=THREE, start=None):
         self.names, state = names, first_state("root")[0]
         for name in names:
             (self.folder / name).mkdir()
-            found_member(self.folder / name, "test", state)
+            bootstrap_member(self.folder / name, "test", state)
         for name in start or names:
             self.start(name)
         return await self.leader()
@@ -152,7 +152,7 @@ async def submit_after(replica, id_):
 
 @in_group
 async def test_calls_share_entries_and_apply_in_their_order(group):
-    leader = await group.found()
+    leader = await group.bootstrap()
     before = leader.applied
     results = await asyncio.gather(*(leader.propose(Call(ONE_JOB, "alice")) for _ in range(600)))
     assert [result.ids for result in results] == [(id_,) for id_ in range(1, 601)]
@@ -162,7 +162,7 @@ async def test_calls_share_entries_and_apply_in_their_order(group):
 
 @in_group
 async def test_calls_beyond_the_bounds_are_refused_and_change_nothing(group, monkeypatch):
-    leader = await group.found(("c1",))
+    leader = await group.bootstrap(("c1",))
     assert isinstance(await leader.commit(Audit("x", "x" * proposals.MAX_CALL_BYTES)), Refusal)
     monkeypatch.setattr(proposals, "MAX_WAITING_BYTES", 1000)
     results = await asyncio.gather(*(leader.propose(Call(ONE_JOB, "alice")) for _ in range(50)), return_exceptions=True)
@@ -173,7 +173,7 @@ async def test_calls_beyond_the_bounds_are_refused_and_change_nothing(group, mon
 
 @in_group
 async def test_a_cut_off_leader_answers_nothing_and_a_retry_applies_once(group):
-    old, key = await group.found(), RequestKey("k", "digest")
+    old, key = await group.bootstrap(), RequestKey("k", "digest")
     group.hub.blocked |= {(name, old.name) for name in group.others(old)}
     write, read = await asyncio.gather(old.commit(ONE_JOB, "alice", key=key), old.barrier(), return_exceptions=True)
     assert isinstance(read, Unavailable) and write.maybe_applied and not old.leading
@@ -191,7 +191,7 @@ async def test_a_member_whose_snapshot_cannot_be_written_leaves_and_loses_nothin
     def full(*_):
         raise DiskFull("the disk is full")
 
-    leader = await group.found()
+    leader = await group.bootstrap()
     with monkeypatch.context() as patch:
         patch.setattr(leader.disk, "write", full)
         id_ = await archive_a_job(leader)
@@ -204,7 +204,7 @@ async def test_a_member_whose_snapshot_cannot_be_written_leaves_and_loses_nothin
 @pytest.mark.parametrize("read", [lambda replica, id_: Jobs(replica, None).find(id_), submit_after])
 @in_group
 async def test_damage_that_a_reader_finds_is_rebuilt_with_no_restart(group, read):
-    old = await group.found()
+    old = await group.bootstrap()
     id_ = await damage_the_history(group, old)
     with pytest.raises(Unavailable, match="is damaged"):
         await read(old, id_)
@@ -215,7 +215,7 @@ async def test_damage_that_a_reader_finds_is_rebuilt_with_no_restart(group, read
 
 @in_group
 async def test_a_damaged_member_hands_over_and_votes_until_it_can_be_spared(group):
-    old = await group.found()
+    old = await group.bootstrap()
     id_ = await damage_the_history(group, old)
     away, heir = group.others(old)
     await group.stop(away)
@@ -233,7 +233,7 @@ async def test_a_damaged_member_hands_over_and_votes_until_it_can_be_spared(grou
 
 @in_group
 async def test_damage_found_while_a_member_is_replaced_does_not_cost_the_quorum(group):
-    old = await group.found()
+    old = await group.bootstrap()
     id_ = await damage_the_history(group, old)
     replaced = group.others(old)[0]
     await group.stop(replaced)
@@ -246,7 +246,7 @@ async def test_damage_found_while_a_member_is_replaced_does_not_cost_the_quorum(
 
 @in_group
 async def test_the_only_member_keeps_its_damaged_files_and_serves(group):
-    only = await group.found(("c1",))
+    only = await group.bootstrap(("c1",))
     id_ = await damage_the_history(group, only)
     with pytest.raises(Unavailable):
         await Jobs(only, None).find(id_)
@@ -256,7 +256,7 @@ async def test_the_only_member_keeps_its_damaged_files_and_serves(group):
 
 @in_group
 async def test_a_dependency_that_the_history_has_dropped_is_named(group):
-    leader = await group.found(("c1",))
+    leader = await group.bootstrap(("c1",))
     id_ = await archive_a_job(leader)
     assert (await submit_after(leader, id_)).ids
     with leader.disk.snapshots.file.writing() as writer:
@@ -266,8 +266,8 @@ async def test_a_dependency_that_the_history_has_dropped_is_named(group):
 
 
 @in_group
-async def test_a_founder_is_recorded_only_once_it_has_stored_an_entry(group):
-    leader = await group.found(start=("c1", "c2"))
+async def test_a_first_member_is_recorded_only_once_it_has_stored_an_entry(group):
+    leader = await group.bootstrap(start=("c1", "c2"))
     group.hub.tap = lambda sender, receiver, message: None if receiver == "c3" else message
     late = group.start("c3")
     await asyncio.sleep(5)
@@ -283,7 +283,7 @@ async def test_a_founder_is_recorded_only_once_it_has_stored_an_entry(group):
 
 @in_group
 async def test_a_learned_address_outlasts_a_restart_but_not_an_edit_of_the_settings(group):
-    await group.found()
+    await group.bootstrap()
     await group.stop("c2")
     group.start("c2", c2=place("new"))
     await asyncio.sleep(3)
