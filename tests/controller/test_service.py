@@ -14,10 +14,11 @@ from hasched.controller.service import access as service_access
 from hasched.controller.service import config as service_config
 from hasched.controller.service import events as service_events
 from hasched.controller.service import listing as service_listing
-from hasched.controller.service.base import Caller, Pacer, Refused
+from hasched.controller.service.base import Caller, Refused
 from hasched.controller.service.events import Feed
 from hasched.controller.service.jobs import HISTORY_THREADS, Jobs
 from hasched.controller.service.listing import Listing
+from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.submit import Submitter
 from hasched.core import plugins
 from hasched.model.api.config import ConfigRequest

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from hasched.controller.service.base import Caller, Pacer
+from hasched.controller.service.base import Caller
 from hasched.controller.service.jobs import Jobs
 from hasched.controller.service.listing import Listing
+from hasched.controller.service.pacing import Pacer
 from hasched.model import commands as c
 from hasched.model.api.jobs import JobsQuery
 from hasched.model.decisions import Preempt, Resume

@@ -122,7 +122,7 @@ class Server:
         if not isinstance(error, Unavailable):
             return bodies.failure(error)
         if route.path == "/v1/status":
-            own = (self._services.cluster.own_view(),)
+            own = (self._services.status.own_view(),)
             response = bodies.respond(NoLeader(error=bodies.describe(error), leader=None, controllers=own), 503)
         else:
             response = bodies.failure(error)

@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hasched.controller.api.route import Context, Route
 from hasched.controller.replication.replica import Unavailable
-from hasched.controller.service import cluster as service_cluster
+from hasched.controller.service import capacity
 from hasched.controller.service import config as service_config
+from hasched.controller.service import reservations as service_reservations
+from hasched.controller.service import workers as service_workers
 from hasched.controller.service.base import Refused, first_result
 from hasched.model.api import Acknowledged
 from hasched.model.api.cluster import (
@@ -42,7 +44,7 @@ _HASHER = ThreadPoolExecutor(1, "digest")
 
 
 async def status(ctx: Context) -> Status:
-    return await ctx.services.cluster.status()
+    return await ctx.services.status.status()
 
 
 async def throughput(ctx: Context) -> Throughput:
@@ -50,7 +52,7 @@ async def throughput(ctx: Context) -> Throughput:
 
 
 async def queues(ctx: Context) -> Queues:
-    return service_cluster.queues(ctx.parts.replica.state)
+    return capacity.queues(ctx.parts.replica.state)
 
 
 async def limits(ctx: Context) -> Limits:
@@ -59,20 +61,20 @@ async def limits(ctx: Context) -> Limits:
 
 async def resources(ctx: Context) -> Resources:
     async with ctx.services.pacer:
-        return service_cluster.resources(ctx.parts.replica.state)
+        return capacity.resources(ctx.parts.replica.state)
 
 
 async def workers(ctx: Context) -> Workers:
-    return await ctx.services.cluster.workers(ctx.query)
+    return await ctx.services.workers.page(ctx.query)
 
 
 async def drain(ctx: Context) -> Acknowledged:
     reason = ctx.body.reason.strip() or "no reason given"
-    return await service_cluster.drain(ctx.parts.replica, ctx.caller, ctx.body.names, reason, ctx.key)
+    return await service_workers.drain(ctx.parts.replica, ctx.caller, ctx.body.names, reason, ctx.key)
 
 
 async def resume(ctx: Context) -> Acknowledged:
-    return await service_cluster.drain(ctx.parts.replica, ctx.caller, ctx.body.names, "", ctx.key)
+    return await service_workers.drain(ctx.parts.replica, ctx.caller, ctx.body.names, "", ctx.key)
 
 
 async def remove_worker(ctx: Context) -> Acknowledged:
@@ -81,15 +83,15 @@ async def remove_worker(ctx: Context) -> Acknowledged:
 
 
 async def revoke_worker(ctx: Context) -> Acknowledged:
-    return await service_cluster.revoke_worker(ctx.parts.replica, ctx.caller, ctx.param("name"), ctx.key)
+    return await service_workers.revoke_worker(ctx.parts.replica, ctx.caller, ctx.param("name"), ctx.key)
 
 
 async def reservations(ctx: Context) -> Reservations:
-    return service_cluster.reservations(ctx.parts.replica.state)
+    return service_reservations.reservations(ctx.parts.replica.state)
 
 
 async def reserve(ctx: Context) -> ReservationView:
-    return await service_cluster.reserve(ctx.parts.replica, ctx.caller, ctx.body, ctx.key)
+    return await service_reservations.reserve(ctx.parts.replica, ctx.caller, ctx.body, ctx.key)
 
 
 async def unreserve(ctx: Context) -> Acknowledged:

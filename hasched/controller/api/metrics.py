@@ -15,7 +15,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hasched.controller.parts import Parts
-from hasched.controller.service.cluster import ClusterViews, worker_totals
+from hasched.controller.service.status import StatusViews
+from hasched.controller.service.workers import worker_state, worker_totals
 from hasched.model.api.cluster import WorkerState
 from hasched.version import __version__
 
@@ -23,7 +24,7 @@ _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0)
 
 
 class Metrics(Collector):
-    def __init__(self, parts: Parts, views: ClusterViews) -> None:
+    def __init__(self, parts: Parts, views: StatusViews) -> None:
         self._parts = parts
         self._views = views
         self._registry = registry = CollectorRegistry()
@@ -90,7 +91,7 @@ class Metrics(Collector):
         yield _by("member_clock_skew_seconds", "How far a controller's clock is ahead.", "member", skews)
         yield _by("jobs", "Jobs and array elements.", "state", {str(name): n for name, n in state.counts.items()})
         workers = list(state.workers.values())
-        states = dict.fromkeys(get_args(WorkerState), 0) | Tally(map(self._views.worker_state, workers))
+        states = dict.fromkeys(get_args(WorkerState), 0) | Tally(worker_state(self._parts, each) for each in workers)
         yield _by("workers", "Workers.", "state", states)
         totals = worker_totals(state, workers)
         yield _gauge("cpus", "CPUs of the workers that are not lost.", totals.cpus)

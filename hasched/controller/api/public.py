@@ -23,11 +23,11 @@ _PAGE_HEADERS = {
 
 
 async def healthz(ctx: Context) -> Health:
-    return ctx.services.cluster.health()
+    return ctx.services.status.health()
 
 
 async def readyz(ctx: Context) -> web.Response:
-    health = ctx.services.cluster.health()
+    health = ctx.services.status.health()
     return respond(health, 200 if health.ready else 503)
 
 

@@ -17,12 +17,14 @@ from msgspec import Struct
 from hasched.controller.api.metrics import Metrics
 from hasched.controller.parts import Parts
 from hasched.controller.service import base as service
-from hasched.controller.service.base import Caller, Pacer, Refused
-from hasched.controller.service.cluster import ClusterViews
+from hasched.controller.service.base import Caller, Refused
 from hasched.controller.service.events import Feed
 from hasched.controller.service.jobs import Jobs
 from hasched.controller.service.listing import Listing
+from hasched.controller.service.pacing import Pacer
+from hasched.controller.service.status import StatusViews
 from hasched.controller.service.submit import Submitter
+from hasched.controller.service.workers import WorkerViews
 from hasched.model.commands import Command, Done, RequestKey
 from hasched.model.jobs import Job
 
@@ -39,7 +41,8 @@ class Services:
     submitter: Submitter
     jobs: Jobs
     listing: Listing
-    cluster: ClusterViews
+    status: StatusViews
+    workers: WorkerViews
     feed: Feed
     metrics: Metrics
     pacer: Pacer
@@ -52,14 +55,16 @@ class Services:
     @classmethod
     def of(cls, parts: Parts) -> Self:
         replica, pacer = parts.replica, Pacer(time.thread_time)
-        jobs, cluster = Jobs(replica, parts.supervisor), ClusterViews(parts, pacer)
+        jobs = Jobs(replica, parts.supervisor)
+        status, workers = StatusViews(parts, pacer), WorkerViews(parts, pacer)
         return cls(
-            submitter=Submitter(replica, cluster.gauge_names),
+            submitter=Submitter(replica, workers.gauge_names),
             jobs=jobs,
             listing=Listing(replica, jobs, pacer),
-            cluster=cluster,
+            status=status,
+            workers=workers,
             feed=Feed(replica),
-            metrics=Metrics(parts, cluster),
+            metrics=Metrics(parts, status),
             pacer=pacer,
             bulk=Pacer(time.thread_time),
             scrapes=Pacer(time.thread_time),

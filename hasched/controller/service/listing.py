@@ -13,8 +13,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hasched.controller.replication.replica import Replica
-from hasched.controller.service.base import Caller, Pacer
+from hasched.controller.service.base import Caller
 from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.views import row
 from hasched.model.api import MAX_PAGE
 from hasched.model.api.jobs import JobPage, JobsQuery

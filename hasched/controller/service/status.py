@@ -1,0 +1,166 @@
+"""The health of one member, and the status of the cluster with its warnings."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from hasched.controller.parts import Parts
+from hasched.controller.replication.members import MemberView
+from hasched.controller.service.pacing import Pacer
+from hasched.controller.service.views import all_counts
+from hasched.controller.service.workers import worker_state
+from hasched.model.api.cluster import (
+    ControllerView,
+    Health,
+    SchedulerView,
+    Status,
+    WorkerBrief,
+)
+from hasched.model.units import format_duration
+from hasched.state import notices
+from hasched.version import __version__
+
+CERTIFICATE_WARNING_SECONDS = 30 * 86_400.0
+SKEW_WARNING_SECONDS = 5.0
+LAG_WARNING_ENTRIES = 5000
+MAX_WARNINGS = 20
+
+
+class StatusViews:
+    def __init__(self, parts: Parts, pacer: Pacer) -> None:
+        self._parts = parts
+        self._replica = parts.replica
+        self._pacer = pacer
+
+    def health(self) -> Health:
+        replica = self._replica
+        problem = self._why_not_ready()
+        return Health(
+            name=replica.name,
+            role=replica.role,
+            term=replica.term,
+            applied=replica.applied,
+            url=self._parts.settings.advertised.url,
+            leader=replica.leader,
+            version=__version__,
+            time=replica.wall(),
+            ready=not problem,
+            problem=problem,
+        )
+
+    def _why_not_ready(self) -> str:
+        replica = self._replica
+        if replica.role == "rejoining":
+            return f"{replica.name} is rebuilding its state from the other controllers"
+        if not replica.leading and (replica.role != "follower" or replica.leader is None):
+            return replica.why_not_leading()
+        return "" if self._parts.supervisor.status().synced else "its scheduler is starting"
+
+    def own_view(self) -> ControllerView:
+        return next(each for each in self.controllers() if each.name == self._replica.name)
+
+    def controllers(self) -> list[ControllerView]:
+        return [self._controller(member) for member in self._parts.members.views()]
+
+    def _controller(self, member: MemberView) -> ControllerView:
+        replica, info = self._replica, member.info
+        recorded = replica.state.members.get(member.name)
+        known = replica.leading and member.match_index is not None
+        return ControllerView(
+            name=member.name,
+            role=self._role(member),
+            term=info.term if info else 0,
+            applied=info.applied if info else 0,
+            url=member.addresses.url,
+            lag=max(0, replica.applied - (member.match_index or 0)) if known else None,
+            version=info.member.version if info else recorded.version if recorded else "",
+            clock_skew=round(member.clock_skew, 3) if member.reachable and member.clock_skew is not None else None,
+            cert_expires=info.certificate_expires if info else None,
+        )
+
+    def _role(self, member: MemberView) -> str:
+        if not member.reachable or member.info is None:
+            return "unreachable"
+        # What a peer last said may be from before the election, which this member has just proven that it won.
+        if member.name != self._replica.name and member.info.role in ("leader", "candidate"):
+            return "follower" if member.match_index else "candidate"
+        return member.info.role
+
+    async def status(self) -> Status:
+        async with self._pacer:
+            replica, state, scheduler = self._replica, self._replica.state, self._parts.supervisor.status()
+            members = self._parts.members.views()
+            controllers = tuple(map(self._controller, members))
+            workers = sorted(state.workers.items())
+            warnings = [
+                *self._member_warnings(members, controllers),
+                *self._notice_warnings(),
+                *self._worker_warnings(),
+            ]
+            if not scheduler.synced:
+                failure = f"; it last failed with: {scheduler.last_failure}" if scheduler.last_failure else ""
+                warnings.insert(0, f"the scheduler is starting, so no job starts just now{failure}")
+            if scheduler.recording not in ("on", "off"):
+                warnings.append(f"the recording has {scheduler.recording}")
+            if len(warnings) > MAX_WARNINGS:
+                warnings[MAX_WARNINGS:] = [f"and {len(warnings) - MAX_WARNINGS} more warnings"]
+            return Status(
+                cluster=state.config.cluster.name,
+                leader=replica.name,
+                controllers=controllers,
+                workers=tuple(WorkerBrief(name=name, state=worker_state(self._parts, each)) for name, each in workers),
+                jobs=all_counts(state.counts),
+                scheduler=msgspec.convert(scheduler, SchedulerView, from_attributes=True),
+                config_version=state.config_version,
+                epoch=state.epoch,
+                time=replica.wall(),
+                warnings=tuple(warnings),
+            )
+
+    def _member_warnings(self, members: list[MemberView], views: tuple[ControllerView, ...]) -> Iterator[str]:
+        for member, view in zip(members, views, strict=True):
+            if view.role == "unreachable":
+                yield f"the controller {view.name} cannot be reached" + (
+                    f": {member.problem}" if member.problem else ""
+                )
+            elif view.role == "rejoining":
+                yield f"the controller {view.name} is rebuilding its state, and cannot vote until it has"
+            elif member.info and member.info.damaged:
+                yield f"the controller {view.name} has a damaged snapshot, and rebuilds it once the others can spare it"
+            elif (view.lag or 0) > LAG_WARNING_ENTRIES:
+                yield f"the controller {view.name} is {view.lag:,} log entries behind"
+            yield from self._node_warnings(view.name, view.clock_skew, view.cert_expires)
+        if len(versions := {view.version for view in views if view.version}) > 1:
+            yield f"the controllers run different versions: {', '.join(sorted(versions))}"
+
+    def _notice_warnings(self) -> Iterator[str]:
+        for name, problem in sorted(self._parts.receiver_problems.items()):
+            yield f"the receiver {name} takes no notifications: {problem}"
+        state = self._replica.state
+        if len(state.notices) >= notices.MAX_NOTICES:
+            dropped = state.header.dropped_notices
+            yield f"too many notifications wait, so the oldest are being dropped ({dropped:,} so far)"
+
+    def _worker_warnings(self) -> Iterator[str]:
+        workers = self._replica.state.workers
+        if not workers:
+            yield "no worker has joined, so no job can start"
+        for name, worker in sorted(workers.items()):
+            link = self._parts.hub.view(name)
+            if worker.state == "lost":
+                yield f"the worker {name} is lost"
+            elif link.silent:
+                yield f"the worker {name} has been silent for {format_duration(link.silent_for)}"
+            elif link.paused:
+                yield f"the worker {name} takes no work: {link.paused}"
+            if link.rival:
+                yield f"the worker {name} has a rival: {link.rival}"
+            yield from self._node_warnings(name, link.skew, link.cert_expires)
+
+    def _node_warnings(self, name: str, skew: float | None, expires: float | None) -> Iterator[str]:
+        if skew is not None and abs(skew) > SKEW_WARNING_SECONDS:
+            side = "ahead of" if skew > 0 else "behind"
+            yield f"clock skew: {name} is {format_duration(abs(skew))} {side} the leader"
+        if expires is not None and (left := expires - self._replica.wall()) < CERTIFICATE_WARNING_SECONDS:
+            when = f"expires in {format_duration(left)}" if left > 0 else "has expired"
+            yield f"the certificate of {name} {when}; renew it with `hasched cert renew`"
