@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Bell:
-    """Whoever changes something rings; whoever waits looks again."""
+class Condition:
+    """A condition variable for one loop, so with no lock: whoever changes something notifies; waiters look again."""
 
     def __init__(self) -> None:
         self._waiters: set[asyncio.Future[None]] = set()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
+    async def until(self, predicate: Callable[[], object]) -> None:
+        while not predicate():
             waiter = asyncio.get_running_loop().create_future()
             self._waiters.add(waiter)
             try:
@@ -31,12 +31,12 @@ class Bell:
             finally:
                 self._waiters.discard(waiter)
 
-    async def within(self, seconds: float, condition: Callable[[], object]) -> bool:
-        if seconds > 0 and not condition():
+    async def within(self, seconds: float, predicate: Callable[[], object]) -> bool:
+        if seconds > 0 and not predicate():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self.until(condition)
-        return bool(condition())
+                    await self.until(predicate)
+        return bool(predicate())
 
 
 class Threads:

@@ -19,10 +19,10 @@ from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import Child
 from hasched.worker.keeper.process.tracking import Family, send
 from hasched.worker.keeper.protocol import boot_time
-from hasched.worker.keeper.streams.pipes import Tap, pipe_for
+from hasched.worker.keeper.streams.pipes import PipeReader, pipe_for
 from hasched.worker.keeper.streams.spool import Spooled, stream_name
 from hasched.worker.keeper.streams.steps import Step, signal_number
-from hasched.worker.waiting import Bell
+from hasched.worker.waiting import Condition
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,10 @@ class Run:
     def __init__(self, host: Host, machine: Machine, launch: Launch, changed: Callable[[], None]) -> None:
         """`changed` is called after each input to the machine."""
         self.job = job = launch.assignment
-        self.bell = Bell()
-        self.family = Family(job.key, f"{job.epoch}.{job.job}.{job.attempt}.{host.token}", -1, boot_time(), self.bell)
+        self.condition = Condition()
+        self.family = Family(
+            job.key, f"{job.epoch}.{job.job}.{job.attempt}.{host.token}", -1, boot_time(), self.condition
+        )
         self.steps: dict[str, Step] = {MAIN_STEP: Step()} if job.interactive and job.host_rank == 0 else {}
         self.output: dict[Stream, Spooled] = {
             stream: Spooled(host.spool, stream_name(job.epoch, *job.key, stream)) for stream in ("stdout", "stderr")
@@ -55,7 +57,7 @@ class Run:
         self._launcher: Launcher | None = None
         self._account = host.accounts.own
         self._tasks: list[Child] = []
-        self._taps: list[Tap] = []
+        self._readers: list[PipeReader] = []
         self._stepping: set[asyncio.Task[None]] = set()
         self._port = 0
         self._halt: int | None = None
@@ -98,7 +100,7 @@ class Run:
 
     def halt(self, name: str) -> None:
         self.ending, self._halt = True, signal_number(name) or signal.SIGTERM
-        self.bell.ring()
+        self.condition.notify()
         if self._halt == signal.SIGKILL:
             self._kill()
         else:
@@ -116,22 +118,22 @@ class Run:
         task = asyncio.create_task(self._run_step(name, spec, step))
         self._stepping.add(task)
         task.add_done_callback(self._stepping.discard)
-        task.add_done_callback(lambda _: self.bell.ring())
+        task.add_done_callback(lambda _: self.condition.notify())
         return step
 
     def resume_output(self) -> None:
-        for tap in self._taps:
-            tap.resume()
+        for reader in self._readers:
+            reader.resume()
 
     def tend(self) -> str:
         """Called every second. Returns why the host is unfit, if this attempt shows that it is."""
         self.resume_output()
         for step in self.steps.values():
-            if step.taps and step.ended_at is not None:
-                step.close_taps(only_finished=True)
-            for tap in step.taps:
-                tap.resume()
-        self.bell.ring()
+            if step.readers and step.ended_at is not None:
+                step.close_readers(only_finished=True)
+            for reader in step.readers:
+                reader.resume()
+        self.condition.notify()
         if self._killed_at is None or not (self.family.roots or self._launcher):
             return ""
         self._kill()
@@ -149,7 +151,7 @@ class Run:
         variables |= {"HASCHED_JOB_QUEUE": job.queue, "HASCHED_GPUS": cards(job), **(more or {})}
         timeout = self._host.settings.script_timeout
         return await self._host.hooks.run(
-            kind, argv, variables, timeout, self.bell, lambda: kind == "prolog" and self.ending
+            kind, argv, variables, timeout, self.condition, lambda: kind == "prolog" and self.ending
         )
 
     def conclude(self, result: Result) -> Result:
@@ -158,7 +160,7 @@ class Run:
         if main := self.steps.get(MAIN_STEP):
             main.finish(result.exit_code, result.signal, result.reason)
         for step in self.steps.values():
-            step.close_taps()
+            step.close_readers()
         return result
 
     async def _gather(self) -> bool:
@@ -166,7 +168,7 @@ class Run:
         if not self.ending:
             self._machine.prepared(self.job.key, boot_time())
             self._changed()
-            await self.bell.until(lambda: self.ending or self._machine.may_begin(self.job.key))
+            await self.condition.until(lambda: self.ending or self._machine.may_begin(self.job.key))
         return not self.ending
 
     async def _execute(self) -> Result:
@@ -203,7 +205,7 @@ class Run:
         self.started = True
         self._machine.started(job.key, port, boot_time())
         self._changed()
-        self.bell.ring()
+        self.condition.notify()
 
     async def _start_tasks(self, launcher: Launcher, count: int) -> None:
         with _closing() as opened:
@@ -235,7 +237,7 @@ class Run:
 
     def _spooled_pipe(self, stream: Stream) -> int:
         ours, theirs = pipe_for(self._account)
-        self._taps.append(Tap(ours, [self.output[stream]], self.bell))
+        self._readers.append(PipeReader(ours, [self.output[stream]], self.condition))
         return theirs
 
     def _catch_up(self, child: Child) -> None:
@@ -244,11 +246,11 @@ class Run:
             send([-child.pid], number)
 
     async def _wait(self) -> Result:
-        await self.bell.until(lambda: self._tasks or self.ending)
+        await self.condition.until(lambda: self._tasks or self.ending)
         failed = await self._wait_for_tasks()
         if self.ending:
             # A script dies of TERM at once, while the program that it started may need the grace to save its work.
-            await self.bell.until(lambda: self._killed_at is not None or self._is_empty())
+            await self.condition.until(lambda: self._killed_at is not None or self._is_empty())
         task = failed or next(iter(self._tasks), None)
         return Result("exited", task.exit_code, task.signal) if task else Result("stopped")
 
@@ -258,13 +260,13 @@ class Run:
         def all_ended() -> bool:
             return all(task.status is not None for task in self._tasks)
 
-        await self.bell.until(lambda: all_ended() or any(task.status for task in self._tasks))
-        await self.bell.within(LAST_WORDS, all_ended)
+        await self.condition.until(lambda: all_ended() or any(task.status for task in self._tasks))
+        await self.condition.within(LAST_WORDS, all_ended)
         failed = next((task for task in self._tasks if task.status), None)
         if not (all_ended() or self.ending):
             self._machine.task_failed(self.job.key, boot_time())
             self._changed()
-        await self.bell.until(all_ended)
+        await self.condition.until(all_ended)
         return failed
 
     async def _clean_up(self) -> None:
@@ -273,11 +275,11 @@ class Run:
             return not (self.family.roots or self._stepping)
 
         self._halt = signal.SIGKILL
-        await self.bell.until(nothing_is_left)
+        await self.condition.until(nothing_is_left)
         self._host.tracker.remove(self.family)
         self._host.ports.discard(self._port)
-        for tap in self._taps:
-            tap.close()
+        for reader in self._readers:
+            reader.close()
         if self._launcher and self._launcher.used_workspace:
             self._host.workspace.clear(self.job)
         self._launcher = None
@@ -318,17 +320,17 @@ class Run:
                 self._launcher.site.defaults["MASTER_PORT"] = str(port)
             with _closing() as opened:
                 streams = _step_streams(step, spec, self._account, self._host.nothing, opened)
-                child = await self._launcher.start_step(name, spec, streams, step.bell)
+                child = await self._launcher.start_step(name, spec, streams, step.condition)
         except (LaunchError, Invalid, OSError) as error:
             failure = _failure(error)
             step.finish(failure.exit_code or 126, reason=failure.reason)
         else:
             self._catch_up(child)
             step.attach(child)
-            await step.bell.until(lambda: child.status is not None)
-            await step.bell.within(STRAGGLERS, lambda: all(tap.finished for tap in step.taps))
+            await step.condition.until(lambda: child.status is not None)
+            await step.condition.within(STRAGGLERS, lambda: all(reader.finished for reader in step.readers))
             step.finish(child.exit_code, child.signal)
-        step.close_taps(only_finished=True)
+        step.close_readers(only_finished=True)
 
 
 def hook_variables(host: str, job: int, attempt: int, user: str) -> dict[str, str]:

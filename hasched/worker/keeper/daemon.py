@@ -42,7 +42,7 @@ from hasched.worker.keeper.protocol import (
     read_frame,
 )
 from hasched.worker.keeper.requests import Requests
-from hasched.worker.waiting import Bell, Threads
+from hasched.worker.waiting import Condition, Threads
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Keeper:
         self._first_settings = settings
         self._loop = asyncio.get_running_loop()
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        self._bell = Bell()
+        self._condition = Condition()
         self._reconfigured = asyncio.Event()
         self._runs: dict[Key, Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -83,7 +83,7 @@ class Keeper:
         drain = f"processes of an earlier keeper cannot be killed: {survivors[:8]}" if survivors else ""
         self._machine = Machine(settings.name, self._boot, ledger, drain)
         self._journal = Journal(folder, ledger, self._synced, self._stalled)
-        self._requests = Requests(host, self._machine, self._runs, self._bell)
+        self._requests = Requests(host, self._machine, self._runs, self._condition)
 
     async def listen(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -92,7 +92,7 @@ class Keeper:
         epilogs = await asyncio.gather(*map(self._late_epilog, self._lost))
         self._sick_at_start = next(filter(None, epilogs), "")
         self._flush()
-        await self._bell.within(KILL_PATIENCE, lambda: self._machine.settled)
+        await self._condition.within(KILL_PATIENCE, lambda: self._machine.settled)
         self._server = await asyncio.start_unix_server(self._serve, sock=_bind(self._folder), limit=1 << 20)
         log.info(
             "keeper %s started with journal %s; isolation: %s",
@@ -111,7 +111,7 @@ class Keeper:
         self._machine.close(reason, boot_time())
         self._flush()
         epilog = self._host.settings.script_timeout if self._host.settings.epilog else 0.0
-        await self._bell.within(KILL_PATIENCE + epilog, lambda: self._machine.settled)
+        await self._condition.within(KILL_PATIENCE + epilog, lambda: self._machine.settled)
         self._flush()
         if self._agent:
             with contextlib.suppress(OSError):
@@ -169,7 +169,7 @@ class Keeper:
             self._tell(Shortage(shortage))
         for effect in self._machine.take():
             self._perform(effect)
-        self._bell.ring()
+        self._condition.notify()
         if (due := self._machine.next_due()) < self._timer_due:
             if self._timer:
                 self._timer.cancel()
@@ -191,7 +191,7 @@ class Keeper:
             case Pause():
                 self._runs[effect.key].pause(effect.paused)
             case Proceed():
-                self._runs[effect.key].bell.ring()
+                self._runs[effect.key].condition.notify()
             case _:
                 self._tell(effect)
 
@@ -202,7 +202,7 @@ class Keeper:
         self._requests.retire(run)
         self._machine.gone(run.job.key, result, boot_time())
         self._changed()
-        run.bell.ring()
+        run.condition.notify()
 
     async def _late_epilog(self, lost: Accepted) -> str:
         settings = self._host.settings
@@ -328,7 +328,7 @@ class Keeper:
 
     async def _sample(self) -> None:
         while True:
-            await self._bell.until(lambda: self._runs)
+            await self._condition.until(lambda: self._runs)
             await asyncio.sleep(SAMPLE_EVERY)
             for run in list(self._runs.values()):
                 if run.family.roots and await self._is_over_memory(run) and self._runs.get(run.job.key) is run:

@@ -27,6 +27,17 @@ def boot_time() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+class GpuDevice(Record, frozen=True):
+    """How a process reaches one offered GPU, or MIG instance."""
+
+    index: int
+    """As in `GpuUse.index`."""
+    name: str = ""
+    """What the GPU runtimes call it: a UUID. Without one they know it by its position."""
+    files: tuple[str, ...] = ()
+    """The device files that a job needs for it. MIG instances of one GPU have that GPU's file in common."""
+
+
 class KeeperSettings(Record, frozen=True, kw_only=True):
     """Sent on every connect."""
 
@@ -34,7 +45,10 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     cores: tuple[int, ...] = ()
     """The kernel's number for each offered core; further ones wrap around. Empty means the allowed ones in order."""
     gpus: int = 0
-    """How many cards the host offers. With any, a job that has none sees none."""
+    """How many GPUs the host offers. With any, a job that has none sees none."""
+    gpu_devices: tuple[GpuDevice, ...] = ()
+    gpu_files: tuple[str, ...] = ()
+    """The device files of all the host's GPUs, offered or not. A job may open only those of its own."""
     run_as: Literal["submitter", "self"] = "submitter"
     allow_root: bool = False
     socket: str = ""
@@ -43,6 +57,8 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     """`auto` uses the keeper's own cgroup where it is delegated; `off`; or the path of a delegated cgroup."""
     scratch_dir: str = ""
     """For scripts, host files and scratch folders. By default in the node's folder, or /var/tmp if users switch."""
+    tmp_dir: str = "/tmp"
+    """Where each attempt gets its `TMPDIR`."""
     prolog: tuple[str, ...] = ()
     epilog: tuple[str, ...] = ()
     health_check: tuple[str, ...] = ()

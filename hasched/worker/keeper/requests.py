@@ -36,7 +36,7 @@ from hasched.worker.keeper.process.spawn import become_user, read_to_end
 from hasched.worker.keeper.process.tracking import send
 from hasched.worker.keeper.streams.spool import stream_name
 from hasched.worker.keeper.streams.steps import Step, signal_number
-from hasched.worker.waiting import Bell
+from hasched.worker.waiting import Condition
 
 ARRIVAL_PATIENCE = 2.0
 """A request may come a little before the attempt that it is about."""
@@ -55,12 +55,12 @@ _file_reply: msgspec.msgpack.Decoder[Output | Failure] = msgspec.msgpack.Decoder
 
 
 class Requests:
-    def __init__(self, host: Host, machine: Machine, runs: dict[Key, Run], bell: Bell) -> None:
-        """`bell` rings when an attempt comes or goes."""
+    def __init__(self, host: Host, machine: Machine, runs: dict[Key, Run], condition: Condition) -> None:
+        """`condition` is notified when an attempt comes or goes."""
         self._host = host
         self._machine = machine
         self._runs = runs
-        self._bell = bell
+        self._condition = condition
         self._ended: dict[Key, tuple[float, Run]] = {}
         self._file_readers = 0
 
@@ -85,7 +85,9 @@ class Requests:
     async def answer(self, request: Request) -> Reply:
         key = request.job, request.attempt
         began = time.monotonic()
-        await self._bell.within(ARRIVAL_PATIENCE, lambda: key in self._runs or self._machine.standing(key) == "ended")
+        await self._condition.within(
+            ARRIVAL_PATIENCE, lambda: key in self._runs or self._machine.standing(key) == "ended"
+        )
         run = self._runs.get(key) or (self._ended[key][1] if key in self._ended else None)
         if run and run.job.epoch != self._machine.ledger.epoch:
             run = None
@@ -105,7 +107,7 @@ class Requests:
 
     async def _step(self, request: StartStep | ReadStep | WriteStep | ControlStep, run: Run) -> Reply:
         if isinstance(request, StartStep):
-            await run.bell.within(5.0, lambda: run.ready or run.ending)
+            await run.condition.within(5.0, lambda: run.ready or run.ending)
             started = run.steps.get(request.step) or self._start_step(request, run)
             return started.state() if isinstance(started, Step) else started
         if (step := run.steps.get(request.step)) is None:
@@ -146,7 +148,7 @@ class Requests:
             if request.hold and request.offset >= 0:
                 run.output[request.stream].hold(request.offset)
                 run.resume_output()
-            await run.bell.within(
+            await run.condition.within(
                 request.wait, lambda: spool.size(name) > max(request.offset, 0) or key not in self._runs
             )
         output = spool.read(name, request.offset, request.limit)
@@ -165,7 +167,7 @@ class Requests:
         name = expand(job.stdout if request.stream == "stdout" else job.stderr, job, rank)
         scratch = self._host.workspace.scratch_folder(job)
         path = os.path.join(to_wire(str(scratch)) if scratch.exists() else working_folder(job, account), name)
-        if run and not await run.bell.within(request.wait, lambda: run.started or run.ending):
+        if run and not await run.condition.within(request.wait, lambda: run.started or run.ending):
             return Output(offset=max(request.offset, 0), path=path)
         if not run and self._machine.standing(job.key) == "live":
             # What the file holds until the job has opened it is from an earlier job.
@@ -192,10 +194,12 @@ class Requests:
 
         child, pipe = self._host.spawner.fork(work, (), None, reaped)
         self._file_readers += 1
-        reading, bell = asyncio.create_task(read_to_end(pipe)), run.bell if run else Bell()
-        reading.add_done_callback(lambda _: bell.ring())
+        reading, condition = asyncio.create_task(read_to_end(pipe)), run.condition if run else Condition()
+        reading.add_done_callback(lambda _: condition.notify())
         try:
-            await bell.within(wait + FILE_PATIENCE, lambda: reading.done() or (run and run.job.key not in self._runs))
+            await condition.within(
+                wait + FILE_PATIENCE, lambda: reading.done() or (run and run.job.key not in self._runs)
+            )
         finally:
             if not reading.done() and child.status is None:
                 send([child.pid], signal.SIGKILL)

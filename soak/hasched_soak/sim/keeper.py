@@ -25,7 +25,7 @@ from hasched.worker.keeper.machine import (
     handed_back,
 )
 from hasched.worker.keeper.protocol import Answer, Ask, Configure, Hello, News, Order, Shortage, frame, read_frame
-from hasched.worker.waiting import Bell
+from hasched.worker.waiting import Condition
 from hasched_soak.sim.host import Host, Task
 
 KEEPER_PORT = 1
@@ -84,7 +84,7 @@ class _Journal:
 class _Run:
     tasks: list[Task] = field(default_factory=list)
     halted: bool = False
-    bell: Bell = field(default_factory=Bell)
+    condition: Condition = field(default_factory=Condition)
 
 
 class Keeper:
@@ -147,13 +147,13 @@ class Keeper:
             case Halt():
                 if run := self._runs.get(effect.key):
                     run.halted = True
-                    run.bell.ring()
+                    run.condition.notify()
                     for task in run.tasks:
                         task.send(effect.signal)
                         task.pause(False)
             case Proceed():
                 if run := self._runs.get(effect.key):
-                    run.bell.ring()
+                    run.condition.notify()
             case Send():
                 for task in self._runs[effect.key].tasks:
                     task.send(effect.signal)
@@ -179,11 +179,11 @@ class Keeper:
     async def _prepare(self, key: Key, run: _Run) -> bool:
         """Runs the prolog and waits for those of the other hosts. False if the attempt is ended meanwhile."""
         if self._prolog:
-            await run.bell.within(self._host.rng.uniform(0, self._prolog), lambda: run.halted)
+            await run.condition.within(self._host.rng.uniform(0, self._prolog), lambda: run.halted)
         if not run.halted:
             self._machine.prepared(key, self._host.clock())
             self._flush()
-            await run.bell.until(lambda: run.halted or self._machine.may_begin(key))
+            await run.condition.until(lambda: run.halted or self._machine.may_begin(key))
         return not run.halted
 
     async def _execute(self, job: Assignment, run: _Run) -> Result:
@@ -192,7 +192,7 @@ class Keeper:
         self._machine.started(job.key, 20_000 + job.job % 10_000, self._host.clock())
         self._flush()
         if not run.tasks:
-            await run.bell.until(lambda: run.halted)
+            await run.condition.until(lambda: run.halted)
             return Result("stopped")
         statuses = [await asyncio.shield(task.status) for task in run.tasks]
         return Result("exited", *next((status for status in statuses if status[0]), statuses[0]))

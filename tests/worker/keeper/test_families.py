@@ -6,7 +6,7 @@ import pytest
 
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.tracking import HOOK_MARKER, Family, Tracker
-from hasched.worker.waiting import Bell
+from hasched.worker.waiting import Condition
 
 ORPHAN = 2**22 + 1
 
@@ -19,7 +19,7 @@ def test_an_orphan_that_was_met_during_its_exec_is_placed_by_the_next_look(monke
     monkeypatch.setattr(procfs, "real_uid", lambda pid: os.getuid())
     monkeypatch.setattr(procfs, "marker", lambda pid: shown[0])
     tracker = Tracker(lambda key, pid: None)
-    families = [Family((job, 1), name, os.getuid(), 1.0, Bell()) for job, name in enumerate(["first", "second"])]
+    families = [Family((job, 1), name, os.getuid(), 1.0, Condition()) for job, name in enumerate(["first", "second"])]
     for family in families:
         tracker.add(family)
     tracker.adopt()

@@ -10,8 +10,8 @@ from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.procfs import MARKER
 from hasched.worker.keeper.process.spawn import Plan, Spawner, SpawnError
 from hasched.worker.keeper.process.tracking import HOOK_MARKER, send
-from hasched.worker.keeper.streams.pipes import Tap
-from hasched.worker.waiting import Bell
+from hasched.worker.keeper.streams.pipes import PipeReader
+from hasched.worker.waiting import Condition
 
 KEPT = 4096
 
@@ -41,26 +41,26 @@ class Hooks:
         argv: tuple[str, ...],
         variables: dict[str, str],
         timeout: float,
-        bell: Bell | None = None,
+        condition: Condition | None = None,
         unwanted: Callable[[], bool] = lambda: False,
     ) -> str:
         """Why it failed, or nothing. A script that has become `unwanted` is killed, and has not failed."""
-        name, tail, bell = f"the {kind} {argv[0]}", _Tail(), bell or Bell()
+        name, tail, condition = f"the {kind} {argv[0]}", _Tail(), condition or Condition()
         env = environment.login(self._account) | environment.encoded(variables | {MARKER: HOOK_MARKER})
         try:
             ours, theirs = os.pipe()
         except OSError as error:
             return f"cannot run {name}: {error.strerror}"
-        tap = Tap(ours, [tail], bell)
+        reader = PipeReader(ours, [tail], condition)
         try:
             plan = Plan([to_bytes(word) for word in argv], env, b"/", self._nothing, theirs, theirs, self._account)
-            child = await self._spawner.spawn(plan, None, bell.ring)
-            await bell.within(timeout, lambda: child.status is not None or unwanted())
+            child = await self._spawner.spawn(plan, None, condition.notify)
+            await condition.within(timeout, lambda: child.status is not None or unwanted())
         except SpawnError as error:
             return f"cannot run {name}: {error}"
         finally:
             os.close(theirs)
-            tap.close()
+            reader.close()
         if child.status is None:
             send([-child.pid], signal.SIGKILL)
             return "" if unwanted() else f"{name} took more than {timeout:g} s"

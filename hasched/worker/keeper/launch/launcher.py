@@ -18,7 +18,7 @@ from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.procfs import MARKER
 from hasched.worker.keeper.process.spawn import Child, OutputFile, Plan, SpawnError, on_path
 from hasched.worker.keeper.process.tracking import Family
-from hasched.worker.waiting import Bell
+from hasched.worker.waiting import Condition
 
 DEFAULT_SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
 _SCRIPTS = sysconfig.get_path("scripts")
@@ -87,9 +87,9 @@ class Launcher:
             plan.stdout = plan.stderr = self._task_file(job.stdout, rank)
         if job.stderr and job.stderr != job.stdout:
             plan.stderr = self._task_file(job.stderr, rank)
-        return await self._spawn(plan, self._family.bell, announce=local_rank == 0)
+        return await self._spawn(plan, self._family.condition, announce=local_rank == 0)
 
-    async def start_step(self, name: str, spec: StepSpec, streams: Streams, bell: Bell) -> Child:
+    async def start_step(self, name: str, spec: StepSpec, streams: Streams, condition: Condition) -> Child:
         job, ranked = self._job, spec.rank is not None
         rank = job.first_rank if spec.rank is None else spec.rank
         task = Task(job, self._account, rank, spec.local_rank, spec.size or job.tasks, ranked, name)
@@ -100,7 +100,7 @@ class Launcher:
             plan.stdout = plan.stderr = _step_file(spec.stdout, spec, task)
         if spec.stderr and spec.stderr != spec.stdout:
             plan.stderr = _step_file(spec.stderr, spec, task)
-        return await self._spawn(plan, bell, first_choice=spec.cwd)
+        return await self._spawn(plan, condition, first_choice=spec.cwd)
 
     def _describe(self, port: int) -> environment.Site:
         job, settings, workspace = self._job, self._host.settings, self._host.workspace
@@ -172,7 +172,7 @@ class Launcher:
         self._opened.add(path)
         return OutputFile(to_bytes(path), truncate=first and not job.append and job.attempt == 1)
 
-    async def _spawn(self, plan: Plan, bell: Bell, announce: bool = False, first_choice: str = "") -> Child:
+    async def _spawn(self, plan: Plan, condition: Condition, announce: bool = False, first_choice: str = "") -> Child:
         """Tries the folder asked for, then the job's, then a scratch folder."""
         if any(b"\0" in path for path in _paths(plan)) or "\0" in first_choice + self._folder:
             raise Invalid("a file or folder name holds a zero byte")
@@ -183,7 +183,7 @@ class Launcher:
                 plan.env[b"HASCHED_WORK_DIR"] = plan.folder
             plan.note = self._note if announce else b""
             try:
-                return await self._host.spawner.spawn(plan, self._family, bell.ring)
+                return await self._host.spawner.spawn(plan, self._family, condition.notify)
             except SpawnError as error:
                 scratch = to_wire(str(self._host.workspace.scratch_folder(self._job)))
                 if error.stage != "folder" or (not first_choice and (self._job.chdir or folder == scratch)):

@@ -18,7 +18,7 @@ from hasched.model.launch import Key
 from hasched.worker.keeper.journal.records import Ledger
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.cgroups import Cgroup, Hierarchy
-from hasched.worker.waiting import Bell
+from hasched.worker.waiting import Condition
 
 HOOK_MARKER = "hook"
 """In the environment of prologs and the like, whose daemons are left alone."""
@@ -33,7 +33,7 @@ class Family:
     marker: str
     uid: int
     born: float
-    bell: Bell
+    condition: Condition
     cgroup: Cgroup | None = None
     roots: set[int] = field(default_factory=set)
     sessions: dict[int, None] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Tracker:
         self._strays.pop(pid, None)
         if (earlier := self._owners.get(pid)) and earlier is not family:
             earlier.roots.discard(pid)
-            earlier.bell.ring()
+            earlier.condition.notify()
         self._owners[pid] = family
         if family:
             family.roots.add(pid)
@@ -119,7 +119,7 @@ class Tracker:
                 self._peak_floor = 1.25 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             if usage.ru_maxrss > self._peak_floor:
                 family.peak_memory = max(family.peak_memory, usage.ru_maxrss << 10)
-            family.bell.ring()
+            family.condition.notify()
 
     def adopt(self) -> None:
         """Places the orphans that have come since the last call. The kernel gives them to the main thread."""

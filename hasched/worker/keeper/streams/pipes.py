@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hasched.worker.keeper.process.accounts import Account
-from hasched.worker.waiting import Bell
+from hasched.worker.waiting import Condition
 
 CHUNK = 1 << 16
 WINDOW = 1 << 18
@@ -58,14 +58,14 @@ class Window:
         self.start += count
 
 
-class Tap:
+class PipeReader:
     """Moves what comes out of a descriptor into sinks."""
 
-    def __init__(self, descriptor: int, sinks: Sequence[Sink], bell: Bell) -> None:
+    def __init__(self, descriptor: int, sinks: Sequence[Sink], condition: Condition) -> None:
         os.set_blocking(descriptor, False)
         self.descriptor = descriptor
         self.sinks = sinks
-        self._bell = bell
+        self._condition = condition
         self._loop = asyncio.get_running_loop()
         self._watching = False
         self._at_end = False
@@ -117,20 +117,20 @@ class Tap:
         else:
             self._at_end = True
             self._pause()
-        self._bell.ring()
+        self._condition.notify()
         return bool(data)
 
 
 class Feed:
     """A process's input, taken by offset so that a repeated write adds nothing."""
 
-    def __init__(self, descriptor: int, terminal: bool, bell: Bell) -> None:
+    def __init__(self, descriptor: int, terminal: bool, condition: Condition) -> None:
         os.set_blocking(descriptor, False)
         self.received = 0
         self.closed = False
         self._descriptor = descriptor
         self._terminal = terminal
-        self._bell = bell
+        self._condition = condition
         self._pending = bytearray()
         self._last = b"\n"
 
@@ -172,4 +172,4 @@ class Feed:
             self.close()
         else:
             asyncio.get_running_loop().remove_writer(self._descriptor)
-        self._bell.ring()
+        self._condition.notify()

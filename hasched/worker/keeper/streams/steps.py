@@ -13,8 +13,8 @@ from hasched.model.launch import MAX_CHUNK, ControlStep, ReadStep, StepOutput, S
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import Child
 from hasched.worker.keeper.process.tracking import send
-from hasched.worker.keeper.streams.pipes import Feed, Sink, Tap, Window, pipe_for
-from hasched.worker.waiting import Bell
+from hasched.worker.keeper.streams.pipes import Feed, PipeReader, Sink, Window, pipe_for
+from hasched.worker.waiting import Condition
 
 
 def signal_number(name: str) -> int | None:
@@ -23,14 +23,14 @@ def signal_number(name: str) -> int | None:
 
 class Step:
     def __init__(self) -> None:
-        self.bell = Bell()
+        self.condition = Condition()
         self.stdout = Window()
         self.stderr = Window()
-        self.taps: list[Tap] = []
+        self.readers: list[PipeReader] = []
         self.child: Child | None = None
         self.ended_at: float | None = None
         self._feed: Feed | None = None
-        self._terminal: Tap | None = None
+        self._terminal: PipeReader | None = None
         self._size = 24, 80
         self._last_signal = 0
         self._early_signals: list[int] = []
@@ -43,12 +43,12 @@ class Step:
     def open_terminal(self, account: Account, also: Sequence[Sink] = ()) -> int:
         """Returns the process's end, which the caller closes. The same goes for the other two."""
         ours, theirs = os.openpty()
-        self._terminal = Tap(ours, [self.stdout, *also], self.bell)
-        self.taps.append(self._terminal)
+        self._terminal = PipeReader(ours, [self.stdout, *also], self.condition)
+        self.readers.append(self._terminal)
         try:
             if account.groups is not None:
                 os.fchown(theirs, account.uid, -1)
-            self._feed = Feed(os.dup(ours), True, self.bell)
+            self._feed = Feed(os.dup(ours), True, self.condition)
         except OSError:
             os.close(theirs)
             raise
@@ -57,19 +57,19 @@ class Step:
 
     def open_input(self, account: Account) -> int:
         theirs, ours = pipe_for(account)
-        self._feed = Feed(ours, False, self.bell)
+        self._feed = Feed(ours, False, self.condition)
         return theirs
 
     def open_output(self, account: Account, *sinks: Sink) -> int:
         ours, theirs = pipe_for(account)
-        self.taps.append(Tap(ours, sinks, self.bell))
+        self.readers.append(PipeReader(ours, sinks, self.condition))
         return theirs
 
     def attach(self, child: Child) -> None:
         self.child = child
         for number in self._early_signals:
             self.signal(number)
-        self.bell.ring()
+        self.condition.notify()
 
     def resize(self, rows: int, columns: int) -> None:
         self._size = rows, columns
@@ -87,23 +87,23 @@ class Step:
         """What the step's daemons write from now on is read and dropped, so that they do not die of a broken pipe."""
         if self.ended_at is not None:
             return
-        for tap in self.taps:
-            tap.drain()
-            tap.sinks = ()
-            tap.resume()
+        for reader in self.readers:
+            reader.drain()
+            reader.sinks = ()
+            reader.resume()
         if self._feed:
             self._feed.close()
         if self._terminal:
             self._terminal.close()
         self._ending = StepOutput(ended=True, exit_code=exit_code, signal=number, reason=reason)
         self.ended_at = time.monotonic()
-        self.bell.ring()
+        self.condition.notify()
 
-    def close_taps(self, only_finished: bool = False) -> None:
-        for tap in self.taps:
-            if tap.finished or not only_finished:
-                tap.close()
-        self.taps = [tap for tap in self.taps if tap.descriptor >= 0]
+    def close_readers(self, only_finished: bool = False) -> None:
+        for reader in self.readers:
+            if reader.finished or not only_finished:
+                reader.close()
+        self.readers = [reader for reader in self.readers if reader.descriptor >= 0]
 
     def discard(self) -> None:
         self.stdout.drop_before(self.stdout.end)
@@ -117,9 +117,9 @@ class Step:
     async def read(self, request: ReadStep) -> StepOutput:
         self.stdout.drop_before(request.stdout)
         self.stderr.drop_before(request.stderr)
-        for tap in self.taps:
-            tap.resume()
-        await self.bell.within(request.wait, lambda: self.unread or self.ended_at is not None)
+        for reader in self.readers:
+            reader.resume()
+        await self.condition.within(request.wait, lambda: self.unread or self.ended_at is not None)
         ending = self._ending if max(len(self.stdout.data), len(self.stderr.data)) <= MAX_CHUNK else StepOutput()
         return StepOutput(
             bytes(self.stdout.data[:MAX_CHUNK]),
@@ -133,7 +133,7 @@ class Step:
         )
 
     async def write(self, request: WriteStep) -> StepState:
-        await self.bell.within(request.wait, lambda: self.state().closed or (self._feed and self._feed.room > 0))
+        await self.condition.within(request.wait, lambda: self.state().closed or (self._feed and self._feed.room > 0))
         if self._feed:
             self._feed.offer(request.offset, request.data, request.close)
         return self.state()
