@@ -62,6 +62,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     )
     allow_root: Annotated[bool, Meta(description="run the jobs that root submits")] = False
     cgroup: Annotated[str, Meta(description="auto, off, or the path of a delegated cgroup")] = "auto"
+    max_processes: Annotated[
+        int, Meta(ge=0, le=1 << 22, description="processes and threads that a job may have; 0 goes by its CPUs")
+    ] = 0
     scratch_dir: Annotated[str, Meta(description="for jobs' scripts and scratch folders")] = ""
     prolog: Annotated[Command, Meta(description="a command to run before each attempt")] = ""
     epilog: Annotated[Command, Meta(description="a command to run after each attempt")] = ""
@@ -131,6 +134,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             name=name,
             cores=facts.core_order(),
             gpus=len(offer.gpus),
+            cpus=offer.cpus,
+            mem_mb=offer.mem_mb,
+            max_processes=self.max_processes,
             run_as=self.run_as,
             allow_root=self.allow_root,
             socket=str(self.socket_path(folder) or ""),

@@ -17,7 +17,7 @@ from hasched.worker.keeper.launch.launcher import Launcher, LaunchError, Streams
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import Child
-from hasched.worker.keeper.process.tracking import Family, send
+from hasched.worker.keeper.process.tracking import ProcessTree, send
 from hasched.worker.keeper.protocol import boot_time
 from hasched.worker.keeper.streams.pipes import PipeReader, pipe_for
 from hasched.worker.keeper.streams.spool import Spooled, stream_name
@@ -38,7 +38,7 @@ class Run:
         """`changed` is called after each input to the machine."""
         self.job = job = launch.assignment
         self.condition = Condition()
-        self.family = Family(
+        self.tree = ProcessTree(
             job.key, f"{job.epoch}.{job.job}.{job.attempt}.{host.token}", -1, boot_time(), self.condition
         )
         self.steps: dict[str, Step] = {MAIN_STEP: Step()} if job.interactive and job.host_rank == 0 else {}
@@ -134,11 +134,11 @@ class Run:
             for reader in step.readers:
                 reader.resume()
         self.condition.notify()
-        if self._killed_at is None or not (self.family.roots or self._launcher):
+        if self._killed_at is None or not (self.tree.roots or self._launcher):
             return ""
         self._kill()
         stuck = time.monotonic() - self._killed_at > UNKILLABLE_AFTER
-        return f"processes of job {self.job.job} cannot be killed: {sorted(self.family.roots)[:8]}" if stuck else ""
+        return f"processes of job {self.job.job} cannot be killed: {sorted(self.tree.roots)[:8]}" if stuck else ""
 
     def over_memory(self) -> Result:
         return Result("memory", reason=f"it used more than its memory limit of {format_size(self.job.share.mem_mb)}")
@@ -174,8 +174,8 @@ class Run:
     async def _execute(self) -> Result:
         self._machine.began(self.job.key, boot_time())
         self._changed()
-        self.family.uid = self._account.uid
-        self._host.tracker.add(self.family)
+        self.tree.uid = self._account.uid
+        self._host.tracker.add(self.tree)
         try:
             await self._start()
             result = await self._wait()
@@ -197,8 +197,8 @@ class Run:
             port = max(self._machine.wanted(job.key).port, 0) or likeliest_port(job)
         if host.hierarchy:
             name, cores = f"{job.epoch}.{job.job}.{job.attempt}", host.real_cores(job.share.cores)
-            self.family.cgroup = host.hierarchy.create(name, job.share.mem_mb, job.share.cpus, cores)
-        self._launcher = Launcher(host, self._launch, self._account, self.family, port)
+            self.tree.cgroup = host.hierarchy.create(name, job.share.mem_mb, job.share.cpus, cores)
+        self._launcher = Launcher(host, self._launch, self._account, self.tree, port)
         self.ready = True
         if count := job.share.tasks if job.launch == "each" else int(job.host_rank == 0):
             await self._start_tasks(self._launcher, count)
@@ -272,11 +272,11 @@ class Run:
     async def _clean_up(self) -> None:
         def nothing_is_left() -> bool:
             self._kill()
-            return not (self.family.roots or self._stepping)
+            return not (self.tree.roots or self._stepping)
 
         self._halt = signal.SIGKILL
         await self.condition.until(nothing_is_left)
-        self._host.tracker.remove(self.family)
+        self._host.tracker.remove(self.tree)
         self._host.ports.discard(self._port)
         for reader in self._readers:
             reader.close()
@@ -285,32 +285,32 @@ class Run:
         self._launcher = None
 
     def _measured(self, result: Result) -> Result:
-        family = self.family
-        if cgroup := family.cgroup:
-            family.cpu_seconds = max(family.cpu_seconds, cgroup.cpu_seconds())
+        tree = self.tree
+        if cgroup := tree.cgroup:
+            tree.cpu_seconds = max(tree.cpu_seconds, cgroup.cpu_seconds())
             if result.outcome != "launch_failed" and cgroup.ran_out_of_memory():
                 result.outcome, result.reason = "memory", self.over_memory().reason
-                family.note_memory(self.job.share.mem_mb << 20)
+                tree.note_memory(self.job.share.mem_mb << 20)
             cgroup.remove()
-        result.peak_mem_mb, result.cpu_seconds = mebibytes(family.peak_memory), round(family.cpu_seconds, 3)
+        result.peak_mem_mb, result.cpu_seconds = mebibytes(tree.peak_memory), round(tree.cpu_seconds, 3)
         return result
 
     def _is_empty(self) -> bool:
         self._host.tracker.adopt()
-        return not self.family.roots
+        return not self.tree.roots
 
     def _signal_all(self, number: int) -> None:
         self._host.tracker.adopt()
-        if self.family.roots:
-            self.family.signal(number)
+        if self.tree.roots:
+            self.tree.signal(number)
 
     def _kill(self) -> None:
         self._killed_at = self._killed_at or time.monotonic()
         self._host.tracker.adopt()
-        self._host.tracker.release(self.family)
-        self._host.spawner.interrupt(self.family)
-        if self.family.roots:
-            self.family.signal(signal.SIGKILL)
+        self._host.tracker.release(self.tree)
+        self._host.spawner.interrupt(self.tree)
+        if self.tree.roots:
+            self.tree.signal(signal.SIGKILL)
 
     async def _run_step(self, name: str, spec: StepSpec, step: Step) -> None:
         try:

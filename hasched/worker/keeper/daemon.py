@@ -303,7 +303,7 @@ class Keeper:
             procfs.keep_spares()
             self._host.tracker.adopt()
             for key, run in self._runs.items():
-                self._machine.still_running(key, run.family.roots)
+                self._machine.still_running(key, run.tree.roots)
             spool = self._host.spool
             for reason in [spool.trouble, *(run.tend() for run in self._runs.values())]:
                 self._tell_sick(reason)
@@ -331,21 +331,21 @@ class Keeper:
             await self._condition.until(lambda: self._runs)
             await asyncio.sleep(SAMPLE_EVERY)
             for run in list(self._runs.values()):
-                if run.family.roots and await self._is_over_memory(run) and self._runs.get(run.job.key) is run:
+                if run.tree.roots and await self._is_over_memory(run) and self._runs.get(run.job.key) is run:
                     self._machine.kill(run.job.key, run.over_memory(), boot_time())
                     self._flush()
                 await asyncio.sleep(0)
 
     async def _is_over_memory(self, run: Run) -> bool:
-        family, limit = run.family, run.job.share.mem_mb << 20
-        used = family.look()
-        if family.cgroup and family.cgroup.limits_memory:
-            family.note_memory(family.cgroup.memory())
-            return family.cgroup.ran_out_of_memory()
+        tree, limit = run.tree, run.job.share.mem_mb << 20
+        used = tree.look()
+        if tree.cgroup and tree.cgroup.limits_memory:
+            tree.note_memory(tree.cgroup.memory())
+            return tree.cgroup.ran_out_of_memory()
         if limit and used > limit:
             # Resident sets count mapped files, and shared pages once for each process.
-            used = await self._threads.run(lambda: sum(map(procfs.own_memory, family.seen)))
-        family.note_memory(used)
+            used = await self._threads.run(lambda: sum(map(procfs.own_memory, tree.seen)))
+        tree.note_memory(used)
         return 0 < limit < used
 
     async def _check_health(self) -> None:
@@ -361,8 +361,8 @@ class Keeper:
 
 
 def _usage(run: Run) -> Usage:
-    family = run.family
-    return Usage(*run.job.key, mebibytes(family.memory), mebibytes(family.peak_memory), round(family.cpu_seconds, 2))
+    tree = run.tree
+    return Usage(*run.job.key, mebibytes(tree.memory), mebibytes(tree.peak_memory), round(tree.cpu_seconds, 2))
 
 
 def _bind(folder: Path) -> socket.socket:

@@ -36,6 +36,8 @@ class GpuDevice(Record, frozen=True):
     """What the GPU runtimes call it: a UUID. Without one they know it by its position."""
     files: tuple[str, ...] = ()
     """The device files that a job needs for it. MIG instances of one GPU have that GPU's file in common."""
+    numa: int = 0
+    """As in `Gpu.numa`. Its job gets cores of that node where they are free."""
 
 
 class KeeperSettings(Record, frozen=True, kw_only=True):
@@ -49,6 +51,11 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     gpu_devices: tuple[GpuDevice, ...] = ()
     gpu_files: tuple[str, ...] = ()
     """The device files of all the host's GPUs, offered or not. A job may open only those of its own."""
+    cpus: int = 0
+    mem_mb: int = 0
+    """What the worker offers. Zero where the agent does not say."""
+    max_processes: int = 0
+    """Of one attempt, with its threads. Zero follows from its CPUs."""
     run_as: Literal["submitter", "self"] = "submitter"
     allow_root: bool = False
     socket: str = ""

@@ -22,7 +22,7 @@ from hasched.worker.keeper_link import KeeperGone
 from tests.support.cluster import is_alive, wait_until
 from tests.worker.keeper.harness import Bench, until
 
-FAMILY = "echo $$; (setsid sleep 600 & echo $!); (env -i sleep 600 & echo $!); exec env -i sleep 600"
+TREE = "echo $$; (setsid sleep 600 & echo $!); (env -i sleep 600 & echo $!); exec env -i sleep 600"
 
 
 def hook(text):
@@ -36,7 +36,7 @@ async def test_a_dead_keepers_jobs_are_killed_and_lost_and_never_run_again(tmp_p
         done, forgotten = keeper.shell("echo kept; exit 3"), keeper.shell(f"echo . >>{tmp_path}/ran")
         await keeper.exit(done), await keeper.exit(forgotten)
         keeper.link.send(Forget((forgotten.key,)))
-        running = keeper.shell(FAMILY)
+        running = keeper.shell(TREE)
         pids, journal = await keeper.pids(running, 3), keeper.hello.journal
         await keeper.kill_keeper()
         with pytest.raises(KeeperGone):
@@ -75,7 +75,7 @@ def test_a_process_that_has_taken_a_recorded_id_is_spared():
 
 async def test_sigterm_ends_the_jobs_and_journals_them(tmp_path):
     async with Bench(tmp_path) as keeper:
-        job = keeper.shell(FAMILY)
+        job = keeper.shell(TREE)
         pids = await keeper.pids(job, 3)
         await keeper.kill_keeper(signal.SIGTERM)
         assert not any(map(is_alive, pids))
@@ -86,7 +86,7 @@ async def test_sigterm_ends_the_jobs_and_journals_them(tmp_path):
 @pytest.mark.parametrize("cause", ["the worker was shut down", "the worker's folder was deleted"])
 async def test_an_ending_keeper_asks_for_no_more_work_before_it_frees_any_room(tmp_path, cause):
     async with Bench(tmp_path / "w1") as keeper:
-        job = keeper.shell(FAMILY)
+        job = keeper.shell(TREE)
         await keeper.pids(job, 3)
         if "deleted" in cause:
             shutil.rmtree(keeper.folder)
@@ -99,7 +99,7 @@ async def test_an_ending_keeper_asks_for_no_more_work_before_it_frees_any_room(t
 
 async def test_a_keeper_whose_folder_is_deleted_kills_its_jobs_and_leaves_its_successor_alone(tmp_path):
     async with Bench(tmp_path / "w1") as old:
-        pids = await old.pids(old.shell(FAMILY), 3)
+        pids = await old.pids(old.shell(TREE), 3)
         shutil.rmtree(old.folder)
         async with Bench(tmp_path / "w1") as new:
             assert new.hello.journal != old.hello.journal and new.hello.held == ()
@@ -239,7 +239,7 @@ def pids_cgroup():
 async def test_out_of_processes_fails_the_host_and_can_still_kill(tmp_path, pids_cgroup):
     async with Bench(tmp_path) as keeper:
         (pids_cgroup / "cgroup.procs").write_text(str(keeper.hello.pid))
-        running = keeper.shell(FAMILY)
+        running = keeper.shell(TREE)
         pids = await keeper.pids(running, 3)
         (pids_cgroup / "pids.max").write_text("0")
         for job in [keeper.start("mkdir", str(tmp_path / "ran"), **way) for way in ({}, {}, {"stdin": os.devnull})]:
@@ -254,7 +254,7 @@ async def test_out_of_processes_fails_the_host_and_can_still_kill(tmp_path, pids
 
 async def test_out_of_descriptors_fails_the_host_and_can_still_kill(tmp_path):
     async with Bench(tmp_path) as keeper:
-        running = keeper.shell(FAMILY)
+        running = keeper.shell(TREE)
         pids, process = await keeper.pids(running, 3), psutil.Process(keeper.hello.pid)
         used = {int(name) for name in os.listdir(f"/proc/{process.pid}/fd")}
         limits = process.rlimit(resource.RLIMIT_NOFILE)

@@ -12,7 +12,8 @@ import pytest
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Stop
 from hasched.worker.keeper.process import accounts
-from hasched.worker.keeper.process.cgroups import Cgroup, Hierarchy, open_hierarchy
+from hasched.worker.keeper.process.cgroups import Cgroup, Hierarchy
+from hasched.worker.keeper.process.delegation import open_hierarchy
 from hasched.worker.keeper.protocol import KeeperSettings
 from tests.support.cluster import is_alive
 from tests.worker.keeper.harness import Bench

@@ -1,5 +1,6 @@
 """The parts of a keeper that all its attempts share."""
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -10,7 +11,8 @@ from hasched.model.launch import Assignment, Key
 from hasched.worker.keeper.launch.hooks import Hooks
 from hasched.worker.keeper.launch.workspace import Workspace, choose_root
 from hasched.worker.keeper.process.accounts import Accounts
-from hasched.worker.keeper.process.cgroups import open_hierarchy
+from hasched.worker.keeper.process.cgroups import Hierarchy
+from hasched.worker.keeper.process.delegation import NoCgroup, open_hierarchy
 from hasched.worker.keeper.process.spawn import Spawner
 from hasched.worker.keeper.process.tracking import Tracker
 from hasched.worker.keeper.protocol import KeeperSettings
@@ -28,7 +30,9 @@ class Host:
         self.token = hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
         self.nothing = os.open(os.devnull, os.O_RDWR)
         self.accounts = Accounts(settings)
-        self.hierarchy = open_hierarchy(settings.cgroup, self.token)
+        self.hierarchy: Hierarchy | None = None
+        with contextlib.suppress(NoCgroup):
+            self.hierarchy = open_hierarchy(settings.cgroup, self.token)
         self.tracker = Tracker(note)
         self.spawner = Spawner(self.tracker)
         self.hooks = Hooks(self.spawner, self.accounts.own, self.nothing)

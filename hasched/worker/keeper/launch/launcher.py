@@ -17,7 +17,7 @@ from hasched.worker.keeper.machine import Launch, Result
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.procfs import MARKER
 from hasched.worker.keeper.process.spawn import Child, OutputFile, Plan, SpawnError, on_path
-from hasched.worker.keeper.process.tracking import Family
+from hasched.worker.keeper.process.tracking import ProcessTree
 from hasched.worker.waiting import Condition
 
 DEFAULT_SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
@@ -55,12 +55,12 @@ def working_folder(job: Assignment, account: Account) -> str:
 
 
 class Launcher:
-    def __init__(self, host: Host, launch: Launch, account: Account, family: Family, port: int) -> None:
+    def __init__(self, host: Host, launch: Launch, account: Account, tree: ProcessTree, port: int) -> None:
         """Writes the attempt's files. Raises `Invalid` or `OSError`."""
         self._host = host
         self._job = job = launch.assignment
         self._account = account
-        self._family = family
+        self._tree = tree
         self._base = environment.login(account) if launch.env is None else environment.submitted(launch.env)
         size = re.fullmatch(rb"([0-9]{1,4})x([0-9]{1,4})", self._base.get(environment.PTY_SIZE, b""))
         self.terminal_size = (int(size[1]), int(size[2])) if size else (24, 80)
@@ -87,7 +87,7 @@ class Launcher:
             plan.stdout = plan.stderr = self._task_file(job.stdout, rank)
         if job.stderr and job.stderr != job.stdout:
             plan.stderr = self._task_file(job.stderr, rank)
-        return await self._spawn(plan, self._family.condition, announce=local_rank == 0)
+        return await self._spawn(plan, self._tree.condition, announce=local_rank == 0)
 
     async def start_step(self, name: str, spec: StepSpec, streams: Streams, condition: Condition) -> Child:
         job, ranked = self._job, spec.rank is not None
@@ -105,7 +105,7 @@ class Launcher:
     def _describe(self, port: int) -> environment.Site:
         job, settings, workspace = self._job, self._host.settings, self._host.workspace
         defaults = {"MASTER_ADDR": job.address or job.peers[0].host, "MASTER_PORT": str(port)}
-        site = environment.Site({MARKER: self._family.marker}, defaults)
+        site = environment.Site({MARKER: self._tree.marker}, defaults)
         if settings.socket:
             site.fixed["HASCHED_SOCKET"] = settings.socket
         if job.share.gpus or settings.gpus:
@@ -183,7 +183,7 @@ class Launcher:
                 plan.env[b"HASCHED_WORK_DIR"] = plan.folder
             plan.note = self._note if announce else b""
             try:
-                return await self._host.spawner.spawn(plan, self._family, condition.notify)
+                return await self._host.spawner.spawn(plan, self._tree, condition.notify)
             except SpawnError as error:
                 scratch = to_wire(str(self._host.workspace.scratch_folder(self._job)))
                 if error.stage != "folder" or (not first_choice and (self._job.chdir or folder == scratch)):

@@ -8,9 +8,6 @@ import contextlib
 import os
 from pathlib import Path
 
-import psutil
-
-from hasched.model.errors import Invalid
 from hasched.worker.keeper.process import procfs
 
 DAEMONS = "daemons"
@@ -94,34 +91,3 @@ class Hierarchy:
 
     def existing(self) -> list[Cgroup]:
         return [Cgroup(path) for path in self.root.glob(f"{self._prefix}-*")]
-
-
-def open_hierarchy(setting: str, prefix: str) -> Hierarchy | None:
-    if setting == "off":
-        return None
-    if setting == "auto":
-        with contextlib.suppress(OSError):
-            return Hierarchy(root, prefix) if (root := _delegated()) else None
-        return None
-    try:
-        if not os.access(setting, os.W_OK):
-            raise Invalid(f'cgroup: cannot write to {setting}; delegate it to this user, or set cgroup = "off"')
-        return Hierarchy(Path(setting), prefix)
-    except OSError as error:
-        raise Invalid(f"cgroup: {setting} is not a usable version 2 cgroup: {error.strerror}") from None
-
-
-def _delegated() -> Path | None:
-    """The keeper's own cgroup, if it may limit memory there and shares it with nothing but its agent."""
-    mounts = [mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.fstype == "cgroup2"]
-    if not mounts or not (own := procfs.cgroup("self")):
-        return None
-    root = Path(mounts[0] + own)
-    moved = root.name == DAEMONS
-    root = root.parent if moved else root
-    if not os.access(root, os.W_OK) or "memory" not in (root / "cgroup.controllers").read_text().split():
-        return None
-    # Root may write to every cgroup, so for root only systemd's mark shows that this one was handed over.
-    handed_over = os.geteuid() != 0 or {"trusted.delegate", "user.delegate"} & set(os.listxattr(root))
-    alone = len((root / "cgroup.procs").read_text().split()) <= 2
-    return root if moved or (handed_over and alone) else None

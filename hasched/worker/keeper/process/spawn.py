@@ -24,7 +24,7 @@ from typing import Literal, NoReturn, cast
 
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.accounts import Account
-from hasched.worker.keeper.process.tracking import Family, Tracker, send
+from hasched.worker.keeper.process.tracking import ProcessTree, Tracker, send
 from hasched.worker.waiting import Threads
 
 MAX_THREADS = 32
@@ -93,7 +93,7 @@ class Child:
 
 @dataclass(eq=False, slots=True)
 class _Vfork:
-    family: Family | None
+    tree: ProcessTree | None
     since: float
     thread: int = 0
 
@@ -108,12 +108,12 @@ class Spawner:
         """Children that were reaped while a thread had yet to say which one it started."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
 
-    async def spawn(self, plan: Plan, family: Family | None, ended: Callable[[], None]) -> Child:
+    async def spawn(self, plan: Plan, tree: ProcessTree | None, ended: Callable[[], None]) -> Child:
         """Returns once the command runs. Raises `SpawnError`."""
-        if _is_plain(plan, family) and (child := await self._vfork(plan, family, ended)):
+        if _is_plain(plan, tree) and (child := await self._vfork(plan, tree, ended)):
             return child
         try:
-            child, report = self.fork(lambda pipe: _become(plan, family, pipe), _descriptors(plan), family, ended)
+            child, report = self.fork(lambda pipe: _become(plan, tree, pipe), _descriptors(plan), tree, ended)
         except OSError as error:
             raise SpawnError("start", error.errno) from None
         if failure := await read_to_end(report):
@@ -122,7 +122,7 @@ class Spawner:
         return child
 
     def fork(
-        self, work: Callable[[int], None], keep: Iterable[int], family: Family | None, ended: Callable[[], None]
+        self, work: Callable[[int], None], keep: Iterable[int], tree: ProcessTree | None, ended: Callable[[], None]
     ) -> tuple[Child, int]:
         """Runs `work` in a child that has only the descriptors in `keep` and a pipe, whose other end is returned."""
         ours, theirs = os.pipe()
@@ -137,12 +137,12 @@ class Spawner:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(theirs)
-        return self._register(pid, family, ended), ours
+        return self._register(pid, tree, ended), ours
 
-    def interrupt(self, family: Family) -> None:
-        """Kills the family's children that hang between vfork and exec, whose ids no thread has told."""
+    def interrupt(self, tree: ProcessTree) -> None:
+        """Kills the tree's children that hang between vfork and exec, whose ids no thread has told."""
         for vfork in self._vforks:
-            if vfork.family is family and vfork.thread and time.monotonic() - vfork.since > 1.0:
+            if vfork.tree is tree and vfork.thread and time.monotonic() - vfork.since > 1.0:
                 hung = procfs.children(os.getpid(), vfork.thread)
                 send((pid for pid in hung[-1:] if not self._tracker.knows(pid)), signal.SIGKILL)
 
@@ -159,18 +159,18 @@ class Spawner:
         elif self._vforks:
             self._early[pid] = time.monotonic(), status, usage
 
-    def _register(self, pid: int, family: Family | None, ended: Callable[[], None]) -> Child:
+    def _register(self, pid: int, tree: ProcessTree | None, ended: Callable[[], None]) -> Child:
         child = self._children[pid] = Child(pid, ended)
-        self._tracker.own(pid, family)
+        self._tracker.own(pid, tree)
         return child
 
-    async def _vfork(self, plan: Plan, family: Family | None, ended: Callable[[], None]) -> Child | None:
+    async def _vfork(self, plan: Plan, tree: ProcessTree | None, ended: Callable[[], None]) -> Child | None:
         """None where nothing was started: a fork will find out why, or do better."""
-        vfork = _Vfork(family, time.monotonic())
+        vfork = _Vfork(tree, time.monotonic())
         self._vforks.add(vfork)
         try:
             pid = await self._threads.run(lambda: _popen(plan, vfork))
-            child = self._register(pid, family, ended)
+            child = self._register(pid, tree, ended)
             if (early := self._early.pop(pid, None)) and early[0] >= vfork.since:
                 self._reaped(pid, early[1], early[2])
             return child
@@ -185,8 +185,8 @@ class Spawner:
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def _is_plain(plan: Plan, family: Family | None) -> bool:
-    special = plan.cores or plan.terminal or plan.note or plan.programs or (family and family.cgroup)
+def _is_plain(plan: Plan, tree: ProcessTree | None) -> bool:
+    special = plan.cores or plan.terminal or plan.note or plan.programs or (tree and tree.cgroup)
     return _VFORK_RELEASES_LOCK and not special and plan.account.groups is None and len(_descriptors(plan)) == 3
 
 
@@ -259,11 +259,11 @@ def _run_child(work: Callable[[int], None], pipe: int, keep: Iterable[int]) -> N
         os._exit(127)
 
 
-def _become(plan: Plan, family: Family | None, report: int) -> None:
+def _become(plan: Plan, tree: ProcessTree | None, report: int) -> None:
     stage: Stage = "start"
     try:
-        if family and family.cgroup:
-            (family.cgroup.path / "cgroup.procs").write_text(str(os.getpid()))
+        if tree and tree.cgroup:
+            (tree.cgroup.path / "cgroup.procs").write_text(str(os.getpid()))
         if plan.cores:
             os.sched_setaffinity(0, plan.cores)
         become_user(plan.account)

@@ -28,7 +28,7 @@ SECOND_LOOK_SECONDS = 5.0
 
 
 @dataclass(eq=False)
-class Family:
+class ProcessTree:
     key: Key
     marker: str
     uid: int
@@ -80,46 +80,46 @@ class Tracker:
         self._note = note
         self._pid = os.getpid()
         self._peak_floor = 0.0
-        self._families: dict[str, Family] = {}
-        self._owners: dict[int, Family | None] = {}
-        self._strays: dict[int, set[Family]] = {}
+        self._trees: dict[str, ProcessTree] = {}
+        self._owners: dict[int, ProcessTree | None] = {}
+        self._strays: dict[int, set[ProcessTree]] = {}
         self._new_strays: dict[int, float] = {}
 
-    def add(self, family: Family) -> None:
-        self._families[family.marker] = family
+    def add(self, tree: ProcessTree) -> None:
+        self._trees[tree.marker] = tree
 
-    def remove(self, family: Family) -> None:
-        del self._families[family.marker]
+    def remove(self, tree: ProcessTree) -> None:
+        del self._trees[tree.marker]
 
-    def own(self, pid: int, family: Family | None) -> None:
-        """A child of the keeper. With no family it is the keeper's own business, and is left alone."""
+    def own(self, pid: int, tree: ProcessTree | None) -> None:
+        """A child of the keeper. With no tree it is the keeper's own business, and is left alone."""
         self._strays.pop(pid, None)
-        if (earlier := self._owners.get(pid)) and earlier is not family:
+        if (earlier := self._owners.get(pid)) and earlier is not tree:
             earlier.roots.discard(pid)
             earlier.condition.notify()
-        self._owners[pid] = family
-        if family:
-            family.roots.add(pid)
-            family.sessions[pid] = None
-            if len(family.sessions) > MAX_SESSIONS:
-                del family.sessions[next(iter(family.sessions))]
-            self._note(family.key, pid)
+        self._owners[pid] = tree
+        if tree:
+            tree.roots.add(pid)
+            tree.sessions[pid] = None
+            if len(tree.sessions) > MAX_SESSIONS:
+                del tree.sessions[next(iter(tree.sessions))]
+            self._note(tree.key, pid)
 
     def knows(self, pid: int) -> bool:
         return pid in self._owners
 
     def reaped(self, pid: int, usage: resource.struct_rusage) -> None:
         self._strays.pop(pid, None)
-        if family := self._owners.pop(pid, None):
-            family.roots.discard(pid)
-            family.reaped_cpu += usage.ru_utime + usage.ru_stime
-            family.cpu_seconds = max(family.cpu_seconds, family.reaped_cpu)
+        if tree := self._owners.pop(pid, None):
+            tree.roots.discard(pid)
+            tree.reaped_cpu += usage.ru_utime + usage.ru_stime
+            tree.cpu_seconds = max(tree.cpu_seconds, tree.reaped_cpu)
             # A child's peak starts at the size of the keeper that it was forked from.
             if usage.ru_maxrss > self._peak_floor:
                 self._peak_floor = 1.25 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             if usage.ru_maxrss > self._peak_floor:
-                family.peak_memory = max(family.peak_memory, usage.ru_maxrss << 10)
-            family.condition.notify()
+                tree.peak_memory = max(tree.peak_memory, usage.ru_maxrss << 10)
+            tree.condition.notify()
 
     def adopt(self) -> None:
         """Places the orphans that have come since the last call. The kernel gives them to the main thread."""
@@ -128,20 +128,20 @@ class Tracker:
             if pid not in self._owners and pid not in self._strays and (found := procfs.stat(pid)):
                 self._place(found)
 
-    def release(self, family: Family) -> None:
-        """The family is being killed: it takes along each stray that no other attempt could have made."""
+    def release(self, tree: ProcessTree) -> None:
+        """The tree is being killed: it takes along each stray that no other attempt could have made."""
         for pid, suspects in list(self._strays.items()):
-            if suspects == {family}:
-                self.own(pid, family)
+            if suspects == {tree}:
+                self.own(pid, tree)
             else:
-                suspects.discard(family)
+                suspects.discard(tree)
 
     def _look_again(self) -> None:
         for pid, until in list(self._new_strays.items()):
             if suspects := self._strays.get(pid):
                 marker = procfs.marker(pid)
-                if family := next((each for each in suspects if each.marker == marker), None):
-                    self.own(pid, family)
+                if tree := next((each for each in suspects if each.marker == marker), None):
+                    self.own(pid, tree)
                 elif _is_hook(marker, procfs.real_uid(pid)):
                     self.own(pid, None)
             if pid not in self._strays or time.monotonic() > until:
@@ -149,18 +149,18 @@ class Tracker:
 
     def _place(self, process: procfs.Stat) -> None:
         uid, marker = procfs.real_uid(process.pid), procfs.marker(process.pid)
-        older = [each for each in self._families.values() if each.born <= process.started + 2 / procfs.TICKS]
+        older = [each for each in self._trees.values() if each.born <= process.started + 2 / procfs.TICKS]
         # A marker is believed only of the job's own user.
         suspects = [each for each in older if each.uid == uid] or older
         place = procfs.cgroup(process.pid).split("/")
-        clues: tuple[Iterable[Family], ...] = (
+        clues: tuple[Iterable[ProcessTree], ...] = (
             (each for each in older if each.cgroup and each.cgroup.path.name in place),
             (each for each in older if each.seen.get(process.pid) == process.started),
             (each for each in suspects if each.marker == marker),
             (each for each in older if process.session in each.sessions),
         )
-        if family := next((each for clue in clues for each in clue), None):
-            self.own(process.pid, family)
+        if tree := next((each for clue in clues for each in clue), None):
+            self.own(process.pid, tree)
         elif _is_hook(marker, uid):
             self.own(process.pid, None)
         elif len(suspects) == 1:

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hasched.worker.keeper.process import procfs
-from hasched.worker.keeper.process.tracking import HOOK_MARKER, Family, Tracker
+from hasched.worker.keeper.process.tracking import HOOK_MARKER, ProcessTree, Tracker
 from hasched.worker.waiting import Condition
 
 ORPHAN = 2**22 + 1
@@ -19,13 +19,13 @@ def test_an_orphan_that_was_met_during_its_exec_is_placed_by_the_next_look(monke
     monkeypatch.setattr(procfs, "real_uid", lambda pid: os.getuid())
     monkeypatch.setattr(procfs, "marker", lambda pid: shown[0])
     tracker = Tracker(lambda key, pid: None)
-    families = [Family((job, 1), name, os.getuid(), 1.0, Condition()) for job, name in enumerate(["first", "second"])]
-    for family in families:
-        tracker.add(family)
+    trees = [ProcessTree((job, 1), name, os.getuid(), 1.0, Condition()) for job, name in enumerate(["first", "second"])]
+    for tree in trees:
+        tracker.add(tree)
     tracker.adopt()
     assert not tracker.knows(ORPHAN)
     shown[0] = marker
-    for family in reversed(families):
+    for tree in reversed(trees):
         tracker.adopt()
-        tracker.release(family)
-    assert [family.marker for family in families if family.roots] == owners
+        tracker.release(tree)
+    assert [tree.marker for tree in trees if tree.roots] == owners
