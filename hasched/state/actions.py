@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from hasched.model import arrays
 from hasched.model.commands import Action, Control, Update
 from hasched.model.jobs import ENDED, LIVE, WAITING, Job, JobState, Signal, Stop
-from hasched.state import dependencies, lifecycle
+from hasched.state import codes, dependencies, lifecycle
 from hasched.state.admission import PLACEMENT_FIELDS, RUNNING_FIELDS, updated_spec
 from hasched.state.elements import waiting_state
 from hasched.state.lifecycle import noted, own_record, save, story_time, with_attempt
@@ -20,22 +20,20 @@ from hasched.state.submit import check_reservation
 from hasched.state.txn import Refused, Txn
 
 MAX_SIGNALS = 16
-MAX_ATTEMPTS = 1000
-"""Bounds the record of a job that people, or the job itself, requeue again and again."""
 
 
 def _by(txn: Txn, verb: str) -> str:
-    return f"{verb} by {txn.user}" if txn.user else verb
+    return codes.by(txn.user, verb)
 
 
 def _require(job: Job, states: frozenset[JobState] | set[JobState]) -> None:
     if job.state not in states:
-        raise Refused("conflict", f"it has ended {job.state}" if job.state in ENDED else f"it is {job.state}")
+        raise Refused("conflict", codes.wrong_state(job.state))
 
 
 def _require_unstopped(job: Job) -> None:
     if job.attempts[-1].stop is not None:
-        raise Refused("conflict", "it is being stopped")
+        raise Refused("conflict", codes.STOPPING)
 
 
 def _stop(txn: Txn, job: Job, order: Stop) -> int:
@@ -47,10 +45,10 @@ def _cancel(txn: Txn, job: Job, _: Control) -> int:
     if job.array is None:
         _require(job, WAITING | LIVE)
     if (attempt := job.live_attempt) is None:
-        return lifecycle.cancel_waiting(txn, job, _by(txn, "cancelled"))
+        return lifecycle.cancel_waiting(txn, job, _by(txn, codes.CANCELLED))
     if attempt.stop and attempt.stop.then == "cancel":
         return 1
-    return _stop(txn, job, Stop("cancel", _by(txn, "cancelled"), txn.state.config.cluster.kill_grace))
+    return _stop(txn, job, Stop("cancel", _by(txn, codes.CANCELLED), txn.state.config.cluster.kill_grace))
 
 
 def _set_held(txn: Txn, job: Job, command: Control) -> int:
@@ -74,14 +72,14 @@ def _requeue(txn: Txn, job: Job, _: Control) -> int:
     if job.array is not None:
         return _requeue_compact(txn, job, text)
     _require(job, LIVE | ENDED)
-    if len(job.attempts) >= MAX_ATTEMPTS:
-        raise Refused("conflict", f"it has had {MAX_ATTEMPTS} attempts; submit it again")
+    if len(job.attempts) >= codes.MAX_ATTEMPTS:
+        raise Refused("conflict", codes.TOO_MANY_ATTEMPTS)
     if attempt := job.live_attempt:
         if attempt.stop and attempt.stop.then in ("cancel", "requeue"):
-            raise Refused("conflict", "it is being stopped")
+            raise Refused("conflict", codes.STOPPING)
         return _stop(txn, job, Stop("requeue", text, txn.state.config.cluster.kill_grace))
     if job.parent and job.parent not in txn.state.jobs:
-        raise Refused("conflict", "its array has moved to the history; submit it again")
+        raise Refused("conflict", codes.ARRAY_IN_HISTORY)
     if job.id not in txn.state.jobs:
         _require_unfollowing(txn.state.jobs[job.parent])
     waits = _rejudged(txn, job).waits_for
@@ -105,7 +103,7 @@ def _requeue_compact(txn: Txn, job: Job, text: str) -> int:
 
 def _require_unfollowing(parent: Job) -> None:
     if any(each.each for each in parent.spec.after):
-        raise Refused("conflict", "it was cancelled while it followed another array; submit it again")
+        raise Refused("conflict", codes.STOPPED_FOLLOWING)
 
 
 def _rejudged(txn: Txn, job: Job) -> Job:
@@ -113,7 +111,7 @@ def _rejudged(txn: Txn, job: Job) -> Job:
     try:
         waits, never = dependencies.unmet(txn.state, job.waits_for, {})
     except Refused:
-        raise Refused("conflict", "a job that it depends on has moved to the history; submit it again") from None
+        raise Refused("conflict", codes.DEPENDENCY_IN_HISTORY) from None
     if never:
         raise Refused("conflict", never)
     return dependencies.behind_namesake(txn.state, replace(job, waits_for=waits))
@@ -126,7 +124,7 @@ def _suspend(txn: Txn, job: Job, _: Control) -> int:
     _require_unstopped(job)
     attempt = job.attempts[-1]
     if attempt.suspension == "user":
-        raise Refused("conflict", "it is suspended")
+        raise Refused("conflict", codes.wrong_state("suspended"))
     since = story_time(job, txn.now) if attempt.suspended_at is None else attempt.suspended_at
     job = with_attempt(job, suspension="user", suspended_at=since, warned=None)
     save(txn, noted(job, txn.now, _by(txn, "suspended"), state="suspended"))
@@ -139,7 +137,7 @@ def _resume(txn: Txn, job: Job, _: Control) -> int:
     _require(job, {"suspended"})
     _require_unstopped(job)
     if job.attempts[-1].suspension != "user":
-        raise Refused("conflict", "it resumes by itself as soon as its CPUs are free")
+        raise Refused("conflict", codes.RESUMING)
     save(txn, noted(with_attempt(job, suspension="resuming"), txn.now, _by(txn, "resume asked for")))
     return 1
 

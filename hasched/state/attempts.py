@@ -43,7 +43,7 @@ def record_exit(txn: Txn, job: Job, exit_: Exit) -> None:
     if exit_.outcome == "host_failed" and not exit_.passing:
         _drain_sick(txn, exit_)
     if len(attempt.exits) + 1 == len(attempt.allocation.shares):
-        decisive = _last_word(job)
+        decisive = last_word(job)
         _settle(txn, job, decisive, _verdict(job, attempt.stop, decisive))
         return
     if attempt.stop is None and _is_decisive(job, exit_):
@@ -86,7 +86,8 @@ def _is_decisive(job: Job, exit_: Exit) -> bool:
     return exit_.outcome != "exited" or bool(exit_.exit_code)
 
 
-def _last_word(job: Job) -> Exit:
+def last_word(job: Job) -> Exit:
+    """The exit that decides the last attempt, once all its hosts have reported."""
     attempt = job.attempts[-1]
     first = next((each for each in attempt.exits if _is_decisive(job, each)), attempt.exits[0])
     own = next(each for each in attempt.exits if each.host == attempt.allocation.shares[0].host)

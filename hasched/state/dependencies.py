@@ -13,6 +13,7 @@ from hasched.model import arrays
 from hasched.model.commands import Submit
 from hasched.model.jobs import ENDED, Awaited, Dependency, Job, JobState, Ranges
 from hasched.state import lifecycle
+from hasched.state.codes import NEVER_MET
 from hasched.state.rows import Cascade, Follow
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
@@ -35,11 +36,11 @@ def _judge(on: str, job: Job) -> bool | None:
 
 
 def _never(dependency: Dependency, state: JobState) -> str:
-    return f"a dependency can never be met: it needed job {dependency.job} to end {dependency.on}, but it ended {state}"
+    return f"{NEVER_MET}it needed job {dependency.job} to end {dependency.on}, but it ended {state}"
 
 
 def _never_each(dependency: Dependency) -> str:
-    return f"a dependency can never be met: its element of array {dependency.job} did not end {dependency.on}"
+    return f"{NEVER_MET}its element of array {dependency.job} did not end {dependency.on}"
 
 
 def _missing(state: State, id_: int) -> Refused:

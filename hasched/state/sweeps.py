@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from hasched.model import arrays
 from hasched.model.commands import Control, Done, Refusal, Selector, Update
 from hasched.model.jobs import ENDED, Job
-from hasched.state import actions
+from hasched.state import actions, codes
 from hasched.state.elements import last_id, waiting_state
 from hasched.state.rows import Sweep
 from hasched.state.txn import Refused, Txn, clip
@@ -99,7 +99,7 @@ def go_on(txn: Txn, sweep: Sweep) -> Sweep | None:
 
 
 def _gone(txn: Txn, id_: int) -> str:
-    return "it has ended and moved to the history" if 0 < id_ < txn.state.next_id else "there is no such job"
+    return codes.IN_HISTORY if 0 < id_ < txn.state.next_id else codes.NO_SUCH_JOB
 
 
 def _check_owner(txn: Txn, job: Job) -> None:
@@ -165,7 +165,7 @@ def _visit(txn: Txn, command: Control | Update, job: Job, tally: _Tally) -> None
         tally.ids.append(job.id)
         tally.skipped.pop(job.parent, None)
     elif job.id in tally.named:
-        tally.skipped[job.id] = f"it has no element to {command.action}"
+        tally.skipped[job.id] = codes.no_element(command.action)
 
 
 def _matches(txn: Txn, command: Control, job: Job) -> bool:

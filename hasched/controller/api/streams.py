@@ -19,11 +19,13 @@ from hasched.controller.workers.assignments import assign
 from hasched.model import launch
 from hasched.model.api import Answer, Request
 from hasched.model.api.jobs import ShareView
+from hasched.model.codes import OutcomeCode
 from hasched.model.errors import Invalid, nearest
 from hasched.model.jobs import ENDED, Attempt, Job, JobState, Launch, Name
 from hasched.model.launch import MAX_CHUNK, MAX_WAIT, Extent, Failure, Offset, StepId, StepSpec, Stream
 from hasched.model.text import to_bytes
 from hasched.model.units import parse_signal
+from hasched.state.codes import outcome_code
 
 R = TypeVar("R", bound=launch.Reply)
 Number = Annotated[int, Meta(ge=1, le=2**31)]
@@ -45,6 +47,7 @@ class Placement(Answer, frozen=True):
     exit_code: int | None
     signal: int | None
     reason: str
+    outcome_code: OutcomeCode
     attempts: int
     """The number of the last attempt; 0 before the first."""
     attempt: int
@@ -126,6 +129,7 @@ async def hosts(ctx: Context) -> Placement:
         exit_code=job.exit_code,
         signal=job.signal,
         reason=job.reason,
+        outcome_code=outcome_code(job),
         attempts=job.attempts[-1].number if job.attempts else 0,
         attempt=attempt.number if attempt else 0,
         live=attempt is not None and attempt.ended is None,

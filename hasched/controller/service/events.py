@@ -19,6 +19,7 @@ from hasched.model.cluster import Worker
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, Job
 from hasched.state import Changes
+from hasched.state.codes import outcome_code
 
 KEPT_EVENTS = 20_000
 STEP_SECONDS = 5
@@ -131,6 +132,7 @@ def event_of(row: Row) -> tuple[EventKind, Answer]:
         exit_code=row.exit_code,
         signal=row.signal,
         reason=row.reason,
+        outcome_code=outcome_code(row),
         name=row.spec.name,
         user=row.user,
         queue=row.spec.queue,

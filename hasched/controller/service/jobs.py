@@ -24,6 +24,7 @@ from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Job, JobState
 from hasched.model.units import parse_signal
 from hasched.persistence.history import History
 from hasched.state import Changes
+from hasched.state.codes import skip_code
 from hasched.state.elements import element_id
 from hasched_storage.errors import StorageError
 
@@ -167,7 +168,13 @@ class Jobs:
             command = Control(action, await self._selector(request), signal, request.to)
             result = await commit(self._replica, caller, command, key)
         await self.finish(result)
-        return Controlled(ids=result.ids, count=result.count, skipped=result.skipped, more=bool(result.work))
+        return Controlled(
+            ids=result.ids,
+            count=result.count,
+            skipped=result.skipped,
+            skipped_codes={id_: skip_code(why) for id_, why in result.skipped.items()},
+            more=bool(result.work),
+        )
 
     async def _selector(self, request: ControlRequest) -> Selector:
         parsed = [_parse(each) for each in request.ids]

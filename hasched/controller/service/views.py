@@ -21,6 +21,7 @@ from hasched.model.api.jobs import (
 from hasched.model.decisions import Reason, Why
 from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Attempt, Exit, Job, JobSpec, JobState, Note
 from hasched.model.units import format_duration, format_signal
+from hasched.state.codes import cancelled_by, outcome_code
 
 ROW_COMMAND_CHARS = 1024
 _HOSTS_NAMED = 8
@@ -43,7 +44,14 @@ def all_counts(counts: Mapping[JobState, int]) -> Counts:
 
 
 def outcome(job: Job) -> JobOutcome:
-    return JobOutcome(id=job.id, state=job.state, exit_code=job.exit_code, signal=job.signal, reason=job.reason)
+    return JobOutcome(
+        id=job.id,
+        state=job.state,
+        exit_code=job.exit_code,
+        signal=job.signal,
+        reason=job.reason,
+        outcome_code=outcome_code(job),
+    )
 
 
 def known_reason(job: Job) -> Reason | None:
@@ -105,6 +113,8 @@ def _fields(job: Job, now: float, why: Why | None) -> dict[str, Any]:
         "signal": job.signal,
         "reason": reason.text if reason else stop.reason if stop else job.reason,
         "reason_code": reason.code if reason else "",
+        "outcome_code": outcome_code(job),
+        "cancelled_by": cancelled_by(job),
         "attempt": job.attempts[-1].number if job.attempts else 0,
         "allocation": _shares(last) if last else (),
         "stopping": stop is not None,

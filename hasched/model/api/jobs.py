@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from hasched.model.api import MAX_BATCH, Answer, Counts, JobRefs, PageSize, Request, SomeJobRefs, SomeName
+from hasched.model.codes import OutcomeCode, SkipCode
 from hasched.model.decisions import Reason
 from hasched.model.jobs import (
     Dependency,
@@ -116,6 +117,9 @@ class JobView(Answer, frozen=True):
     """Why it ended, is being stopped, or waits."""
     reason_code: str
     """For a waiting job, a stable code; empty where the scheduler was not asked."""
+    outcome_code: OutcomeCode
+    cancelled_by: str
+    """The user who cancelled it; empty where nobody did."""
     attempt: int
     """The number of the last attempt; 0 before the first."""
     allocation: tuple[ShareView, ...]
@@ -228,6 +232,8 @@ class Controlled(Answer, frozen=True):
     count: int
     skipped: dict[int, str]
     """Jobs named by id that the action did not apply to, and why."""
+    skipped_codes: dict[int, SkipCode]
+    """The same jobs, each with a code."""
     more: bool
     """More jobs matched than one log entry may touch. They were acted on too, but the other fields leave them out."""
 
@@ -245,6 +251,7 @@ class JobOutcome(Answer, frozen=True):
     exit_code: int | None
     signal: int | None
     reason: str
+    outcome_code: OutcomeCode
 
 
 class Waited(Answer, frozen=True):

@@ -1,7 +1,13 @@
 """The routes of jobs on a live cluster."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import get_args
 
+import pytest
+
+from hasched.model.codes import OutcomeCode, SkipCode
+from hasched.model.decisions import ReasonCode
 from tests.controller.api.wire import event_stream
 
 
@@ -111,3 +117,9 @@ def test_a_stream_and_a_long_poll_end_when_their_token_is_revoked(cluster, new_t
             cluster.api("DELETE", f"/v1/tokens/{token['id']}")
             assert list(events) == []
         assert waiting.result()[0] == 401
+
+
+@pytest.mark.parametrize("kind", [OutcomeCode, ReasonCode, SkipCode], ids=["outcome", "reason", "skip"])
+def test_every_code_is_documented(kind):
+    page = (Path(__file__).parents[3] / "docs" / "api.md").read_text().partition("\n## Codes\n")[2]
+    assert [code for code in get_args(kind) if code and f"`{code}`" not in page] == []
