@@ -43,6 +43,8 @@ class ProcessTree:
     cpu_seconds: float = 0.0
     memory: int = 0
     peak_memory: int = 0
+    gpus_filtered: bool = False
+    """It cannot open the device files of GPUs that are not its own."""
 
     def members(self) -> list[int]:
         """Parents before their children."""
