@@ -52,9 +52,9 @@ def backup(argv: list[str]) -> int:
 
 def _check_target(target: Path) -> None:
     """Nothing but an earlier backup, or an empty file, is ever replaced."""
+    from hasched.persistence.snapshots import FORMAT
     from hasched_storage.database import database_files, stored_version
     from hasched_storage.errors import StorageError
-    from hasched_storage.snapshot_schema import FORMAT
 
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise Invalid(f"{target.parent} is not a folder that you can write to; choose another place")

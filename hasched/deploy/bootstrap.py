@@ -19,6 +19,7 @@ from hasched.core.admission import check_config
 from hasched.model.commands import ApplyConfig, Call, Command, CreateToken, Refusal
 from hasched.model.configfile import parse_config
 from hasched.model.errors import Invalid
+from hasched.model.levels import LEVEL
 from hasched.node.ca import Authority, check_node_name
 from hasched.node.datadir import write_file
 from hasched.node.pki import CA_FILE, Identity, new_token
@@ -45,7 +46,7 @@ def first_state(
     token, secret = new_token(admin, "admin", created=now, note="made when the cluster was bootstrapped")
     state = State()
     commands = [CreateToken(token), ApplyConfig(config, config_text, "the first config"), *more]
-    results, _ = apply_calls(state, now, 0.0, [Call(command, admin, admin=True) for command in commands])
+    results, _ = apply_calls(state, now, 0.0, [Call(command, admin, admin=True) for command in commands], LEVEL)
     for result in results:
         if isinstance(result, Refusal):
             raise Invalid(result.message)

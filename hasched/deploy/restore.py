@@ -17,7 +17,7 @@ from hasched.node.datadir import running_pid
 from hasched.node.pki import new_token
 from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched.persistence.snapshots import Snapshots
-from hasched.state import Changes, NewerEntry, State, apply
+from hasched.state import Changes, State, UnreadableEntry, apply
 from hasched.state.restore import restore
 from hasched_storage.database import database_files
 from hasched_storage.errors import StorageError
@@ -55,7 +55,7 @@ def restored(source: Path, scratch: Path, admin: str, *, same_authority: bool) -
             _copy(source / LOG_FILE, folder / LOG_FILE)
         try:
             outcome = _prepare(folder, admin, same_authority, from_folder)
-        except (StorageError, NewerEntry) as error:
+        except (StorageError, UnreadableEntry) as error:
             message = str(error).replace(str(folder / SNAPSHOT_FILE), str(original)).replace(name, str(source))
             raise Invalid(f"cannot restore: {message}") from None
         yield outcome

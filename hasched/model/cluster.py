@@ -15,7 +15,7 @@ class Gpu(Record, frozen=True):
     numa: int = 0
     uuid: str = ""
     links: tuple[int, ...] = ()
-    """The quality of the link to each card of the host, in index order; higher is better."""
+    """The quality of the link to each GPU of the host, in index order; higher is better."""
 
 
 class Facts(Record, frozen=True):
@@ -40,6 +40,8 @@ class Facts(Record, frozen=True):
     refuses_root: bool = False
     prolog: bool = False
     """It runs a prolog, for which the other hosts of an attempt must wait."""
+    level: int = 1
+    """The lower of its agent's and its keeper's, and never above the cluster's. It gets no job that needs more."""
 
 
 class Worker(Record, frozen=True):
@@ -107,7 +109,7 @@ class Member(Record, frozen=True):
     link: str = ""
     version: str = ""
     level: int = 1
-    """The highest command level that it can apply."""
+    """The highest level that it supports."""
 
 
 class AuditEntry(Record, frozen=True):

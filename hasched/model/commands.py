@@ -1,4 +1,7 @@
-"""What the raft log holds: entries of calls, each with one command, and the results that applying them gives."""
+"""What the raft log holds: entries of calls, each with one command, and the results that applying them gives.
+
+Whatever is added here or to a record that a command holds has a level: see `levels.py`.
+"""
 
 from typing import Literal
 
@@ -8,12 +11,6 @@ from hasched.model.cluster import Enrollment, Facts, Member, Reservation, Token
 from hasched.model.config import Config
 from hasched.model.decisions import Binding
 from hasched.model.jobs import Exit, JobSpec, JobState, Ranges, Record
-
-LOG_FORMAT = 1
-LEVEL = 1
-"""The highest command level that this release applies. A command of a later level waits until every member has it."""
-LEVELS: dict[type, int] = {}
-"""The commands of a level above 1."""
 
 
 class _Command(Record, frozen=True, tag_field="type"):
@@ -93,8 +90,6 @@ class Register(_Command, frozen=True, tag="register"):
     facts: Facts
     journal: str
     boot: str
-    exits: tuple[Exit, ...] = ()
-    """Applied first."""
 
 
 class Report(_Command, frozen=True, tag="report"):
@@ -217,9 +212,10 @@ class Call(Record, frozen=True):
 
 
 class Entry(Struct, frozen=True):
-    """One log entry. Calls stay encoded until applied, so that one which cannot be read fails alone."""
+    """One log entry. Calls are encoded one by one, as they arrive."""
 
     format: int
+    """The level that it is written at. The first entry of a higher level raises the cluster to it."""
     time: float
     """The leader's wall clock."""
     elapsed: float

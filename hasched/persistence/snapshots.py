@@ -1,17 +1,20 @@
 """The replicated state on disk: from `Changes` to rows of the snapshot database, and from those rows to a `State`.
 
 A write covers the changed rows, the jobs that left memory, usage, retention and the log position in one transaction,
-so its cost follows what changed. Every method blocks, and reports trouble as a `StorageError`.
+so its cost follows what changed. Every method blocks, and reports trouble as a `StorageError`. The file's version is
+the cluster's level, so that a release which would misread its records refuses it.
 """
 
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from hasched.model import levels
 from hasched.model.jobs import Job
 from hasched.state import Changes, State
 from hasched.state.rows import TABLES, Header
@@ -20,6 +23,7 @@ from hasched_storage import snapshot_schema as schema
 from hasched_storage.errors import Corrupt, StorageError, WrongCluster
 from hasched_storage.snapshot import Reader, Row, SnapshotFile, Writer
 
+FORMAT = replace(schema.FORMAT, newest=levels.LEVEL)
 MAX_PURGED = 50_000
 """How many more jobs one write may drop from the history than it adds."""
 
@@ -45,7 +49,7 @@ def header_of(reader: Reader) -> Header:
 
 def verify_file(path: Path) -> tuple[int, int]:
     """Checks every page and row of a closed snapshot, and returns its index and term."""
-    with closing(SnapshotFile(path, read_only=True)) as file:
+    with closing(SnapshotFile(path, FORMAT, read_only=True)) as file:
         file.open()
         with file.reading() as reader:
             reader.verify()
@@ -57,7 +61,7 @@ class Snapshots:
         """Opens nothing until `load`. Without a cluster id, any cluster's file is accepted."""
         self.path = path
         self.cluster_id = cluster_id
-        self.file = SnapshotFile(path, read_only=read_only)
+        self.file = SnapshotFile(path, FORMAT, read_only=read_only)
         self.written = 0
         """The `entries` of the header on disk."""
 
@@ -113,6 +117,7 @@ class Snapshots:
             writer.meta.cluster_id = cluster_id or writer.meta.cluster_id
             if changes.header is not None:
                 writer.meta.header = msgspec.Raw(_encode(changes.header))
+                writer.raise_version(changes.header.level)
                 _write_rows(writer, changes)
                 _apply_retention(writer, changes.header, len(changes.archived) + MAX_PURGED)
                 usage.record(writer, changes.spans, changes.header.steady_time)

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from hasched.model import arrays
 from hasched.model.errors import Invalid
 from hasched.model.events import Claimed, JobChanged
-from hasched.persistence.snapshots import Snapshots
+from hasched.persistence.snapshots import FORMAT, Snapshots
 from hasched.sim.workload import Arrival, Happening, Workload
 from hasched.state import State, snapshot_events
 from hasched_storage import database
 from hasched_storage.errors import StorageError
-from hasched_storage.snapshot_schema import FORMAT
 
 
 def read_stored(path: Path) -> Workload:
@@ -33,7 +32,7 @@ def read_stored(path: Path) -> Workload:
 
 def _load(path: Path) -> State:
     """The file is never written: one of an older format is migrated in a copy."""
-    current = database.stored_version(path, FORMAT) == FORMAT.version
+    current = database.stored_version(path, FORMAT) >= FORMAT.version
     with tempfile.TemporaryDirectory() as folder:
         for file in () if current else database.database_files(path):
             shutil.copyfile(file, Path(folder, file.name))

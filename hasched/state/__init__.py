@@ -7,16 +7,16 @@ applied the same entries hold the same rows. `store.py` has the state, `machine.
 from hasched.state.admission import admit, admitted_alike, updated_spec
 from hasched.state.checks import digest, validate_state
 from hasched.state.events import events_of, snapshot_events
-from hasched.state.machine import NewerEntry, apply, apply_calls
+from hasched.state.machine import UnreadableEntry, apply, apply_calls
 from hasched.state.rows import Changes
 from hasched.state.store import State
 from hasched.state.txn import Refused
 
 __all__ = [
     "Changes",
-    "NewerEntry",
     "Refused",
     "State",
+    "UnreadableEntry",
     "admit",
     "admitted_alike",
     "apply",

@@ -10,6 +10,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
+from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.commands import Claim, Decide, Done, Refusal, Result
 from hasched.model.config import Config, host_capacities
@@ -110,6 +111,8 @@ def _why_not_fit(state: State, job: Job, allocation: Allocation) -> str | None:
         worker = state.workers.get(share.host)
         if worker is None or worker.state != "up" or worker.drain:
             return f"{share.host} takes no work"
+        if state.level >= levels.WORKER_LEVELS and worker.facts.level < levels.worker_level(job.spec):
+            return f"{share.host} runs a release that would ignore part of it"
         if lacking := _lacks(worker, state.used[share.host], job, share, state.config):
             return f"{share.host} has no room for its {lacking}"
     for name, amount in allocation.shared.items():

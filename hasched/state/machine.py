@@ -1,7 +1,8 @@
 """`apply`: from a log entry to results and changes.
 
 An entry moves the clocks, applies its calls in order, each all or nothing, and then does a slice of upkeep. The outcome
-depends on the state and the entry alone.
+depends on the state and the entry alone. An entry is read at the level that it names, and one that cannot be read stops
+the replica: skipping it would leave this replica different from the others for good.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,8 +12,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hasched.model import commands
-from hasched.model.commands import LEVELS, LOG_FORMAT, Call, Done, Entry, Refusal, RequestKey, Result
+from hasched.model import commands, levels
+from hasched.model.commands import Call, Done, Entry, Refusal, RequestKey, Result
 from hasched.state import admin, dispatch, keys, notices, submit, sweeps, upkeep, workers
 from hasched.state.rows import Changes, KeyPage
 from hasched.state.store import State
@@ -50,51 +51,47 @@ _HANDLERS: dict[type, _Handler] = _FOR_ANYBODY | {
 }
 
 
-class NewerEntry(Exception):
-    """A later release wrote the entry. Its peers will apply it, so this replica must stop rather than skip it."""
+class UnreadableEntry(Exception):
+    """The entry cannot be decoded here. Other replicas may apply it, so this one must stop rather than skip it."""
 
 
 class _Envelope(Struct):
     format: int
 
 
+_ENVELOPE = msgspec.json.Decoder(_Envelope)
 _ENTRY = msgspec.json.Decoder(Entry)
 _CALL = msgspec.json.Decoder(Call)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def apply(state: State, entry: bytes) -> tuple[list[Result], Changes]:
-    """Applies a JSON `Entry`. Gives a result for each of its calls, or none if the entry itself cannot be read."""
+def apply(state: State, data: bytes) -> tuple[list[Result], Changes]:
+    """Applies a JSON `Entry`, and gives a result for each call. Raises `UnreadableEntry` before it changes anything."""
     try:
-        decoded = _ENTRY.decode(entry)
+        if (level := _ENVELOPE.decode(data).format) > levels.LEVEL:
+            raise UnreadableEntry(f"it is of level {level}, and this release supports {levels.LEVEL}; upgrade it")
+        entry = _ENTRY.decode(data)
+        calls = [_decode_call(raw, max(level, 1)) for raw in entry.calls]
     except _UNREADABLE as error:
-        _check_format(_format_of(entry))
-        return [], Changes(state.header, faults=[f"an entry could not be read: {error}"])
-    _check_format(decoded.format)
-    return apply_calls(state, decoded.time, decoded.elapsed, map(_decode_call, decoded.calls))
+        raise UnreadableEntry(str(error)) from None
+    return apply_calls(state, entry.time, entry.elapsed, calls, level)
 
 
-def _format_of(entry: bytes) -> int:
-    try:
-        return msgspec.json.decode(entry, type=_Envelope).format
-    except _UNREADABLE:
-        return LOG_FORMAT
-
-
-def _check_format(format_: int) -> None:
-    if format_ > LOG_FORMAT:
-        raise NewerEntry(f"the log has an entry of format {format_}, and this release reads {LOG_FORMAT}; upgrade it")
-
-
-def _decode_call(raw: msgspec.Raw) -> Call | Refusal:
-    try:
-        return _CALL.decode(raw)
-    except _UNREADABLE as error:
-        return Refusal("invalid", f"the command could not be read: {error}")
+def _decode_call(raw: msgspec.Raw, level: int) -> Call | Refusal:
+    """Reads the call as a release of that level does, so that a bound which has since been widened still holds."""
+    if problem := levels.objection(raw, "Call", level):
+        # A leader of 0.1.0 does not check bounds before it writes, and every replica refuses such a call alike.
+        if level == 1 and levels.objection(raw, "Call", level, "unbounded") is None:
+            return Refusal("invalid", f"the command could not be read: {problem}")
+        raise UnreadableEntry(problem)
+    call = _CALL.decode(raw)
+    if isinstance(call.command, commands.Update) and (excess := levels.excess_of_update(call.command, level)):
+        return Refusal("invalid", f"the job is not valid: {excess.what}")
+    return call
 
 
 def apply_calls(
-    state: State, time: float, elapsed: float, calls: Iterable[Call | Refusal]
+    state: State, time: float, elapsed: float, calls: Iterable[Call | Refusal], level: int = 1
 ) -> tuple[list[Result], Changes]:
     """`time` is the leader's wall clock, and `elapsed` its monotonic seconds since its last entry."""
     header, time, elapsed = state.header, float(time), max(0.0, float(elapsed))
@@ -102,6 +99,7 @@ def apply_calls(
     state.header = replace(
         header,
         entries=header.entries + 1,
+        level=max(header.level, level),
         time=time,
         clock=header.clock + elapsed,
         steady_time=max(steady, min(time, steady + CATCH_UP * elapsed)),
@@ -111,6 +109,7 @@ def apply_calls(
     upkeep.expire_keys(txn)
     results = [call if isinstance(call, Refusal) else txn.atomically(_answer, call) for call in calls]
     txn.atomically(upkeep.keep_up)
+    state.settle_checksum()
     return results, txn.changes()
 
 
@@ -132,8 +131,6 @@ def _answer(txn: Txn, call: Call) -> Result:
 def _run(txn: Txn, call: Call) -> Result:
     command, kind = call.command, type(call.command)
     txn.user, txn.admin = call.user, call.admin
-    if kind in LEVELS and LEVELS[kind] > txn.state.level:
-        raise Refused("conflict", "not every controller knows this command yet; finish the upgrade first")
     if not (kind in _FOR_ANYBODY or txn.privileged or (isinstance(command, commands.Enroll) and command.joining)):
         raise Refused("forbidden", "only an admin may do this")
     return _HANDLERS[kind](txn, command)

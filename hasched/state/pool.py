@@ -9,13 +9,23 @@ from typing import Any, TypeVar
 
 from msgspec.structs import force_setattr, replace
 
-from hasched.model.jobs import Job, JobSpec
+from hasched.model.jobs import Job, JobSpec, TimeWarning
 
 MAX_VALUES = 10_000
 _SHARED = ("name", "queue", "cwd", "project", "submit_host", "stdout", "stderr", "requests")
 _SHARED_OF = attrgetter(*_SHARED)
+_USUAL_WARNING = TimeWarning("")
 
 T = TypeVar("T")
+
+
+def _spell_alike(spec: JobSpec) -> None:
+    """Equal specs must also be stored alike, or the checksum would depend on which of them a replica's pool kept.
+
+    A default is left out only where a field has that very object, which a decoded float or string never is.
+    """
+    if spec.warning and spec.warning.before == _USUAL_WARNING.before:
+        force_setattr(spec, "warning", replace(spec.warning, before=_USUAL_WARNING.before))
 
 
 class Pool:
@@ -31,6 +41,7 @@ class Pool:
 
     def spec(self, spec: JobSpec) -> JobSpec:
         """`spec` must be a fresh copy that nobody else holds."""
+        _spell_alike(spec)
         # Found by its command, since hashing a whole spec costs as much as decoding it.
         if (last := self._specs.get(spec.command)) is not None and last == spec:
             return last

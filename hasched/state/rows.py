@@ -54,6 +54,8 @@ class Header(Record, frozen=True):
     dropped_notices: int = 0
     archived: dict[JobState, int] = {}
     """How many jobs and elements have left memory, ever."""
+    level: int = 1
+    """The highest that any entry was written at."""
 
 
 class Sweep(Record, frozen=True, tag="sweep"):

@@ -18,6 +18,7 @@ from hasched.model.commands import RequestKey, Result
 from hasched.model.config import Config, ConfigVersion
 from hasched.model.jobs import ENDED, LIVE, WAITING, Dependency, Job, JobState
 from hasched.state.charges import IdsByHost, Used, UsedByHost, millionths, tally
+from hasched.state.checksum import Checksum
 from hasched.state.elements import compact_counts, compact_element, element_id, last_id
 from hasched.state.keys import KeyIndex
 from hasched.state.pool import Pool
@@ -51,6 +52,7 @@ class State:
         self.work: dict[int, Work] = {}
         self.key_pages: dict[int, KeyPage] = {}
         self.pool = Pool()
+        self._checksum = Checksum({name: getattr(self, name) for name in TABLES})
         self._clear_indexes()
 
     def _clear_indexes(self) -> None:
@@ -108,8 +110,17 @@ class State:
 
     @property
     def level(self) -> int:
-        """The highest command level that every member can apply."""
-        return min((member.level for member in self.members.values()), default=1)
+        """What the log may hold, and which rules apply: see `hasched.model.levels`."""
+        return self.header.level
+
+    @property
+    def checksum(self) -> int:
+        """Equal on replicas that hold the same rows."""
+        return self._checksum.value(self.header)
+
+    def settle_checksum(self) -> None:
+        """Lets go of the replaced rows that it has yet to subtract."""
+        self._checksum.settle()
 
     @property
     def has_work(self) -> bool:
@@ -183,9 +194,10 @@ class State:
         """Fills an empty table with freshly decoded rows, which must come in the order of their keys."""
         if table == "jobs":
             self._load_jobs(job for _, job in rows)
-            return
-        for key, row in rows:
-            self.put(table, key, row)
+        else:
+            for key, row in rows:
+                self.put(table, key, row)
+        self._checksum.recount(table)
 
     def _load_jobs(self, jobs: Iterable[Job]) -> None:
         """Jobs that simply wait are most of a large state, so they are indexed by the lot."""
@@ -230,6 +242,7 @@ class State:
         """Sets a row, or with None removes it."""
         rows = getattr(self, table)
         old = rows.get(key)
+        self._checksum.replacing(table, key, old)
         if row is None:
             del rows[key]
         else:

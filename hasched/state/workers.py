@@ -31,13 +31,12 @@ def register(txn: Txn, command: Register) -> Done:
         worker = replace(worker, since=txn.now)
     if worker != old:
         txn.put("workers", name, worker)
-    done = report(txn, Report(command.journal, tuple(each for each in command.exits if each.host == name)))
     rebooted = old is not None and old.boot != command.boot
     for job, journal in _shares_on(state, name):
         own = journal == command.journal
         if rebooted if own else job.attempts[-1].lease is None:
             _lose(txn, job, name, f"{name} was restarted" if rebooted else f"{name} came back without its journal")
-    return done
+    return Done()
 
 
 def report(txn: Txn, command: Report) -> Done:

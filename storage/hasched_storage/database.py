@@ -45,6 +45,8 @@ class Format:
     """The tables of the current version."""
     migrations: Mapping[int, Callable[["Operations"], None]] = field(default_factory=dict)
     """`migrations[n]` turns version n - 1 into version n."""
+    newest: int = 0
+    """Versions above `version` and up to this have the same tables, and records that older releases would misread."""
 
 
 @contextmanager
@@ -130,9 +132,9 @@ def stored_version(path: Path, kind: Format) -> int:
             version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if application_id != kind.application_id or version < 1:
         raise Corrupt(f"{path} is damaged, or is not a {kind.name}")
-    if version > kind.version:
+    if version > (newest := max(kind.version, kind.newest)):
         raise NewerFormat(
-            f"{path} has format {version}, and this release reads up to {kind.version}; "
+            f"{path} has format {version}, and this release reads up to {newest}; "
             "run the release that wrote it, or a later one"
         )
     return version

@@ -142,6 +142,11 @@ class Writer(Reader):
             self._untally(table, among(table.c.key, [row[0] for row in batch]))
             self._tally(table, len(batch), _insert(self.connection, table, batch))
 
+    def raise_version(self, version: int) -> None:
+        """From now on a release that reads only older versions refuses the file."""
+        if self.connection.exec_driver_sql("PRAGMA user_version").scalar_one() < version:
+            self.connection.exec_driver_sql(f"PRAGMA user_version = {version:d}")
+
     def delete(self, table: Table, keys: Sequence[object]) -> None:
         for start in range(0, len(keys), 10 * ROWS_AT_ONCE):
             self._delete(table, among(table.c.key, keys[start : start + 10 * ROWS_AT_ONCE]))
@@ -194,8 +199,9 @@ def _save_meta(connection: Connection, row: Meta) -> None:
 class SnapshotFile:
     """Any number of threads may read, and one may write. Every failure is a StorageError."""
 
-    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+    def __init__(self, path: Path, kind: database.Format, *, read_only: bool = False) -> None:
         self.path = path
+        self._format = kind
         self._read_only = read_only
         self._engine: Engine | None = None
         self._users = 0
@@ -209,7 +215,7 @@ class SnapshotFile:
 
     def open(self) -> None:
         with self._alone():
-            self._engine = database.open_database(self.path, FORMAT, read_only=self._read_only)
+            self._engine = database.open_database(self.path, self._format, read_only=self._read_only)
 
     def close(self) -> None:
         """Waits for those who are using it."""
@@ -225,7 +231,7 @@ class SnapshotFile:
                 database.remove_database(self.path)
             source.replace(self.path)
             database.sync_path(self.path.parent)
-            self._engine = database.open_database(self.path, FORMAT)
+            self._engine = database.open_database(self.path, self._format)
 
     @contextmanager
     def reading(self) -> Iterator[Reader]:

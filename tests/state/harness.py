@@ -7,15 +7,16 @@ from hasched.model.cluster import Facts, Gpu
 from hasched.model.config import Config
 from hasched.model.decisions import Dispatch
 from hasched.model.jobs import Allocation, Exit, JobSpec, Share
+from hasched.model.levels import LEVEL
 from hasched.state import Changes, State, apply, validate_state
 
 START = 1_900_000_000.0
 FACTS = Facts(4, 8000, gpus=(Gpu(0, mem_mb=8000), Gpu(1, mem_mb=8000)))
 
 
-def entry(time, elapsed, *calls):
+def entry(time, elapsed, *calls, level=LEVEL):
     raws = [msgspec.Raw(call if isinstance(call, bytes) else msgspec.json.encode(call)) for call in calls]
-    return msgspec.json.encode(c.Entry(c.LOG_FORMAT, time, elapsed, raws))
+    return msgspec.json.encode(c.Entry(level, time, elapsed, raws))
 
 
 def spec(**fields):
@@ -33,7 +34,8 @@ def on(*hosts, shared=None, **amounts):
 class Machine:
     """Starts with the workers w1, w2 and w3, whose journals are j-w1 and so on, and with a claim."""
 
-    def __init__(self, check=True, **config):
+    def __init__(self, check=True, level=LEVEL, **config):
+        self.level = level
         self.state, self.time, self.check = State(), START, check
         self.log, self.unsaved, self.changes, self.listeners = [], Changes(), Changes(), []
         self.configure(**config)
@@ -43,7 +45,7 @@ class Machine:
 
     def apply(self, *calls, elapsed=1.0, faults=False):
         self.time += elapsed
-        self.log.append(entry(self.time, elapsed, *calls))
+        self.log.append(entry(self.time, elapsed, *calls, level=self.level))
         results, self.changes = apply(self.state, self.log[-1])
         self.unsaved.merge(self.changes)
         assert bool(self.changes.faults) == faults, self.changes.faults
@@ -78,8 +80,8 @@ class Machine:
     def configure(self, **config):
         return self.ok(c.ApplyConfig(msgspec.convert(config, Config)))
 
-    def register(self, name, journal=None, boot="boot", exits=(), facts=FACTS):
-        return self.ok(c.Register(name, facts, journal or f"j-{name}", boot, exits))
+    def register(self, name, journal=None, boot="boot", facts=FACTS):
+        return self.ok(c.Register(name, facts, journal or f"j-{name}", boot))
 
     def submit(self, user="ann", **fields):
         return self.ok(submission(spec(**fields)), user).ids[0]

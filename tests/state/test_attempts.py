@@ -257,12 +257,14 @@ class TestLostWorkers:
         assert (m.states(1, 2, 3), m.changes.workers) == (["running"] * 3, {})
 
     def test_a_reboot_loses_all_but_the_journalled_exits(self, m):
-        m.register("w1", boot="next", exits=(Exit(1, 1, "w1", "exited", 0),))
+        m.exit(1)
+        m.register("w1", boot="next")
         assert m.states(1, 2, 3) == ["done", "pending", "pending"]
 
     @pytest.mark.parametrize("boot", ["boot", "perhaps another machine"])
     def test_under_a_new_journal_a_leased_attempt_may_still_run(self, m, boot):
-        m.register("w1", journal="new", boot=boot, exits=(Exit(3, 1, "w1", "exited", 0),))
+        m.register("w1", journal="new", boot=boot)
+        m.ok(c.Report("new", (Exit(3, 1, "w1", "exited", 0),)))
         assert m.states(1, 2, 3) == ["lost", "pending", "running"]
         m.ok(c.Expire("w1", ((3, 1),)))
         assert m[3].state == "pending"

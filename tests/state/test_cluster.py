@@ -3,10 +3,10 @@
 import pytest
 
 from hasched.model import commands as c
-from hasched.model.cluster import Enrollment, Member, Reservation, Token
+from hasched.model.cluster import Enrollment, Reservation, Token
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Exit
-from hasched.state import NewerEntry, admin, apply, charges, notices, submit, validate_state
+from hasched.state import admin, charges, notices, submit, validate_state
 from hasched.state.restore import restore
 from tests.state.harness import FACTS, START, Machine, on, spec, submission
 
@@ -16,11 +16,6 @@ def token(name, role="admin", user="root", **fields):
 
 
 class TestEntries:
-    def test_a_call_that_cannot_be_read_fails_alone(self, m):
-        good = c.Call(submission(spec()), "ann")
-        results = m.apply(good, b'{"command":{"type":"from_the_future"}}', b"7", good)
-        assert [getattr(result, "code", "ok") for result in results] == ["ok", "invalid", "invalid", "ok"]
-
     def test_a_call_that_raises_halfway_is_undone(self, m, monkeypatch):
         monkeypatch.setattr(submit, "check_reservation", lambda state, spec, user: 1 / spec.priority)
         calls = [c.Call(submission(spec(priority=1), spec(priority=last)), "ann") for last in (0, 1)]
@@ -31,18 +26,6 @@ class TestEntries:
         monkeypatch.setattr(charges, "millionths", lambda amount: 1 / 0)
         m.refused(m.batch(m.dispatch(m.submit(), on("w1", amounts={"x": 1}))), faults=True)
         assert (m[1].state, m.state.used) == ("failed", {})
-
-    def test_an_unreadable_entry_is_skipped_but_a_newer_one_stops_the_replica(self, m):
-        assert apply(m.state, b"\xff{")[0] == []
-        with pytest.raises(NewerEntry):
-            apply(m.state, b'{"format": 2, "shape": "unknown"}')
-
-    def test_a_new_command_waits_for_every_member(self, m, monkeypatch):
-        monkeypatch.setitem(c.LEVELS, c.Audit, 2)
-        m.apply(c.Call(c.SeeMember(Member("c1", level=2))), c.Call(c.SeeMember(Member("c2", level=1))))
-        assert "finish the upgrade" in m.refused(c.Audit("x"))
-        m.ok(c.SeeMember(Member("c2", level=2)))
-        m.ok(c.Audit("x"))
 
     @pytest.mark.parametrize("command", [c.Drain(("w1",), "x"), c.Claim("me"), c.CreateToken(token("t", user="ann"))])
     def test_a_user_cannot_act_as_an_admin(self, m, command):

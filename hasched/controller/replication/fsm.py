@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Protocol
 
 from hasched.persistence.history import History
-from hasched.state import Changes, NewerEntry, State, apply
+from hasched.state import Changes, State, UnreadableEntry, apply
 from hasched_raft import Halt, LogStore, Position, SnapshotSink, SnapshotSource
 from hasched_storage.errors import Corrupt, StorageError
 
@@ -63,8 +63,8 @@ class Machine:
     def apply(self, index: int, term: int, data: bytes) -> object:
         try:
             results, changes = apply(self._state, data) if data else ([], None)
-        except NewerEntry as error:
-            raise Halt(str(error)) from None
+        except UnreadableEntry as error:
+            raise Halt(f"this controller stops, since it cannot read entry {index} of the log: {error}") from None
         self.position = Position(index, term)
         if changes is not None:
             for fault in changes.faults:

@@ -1,7 +1,7 @@
 """What controllers know of each other besides the log: addresses, versions, clocks and progress.
 
 Each member sends an `Info` along its raft connections about once a second. The leader copies the lasting part into
-the replicated state, so that an address or a command level is still known while its member is down.
+the replicated state, so that an address or a level is still known while its member is down.
 
 A member is first recorded only once it has acknowledged an entry. So one that others have on record, and whose own log
 has seen no election, was started from a kept copy of its bootstrap folder, and must not vote on that.
@@ -19,8 +19,9 @@ import msgspec
 from hasched.controller.replication.addresses import load_addresses, save_addresses
 from hasched.controller.replication.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
+from hasched.model import levels
 from hasched.model.cluster import Member
-from hasched.model.commands import LEVEL, Call, SeeMember
+from hasched.model.commands import Call, SeeMember
 from hasched.node.settings import Address, split_address
 from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM
 from hasched.version import __version__
@@ -87,7 +88,7 @@ class Members:
 
     def own_info(self) -> Info:
         own, replica = self._settings.advertised, self._replica
-        member = Member(replica.name, own.url, own.raft, own.link, __version__, LEVEL)
+        member = Member(replica.name, own.url, own.raft, own.link, __version__, levels.LEVEL)
         return Info(
             member,
             replica.role,
@@ -133,8 +134,9 @@ class Members:
                 recorded = self._replica.state.members.get(view.name)
                 heard = view.info.member if view.reachable and view.info else None
                 has_stored = recorded or (view.match_index or 0) > BOOTSTRAP_INDEX
-                if heard and heard != recorded and has_stored and self._replica.leading:
-                    self._replica.propose(Call(SeeMember(heard)))
+                storable = heard and levels.lowered(heard, self._replica.state.level)
+                if storable and storable != recorded and has_stored and self._replica.leading:
+                    self._replica.propose(Call(SeeMember(storable)))
                 if heard and view.name != self._replica.name and not self._settings.pin_addresses:
                     self._learn(heard)
             if self._folder and self._addresses != self._saved:

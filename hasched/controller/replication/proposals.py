@@ -3,6 +3,9 @@
 An idle leader proposes a call on the loop's next turn. While an entry is in flight, calls gather and leave together,
 so the batch size follows the load with no timer. An entry costs as much as ten calls, so another goes out meanwhile
 only if it is large.
+
+This is the only way into the log, so it is where the leader holds back: no call enters that a replica at the cluster's
+level could not read in full.
 """
 
 import asyncio
@@ -12,7 +15,8 @@ from functools import partial
 
 import msgspec
 
-from hasched.model.commands import LOG_FORMAT, Call, Entry, Refusal, Result
+from hasched.model.commands import Call, Entry, Refusal, Result
+from hasched.model.levels import Excess, excess_of, held_back
 from hasched_raft import MAX_ENTRY_BYTES, ApplyFailed, OutcomeUnknown, RaftError
 
 MAX_CALL_BYTES = MAX_ENTRY_BYTES - 4096
@@ -48,9 +52,19 @@ def _fail(future: "asyncio.Future[Result]", error: Unavailable) -> None:
 
 
 class Proposals:
-    """The calls of one term of leadership."""
+    """The calls of one term of leadership. They enter the log in the order of `add`, and each gets one answer."""
 
-    def __init__(self, propose: Callable[[bytes], "asyncio.Future[object]"], wall: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        propose: Callable[[bytes], "asyncio.Future[object]"],
+        wall: Callable[[], float],
+        level: int,
+        below: Callable[[int], list[str]],
+    ) -> None:
+        """`below` names the other controllers that are not known to support a level."""
+        self.level = level
+        """What entries are written at. It may only rise, since the calls that wait were checked against it."""
+        self._below = below
         self._propose = propose
         self._wall = wall
         self._loop = asyncio.get_running_loop()
@@ -61,20 +75,35 @@ class Proposals:
         self._last_entry_at = self._loop.time()
 
     def add(self, call: Call) -> "asyncio.Future[Result]":
-        data = _encode(call)
+        data = _encode(held_back(call, self.level))
         if self._waiting_bytes + len(data) > MAX_WAITING_BYTES:
             return refused("the leader has too many writes waiting; try again shortly")
         future: asyncio.Future[Result] = self._loop.create_future()
-        if len(data) > MAX_CALL_BYTES:
-            message = (
-                f"the request takes {len(data):,} bytes in the log, over the limit of {MAX_CALL_BYTES:,}; split it"
-            )
-            future.set_result(Refusal("invalid", message))
+        if refusal := self._refusal(call, data):
+            future.set_result(refusal)
             return future
         self._waiting.append((data, future))
         self._waiting_bytes += len(data)
         self._flush_soon()
         return future
+
+    def _refusal(self, call: Call, data: bytes) -> Refusal | None:
+        if len(data) > MAX_CALL_BYTES:
+            size = f"{len(data):,} bytes in the log, over the limit of {MAX_CALL_BYTES:,}"
+            return Refusal("invalid", f"the request takes {size}; split it")
+        try:
+            excess = excess_of(call, data, self.level)
+        except msgspec.ValidationError as error:
+            return Refusal("invalid", f"the request is not valid: {error}")
+        return excess and Refusal("conflict", self._explain(excess))
+
+    def _explain(self, excess: Excess) -> str:
+        behind = self._below(excess.level)
+        remedy = f"upgrade {', '.join(behind)} first" if behind else "try again in a moment"
+        return (
+            f"not every controller could store this request; {remedy}. "
+            f"It needs level {excess.level}, and the cluster is at level {self.level}: {excess.what}"
+        )
 
     def close(self, reason: str) -> None:
         """Refuses what has not reached the log. The raft node settles the rest."""
@@ -96,7 +125,7 @@ class Proposals:
         while self._may_leave():
             batch = self._take_batch()
             now = self._loop.time()
-            entry = Entry(LOG_FORMAT, self._wall(), now - self._last_entry_at, [msgspec.Raw(data) for data, _ in batch])
+            entry = Entry(self.level, self._wall(), now - self._last_entry_at, [msgspec.Raw(data) for data, _ in batch])
             self._last_entry_at = now
             self._in_flight += 1
             self._propose(_encode(entry)).add_done_callback(partial(self._settle, [future for _, future in batch]))

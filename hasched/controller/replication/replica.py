@@ -1,8 +1,8 @@
 """One controller's copy of the replicated state, and the way to change it.
 
-`Replica.run` lives one life after another. A life opens the disk, joins the raft group, and lasts until the disk fails.
-Damaged files are then set aside and the next life rejoins empty; after any other failure it tries the same files again.
-All else in the controller holds the replica, never a life, so it is untouched by this.
+`Replica.run` goes through one incarnation after another. An incarnation opens the disk, joins the raft group, and lasts
+until the disk fails. Damaged files are then set aside and the next one rejoins empty; after any other failure it tries
+the same files again. All else in the controller keeps the replica, never an incarnation, so it is untouched by this.
 
 Damage that only a reader finds leaves the log and the state in memory sound. The member then hands over, and goes on
 voting until the others can do without it: were it to rejoin at once, a cluster that is one short would lose its quorum.
@@ -18,6 +18,7 @@ from typing import Protocol
 
 from hasched.controller.replication.fsm import Disk, Machine
 from hasched.controller.replication.proposals import Proposals, Unavailable, refused
+from hasched.model import levels
 from hasched.model.commands import Call, Command, Continue, Purge, RequestKey, Result
 from hasched.persistence.history import History
 from hasched.state import Changes, State
@@ -47,6 +48,12 @@ class Listener(Protocol):
 
 
 class Replica:
+    """`state` is always the result of the log up to `applied`. Writes are taken only while `leading`.
+
+    `leading` turns true once this term's barrier entry is applied, which is when `state` holds all that earlier leaders
+    committed, and false as soon as the raft node is no longer the leader of that term.
+    """
+
     def __init__(
         self,
         name: str,
@@ -80,8 +87,8 @@ class Replica:
         self._listeners: list[Listener] = []
         self._machine: Machine | None = None
         self._proposals: Proposals | None = None
-        self._office: asyncio.Task[None] | None = None
-        self._office_term = 0
+        self._leadership: asyncio.Task[None] | None = None
+        self._leading_term = 0
         self._last_leader: tuple[str | None, int] = (None, 0)
         self._work = asyncio.Event()
         self._damage_met = asyncio.Event()
@@ -112,6 +119,15 @@ class Replica:
         if self.leader == self.name:
             return f"{self.name} was just elected and is not serving yet"
         return self.node.why_no_leader() or f"{self.name} is not the leader; {self.leader} is"
+
+    def member_level(self, name: str) -> int:
+        """The highest level that the member is known to support."""
+        if name == self.name:
+            return levels.LEVEL
+        return self.state.members[name].level if name in self.state.members else 1
+
+    def _others_below(self, level: int) -> list[str]:
+        return [name for name in self.members if name != self.name and self.member_level(name) < level]
 
     def listen(self, listener: Listener) -> None:
         self._listeners.append(listener)
@@ -167,11 +183,11 @@ class Replica:
             self.node.fail(Corrupt(why))
 
     async def run(self) -> None:
-        """Runs until cancelled. Raises only what another try cannot mend, such as a busy port or a newer format."""
+        """Runs until cancelled. Raises only what another try cannot fix, such as a busy port or a newer format."""
         loop = asyncio.get_running_loop()
         while True:
             try:
-                await self._live()
+                await self._incarnate()
             except (NewerFormat, WrongCluster):
                 raise
             except (Corrupt, LogGap) as error:
@@ -190,7 +206,7 @@ class Replica:
             log.error("out of service: %s", problem)
         self.problem = problem
 
-    async def _live(self) -> None:
+    async def _incarnate(self) -> None:
         loop = asyncio.get_running_loop()
         try:
             store, state, position = await loop.run_in_executor(None, self.disk.open)
@@ -273,17 +289,17 @@ class Replica:
                 # The entry is applied, whatever a listener makes of it. Starting over repairs what it missed.
                 log.exception("%s failed on entry %d and starts over", type(listener).__name__, index)
                 listener.reloaded()
-        if self.leading and (changes.configs or self.state.has_work):
+        if self.leading and (changes.configs or changes.members or self.state.has_work):
             self._work.set()
 
     def _on_change(self) -> None:
         elected = self.role == "leader"
-        if self._office and not (elected and self.term == self._office_term):
-            self._leave_office()
-        if elected and self._office is None and self.node:
-            self._office_term = self.term
-            self._proposals = Proposals(self.node.propose, self.wall)
-            self._office = asyncio.create_task(self._hold_office(self._proposals))
+        if self._leadership and not (elected and self.term == self._leading_term):
+            self._stop_leading()
+        if elected and self._leadership is None and self.node:
+            self._leading_term = self.term
+            self._proposals = Proposals(self.node.propose, self.wall, self.state.level, self._others_below)
+            self._leadership = asyncio.create_task(self._lead(self._proposals))
         if self.leader and self._last_leader != (self.leader, self.term):
             self._last_leader = (self.leader, self.term)
             self.leader_changes += 1
@@ -301,28 +317,33 @@ class Replica:
                 listener.leadership(leading)
             self._announce()
 
-    def _leave_office(self) -> None:
-        assert self._office and self._proposals
-        self._office.cancel()
+    def _stop_leading(self) -> None:
+        assert self._leadership and self._proposals
+        self._leadership.cancel()
         self._proposals.close(f"{self.name} is no longer the leader")
-        self._office = self._proposals = None
+        self._leadership = self._proposals = None
         self._set_leading(False)
 
-    async def _hold_office(self, proposals: Proposals) -> None:
-        """Commits the barrier entry, and from then on whatever bulk work and retention the state has left to do."""
+    async def _lead(self, proposals: Proposals) -> None:
+        """Commits the barrier entry, and from then on whatever the state needs: a new level, bulk work, retention."""
         command: Command | None = Continue()
         while True:
             try:
                 if command is not None:
                     await proposals.add(Call(command))
+                # Entries of earlier terms, which the barrier has committed, may have raised it.
+                proposals.level = max(proposals.level, self.state.level)
                 self._set_leading(True)
-                command = await self._next_chore()
+                command = await self._next_background_task(proposals)
             except Unavailable:
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _next_chore(self) -> Command | None:
+    async def _next_background_task(self, proposals: Proposals) -> Command | None:
         self._work.clear()
-        if self.state.has_work:
+        if (supported := min(map(self.member_level, self.members))) > proposals.level:
+            log.info("every controller supports level %d, so the cluster moves up to it", supported)
+            proposals.level = supported
+        if self.state.has_work or self.state.level < proposals.level:
             return Continue()
         # A new bound on the history is taken up at once.
         if self.state.header.retention.most == self.state.config.cluster.max_history:

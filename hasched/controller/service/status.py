@@ -76,6 +76,7 @@ class StatusViews:
             version=info.member.version if info else recorded.version if recorded else "",
             clock_skew=round(member.clock_skew, 3) if member.reachable and member.clock_skew is not None else None,
             cert_expires=info.certificate_expires if info else None,
+            level=replica.member_level(member.name),
         )
 
     def _role(self, member: MemberView) -> str:
@@ -115,6 +116,7 @@ class StatusViews:
                 epoch=state.epoch,
                 time=replica.wall(),
                 warnings=tuple(warnings),
+                level=state.level,
             )
 
     def _member_warnings(self, members: list[MemberView], views: tuple[ControllerView, ...]) -> Iterator[str]:

@@ -23,6 +23,8 @@ class ControllerView(Answer, frozen=True):
     clock_skew: float | None = None
     """Seconds ahead of the leader."""
     cert_expires: float | None = None
+    level: int = 1
+    """The highest that it supports."""
 
 
 WorkerState = Literal["up", "draining", "drained", "silent", "lost"]
@@ -52,6 +54,8 @@ class Status(Answer, frozen=True):
     epoch: int
     time: float
     warnings: tuple[str, ...]
+    level: int = 1
+    """What the log may hold. It rises once every controller supports a higher one."""
 
 
 class Health(Answer, frozen=True):

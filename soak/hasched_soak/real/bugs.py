@@ -94,21 +94,23 @@ def _poisoned_dispatch() -> None:
 
 
 def _release_before_reservations() -> None:
-    from hasched.model.commands import Refusal
-    from hasched.state import machine
+    """Takes one command out of every level so far."""
+    from hasched.model import levels, schema
 
-    def decode(original: Any, raw: Any) -> Any:
-        known = b'"create_reservation"' not in bytes(raw)
-        return original(raw) if known else Refusal("invalid", "the command could not be read")
-
-    _wrap(machine, "_decode_call", decode)
+    for level in range(1, levels.LEVEL + 1):
+        lines = schema.lines_at(level)
+        known = [each for each in lines["Call.command"]["type"]["union"] if each != "CreateReservation"]
+        lines["Call.command"] = {"type": {"union": known}}
 
 
 def _release_with_reservations() -> None:
-    from hasched.model import commands
+    """Has that command in a level of its own."""
+    from hasched.model import levels, schema
 
-    commands.LEVEL += 1
-    commands.LEVELS[commands.CreateReservation] = commands.LEVEL
+    whole = dict(schema.lines_at(levels.LEVEL))
+    _release_before_reservations()
+    levels.LEVEL += 1
+    _wrap(schema, "lines_at", lambda original, level: whole if level == levels.LEVEL else original(level))
 
 
 def _archive_early() -> None:

@@ -277,7 +277,8 @@ async def mixed_versions(stage: Stage) -> None:
     for name in old:
         await stage.make_leader(new)
         status, answer = await stage.answer("POST", "/v1/reservations", request, key=f"before-{name}")
-        stage.expect(status == 409, "P6", f"{name} does not know the command, which got {status}: {answer}")
+        refused = status == 409 and name in answer["error"]["message"]
+        stage.expect(refused, "P6", f"{name} does not know the command, which got {status}: {answer}")
         await stage.compare_replicas()
         async with stage.faults.kill(name, number=signal.SIGTERM):
             rig.bugs[name][-1] = "new-release"

@@ -6,6 +6,7 @@ import random
 from hasched.model.cluster import Token
 from hasched.model.commands import ApplyConfig, Call, Command, CreateToken
 from hasched.model.configfile import parse_config
+from hasched.model.levels import LEVEL
 from hasched.node.pki import token_hash, token_id
 from hasched.state import State, apply_calls
 from hasched_soak.clients import Json, NoAnswer, Request
@@ -27,7 +28,7 @@ def _first_state(text: str) -> State:
     hashed, state = token_hash(SECRET), State()
     token = Token(id=token_id(hashed), hash=hashed, user="admin", role="admin")
     commands: list[Command] = [CreateToken(token), ApplyConfig(parse_config(text), text)]
-    apply_calls(state, FIRST_WALL, 0.0, [Call(command, "admin", admin=True) for command in commands])
+    apply_calls(state, FIRST_WALL, 0.0, [Call(command, "admin", admin=True) for command in commands], LEVEL)
     return state
 
 

@@ -22,7 +22,7 @@ class Log:
 
 async def test_small_calls_gather_behind_the_entry_in_flight_and_large_ones_do_not():
     log = Log()
-    proposals = Proposals(log.propose, lambda: 0.0)
+    proposals = Proposals(log.propose, lambda: 0.0, 1, lambda level: [])
     small, large = Call(Audit("note", "")), Call(Audit("note", "x" * LARGE_BYTES))
     first = proposals.add(small)
     assert await log.sizes() == [1]

@@ -1,0 +1,117 @@
+"""Levels: how a release adds to the log without splitting the replicas.
+
+Everything replicated has a level: each command, field, enum value, bound and config key, and each rule or default that
+`apply` uses. A release supports every level up to its `LEVEL`. The cluster works at one level, `State.level`, which the
+leader raises once every controller supports a higher one, and which never falls. Each entry names the level that it was
+written at, and is read and applied as that level would. So replicas of two releases agree, and so does an old log.
+
+To add to a stored record, give the new field a default and run `python -m tests.state.schema`. It writes
+`schema/LEVEL.jsonl`, and refuses to change a file that exists: raise `LEVEL`, or, if no release has that level yet,
+delete its file first. Until the cluster is at that level, the leader refuses a call that uses the field.
+
+To change what `apply` does, name the rule below, and keep the old behaviour where `state.level` is lower.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from hasched.model import schema
+from hasched.model.commands import Call, Register, Report, Update
+from hasched.model.jobs import JobSpec, Record
+from hasched.model.launch import SPEC_FIELDS
+from hasched.model.schema import Reading
+
+LEVEL = 2
+"""The highest level that this release supports."""
+
+WORKER_LEVELS = 2
+"""Rule: a dispatch is refused where a host's level is below `worker_level` of the job."""
+
+R = TypeVar("R", bound=Record)
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Excess(NamedTuple):
+    """What a call holds beyond some level."""
+
+    level: int
+    """The lowest that has all of it. Above `LEVEL` where the classes have something that the schema lacks."""
+    what: str
+
+
+@cache
+def _reader(record: str, level: int, reading: Reading) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(schema.types_at(level, reading).record(record))
+
+
+def objection(data: bytes | msgspec.Raw, record: str, level: int, reading: Reading = "exact") -> str | None:
+    """Why a release of that level could not read all of this JSON as that record."""
+    try:
+        _reader(record, level, reading).decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return str(error)
+    return None
+
+
+def _excess(data: bytes, record: type[Record], level: int) -> Excess | None:
+    """Raises `msgspec.ValidationError` where not even today's classes can read the data."""
+    name = record.__name__
+    if (what := objection(data, name, level)) is None:
+        return None
+    msgspec.json.decode(data, type=record)
+    later = (each for each in range(level + 1, LEVEL + 1) if objection(data, name, each) is None)
+    return Excess(next(later, LEVEL + 1), what)
+
+
+def excess_of_update(update: Update, level: int) -> Excess | None:
+    """An update's changes are free-form in the log, so they are judged as the fields of a spec that they are."""
+    fields = {name: value for name, value in update.changes.items() if name in JobSpec.__struct_fields__}
+    try:
+        return _excess(_encode({"command": ["-"]} | fields), JobSpec, level)
+    except msgspec.ValidationError:
+        return None  # Every level refuses it when it is applied.
+
+
+def excess_of(call: Call, data: bytes, level: int) -> Excess | None:
+    """`data` is the call as JSON. Raises `msgspec.ValidationError` for one that no replica could read."""
+    found = _excess(data, Call, level)
+    return found or (excess_of_update(call.command, level) if isinstance(call.command, Update) else None)
+
+
+def lowered(record: R, level: int) -> R:
+    """Without the fields that are above the level. For what nodes say of themselves, never for what a user asks."""
+    if level >= LEVEL:
+        return record
+    kept = _reader(type(record).__name__, level, "lenient").decode(_encode(record))
+    return msgspec.json.decode(_encode(kept), type=type(record))
+
+
+def held_back(call: Call, level: int) -> Call:
+    """A newer worker says more of its host and its exits than the cluster may record yet. The rest still counts."""
+    return lowered(call, level) if isinstance(call.command, Register | Report) else call
+
+
+def worker_level(spec: JobSpec) -> int:
+    """The lowest level at which an agent and a keeper obey all that the job asks of them."""
+    asked = {name: value for name, default in _newer_for_workers().items() if (value := getattr(spec, name)) != default}
+    excess = _excess(_encode({"command": ["-"]} | asked), JobSpec, 1) if asked else None
+    return excess.level if excess else 1
+
+
+@cache
+def _newer_for_workers() -> dict[str, object]:
+    """The options that reach a worker and are not as they were at level 1, with their defaults."""
+    first, last = schema.lines_at(1), schema.lines_at(LEVEL)
+    changed = {at for at, line in last.items() if first.get(at) != line}
+    # A record that holds a changed record has changed too.
+    while True:
+        names = {f'"{at.partition(".")[0]}"'.encode() for at in changed}
+        holders = {at for at, line in last.items() if any(name in _encode(line.get("type")) for name in names)}
+        if holders <= changed:
+            break
+        changed |= holders
+    plain = JobSpec(command=("-",))
+    return {name: getattr(plain, name) for name in SPEC_FIELDS if f"JobSpec.{name}" in changed}
