@@ -1,4 +1,4 @@
-"""Stories told in log entries, with what each did. They also pin the stored forms, which must stay readable for good.
+"""Sequences of log entries, with what each did. They also pin the stored forms, which must stay readable for good.
 
 In a transcript, `>` starts a call as the log holds it, and the indented lines under it are its outcome. Set
 HASCHED_REGENERATE=1 to write the outcomes afresh, and then read the difference. The snapshot of a released format is
