@@ -13,7 +13,9 @@ from hasched.model.launch import MAIN_STEP, StepSpec, Stream
 from hasched.model.units import format_size
 from hasched.worker.keeper.launch.flavors import cards
 from hasched.worker.keeper.launch.host import Host, likeliest_port
+from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import Launcher, LaunchError, Streams, host_failure
+from hasched.worker.keeper.launch.notices import notice
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import Child
@@ -43,7 +45,8 @@ class Run:
         )
         self.steps: dict[str, Step] = {MAIN_STEP: Step()} if job.interactive and job.host_rank == 0 else {}
         self.output: dict[Stream, Spooled] = {
-            stream: Spooled(host.spool, stream_name(job.epoch, *job.key, stream)) for stream in ("stdout", "stderr")
+            stream: Spooled(host.spool, stream_name(job.epoch, *job.key, stream), job.user)
+            for stream in ("stdout", "stderr")
         }
         self.ready = False
         """Steps may start, unless it is ending."""
@@ -55,6 +58,7 @@ class Run:
         self._launch = launch
         self._changed = changed
         self._launcher: Launcher | None = None
+        self._files = JobFiles(host, job)
         self._account = host.accounts.own
         self._tasks: list[Child] = []
         self._readers: list[PipeReader] = []
@@ -81,6 +85,7 @@ class Run:
         except (Invalid, OSError) as error:
             result = _failure(error)
         self.conclude(result)
+        await self._tell_why(result, as_user=prepared)
         if prepared:
             outcome = {"HASCHED_EXIT_CODE": "" if result.exit_code is None else str(result.exit_code)}
             result.drain = await self._hook("epilog", self._host.settings.epilog, outcome) or result.drain
@@ -163,6 +168,13 @@ class Run:
             step.close_readers()
         return result
 
+    async def _tell_why(self, result: Result, as_user: bool) -> None:
+        """In the job's error file if it has one that can be written, else in its kept output."""
+        job, machine = self.job, self._machine
+        line = notice(job, machine.verdict(job.key, result), machine.wanted(job.key).stop, time.localtime())
+        if line and not (as_user and await self._files.add_line(line, self._account)):
+            self.output["stdout" if job.stdout and job.stderr in ("", job.stdout) else "stderr"].add_line(line)
+
     async def _gather(self) -> bool:
         """Waits for the other hosts' prologs. False if the attempt is ended meanwhile."""
         if not self.ending:
@@ -198,7 +210,7 @@ class Run:
         if host.hierarchy:
             name, cores = f"{job.epoch}.{job.job}.{job.attempt}", host.real_cores(job.share.cores)
             self.tree.cgroup = host.hierarchy.create(name, job.share.mem_mb, job.share.cpus, cores)
-        self._launcher = Launcher(host, self._launch, self._account, self.tree, port)
+        self._launcher = Launcher(host, self._launch, self._files, self._account, self.tree, port)
         self.ready = True
         if count := job.share.tasks if job.launch == "each" else int(job.host_rank == 0):
             await self._start_tasks(self._launcher, count)
@@ -280,9 +292,8 @@ class Run:
         self._host.ports.discard(self._port)
         for reader in self._readers:
             reader.close()
-        if self._launcher and self._launcher.used_workspace:
-            self._host.workspace.clear(self.job)
         self._launcher = None
+        await self._files.clear()
 
     def _measured(self, result: Result) -> Result:
         tree = self.tree

@@ -19,7 +19,6 @@ from hasched.worker.keeper.attempt import Run, hook_variables, mebibytes
 from hasched.worker.keeper.journal.file import Journal, load_ledger
 from hasched.worker.keeper.journal.records import Accepted
 from hasched.worker.keeper.launch.host import Host
-from hasched.worker.keeper.launch.workspace import remove_tree
 from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Proceed, Send, Write, handed_back
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.tracking import kill_leftovers
@@ -116,11 +115,8 @@ class Keeper:
         if self._agent:
             with contextlib.suppress(OSError):
                 await asyncio.wait_for(self._agent.drain(), 1.0)
-        workspace = self._host.workspace
-        if not workspace.root.is_relative_to(self._folder):
-            if self._is_deleted():
-                remove_tree(workspace.root)
-            workspace.remove_if_unused()
+        if not self._host.workspace.root.is_relative_to(self._folder):
+            self._host.workspace.dismantle()
 
     def _end(self, reason: str) -> None:
         if not self._ending.done():
@@ -315,16 +311,17 @@ class Keeper:
 
     async def _tidy(self) -> None:
         while True:
+            await self._host.tmpdirs.sweep()
             await asyncio.sleep(TIDY_EVERY)
             self._requests.expire()
             if not self._is_deleted():
                 with contextlib.suppress(OSError):
-                    self._host.workspace.mend()
-                await self._expire_scratch()
+                    self._host.workspace.repair()
+                await self._tidy_scratch()
 
-    async def _expire_scratch(self) -> None:
-        live, retention = [run.job for run in self._runs.values()], self._host.settings.output_retention
-        await self._threads.run(lambda: self._host.workspace.expire(retention, live))
+    async def _tidy_scratch(self) -> None:
+        live = [run.job for run in self._runs.values()]
+        await self._threads.run(lambda: self._host.workspace.drop_empty_scratch(live))
 
     async def _sample(self) -> None:
         while True:

@@ -177,6 +177,11 @@ class Machine:
     def wanted(self, key: Key) -> Wanted:
         return self._live[key].wanted
 
+    def verdict(self, key: Key, result: Result) -> Result:
+        """What an attempt is reported as, if its processes end with `result`."""
+        verdict = self._live[key].verdict
+        return verdict if verdict and verdict.outcome != "exited" else result
+
     @property
     def settled(self) -> bool:
         return not (self._live or self._unsynced)
@@ -271,8 +276,7 @@ class Machine:
 
     def gone(self, key: Key, result: Result, now: float) -> None:
         self.over(key, now)
-        live = self._live.pop(key)
-        verdict = live.verdict if live.verdict and live.verdict.outcome != "exited" else result
+        verdict, live = self.verdict(key, result), self._live.pop(key)
         known = verdict.outcome not in ("lost", "fenced", "host_failed")
         code, signal = (result.exit_code, result.signal) if known else (None, None)
         report = Exit(

@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-import stat
 import time
-from typing import Literal
 
 import msgspec
 
@@ -25,15 +23,16 @@ from hasched.model.launch import (
     StartStep,
     WriteStep,
 )
-from hasched.model.text import to_bytes, to_wire
+from hasched.model.text import to_wire
 from hasched.worker.keeper.attempt import Run
 from hasched.worker.keeper.launch.host import Host
-from hasched.worker.keeper.launch.launcher import working_folder
+from hasched.worker.keeper.launch.jobfiles import working_folder
 from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Machine
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import become_user, read_to_end
 from hasched.worker.keeper.process.tracking import send
+from hasched.worker.keeper.streams import files
 from hasched.worker.keeper.streams.spool import stream_name
 from hasched.worker.keeper.streams.steps import Step, signal_number
 from hasched.worker.waiting import Condition
@@ -49,7 +48,6 @@ MAX_UNREAD = 256 << 20
 MAX_ENDED_RUNS = 1000
 MAX_FILE_READERS = 128
 FILE_PATIENCE = 10.0
-FILE_POLL = 0.2
 
 _file_reply: msgspec.msgpack.Decoder[Output | Failure] = msgspec.msgpack.Decoder(Output | Failure)
 
@@ -140,10 +138,13 @@ class Requests:
 
     async def _output(self, request: ReadOutput, run: Run | None) -> Output | Failure:
         key, spool = (request.job, request.attempt), self._host.spool
+        name = stream_name(self._machine.ledger.epoch, *key, request.stream)
         job = request.named or (run.job if run else None)
         if job and (job.stdout or (job.stderr and request.stream == "stderr")):
-            return await self._named(request, job, run)
-        name = stream_name(self._machine.ledger.epoch, *key, request.stream)
+            reply = await self._named(request, job, run)
+            # The line that says why a job failed is kept here if its file could not be written.
+            if not spool.size(name) or (reply.code == "unavailable" if isinstance(reply, Failure) else reply.size):
+                return reply
         if run:
             if request.hold and request.offset >= 0:
                 run.output[request.stream].hold(request.offset)
@@ -185,7 +186,7 @@ class Requests:
 
         def work(pipe: int) -> None:
             become_user(account)
-            reply = _watch_file(path, request, wait)
+            reply = files.watch(path, request, wait)
             with open(pipe, "wb") as file:
                 file.write(msgspec.msgpack.encode(reply))
 
@@ -209,26 +210,3 @@ class Requests:
         elif run and run.job.key not in self._runs:
             return await self._read_file(path, account, request, None)
         return Failure("unavailable", f"reading {path} on {self._machine.host} takes too long")
-
-
-def _watch_file(path: str, request: ReadOutput, wait: float) -> Output | Failure:
-    deadline = time.monotonic() + wait
-    while True:
-        reply = _read_part(path, request)
-        if isinstance(reply, Failure) or reply.data or time.monotonic() >= deadline:
-            return reply
-        time.sleep(FILE_POLL)
-
-
-def _read_part(path: str, request: ReadOutput) -> Output | Failure:
-    try:
-        # Opening anything else may have effects, or wait for good.
-        if not stat.S_ISREG(os.stat(to_bytes(path)).st_mode):
-            return Output(offset=max(request.offset, 0), path=path)
-        with open(to_bytes(path), "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            offset = min(request.offset, size) if request.offset >= 0 else max(0, size + request.offset)
-            return Output(os.pread(file.fileno(), min(request.limit, size - offset), offset), offset, size, path=path)
-    except (OSError, ValueError) as error:
-        code: Literal["forbidden", "not_found"] = "forbidden" if isinstance(error, PermissionError) else "not_found"
-        return Failure(code, f"cannot read {path}: {getattr(error, 'strerror', error)}")

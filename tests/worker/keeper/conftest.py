@@ -1,5 +1,8 @@
 import os
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +19,15 @@ def keeper_folder(tmp_path_factory):
     if pid := running_pid(folder, PID_FILE):
         os.kill(pid, signal.SIGTERM)
         wait_until(lambda: not running_pid(folder, PID_FILE), "the keeper to end")
+
+
+@pytest.fixture
+def public():
+    """A folder that other users can reach, unlike pytest's."""
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o1777)
+    yield folder
+    shutil.rmtree(folder)
 
 
 @pytest.fixture

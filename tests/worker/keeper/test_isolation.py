@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -20,15 +19,6 @@ from tests.worker.keeper.harness import Bench
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 HIDDEN = "(setsid env -i sh -c 'echo $$; exec sleep 600' &) | head -n 1; sleep 600"
-
-
-@pytest.fixture
-def public():
-    """A folder that other users can reach, unlike pytest's."""
-    folder = Path(tempfile.mkdtemp())
-    folder.chmod(0o1777)
-    yield folder
-    shutil.rmtree(folder)
 
 
 @needs_root
@@ -52,7 +42,8 @@ async def test_a_root_worker_does_everything_as_the_submitter(tmp_path, public):
             assert "Permission denied" in (await keeper.exit(job)).reason
         job = keeper.start("true", user="nobody", stdout=str(secret))
         await keeper.exit(job)
-        assert ((await keeper.read(job)).code, secret.read_text()) == ("forbidden", "of root\n")
+        said = await keeper.output(job)
+        assert b"Permission denied" in said and b"of root" not in said and secret.read_text() == "of root\n"
 
         job = keeper.shell("stat -c %u $(tty)", user="nobody", interactive="pty")
         assert int(await keeper.output(job)) == user.pw_uid

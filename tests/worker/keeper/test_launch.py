@@ -50,7 +50,7 @@ async def test_a_job_inherits_no_descriptor_signal_state_or_variable(keeper, way
     assert (await keeper.output(keeper.start("ls", "/proc/self/fd", **way))).split() == [b"0", b"1", b"2", b"3"]
     found = await keeper.variables(keeper.start("env", "-0", **way))
     inherited = {name for name in found if not name.startswith(("HASCHED_", "MASTER_"))}
-    assert inherited == {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "PWD"}
+    assert inherited == {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "PWD", "TMPDIR"}
 
 
 @both_ways
@@ -78,8 +78,8 @@ async def test_a_missing_folder_gives_a_scratch_folder_that_keeps_results(keeper
         (["/etc/passwd"], {}, 126, "cannot run /etc/passwd: Permission denied"),
         (["s"], {"script": "#!/no/python\n"}, 127, "cannot run /no/python: No such file"),
         (["true"], {"chdir": "/no/such"}, None, "cannot enter the folder /no/such: No such file"),
-        (["true"], {"stdout": "/no/such/out"}, None, "cannot write the output file /no/such/out"),
-        (["true"], {"stderr": "/no/such/err"}, None, "cannot write the error file /no/such/err"),
+        (["true"], {"stdout": "/dev/null/a/out"}, None, "cannot write the output file /dev/null/a/out: Not a dir"),
+        (["true"], {"stderr": "/dev/null/a/err"}, None, "cannot write the error file /dev/null/a/err"),
         (["true"], {"stdin": "/no/such/in"}, None, "cannot read the input file /no/such/in"),
         (["echo", "x" * 200_000], {}, 126, "cannot run echo: Argument list too long"),
         (["echo", "a\0b"], {}, None, "zero byte"),
@@ -94,6 +94,8 @@ async def test_a_launch_that_fails_says_why_and_drains_nothing(keeper, command, 
     report = await keeper.exit(job)
     assert (report.outcome, report.exit_code, keeper.ended[job.key].drain) == ("launch_failed", code, "")
     assert reason in report.reason
+    said = (await keeper.output(job, "stdout" if "stdout" in fields else "stderr")).decode()
+    assert said.startswith(f"hasched: job {job.job} could not start on w1 at ") and reason in said
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import time
 
 from hasched.worker.keeper.journal import file as journal
 from hasched.worker.keeper.journal.records import Accepted, Obeyed
+from hasched.worker.keeper.launch.trees import remove_tree
 from hasched.worker.keeper.launch.workspace import Workspace
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.protocol import KeeperSettings
@@ -69,22 +70,24 @@ def test_output_expires_by_age_and_by_count(tmp_path, monkeypatch):
     assert (kept.read("c", 0, 5).data, kept.read("c", 0, 5).offset) == (b"still", 1)
 
 
-def test_old_scratch_folders_go_unless_their_job_still_runs(tmp_path, monkeypatch):
-    workspace, ended, live = Workspace(tmp_path / "work"), assignment(), assignment()
-    folders = [workspace.make_scratch(job, Account("ada", 0, 0)) for job in (ended, live)]
+def test_a_scratch_folder_goes_only_once_it_is_empty(tmp_path, monkeypatch):
+    workspace, full, emptied, live = Workspace(tmp_path / "work"), assignment(), assignment(), assignment()
+    folders = [workspace.make_scratch(job, Account("ada", 0, 0)) for job in (full, emptied, live)]
     (folders[0] / "result").touch()
-    workspace.clear(ended)
-    workspace.expire(100, [live])
-    assert [folder.exists() for folder in folders] == [True, True]
-    later = time.time() + 200
+    workspace.clear(full)
+    later = time.time() + 10 * 365 * 86400
     monkeypatch.setattr(time, "time", lambda: later)
-    workspace.expire(100, [live])
-    assert [folder.exists() for folder in folders] == [False, True]
+    workspace.drop_empty_scratch([live])
+    assert [folder.exists() for folder in folders] == [True, False, True]
+    workspace.dismantle()
+    (folders[0] / "result").unlink()
+    workspace.dismantle()
+    assert not workspace.root.exists()
 
 
-def test_a_scratch_folder_of_any_depth_goes_and_its_links_are_not_followed(tmp_path, monkeypatch):
-    workspace, kept = Workspace(tmp_path / "work"), tmp_path / "kept"
-    folder = workspace.make_scratch(assignment(), Account("ada", 0, 0))
+def test_a_tree_of_any_depth_goes_and_its_links_are_not_followed(tmp_path, monkeypatch):
+    folder, kept = tmp_path / "tree", tmp_path / "kept"
+    folder.mkdir()
     (kept / "inner").mkdir(parents=True)
     monkeypatch.chdir(folder)
     for _ in range(sys.getrecursionlimit() + 100):
@@ -92,10 +95,8 @@ def test_a_scratch_folder_of_any_depth_goes_and_its_links_are_not_followed(tmp_p
         os.chdir("d")
     os.symlink(kept, "link")
     os.chdir(tmp_path)
-    later = time.time() + 200
-    monkeypatch.setattr(time, "time", lambda: later)
     try:
-        workspace.expire(100, [])
+        remove_tree(folder)
         assert (folder.exists(), (kept / "inner").exists()) == (False, True)
     finally:
         subprocess.run(["rm", "-rf", folder], check=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from hasched.model.errors import Invalid
+from hasched.model.launch import Assignment
 from hasched.model.text import to_bytes, to_wire
 from hasched.worker.keeper.launch.flavors import FLAVORS, LSF, SLURM, STALE_PREFIXES, Table, Task, bounded, cards
 from hasched.worker.keeper.launch.mpi import LAUNCHER_VARIABLES
@@ -28,6 +29,7 @@ class Site:
     """Set only where the user has not."""
     path: str = ""
     """A folder to append to PATH."""
+    tmpdir: str = ""
 
 
 def _task_cards(task: Task) -> str | None:
@@ -72,7 +74,7 @@ RANKED: Table = {
     "GROUP_RANK": lambda task: task.job.host_rank,
 }
 
-_OF_A_JOB = {*OWN, *SLURM, *LSF, MARKER, "HASCHED_JOB_DIR", "HASCHED_WORK_DIR", "HASCHED_HOSTFILE"}
+_OF_A_JOB = {*OWN, *SLURM, *LSF, MARKER, "HASCHED_JOB_DIR", "HASCHED_WORK_DIR", "HASCHED_HOSTFILE", "HASCHED_TMPDIR"}
 _INSIDE_A_JOB = {*RANKED, *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"}
 """Names that users also set themselves, which are stale only where the submitter was a job."""
 
@@ -107,9 +109,18 @@ def login(account: Account) -> Env:
     return encoded({name: to_wire(value) for name, value in values.items()})
 
 
+def _chose_tmpdir(base: Env, job: Assignment) -> bool:
+    """Whether these are the variables of one of the job's own processes, which has set another `TMPDIR`."""
+    given = base.get(b"HASCHED_TMPDIR")
+    return base.get(b"HASCHED_JOB_ID") == b"%d" % job.job and given is not None and base.get(b"TMPDIR", given) != given
+
+
 def of_task(base: Env, task: Task, site: Site) -> Env:
     values = dict(site.fixed)
     env = encoded(site.defaults) | base
+    values["HASCHED_TMPDIR"] = site.tmpdir
+    if not _chose_tmpdir(base, task.job):
+        values["TMPDIR"] = site.tmpdir
     for table in (OWN, FLAVORS[task.job.flavor], RANKED if task.ranked else {}):
         for name, rule in table.items():
             if (value := rule(task)) is not None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hasched.model.launch import Assignment, Key
 from hasched.worker.keeper.launch.hooks import Hooks
+from hasched.worker.keeper.launch.tmpdirs import TmpDirs
 from hasched.worker.keeper.launch.workspace import Workspace, choose_root
 from hasched.worker.keeper.process.accounts import Accounts
 from hasched.worker.keeper.process.cgroups import Hierarchy
@@ -38,6 +39,7 @@ class Host:
         self.hooks = Hooks(self.spawner, self.accounts.own, self.nothing)
         self.spool = Spool(folder / "output", settings)
         self.workspace = Workspace(choose_root(folder, settings.scratch_dir, journal, self.accounts.switches))
+        self.tmpdirs = TmpDirs(folder / "tmpdirs")
         self.unhealthy = ""
         """Why the last health check failed."""
         self._passed: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ from hasched.model.text import to_bytes, to_wire
 from hasched.worker.keeper.launch import environment, mpi
 from hasched.worker.keeper.launch.flavors import Task, cards
 from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.jobfiles import NOT_HERE, JobFiles
 from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Launch, Result
 from hasched.worker.keeper.process.accounts import Account
@@ -50,12 +51,10 @@ class Streams:
     terminal: bool = False
 
 
-def working_folder(job: Assignment, account: Account) -> str:
-    return os.path.join(job.cwd or to_wire(account.home), job.chdir) if job.chdir else job.cwd or to_wire(account.home)
-
-
 class Launcher:
-    def __init__(self, host: Host, launch: Launch, account: Account, tree: ProcessTree, port: int) -> None:
+    def __init__(
+        self, host: Host, launch: Launch, files: JobFiles, account: Account, tree: ProcessTree, port: int
+    ) -> None:
         """Writes the attempt's files. Raises `Invalid` or `OSError`."""
         self._host = host
         self._job = job = launch.assignment
@@ -65,10 +64,7 @@ class Launcher:
         size = re.fullmatch(rb"([0-9]{1,4})x([0-9]{1,4})", self._base.get(environment.PTY_SIZE, b""))
         self.terminal_size = (int(size[1]), int(size[2])) if size else (24, 80)
         self._argv = _words(job.command)
-        self._folder = working_folder(job, account)
-        self._note = b""
-        self._opened: set[str] = set()
-        self.used_workspace = False
+        self._files = files
         self.site = self._describe(port)
         self._write_files(launch.script)
 
@@ -84,10 +80,10 @@ class Launcher:
         if job.stdin:
             plan.stdin = to_bytes(expand(job.stdin, job, rank))
         if job.stdout:
-            plan.stdout = plan.stderr = self._task_file(job.stdout, rank)
+            plan.stdout = plan.stderr = self._files.output(job.stdout, rank)
         if job.stderr and job.stderr != job.stdout:
-            plan.stderr = self._task_file(job.stderr, rank)
-        return await self._spawn(plan, self._tree.condition, announce=local_rank == 0)
+            plan.stderr = self._files.output(job.stderr, rank)
+        return await self._spawn(plan, self._tree.condition)
 
     async def start_step(self, name: str, spec: StepSpec, streams: Streams, condition: Condition) -> Child:
         job, ranked = self._job, spec.rank is not None
@@ -106,6 +102,7 @@ class Launcher:
         job, settings, workspace = self._job, self._host.settings, self._host.workspace
         defaults = {"MASTER_ADDR": job.address or job.peers[0].host, "MASTER_PORT": str(port)}
         site = environment.Site({MARKER: self._tree.marker}, defaults)
+        site.tmpdir = self._files.make_tmpdir(self._account)
         if settings.socket:
             site.fixed["HASCHED_SOCKET"] = settings.socket
         if job.share.gpus or settings.gpus:
@@ -113,7 +110,7 @@ class Launcher:
             site.fixed |= {"CUDA_VISIBLE_DEVICES": cards(job), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         if _INSTALLED_IN not in self._base.get(b"PATH", b"").split(b":"):
             # Were it gone from a shared temporary folder, anybody could put commands in its place.
-            workspace.mend()
+            workspace.repair()
             site.path = to_wire(str(workspace.commands))
         if not _may_use_srun(job):
             return site
@@ -139,12 +136,7 @@ class Launcher:
         if mpi.wraps(job, self._argv):
             files["task"] = mpi.task_script(self._argv)
         if files:
-            self.used_workspace = True
-            try:
-                workspace.put(job, self._account, files)
-            except OSError:
-                workspace.clear(job)
-                raise
+            self._files.put(self._account, files)
 
     def _plan(self, argv: list[bytes], env: environment.Env, task: Task, streams: Streams) -> Plan:
         cores, tasks = self._job.share.cores, self._job.share.tasks
@@ -164,43 +156,30 @@ class Launcher:
             terminal=streams.terminal,
         )
 
-    def _task_file(self, pattern: str, rank: int) -> OutputFile:
-        """Of the tasks that share a file, only the first empties it. Rank 0 starts before all others, on any host."""
-        job = self._job
-        path = expand(pattern, job, rank)
-        first = path not in self._opened and (rank == 0 or path != expand(pattern, job, 0, host_rank=0))
-        self._opened.add(path)
-        return OutputFile(to_bytes(path), truncate=first and not job.append and job.attempt == 1)
-
-    async def _spawn(self, plan: Plan, condition: Condition, announce: bool = False, first_choice: str = "") -> Child:
-        """Tries the folder asked for, then the job's, then a scratch folder."""
-        if any(b"\0" in path for path in _paths(plan)) or "\0" in first_choice + self._folder:
+    async def _spawn(self, plan: Plan, condition: Condition, first_choice: str = "") -> Child:
+        """Tries the folder asked for, then the job's, then a scratch folder if the job may move."""
+        job, files = self._job, self._files
+        if any(b"\0" in path for path in _paths(plan)) or "\0" in first_choice + job.cwd + job.chdir:
             raise Invalid("a file or folder name holds a zero byte")
+        may_move = files.may_move
         while True:
-            folder = first_choice or self._folder
+            folder = first_choice or files.folder(self._account)
             plan.folder = plan.env[b"PWD"] = to_bytes(folder)
-            if self._job.launch == "mpi":
+            if job.launch == "mpi":
                 plan.env[b"HASCHED_WORK_DIR"] = plan.folder
-            plan.note = self._note if announce else b""
             try:
-                return await self._host.spawner.spawn(plan, self._tree, condition.notify)
+                child = await self._host.spawner.spawn(plan, self._tree, condition.notify)
             except SpawnError as error:
-                scratch = to_wire(str(self._host.workspace.scratch_folder(self._job)))
-                if error.stage != "folder" or (not first_choice and (self._job.chdir or folder == scratch)):
-                    raise LaunchError(_explain(error, plan)) from None
+                if not (error.stage == "folder" and error.errno in NOT_HERE and (first_choice or may_move)):
+                    raise LaunchError(_explain(error, plan, job)) from None
                 if not first_choice:
-                    self._move_to_scratch(scratch, error)
+                    scratch, may_move = files.move_to_scratch(self._account), False
+                    note = f"cannot enter {folder} on {job.share.host} ({error}); running in scratch folder {scratch}"
+                    plan.note = to_bytes(f"hasched: {note}\n") if job.cwd else b""
                 first_choice = ""
-
-    def _move_to_scratch(self, scratch: str, error: SpawnError) -> None:
-        self.used_workspace = True
-        self._host.workspace.make_scratch(self._job, self._account)
-        self._folder = scratch
-        if self._job.cwd:
-            host = self._job.share.host
-            self._note = to_bytes(
-                f"hasched: cannot enter {self._job.cwd} on {host} ({error}); running in scratch folder {scratch}\n"
-            )
+            else:
+                files.note_opened(plan.stdout, plan.stderr)
+                return child
 
 
 def _may_use_srun(job: Assignment) -> bool:
@@ -235,12 +214,15 @@ def _paths(plan: Plan) -> list[bytes]:
     return [*files, plan.stdin] if isinstance(plan.stdin, bytes) else files
 
 
-def _explain(error: SpawnError, plan: Plan) -> Result:
+def _explain(error: SpawnError, plan: Plan, job: Assignment) -> Result:
     def shown(path: object) -> str:
         return to_wire(os.fsdecode(path if isinstance(path, bytes) else getattr(path, "path", b"")))[:1000]
 
     if error.host_at_fault:
         return host_failure(error)
+    if error.stage == "interpreter":
+        said = "the interpreter that it names, in its #! line or its header, is missing"
+        return Result("launch_failed", 127, reason=f"cannot run {shown(plan.argv[0])}: {said}")
     if error.stage == "command":
         missing = error.errno == errno.ENOENT
         said = "command not found" if missing and b"/" not in plan.argv[0] else str(error)
@@ -251,4 +233,7 @@ def _explain(error: SpawnError, plan: Plan) -> Result:
         "stdout": f"write the output file {shown(plan.stdout)}",
         "stderr": f"write the error file {shown(plan.stderr)}",
     }
-    return Result("launch_failed", reason=f"cannot {what[error.stage]}: {error}")
+    reason = f"cannot {what[error.stage]}: {error}"
+    if error.stage == "folder" and error.errno in NOT_HERE and job.flavor and not job.chdir:
+        reason += f"; submit from a shared folder, or name one with {'-cwd' if job.flavor == 'lsf' else '--chdir'}"
+    return Result("launch_failed", reason=reason)

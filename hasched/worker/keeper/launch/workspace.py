@@ -1,26 +1,30 @@
 """The folder that jobs may reach, unlike the node's own: commands, each attempt's files, and scratch folders.
 
 Everything in it but a scratch folder's content is made by the keeper, in folders that only the keeper can write to.
+A scratch folder stands in for a working folder that the host lacks. What a job leaves in one may be its only result,
+so nothing here ever deletes it.
 """
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
-import secrets
 import shlex
 import stat
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from hasched.model.launch import Assignment
 from hasched.node.datadir import write_file
 from hasched.worker.keeper.launch import mpi
+from hasched.worker.keeper.launch.trees import remove_tree
 from hasched.worker.keeper.process.accounts import Account
 
 SHARED_TEMP = Path("/var/tmp")
+EMPTY_FOR = 30.0
+"""A younger folder may belong to an attempt that has only just come."""
 
 
 def choose_root(node: Path, scratch_dir: str, journal: str, switches_user: bool) -> Path:
@@ -37,11 +41,12 @@ class Workspace:
         self.commands = root / "bin"
         self.agent = self.commands / "hasched-rsh"
         self._parts = [str(part) for part in (self.agent, self.commands / "hasched", root / "jobs", root / "scratch")]
+        self._lock = -1
         self._build()
         remove_tree(root / "jobs")
         self._folder(root / "jobs")
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Cleaners of temporary folders remove what has not changed for some weeks."""
         whole = all(os.access(part, os.F_OK) for part in self._parts)
         if not (whole and stat.S_ISDIR((root := os.lstat(self.root)).st_mode) and root.st_uid == os.geteuid()):
@@ -55,7 +60,7 @@ class Workspace:
 
     def put(self, job: Assignment, account: Account, files: dict[str, bytes]) -> None:
         """Makes files that only the job's user can read."""
-        self.mend()
+        self.repair()
         folder = self.job_folder(job)
         self._folder(folder)
         for name, data in files.items():
@@ -65,7 +70,7 @@ class Workspace:
                     os.fchown(file.fileno(), account.uid, account.gid)
 
     def make_scratch(self, job: Assignment, account: Account) -> Path:
-        self.mend()
+        self.repair()
         folder = self.scratch_folder(job)
         folder.mkdir(mode=0o700, exist_ok=True)
         if account.groups is not None:
@@ -73,23 +78,22 @@ class Workspace:
         return folder
 
     def clear(self, job: Assignment) -> None:
-        """A scratch folder with anything in it stays, since that may be the job's only result."""
         remove_tree(self.job_folder(job))
         with contextlib.suppress(OSError):
             os.rmdir(self.scratch_folder(job))
-        with contextlib.suppress(OSError):
-            os.utime(self.scratch_folder(job))
 
-    def expire(self, retention: float, live: list[Assignment]) -> None:
-        """Removes old scratch folders. Blocks."""
-        in_use, listed = {_name(job) for job in live}, time.time()
+    def drop_empty_scratch(self, live: list[Assignment]) -> None:
+        """Removes the scratch folders that their owners have emptied, but cannot remove. Blocks."""
+        in_use, before = {_name(job) for job in live}, time.time() - EMPTY_FOR
         with contextlib.suppress(OSError):
             for entry in list(os.scandir(self.root / "scratch")):
-                # Unlike the time of the last write, the time of the last change cannot be set by the folder's owner.
-                if entry.name not in in_use and entry.stat().st_ctime < listed - max(retention, 1.0):
-                    remove_tree(Path(entry.path))
+                with contextlib.suppress(OSError):
+                    if entry.name not in in_use and entry.stat().st_ctime < before:
+                        os.rmdir(entry.path)
 
-    def remove_if_unused(self) -> None:
+    def dismantle(self) -> None:
+        """Removes the workspace, unless it has results."""
+        self.drop_empty_scratch([])
         with contextlib.suppress(OSError):
             os.rmdir(self.root / "scratch")
             remove_tree(self.root)
@@ -101,50 +105,18 @@ class Workspace:
             if not path.exists() or path.read_bytes() != os.fsencode(text):
                 write_file(path, os.fsencode(text))
             path.chmod(0o755)
+        # systemd-tmpfiles, which ages /var/tmp, passes over a folder that is locked.
+        earlier, self._lock = self._lock, os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if earlier >= 0:
+            os.close(earlier)
 
     def _folder(self, path: Path) -> None:
         path.mkdir(mode=0o700, exist_ok=True)
         if path.is_symlink() or path.stat().st_uid != os.geteuid():
             raise OSError(errno.EPERM, f"{path} belongs to another user; remove it")
         path.chmod(0o755 if path == self.commands else 0o711)
-
-
-def remove_tree(path: Path) -> None:
-    """Removes what it can, and follows no link.
-
-    A job can nest folders beyond any limit on recursion, descriptors or paths, so each is moved to the top in its turn.
-    """
-    with contextlib.suppress(OSError):
-        with _opened(path) as top:
-            folders = _flatten(top, top)
-            while folders:
-                name = folders.pop()
-                with contextlib.suppress(OSError), _opened(name, top) as folder:
-                    folders += _flatten(folder, top)
-                    os.rmdir(name, dir_fd=top)
-        path.rmdir()
-
-
-def _flatten(folder: int, top: int) -> list[str]:
-    """Removes the files in a folder. Returns the names that its folders now have in `top`."""
-    moved = []
-    for entry in list(os.scandir(folder)):
-        with contextlib.suppress(OSError):
-            if entry.is_dir(follow_symlinks=False):
-                os.rename(entry.name, name := secrets.token_hex(8), src_dir_fd=folder, dst_dir_fd=top)
-                moved.append(name)
-            else:
-                os.unlink(entry.name, dir_fd=folder)
-    return moved
-
-
-@contextlib.contextmanager
-def _opened(path: Path | str, within: int | None = None) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=within)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _name(job: Assignment) -> str:

@@ -32,7 +32,7 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Earlier releases hold the interpreter's lock until a vfork's child has exec'd.
 _VFORK_RELEASES_LOCK = sys.version_info >= (3, 11, 5)
 
-Stage = Literal["start", "folder", "stdin", "stdout", "stderr", "command"]
+Stage = Literal["start", "folder", "stdin", "stdout", "stderr", "command", "interpreter"]
 
 
 class SpawnError(Exception):
@@ -272,9 +272,9 @@ def _become(plan: Plan, tree: ProcessTree | None, report: int) -> None:
         stage = "folder"
         os.chdir(plan.folder)
         stage = "stdout"
-        os.dup2(_open_output(plan.stdout), 1)
+        os.dup2(open_output(plan.stdout), 1)
         stage = "stderr"
-        os.dup2(1 if plan.stderr == plan.stdout else _open_output(plan.stderr), 2)
+        os.dup2(1 if plan.stderr == plan.stdout else open_output(plan.stderr), 2)
         stage = "stdin"
         os.dup2(plan.stdin if isinstance(plan.stdin, int) else os.open(plan.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
         if plan.terminal:
@@ -285,15 +285,21 @@ def _become(plan: Plan, tree: ProcessTree | None, report: int) -> None:
         stage = "command"
         _exec(plan)
     except Exception as error:
+        stage = error.stage if isinstance(error, SpawnError) else stage
         os.write(report, f"{stage} {getattr(error, 'errno', None) or errno.EINVAL}".encode())
 
 
-def _open_output(target: int | OutputFile) -> int:
+def open_output(target: int | OutputFile, flags: int = 0) -> int:
+    """Makes the file's missing folders."""
     if isinstance(target, int):
         return target
     # Always appending, since tasks may share the file.
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
-    return os.open(target.path, flags | (os.O_TRUNC if target.truncate else 0), 0o666)
+    flags |= os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | (os.O_TRUNC if target.truncate else 0)
+    try:
+        return os.open(target.path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(target.path), exist_ok=True)
+        return os.open(target.path, flags, 0o666)
 
 
 def on_path(name: bytes, env: dict[bytes, bytes]) -> list[bytes]:
@@ -303,7 +309,7 @@ def on_path(name: bytes, env: dict[bytes, bytes]) -> list[bytes]:
 
 
 def _exec(plan: Plan) -> NoReturn:
-    failure = OSError(errno.ENOENT, "")
+    failure: Exception = OSError(errno.ENOENT, "")
     for program in plan.programs or on_path(plan.argv[0], plan.env):
         try:
             os.execve(program, plan.argv, plan.env)
@@ -313,6 +319,8 @@ def _exec(plan: Plan) -> NoReturn:
             # A folder on PATH that the user may not search says nothing about the command.
             if error.errno not in (errno.ENOENT, errno.ENOTDIR) and (b"/" in plan.argv[0] or os.path.isfile(program)):
                 failure = error
+            elif os.path.isfile(program):
+                failure = SpawnError("interpreter", error.errno)
     raise failure
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hasched.model.launch import Output
+from hasched.model.text import to_bytes
 from hasched.worker.keeper.protocol import KeeperSettings
 
 SEGMENTS = 4
@@ -145,8 +146,10 @@ class Spool:
 class Spooled:
     """The writing end of one stream."""
 
-    def __init__(self, spool: Spool, name: str) -> None:
+    def __init__(self, spool: Spool, name: str, user: str) -> None:
         self._spool = spool
+        self._user = user
+        self._mid_line = False
         self._name = name
         self._end = 0
         self._held_from = 0
@@ -160,6 +163,10 @@ class Spooled:
     def write(self, data: bytes) -> None:
         self._spool.append(self._name, self._end, data)
         self._end += len(data)
+        self._mid_line = not data.endswith(b"\n")
+
+    def add_line(self, line: str) -> None:
+        self.write(to_bytes("\n" + line if self._mid_line else line))
 
     def hold(self, offset: int) -> None:
         self._held_from, self._held_until = offset, time.monotonic() + HOLD

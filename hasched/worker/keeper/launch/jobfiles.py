@@ -1,0 +1,109 @@
+"""One attempt's folders and files on this host, from its start to the last line of its error output."""
+
+import errno
+import os
+import signal
+
+from hasched.model.launch import Assignment
+from hasched.model.text import to_bytes, to_wire
+from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.patterns import expand
+from hasched.worker.keeper.launch.tmpdirs import TmpDir
+from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.spawn import OutputFile, become_user
+from hasched.worker.keeper.process.tracking import send
+from hasched.worker.keeper.streams import files
+from hasched.worker.waiting import Condition
+
+LINE_PATIENCE = 5.0
+"""For a file server to take the last line. The attempt's exit waits for no longer."""
+NOT_HERE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)
+"""How entering a folder fails on a host that does not share it. Any other error is a fault, such as a stale mount."""
+
+
+def working_folder(job: Assignment, account: Account) -> str:
+    return os.path.join(job.cwd or to_wire(account.home), job.chdir) if job.chdir else job.cwd or to_wire(account.home)
+
+
+def needs_its_folder(job: Assignment) -> bool:
+    """Whoever uses `sbatch` or `bsub` looks for the results where the job was submitted. `srun` brings them along."""
+    return bool(job.chdir or (job.cwd and (job.flavor == "lsf" or (job.flavor == "slurm" and not job.interactive))))
+
+
+class JobFiles:
+    """Knows what was made for the attempt, so that it can be removed, and which output files it has opened."""
+
+    def __init__(self, host: Host, job: Assignment) -> None:
+        self._host = host
+        self._job = job
+        self._tmpdir: TmpDir | None = None
+        self._scratch = ""
+        self._used_workspace = False
+        self._opened: set[bytes] = set()
+
+    def folder(self, account: Account) -> str:
+        return self._scratch or working_folder(self._job, account)
+
+    @property
+    def may_move(self) -> bool:
+        return not needs_its_folder(self._job)
+
+    def move_to_scratch(self, account: Account) -> str:
+        self._used_workspace = True
+        self._scratch = to_wire(str(self._host.workspace.make_scratch(self._job, account)))
+        return self._scratch
+
+    def make_tmpdir(self, account: Account) -> str:
+        parent = self._host.settings.tmp_dir
+        try:
+            self._tmpdir = self._host.tmpdirs.make(parent, self._job, account)
+        except OSError as error:
+            raise OSError(error.errno, f"no TMPDIR can be made in {parent}: {error.strerror}") from None
+        return to_wire(str(self._tmpdir.path))
+
+    def put(self, account: Account, texts: dict[str, bytes]) -> None:
+        self._used_workspace = True
+        self._host.workspace.put(self._job, account, texts)
+
+    def output(self, pattern: str, rank: int) -> OutputFile:
+        """Of the tasks that share a file, only the first empties it. Rank 0 starts before all others, on any host."""
+        job = self._job
+        path = expand(pattern, job, rank)
+        first = to_bytes(path) not in self._opened and (rank == 0 or path != expand(pattern, job, 0, host_rank=0))
+        return OutputFile(to_bytes(path), truncate=first and not job.append and job.attempt == 1)
+
+    def note_opened(self, *targets: int | OutputFile) -> None:
+        self._opened.update(target.path for target in targets if isinstance(target, OutputFile))
+
+    async def add_line(self, line: str, account: Account) -> bool:
+        """To the job's error file, as its user. False if it has none, or that cannot be written in time."""
+        job = self._job
+        if not (pattern := job.stderr or job.stdout):
+            return False
+        file, ended = self.output(pattern, job.first_rank), Condition()
+        folder = to_bytes(self.folder(account))
+
+        def write(_: int) -> None:
+            become_user(account)
+            if job.umask is not None:
+                os.umask(job.umask)
+            if not os.path.isabs(file.path):
+                os.chdir(folder)
+            files.append_line(file, to_bytes(line))
+            os._exit(0)
+
+        try:
+            child, pipe = self._host.spawner.fork(write, (), None, ended.notify)
+        except OSError:
+            return False
+        os.close(pipe)
+        if not await ended.within(LINE_PATIENCE, lambda: child.status is not None):
+            send([child.pid], signal.SIGKILL)
+        return child.status == 0
+
+    async def clear(self) -> None:
+        """For when the attempt's processes are gone."""
+        if self._used_workspace:
+            self._host.workspace.clear(self._job)
+        if self._tmpdir:
+            await self._host.tmpdirs.remove(self._tmpdir)

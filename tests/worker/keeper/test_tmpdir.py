@@ -1,0 +1,96 @@
+"""Each attempt has a TMPDIR of its own, for as long as it runs."""
+
+import os
+import pwd
+import sys
+from pathlib import Path
+
+import pytest
+
+from hasched.model.jobs import Stop
+from hasched.worker.keeper.launch.tmpdirs import TmpDirs
+from hasched.worker.keeper.launch.trees import remove_tree
+from hasched.worker.keeper.process.accounts import Account
+from tests.worker.keeper.harness import Bench, assignment, until
+
+LITTER = "mkdir -p $TMPDIR/a/b; touch $TMPDIR/a/b/c; chmod -R a-w $TMPDIR; echo $TMPDIR"
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+async def test_it_replaces_the_submitters_and_is_gone_with_the_exit(keeper):
+    jobs = [keeper.shell(text, env={"TMPDIR": "/of/the/login/host"}) for text in (LITTER, "echo $TMPDIR")]
+    folders = {(await keeper.lines(job))[0] for job in jobs}
+    assert [(await keeper.exit(job)).exit_code for job in jobs] == [0, 0]
+    assert len(folders) == 2 and not any(map(os.path.exists, folders))
+    assert not os.listdir(keeper.folder / "tmpdirs")
+
+
+async def test_a_step_has_this_hosts_unless_the_job_chose_another(keeper):
+    job = keeper.shell("echo $TMPDIR; sleep 600")
+    [own] = await keeper.lines(job)
+    inside = {"HASCHED_JOB_ID": str(job.job), "HASCHED_TMPDIR": "/of/another/host"}
+    cases = [(None, own), ({"TMPDIR": "/of/the/login/host"}, own), (inside | {"TMPDIR": "/of/another/host"}, own)]
+    for step, (env, expected) in enumerate([*cases, (inside | {"TMPDIR": "/chosen"}, "/chosen")]):
+        await keeper.start_step(job, str(step), "printenv", "TMPDIR", env=env)
+        assert (await keeper.step_output(job, str(step)))[0].decode() == expected + "\n"
+
+
+async def test_it_leaves_room_for_unix_sockets(keeper):
+    code = "import multiprocessing.connection as c, os; print(c.Listener().address.startswith(os.environ['TMPDIR']))"
+    assert await keeper.output(keeper.start(sys.executable, "-c", code, job=2**53)) == b"True\n"
+
+
+async def test_the_next_keeper_removes_what_a_dead_one_left(tmp_path, public):
+    async with Bench(tmp_path, tmp_dir=str(public)) as keeper:
+        await keeper.lines(keeper.shell(f"{LITTER}; exec sleep 600"))
+        await keeper.kill_keeper()
+        assert os.listdir(public)
+        await keeper.connect()
+        await until(lambda: not os.listdir(public) and not os.listdir(tmp_path / "tmpdirs"))
+
+
+async def test_a_host_without_a_place_for_it_hands_the_job_back(keeper):
+    await keeper.connect(tmp_dir="/no/such")
+    report = await keeper.exit(keeper.start("true"))
+    assert report.outcome == "host_failed" and "no TMPDIR can be made in /no/such" in report.reason
+
+
+async def test_a_folder_of_that_name_that_is_not_ours_is_neither_used_nor_removed(tmp_path, public):
+    job, account = assignment(job=7), Account("ada", 0, 0)
+    first = TmpDirs(tmp_path).make(str(public), job, account)
+    first.path.rename(public / "moved")
+    (first.path / "of-another").mkdir(parents=True)
+    later = TmpDirs(tmp_path)
+    await later.sweep()
+    assert os.listdir(first.path) == ["of-another"] and not os.listdir(tmp_path)
+    assert later.make(str(public), job, account).path.name.startswith("hasched-7.1-")
+
+
+@needs_root
+async def test_it_is_private_and_root_follows_no_link_to_remove_it(tmp_path, public):
+    (public / "roots" / "inner").mkdir(parents=True)
+    async with Bench(tmp_path, run_as="submitter", scratch_dir=str(public), tmp_dir=str(public)) as keeper:
+        job = keeper.shell(f"ln -s {public}/roots $TMPDIR/link; {LITTER}; sleep 600", user="nobody", cwd="/")
+        folder = Path((await keeper.lines(job))[0])
+        assert folder.stat().st_uid == pwd.getpwnam("nobody").pw_uid
+        assert (await keeper.exit(keeper.start("ls", str(folder), user="daemon", cwd="/"))).exit_code == 2
+        keeper.steer(job, stop=Stop("cancel"))
+        await keeper.exit(job)
+        swap = keeper.shell(f"rmdir $TMPDIR && ln -s {public}/roots $TMPDIR", user="nobody", cwd="/")
+        assert (await keeper.exit(swap)).exit_code == 0
+        assert not folder.exists() and os.listdir(public / "roots") == ["inner"]
+
+
+def test_a_worker_that_is_not_root_removes_read_only_folders(public):
+    if (pid := os.fork()) == 0:
+        try:
+            if os.geteuid() == 0:
+                os.setuid(pwd.getpwnam("nobody").pw_uid)
+            (public / "a/b/c").mkdir(parents=True)
+            for name in ("a/b/c", "a/b", "a"):
+                (public / name).chmod(0)
+            remove_tree(public / "a")
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0 and not os.listdir(public)
