@@ -8,8 +8,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
+
+from hasched.model.tomlfile import read_document
 
 CONTROLLERS, WORKERS = ("c1", "c2", "c3"), ("w1", "w2")
 USER = "hasched"
@@ -34,7 +35,7 @@ def write_admin_files(draft: Path) -> None:
     admin.mkdir(mode=0o700)
     for name in ("client.toml", "ca.pem"):
         shutil.copy(draft / name, admin)
-    token = tomllib.loads((draft / "client.toml").read_text())["token"]
+    token = read_document(draft / "client.toml")["token"]
     endpoints = ", ".join(f'"https://127.0.0.1:{port}"' for port in os.environ["HOST_PORTS"].split())
     (admin / "host.toml").touch(mode=0o600)
     (admin / "host.toml").write_text(f'endpoints = [{endpoints}]\ntoken = "{token}"\nca = "ca.pem"\n')

@@ -13,7 +13,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 
 from hasched.cli.output import note, print_table
 from hasched.model.errors import Invalid
-from hasched.model.text import decode_file, printable
+from hasched.model.text import decode_lines, printable
 from hasched.sim.inspector import Table
 from hasched.sim.repl import Repl
 
@@ -54,12 +54,9 @@ def _execute(repl: Repl, line: str) -> None:
 
 
 def _piped_lines() -> Iterator[str]:
-    while raw := sys.stdin.buffer.readline():
-        if raw.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raw += sys.stdin.buffer.read()
-        for line in filter(None, map(str.strip, decode_file(raw, "the input").split("\n"))):
-            print(PROMPT + printable(line.replace("\t", " ")))
-            yield line
+    for line in filter(None, map(str.strip, decode_lines(sys.stdin.buffer, "the input"))):
+        print(PROMPT + printable(line.replace("\t", " ")))
+        yield line
 
 
 def _typed_lines(repl: Repl) -> Iterator[str]:

@@ -10,18 +10,15 @@ import re
 from collections.abc import Sequence
 
 from hasched.client.errors import ConfigError
-from hasched.model.errors import Invalid, nearest
+from hasched.model.errors import Invalid
 from hasched.model.hostnames import is_loopback
-from hasched.model.text import decode_file
+from hasched.model.tomlfile import array, check_keys, read_document, string
 
 SITE_FILE = "/etc/hasched/client.toml"
 DEFAULT_SOCKET = "/run/hasched/socket"
 _KEYS = ("endpoints", "token", "ca")
-_MAX_FILE_BYTES = 1 << 16
 
 _URL = r"(?i)(https?)://(?:\[([0-9a-f:.]+)\]|((?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?))(?::([0-9]{1,5}))?/?"
-_PLAIN = r'"[ !#-\[\]-~]*"'
-_PLAIN_LINE = rf"(?:#[ -~]*|([a-z]+) = ({_PLAIN}|\[[ \n]*(?:{_PLAIN},[ \n]*)*(?:{_PLAIN}[ \n]*)?\]))?\n"
 
 
 class Endpoint:
@@ -100,44 +97,15 @@ def _read(file: str) -> ClientConfig:
     if os.path.isdir(file):
         file = os.path.join(file, "client.toml")
     try:
-        with open(file, "rb") as stream:
-            data = stream.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise ConfigError("it is too large to be a client config")
-        return _checked(parse_toml(decode_file(data, "it")), file)
-    except OSError as error:
-        raise ConfigError(f"cannot read the client config {file}: {error.strerror}") from None
+        given = read_document(file)
+    except Invalid as error:
+        raise ConfigError(str(error)) from None
+    try:
+        check_keys(given, _KEYS)
+        listed = array(given.get("endpoints", []), ("endpoints",), of_words=True)
+        endpoints = [string(url, ("endpoints", position)) for position, url in enumerate(listed)]
+        token, ca = (string(given.get(key, ""), (key,)) for key in ("token", "ca"))
+        ca = ca and os.path.join(os.path.dirname(os.path.abspath(file)), os.path.expanduser(ca))
+        return ClientConfig(endpoints, os.environ.get("HASCHED_TOKEN") or token, ca, file)
     except (Invalid, ConfigError) as error:
         raise ConfigError(f"{file}: {error}") from None
-
-
-def _checked(table: dict[str, object], file: str) -> ClientConfig:
-    for key in table:
-        if key not in _KEYS:
-            raise ConfigError(f"unknown key {key!r}; {nearest(key.lower(), _KEYS)}")
-    endpoints, token, ca = table.get("endpoints", []), table.get("token", ""), table.get("ca", "")
-    if not isinstance(endpoints, list) or not all(isinstance(url, str) for url in endpoints):
-        raise ConfigError('endpoints must be a list of quoted URLs, like ["https://ctl1.example.org:7700"]')
-    if not isinstance(token, str) or not isinstance(ca, str):
-        raise ConfigError("token and ca must be quoted text")
-    ca = ca and os.path.join(os.path.dirname(os.path.abspath(file)), os.path.expanduser(ca))
-    return ClientConfig(endpoints, os.environ.get("HASCHED_TOKEN") or token, ca, file)
-
-
-def parse_toml(text: str) -> dict[str, object]:
-    """Importing tomllib takes a fifth of a whole `submit`, so a file as plain as those that we write does without."""
-    table: dict[str, object] = {}
-    line, position = re.compile(_PLAIN_LINE), 0
-    while (found := line.match(text, position)) and found[1] not in table:
-        if found[1]:
-            strings = found[2].split('"')[1::2]
-            table[found[1]] = strings if found[2].startswith("[") else strings[0]
-        position = found.end()
-    if position == len(text):
-        return table
-    import tomllib
-
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise Invalid(f"not valid TOML: {error}") from None

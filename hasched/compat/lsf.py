@@ -16,7 +16,7 @@ from hasched.compat.line import Line, Usage, connect, job_refs, listed, own_name
 from hasched.compat.listing import Job, fetch, picks_nothing
 from hasched.compat.submitting import exit_code, interactive, script_layers, submit, understand, wait_for
 from hasched.model.errors import nearest
-from hasched.model.text import printable
+from hasched.model.text import decode, printable
 from hasched.model.units import parse_signal
 from hasched.options.lsf import LSF
 from hasched.options.table import Layer, Option, Settings, field, fixed, refused
@@ -75,9 +75,8 @@ def _has_directives(path: str) -> bool:
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:
-        start = file.read(_SNIFFED_BYTES)
-    # Without its zero bytes, UTF-16 reads as well as is needed here.
-    return bool(re.search(rb"(?:^[\x80-\xff]*|[\r\n])#BSUB\s", start.replace(b"\0", b"")))
+        start = decode(file.read(_SNIFFED_BYTES), path, "replace")
+    return bool(re.search(r"(?:^|[\r\n])\ufeff*#BSUB\s", start))
 
 
 def _moment(seconds: float | None) -> str:

@@ -16,10 +16,10 @@ from hasched.client.errors import Unavailable
 from hasched.client.http import Connection
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
+from hasched.model.tomlfile import read_document
 from hasched.node import pki
 from hasched.node.ca import Authority, certificate_hosts, key_pem, load_key, new_key
 from hasched.node.datadir import write_file
-from hasched.node.settings import read_toml
 
 TIMEOUT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 2**20
@@ -46,7 +46,7 @@ def join(folder: Path, name: str, endpoints: Sequence[str], token: str, settings
         answer = transport.json("POST", "/v1/join", {"name": name, "public_key": _public_pem(draft_key)})
 
     path = folder / "worker.toml"
-    kept = read_toml(path) if path.exists() else {}
+    kept = read_document(path) if path.exists() else {}
     write_file(path, tomli_w.dumps(kept | {"name": name, "controllers": answer["controllers"]} | dict(settings)))
     write_file(folder / pki.CERT_FILE, answer["certificate"], 0o644)
     draft_ca.replace(folder / pki.CA_FILE)
@@ -62,7 +62,7 @@ def renew(folder: Path, hosts: Sequence[str] = ()) -> None:
         return
     if hosts:
         raise Invalid("only a controller's certificate holds host names")
-    links = [Endpoint(f"https://{link}") for link in read_toml(folder / "worker.toml").get("controllers", [])]
+    links = [Endpoint(f"https://{link}") for link in read_document(folder / "worker.toml").get("controllers", [])]
     body = {"public_key": _public_pem(folder / pki.KEY_FILE)}
     answer = _ask_any(links, pki.client_context(folder), "POST", "/v1/renew", body)
     _replace_certificate(folder, answer["certificate"])

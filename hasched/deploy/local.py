@@ -23,8 +23,9 @@ import msgspec
 import tomli_w
 
 from hasched.model.errors import Invalid
+from hasched.model.tomlfile import read_document
 from hasched.node.datadir import running_pid, write_file
-from hasched.node.settings import read_settings, read_toml
+from hasched.node.settings import read_settings
 
 if TYPE_CHECKING:
     from hasched.state import State
@@ -125,7 +126,7 @@ class LocalCluster:
             for name in self.workers:
                 path = self.folder / name / "worker.toml"
                 if path.exists():
-                    write_file(path, tomli_w.dumps(read_toml(path) | self._offer()))
+                    write_file(path, tomli_w.dumps(read_document(path) | self._offer()))
 
     def equip(self, name: str) -> None:
         """Writes what a node's folder lacks, but for its data. Settings that are there are the user's to edit."""

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 from hasched.model.config import Config, Queue, Receiver, covers
 from hasched.model.errors import nearest
-from hasched.model.tomlfile import Key, refuse, write_duration
+from hasched.model.tomlfile import Key, refuse
+from hasched.model.tomlrecords import write_duration
 
 BUILT_IN_CAPS = ("jobs", "tasks", "cpus", "mem", "gpus")
 LIMIT_KEYS = ("per", "users", "queues", "projects", "hosts")

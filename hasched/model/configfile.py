@@ -5,7 +5,6 @@ The file mirrors `Config`, except that a limit's caps are plain keys of its tabl
 """
 
 import re
-import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -15,19 +14,8 @@ from msgspec.structs import replace
 from hasched.model.config import Cap, Config, Limit, Queue
 from hasched.model.configcheck import BUILT_IN_CAPS, LIMIT_KEYS, cappable, check_references
 from hasched.model.errors import Invalid, nearest
-from hasched.model.tomlfile import (
-    MAX_NUMBER,
-    Document,
-    Key,
-    from_document,
-    load_document,
-    refuse,
-    spell,
-    table,
-    tidy,
-    to_document,
-    write_size,
-)
+from hasched.model.tomlfile import Document, Key, key_path, load_document, naming, refuse, spell, table, typed_value
+from hasched.model.tomlrecords import MAX_NUMBER, from_document, tidy, to_document, write_size
 from hasched.model.units import parse_size
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -40,10 +28,8 @@ def parse_config(text: str | bytes, name: str = "the config") -> Config:
     if len(text) > MAX_CONFIG_BYTES:
         raise Invalid(f"{name} is larger than {MAX_CONFIG_BYTES >> 20} MiB; is it a config file?")
     document = load_document(text, name)
-    try:
+    with naming(name):
         return config_from_document(document)
-    except Invalid as error:
-        raise Invalid(f"{name}: {error}") from None
 
 
 def config_from_document(document: Document) -> Config:
@@ -181,7 +167,7 @@ def with_settings(config: Config, settings: Iterable[str]) -> Config:
 def added_tables(configs: Sequence[Config], settings: Iterable[str]) -> Iterator[str]:
     """A warning for each setting of one key that brings a table into being, as a mistyped name would."""
     for setting in settings:
-        path = _key_path(setting.partition("=")[0].strip())
+        path = key_path(setting.partition("=")[0].strip())
         if len(path) > 2 and path[0] in ("queues", "limits", "resources", "qos"):
             known = {name for config in configs for name in getattr(config, path[0])}
             if path[1] not in known:
@@ -192,7 +178,7 @@ def added_tables(configs: Sequence[Config], settings: Iterable[str]) -> Iterator
 
 def _set(document: Document, setting: str) -> None:
     dotted, equals, text = (part.strip() for part in setting.partition("="))
-    path = _key_path(dotted) if equals else []
+    path = key_path(dotted) if equals else []
     if not path:
         raise Invalid(f"--set takes KEY=VALUE, as in scheduler.backfill=none, not {setting!r}")
     if len(path) == 1 and path[0] in document["scheduler"]:
@@ -205,22 +191,6 @@ def _set(document: Document, setting: str) -> None:
         raise Invalid(f"--set {setting}: {dotted} is not set, so it cannot be removed; {nearest(path[-1], document)}")
 
 
-def _key_path(dotted: str) -> list[str]:
-    try:
-        nested = tomllib.loads(f"{dotted} = 0")
-    except ValueError:
-        return []
-    path = []
-    while isinstance(nested, dict) and len(nested) == 1:
-        ((word, nested),) = nested.items()
-        path.append(word)
-    return path
-
-
 def _setting_value(text: str, *, is_list: bool) -> object:
-    """A TOML value where the text is one, so that nobody has to quote words through a shell."""
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
-        return [word.strip() for word in text.split(",")] if is_list else text
-    return value if isinstance(value, str | int | float | list | dict) else text
+    value = typed_value(text)
+    return [word.strip() for word in text.split(",")] if is_list and value == text else value

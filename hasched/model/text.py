@@ -1,10 +1,14 @@
-"""Users' text on its way in and out. Standard library only.
+"""Users' text on its way in and out.
+
+All that a person saved or sent becomes text here: as UTF-8, unless a byte-order mark says UTF-16.
 
 Arguments, environments and scripts are bytes to the kernel and need not be UTF-8, while JSON carries only Unicode.
 A stray byte travels as a code point at the end of the last private-use plane, and becomes that byte again at spawn.
 """
 
-import codecs
+from collections.abc import Iterable, Iterator
+
+import webencodings
 
 from hasched.model.errors import Invalid
 
@@ -23,17 +27,36 @@ def to_bytes(text: str) -> bytes:
     return (text if text.isascii() else text.translate(_FROM_WIRE)).encode("utf-8", "surrogateescape")
 
 
+def decode(data: bytes, name: str, errors: str = "strict") -> str:
+    """Without its byte-order mark. `errors` is as in `bytes.decode`."""
+    try:
+        text: str = webencodings.decode(data, webencodings.UTF8, errors)[0]
+    except UnicodeDecodeError as error:
+        raise _undecodable(name, error) from None
+    return text
+
+
 def decode_file(data: bytes, name: str) -> str:
-    """A file that a person saved, as clean text: no byte-order mark, and LF line ends. Stray bytes are kept."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        try:
-            text = data.decode("utf-16")
-        except UnicodeDecodeError as error:
-            raise Invalid(f"{name} starts as UTF-16 but is damaged at byte {error.start}; save it as UTF-8") from None
-    else:
-        text = to_wire(data.decode("utf-8-sig", "surrogateescape"))
-    text = text.replace("\r\n", "\n")
+    """A file that a person saved, as clean text with LF line ends. Stray bytes are kept."""
+    text = to_wire(decode(data, name, "surrogateescape")).replace("\r\n", "\n")
     return text if "\n" in text else text.replace("\r", "\n")
+
+
+def decode_lines(chunks: Iterable[bytes], name: str) -> Iterator[str]:
+    """The lines of a stream, each as soon as it has arrived, without their ends. Stray bytes are kept."""
+    rest = ""
+    try:
+        for text in webencodings.iter_decode(chunks, webencodings.UTF8, "surrogateescape")[0]:
+            *lines, rest = (rest + to_wire(text)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+            yield from lines
+    except UnicodeDecodeError as error:
+        raise _undecodable(name, error) from None
+    if rest:
+        yield rest
+
+
+def _undecodable(name: str, error: UnicodeDecodeError) -> Invalid:
+    return Invalid(f"{name} is not valid {error.encoding.upper()} near byte {error.start}; save it as UTF-8")
 
 
 def printable(text: str) -> str:

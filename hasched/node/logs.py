@@ -4,7 +4,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Literal
 
-import orjson
+import msgspec
 
 from hasched.model.text import printable
 
@@ -25,7 +25,7 @@ class _Formatter(logging.Formatter):
         if not self._json:
             return f"{time} {level:<7} {self._node} {message}" + (trace and "\n" + trace)
         line = {"time": time, "level": level, "node": self._node, "logger": record.name, "message": message}
-        return orjson.dumps(line | ({"trace": printable(trace)} if trace else {})).decode()
+        return msgspec.json.encode(line | ({"trace": printable(trace)} if trace else {})).decode()
 
 
 def _is_news(record: logging.LogRecord) -> bool:

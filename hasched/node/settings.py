@@ -7,16 +7,16 @@ variable `HASCHED_CONTROLLER_LOG_FORMAT` and the key `log_format` of `controller
 
 import argparse
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from hasched.model.errors import Invalid, nearest
-from hasched.model.text import decode_file
+from hasched.model.errors import Invalid
+from hasched.model.tomlfile import naming, read_document, typed_value
+from hasched.model.tomlrecords import from_document, read_value
 
 S = TypeVar("S", bound=msgspec.Struct)
 Address = tuple[str, int]
@@ -53,25 +53,13 @@ def default_folder(role: str) -> Path:
 def read_settings(cls: type[S], path: Path, overrides: Mapping[str, str] | None = None) -> S:
     """The file, where there is one, under `overrides` as they were typed."""
     fields = _fields(cls)
-    values = read_toml(path) if path.exists() else {}
-    for key in values:
-        if key not in fields:
-            raise Invalid(f"{path}: unknown setting {key!r}; {nearest(key, fields)}")
-    values |= {name: _typed(text, fields[name][0]) for name, text in (overrides or {}).items()}
-    try:
-        return msgspec.convert(values, cls, strict=False)
-    except msgspec.ValidationError as error:
-        problem = str(error).replace("`$.", "`").replace("Object missing required field", "missing setting")
-        raise Invalid(f"{path} (with flags and environment): {problem}") from None
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(decode_file(path.read_bytes(), str(path)))
-    except OSError as error:
-        raise Invalid(f"cannot read {path}: {error.strerror}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise Invalid(f"{path} is not valid TOML: {error}") from None
+    values = read_document(path) if path.exists() else {}
+    for name, text in (overrides or {}).items():
+        values[name] = _typed(text, fields[name][0])
+        with naming("in the flags or the environment"):
+            read_value(values[name], fields[name][0], (name,))
+    with naming(f"{path} (with flags and environment)" if overrides else path):
+        return from_document(values, cls)
 
 
 def split_address(text: str) -> Address:
@@ -105,15 +93,8 @@ def _typed(text: str, kind: inspect.Type) -> object:
         return text
     words = [word.strip() for word in text.split(",") if word.strip()]
     if not text.lstrip().startswith(("[", "{")) or "]:" in text.partition('"')[0]:
-        if isinstance(kind, inspect.VarTupleType | inspect.ListType):
+        if isinstance(kind, inspect.VarTupleType):
             return words
         if isinstance(kind, inspect.DictType):
-            return {key.strip(): _toml_value(value) for key, _, value in (word.partition("=") for word in words)}
-    return _toml_value(text)
-
-
-def _toml_value(text: str) -> object:
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
+            return {key.strip(): typed_value(value) for key, _, value in (word.partition("=") for word in words)}
+    return typed_value(text)

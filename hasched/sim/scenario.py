@@ -15,7 +15,8 @@ from hasched.model.configfile import added_tables, config_from_document, with_se
 from hasched.model.errors import Invalid, nearest
 from hasched.model.events import ConfigChanged, ReservationChanged, SlimJob, WorkerChanged
 from hasched.model.jobs import Count, Dependency, JobSpec, Needs, needs_of
-from hasched.model.tomlfile import Document, Key, from_document, load_document, refuse
+from hasched.model.tomlfile import Document, Key, check_keys, load_document, naming, refuse
+from hasched.model.tomlrecords import from_document
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
 
 MAX_WORKERS = 100_000
@@ -108,17 +109,13 @@ class _Entries(Section, frozen=True):
 
 def read_scenario(text: str, name: str) -> Workload:
     document = load_document(text, name)
-    try:
+    with naming(name):
         return _Scenario(document).workload()
-    except Invalid as error:
-        raise Invalid(f"{name}: {error}") from None
 
 
 class _Scenario:
     def __init__(self, document: Document) -> None:
-        for key in document:
-            if key not in (known := _Entries.__struct_fields__ + Config.__struct_fields__):
-                raise refuse((key,), f"unknown key; {nearest(key, known)}")
+        check_keys(document, _Entries.__struct_fields__ + Config.__struct_fields__)
         own = {key: document.pop(key) for key in _Entries.__struct_fields__ if key in document}
         self._entries = from_document(own, _Entries)
         self._config = config_from_document(document)

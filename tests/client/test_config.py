@@ -1,13 +1,7 @@
-import tomllib
-
 import pytest
-import tomli_w
-from hypothesis import given
-from hypothesis import strategies as st
 
 from hasched.client import config
 from hasched.client.errors import ConfigError
-from hasched.model.errors import Invalid
 
 CLEAN = 'endpoints = [\n    "http://127.0.0.1:1",\n    "https://[::1]:2",\n]\ntoken = "abc"\n'
 
@@ -64,7 +58,9 @@ def test_a_file_as_people_save_it(tmp_path, encoding, ending):
         ('endpoints = ["ctl1:7700"]', "not an endpoint"),
         ('endpoints = ["https://ctl1:99999"]', "not an endpoint"),
         ('endpoints = ["https://ctl1..org"]', "not an endpoint"),
-        ('endpoints = "https://ctl1"', "must be a list"),
+        ('endpoints = "https://ctl1, https://ctl2"', "expected a list such as"),
+        ('endpoints = ["https://ctl1"]\ntoken = hs_1', "line 2.*text goes in straight quotes"),
+        ("endpoints = [7700]", "expected text in quotes, not 7700"),
         ('endpoint = ["https://ctl1"]', "did you mean 'endpoints'"),
         ('endpoints = ["https://ctl1"]\ntoken = "a\\nb"', "copy it again"),
         ('token = "a"\ntoken = "b"\n', "not valid TOML"),
@@ -72,23 +68,9 @@ def test_a_file_as_people_save_it(tmp_path, encoding, ending):
     ],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, text, words):
-    with pytest.raises(ConfigError, match=f"c.toml: .*{words}"):
+    with pytest.raises(ConfigError, match=f"c.toml:? .*{words}"):
         config.load_config(write(tmp_path / "c.toml", text))
 
 
-PIECES = st.sampled_from(
-    ["ca = ", "token = ", '"a"', '"b,]#"', '""', '"\\t"', '"', "[", "]", ",", "\n", " ", "#", "'a'"]
-)
-TABLES = st.dictionaries(st.sampled_from(["ca", "token"]), st.text() | st.lists(st.text("ab\\\"', ")))
-
-
-@given(TABLES.map(tomli_w.dumps), st.lists(PIECES, max_size=3), st.integers(0, 40))
-def test_the_shortcut_reads_what_tomllib_reads(document, pieces, position):
-    text = document[:position] + "".join(pieces) + document[position:]
-    try:
-        expected = tomllib.loads(text)
-    except tomllib.TOMLDecodeError:
-        with pytest.raises(Invalid):
-            config.parse_toml(text)
-    else:
-        assert config.parse_toml(text) == expected
+def test_a_lone_endpoint_needs_no_brackets(tmp_path):
+    assert config.load_config(write(tmp_path / "c.toml", 'endpoints = "https://ctl1"')).endpoints[0].host == "ctl1"

@@ -51,12 +51,33 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, save):
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
-    [("cpu = 2", "unknown setting 'cpu'; did you mean 'cpus'"), ('cpus = "x"', "`cpus`"), ("cpus 2", "line 1")],
+    [
+        ("cpu = 2", "sample.toml: cpu: unknown key; did you mean 'cpus'"),
+        ('cpus = "x"', "sample.toml: cpus: expected a whole number, not 'x'"),
+        ("cpus 2", "line 1"),
+        ("name = w1", "text goes in straight quotes"),
+        ("amounts = {a = true}", "amounts.a: expected a number, not true"),
+        ("peers = " + "[" * 5000, "nested too deeply"),
+        ("#" * (2 << 20), "larger than 1 MiB"),
+    ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_file_is_refused_by_key_or_line(tmp_path, text, complaint):
     (tmp_path / "sample.toml").write_text(text)
     with pytest.raises(Invalid, match=complaint):
         load(tmp_path)
+
+
+def test_a_bad_flag_is_not_blamed_on_the_file(tmp_path):
+    with pytest.raises(Invalid, match=r"^in the flags or the environment: cpus: expected a whole number, not 'many'"):
+        load(tmp_path, "--cpus", "many")
+
+
+@pytest.mark.parametrize("truth", ['"true"', '"True"', '"1"', "1"])
+def test_a_template_may_quote_numbers_and_truth_values(tmp_path, truth):
+    (tmp_path / "sample.toml").write_text(f'cpus = "4"\nquiet = {truth}\namounts = {{a = "2.5"}}')
+    assert load(tmp_path) == Sample(cpus=4, quiet=True, amounts={"a": 2.5})
+    assert load(tmp_path, "--quiet", "False").quiet is False
 
 
 @pytest.mark.parametrize("text", ["host", ":1", "host:", "host:65536", "::1:80", "host:-1"])

@@ -71,7 +71,7 @@ def test_bad_settings_are_named(tmp_path, line, words):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [("", "missing setting `controllers`"), ('controllers = ["c"]', "HOST:PORT")]
+    ("text", "words"), [("", "needs the key 'controllers'"), ('controllers = ["c"]', "HOST:PORT")]
 )
 def test_controllers_are_required(tmp_path, text, words):
     with pytest.raises(Invalid, match=words):

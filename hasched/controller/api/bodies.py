@@ -15,6 +15,7 @@ from hasched.controller.replication.replica import Unavailable
 from hasched.controller.service.base import STATUS, Refused, check_values
 from hasched.model.api import MAX_BODY, MAX_DEPTH, Error, Failure, Request
 from hasched.model.errors import Invalid, nearest
+from hasched.model.text import decode
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,6 @@ BODY_SECONDS = 30.0
 RETRY_AFTER = "1"
 MAX_MESSAGE = 4000
 _JSON = {"Content-Type": "application/json", "Cache-Control": "no-store"}
-_BYTE_ORDER_MARKS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 
 encode = msgspec.json.Encoder().encode
 
@@ -76,22 +76,19 @@ def _decoder(kind: type[Struct]) -> msgspec.json.Decoder[Struct]:
 
 
 def decode_body(data: bytes, kind: type[Struct]) -> Struct:
+    text = decode(data, "the body")
     try:
-        if data.startswith(_BYTE_ORDER_MARKS):
-            data = data.decode("utf-8-sig" if data[0] == 0xEF else "utf-16").encode()
-        body = _decoder(kind).decode(data or b"{}")
+        body = _decoder(kind).decode(text or "{}")
     except msgspec.ValidationError as error:
         raise Invalid(complaint(error, kind)) from None
     except msgspec.DecodeError as error:
         problem = str(error).removeprefix("JSON is malformed: ")
-        hint = "; JSON has no NaN or Infinity" if re.search(rb"[:,\[]\s*-?(NaN|Infinity)", data) else ""
+        hint = "; JSON has no NaN or Infinity" if re.search(r"[:,\[]\s*-?(NaN|Infinity)", text) else ""
         raise Invalid(f"the body is not valid JSON: {problem}{hint}") from None
-    except UnicodeError:
-        raise Invalid("the body is not valid UTF-8") from None
     except RecursionError:
         raise Invalid(f"the body is nested more than {MAX_DEPTH} deep") from None
     # JSON has one spelling for a NUL, so most bodies need no walk.
-    if b"\\u0000" in data:
+    if "\\u0000" in text:
         check_values(body)
     return body
 

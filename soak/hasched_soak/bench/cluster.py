@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -19,6 +18,7 @@ import psutil
 
 from hasched.deploy.local import CONTROLLERS, LocalCluster
 from hasched.model.api import MAX_BATCH
+from hasched.model.tomlfile import read_document
 from hasched.node.datadir import running_pid
 from hasched_soak.bench import wire
 from hasched_soak.bench.figures import ROLES, Spoiled, require
@@ -56,7 +56,7 @@ def cpu_seconds(pid: int | None) -> float:
 class Cluster:
     def __init__(self, local: LocalCluster, env: dict[str, str]) -> None:
         self.folder, self.local, self.env = local.folder, local, env
-        self._token = tomllib.loads((self.folder / "client.toml").read_text())["token"]
+        self._token = read_document(self.folder / "client.toml")["token"]
         self._started: list[subprocess.Popen[bytes]] = []
         self.leader = CONTROLLERS[0]
         self.settle()

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, Self
 
-import orjson
+import msgspec
 
 from hasched.deploy.local import HOST
 from hasched_soak.bench.figures import Spoiled
@@ -22,7 +22,7 @@ _keys = itertools.count()
 
 def request(token: str, method: str, path: str, body: object = None) -> bytes:
     """Each carries a new request key, as those of the real client do, so it may be sent again."""
-    data = b"" if body is None else orjson.dumps(body)
+    data = b"" if body is None else msgspec.json.encode(body)
     return (
         f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\nAuthorization: Bearer {token}\r\n"
         f"Idempotency-Key: auto-{os.getpid():016x}{next(_keys):016x}\r\n"
@@ -64,7 +64,7 @@ class Connection:
             status, body = self._read()
         if status >= 300:
             raise Declined(f"the answer was {status}: {body[:300].decode(errors='replace')}")
-        return orjson.loads(body)
+        return msgspec.json.decode(body)
 
     def _read(self) -> tuple[int, bytes]:
         data = self._more()

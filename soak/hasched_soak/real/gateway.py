@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import aiohttp
-import orjson
+import msgspec
 
 from hasched_soak.clients import Answer, NoAnswer, Request
 
@@ -23,11 +23,11 @@ class HttpGateway:
                 request.method,
                 self._urls[controller] + request.path,
                 params=request.query,
-                data=None if request.body is None else orjson.dumps(request.body),
+                data=None if request.body is None else msgspec.json.encode(request.body),
                 headers={"Idempotency-Key": request.key} if request.key else None,
             ) as response:
-                return Answer(response.status, orjson.loads(await response.read()))
-        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+                return Answer(response.status, msgspec.json.decode(await response.read()))
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             # Even a refused connection may follow a first try, which the library repeats by itself.
             raise NoAnswer(str(error) or type(error).__name__) from None
 

@@ -25,8 +25,8 @@ from typing import TypeVar
 import tomli_w
 
 from hasched.deploy.local import HOST, LocalCluster
+from hasched.model.tomlfile import read_document
 from hasched.node.datadir import running_pid
-from hasched.node.settings import read_toml
 from hasched.scheduler import recording
 from hasched_soak.clients import Json, NoAnswer, Request
 from hasched_soak.evidence import Promise, Site, Violation
@@ -117,7 +117,7 @@ class Rig:
     async def adopt(self, cluster: LocalCluster) -> None:
         """From now on the controllers are those of this cluster. The workers keep their folders."""
         self.cluster = cluster
-        self.token = str(read_toml(cluster.folder / "client.toml")["token"])
+        self.token = str(read_document(cluster.folder / "client.toml")["token"])
         ports = cluster.layout.ports
         proxied = {name: f"http://{await self.network.route(CLIENT, name, ports[name][0])}" for name in ports}
         self.gateway = HttpGateway(proxied, self.token, CLIENT_TIMEOUT)
