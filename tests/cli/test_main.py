@@ -104,7 +104,7 @@ def test_submit_and_the_client_load_no_server_code_and_no_other_package(fake, tm
     for name in by_submit | by_client:
         package, part, *_ = [*name.split("."), ""]
         assert package in sys.stdlib_module_names or package in ("hasched", "webencodings"), name
-        assert package != "hasched" or part in ("", "cli", "client", "compat", "model", "version"), name
+        assert package != "hasched" or part in ("", "cli", "client", "console", "model", "options", "version"), name
     assert not by_submit & {"argparse", "dataclasses", "http", "ssl", "asyncio"}
     assert loaded_by("import hasched", fake.env) == {"hasched"}
 

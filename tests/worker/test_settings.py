@@ -70,9 +70,7 @@ def test_bad_settings_are_named(tmp_path, line, words):
         read(tmp_path, f'controllers = ["c:1"]\n{line}\n')
 
 
-@pytest.mark.parametrize(
-    ("text", "words"), [("", "needs the key 'controllers'"), ('controllers = ["c"]', "HOST:PORT")]
-)
+@pytest.mark.parametrize(("text", "words"), [("", "needs the key 'controllers'"), ('controllers = ["c"]', "HOST:PORT")])
 def test_controllers_are_required(tmp_path, text, words):
     with pytest.raises(Invalid, match=words):
         read(tmp_path, text)
