@@ -17,7 +17,7 @@ from hasched.core.placement.limits import Limits
 from hasched.core.placement.search import Search
 from hasched.core.plugins import Plugins, discover
 from hasched.core.request import combine, parse
-from hasched.core.rounds.obstacles import always_over_limit, never_fits
+from hasched.core.rounds.pending import always_over_limit, never_fits
 from hasched.core.shapes.catalog import Catalog, Problems
 from hasched.core.shapes.shape import task_bounds
 from hasched.core.world.backlog import Group, key_of
@@ -100,7 +100,7 @@ class Admission:
         group.counters = Limits(catalog.fleet).counters(job)
         if not group.counters:
             return None
-        group.shape = catalog.shape(needs, job.queue, user)
+        group.shape = catalog.shape_of(job)
         idle = Search(catalog, catalog.fleet.empty, catalog.fleet.everywhere, {}, least=True, ever=True)
         reason = always_over_limit(group, idle)
         return reason.text if reason else None

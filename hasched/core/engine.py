@@ -1,6 +1,6 @@
 """The core's public face: push events, run rounds, ask questions, save and load.
 
-The work is elsewhere: `ingest` applies events to the `world`, `rounds` decides, and `why` and `inspection` read.
+The work is elsewhere: `world` takes in the events, `rounds` decides, and `why` and `inspection` read.
 """
 
 from collections.abc import Iterable
@@ -24,6 +24,12 @@ class Busy(RuntimeError):
 
 
 class Core:
+    """Events go in between rounds, and decisions come out of a round. The same calls always give the same decisions.
+
+    A decision counts at once, and stays tentative until an event confirms it or a new claim voids it. Questions,
+    traces, caches, and saving and loading change no decision.
+    """
+
     def __init__(
         self, seed: int = 0, plugins: Plugins | None = None, *, tracing: bool = False, caching: bool = True
     ) -> None:
@@ -44,10 +50,6 @@ class Core:
         if self._in_round:
             raise Busy(f"the core cannot {action} during a round")
 
-    def _fresh(self) -> World:
-        self._world.refresh()
-        return self._world
-
     def push(self, events: Iterable[Event]) -> list[str]:
         """Takes in events, and returns a line for each that was bad."""
         self._refuse_during_round("take events")
@@ -62,7 +64,7 @@ class Core:
     def warm(self) -> None:
         """Does now the rebuilding that the next round would start with, for a driver that runs no rounds yet."""
         self._refuse_during_round("rebuild")
-        self._fresh()
+        self._world.build()
 
     def run_round(self, now: float) -> Round:
         self._refuse_during_round("run another round")
@@ -73,29 +75,29 @@ class Core:
             self._in_round = False
 
     def why(self, job_id: int, now: float) -> Why:
-        self._oracle = self._oracle or Oracle(self._fresh())
+        self._oracle = self._oracle or Oracle(self._world)
         return self._oracle.why(job_id, now)
 
     def limits(self) -> list[LimitUse]:
-        return self._fresh().limits.view()
+        return self._world.ledger.limits.view()
 
     def summary(self) -> Summary:
-        return inspection.summary(self._fresh())
+        return inspection.summary(self._world)
 
     def queues(self) -> list[QueueView]:
-        return inspection.queues(self._fresh())
+        return inspection.queues(self._world)
 
     def hosts(self) -> list[HostView]:
-        return inspection.hosts(self._fresh())
+        return inspection.hosts(self._world)
 
     def resources(self) -> list[ResourceView]:
-        return inspection.resources(self._fresh())
+        return inspection.resources(self._world)
 
     def job(self, job_id: int) -> JobView | None:
         return inspection.job(self._world, job_id)
 
     def job_ids(self) -> list[int]:
-        return sorted([*self._world.runs, *self._world.backlog.jobs])
+        return sorted([*self._world.runs.by_id, *self._world.backlog.jobs])
 
     def save(self) -> bytes:
         """Versioned JSON with everything that bears on later decisions, tentative and soft state included."""
@@ -107,5 +109,5 @@ class Core:
         cls, data: bytes, plugins: Plugins | None = None, *, tracing: bool = False, caching: bool = True
     ) -> "Core":
         core = cls(plugins=plugins, tracing=tracing)
-        core._world = snapshot.load(data, core._world.plugins, caching)
+        core._world = snapshot.load(data, plugins or Plugins(), caching)
         return core

@@ -71,6 +71,8 @@ def _text(value: Value | None) -> str | None:
 
 
 class Fleet:
+    """Every array has a column for each host, in the order of `names`. A mask that it hands out is never changed."""
+
     def __init__(
         self,
         config: Config,
@@ -85,7 +87,7 @@ class Fleet:
         self.size = len(self.names)
         self.values = values
         facts = [worker.facts for worker in self.workers]
-        self.cards: list[list[Gpu]] = [sorted(each.gpus, key=lambda gpu: gpu.index) for each in facts]
+        self.gpus: list[list[Gpu]] = [sorted(each.gpus, key=lambda gpu: gpu.index) for each in facts]
         self.tags = {tag for each in facts for tag in each.tags}
         self.only_users = {each.only_user for each in facts}
         capacities = [host_capacities(worker, config) for worker in self.workers]
@@ -95,13 +97,13 @@ class Fleet:
         self.measured = {name for name in self.gauges if self._total(name) is None}
         """Gauges whose room is what workers report, not a configured total."""
         amounts = sorted(self.counted | self.gauges)
-        self.layout = Layout(self.names, amounts, [[gpu.index for gpu in cards] for cards in self.cards])
+        self.layout = Layout(self.names, amounts, [[gpu.index for gpu in gpus] for gpus in self.gpus])
         self.measured_rows = {self.layout.row[name] for name in self.measured}
         self.empty = self._empty_room(capacities)
         self.totals: Floats = np.maximum(self.empty.free[: IDLE_CARDS + 1], 1)
         self.everywhere: Mask = np.ones(self.size, dtype=bool)
         self.open: Mask = self.everywhere
-        """The hosts that take new work. It is replaced, never changed, so its identity dates what is made from it."""
+        """The hosts that take new work. `set_open` replaces it, so its identity dates what is made from it."""
         self._numbers: dict[str, Floats] = {}
         self._texts: dict[str, NDArray[Any] | None] = {}
         self._masks: dict[object, Mask] = {}
@@ -119,13 +121,13 @@ class Fleet:
         free = np.zeros((IDLE_CARDS + 1 + len(self.layout.row), self.size))
         free[CPUS] = [worker.facts.cpus for worker in self.workers]
         free[MEM] = [worker.facts.mem_mb for worker in self.workers]
-        free[IDLE_CARDS] = [len(cards) for cards in self.cards]
-        cards = np.full((3, max(map(len, self.cards), default=0), self.size), -1.0)
+        free[IDLE_CARDS] = [len(gpus) for gpus in self.gpus]
+        gpus = np.full((3, max(map(len, self.gpus), default=0), self.size), -1.0)
         totals = {name: self.config.resources[name] for name in self.gauges - self.measured}
         for column, name in enumerate(self.names):
-            for slot, gpu in enumerate(self.cards[column]):
-                cards[PERCENT, slot, column], cards[VACANCY, slot, column] = 100, 0
-                cards[CARD_MEM, slot, column] = gpu.mem_mb
+            for slot, gpu in enumerate(self.gpus[column]):
+                gpus[PERCENT, slot, column], gpus[VACANCY, slot, column] = 100, 0
+                gpus[CARD_MEM, slot, column] = gpu.mem_mb
             for amount, capacity in capacities[column].items():
                 free[self.layout.row[amount], column] = units(capacity)
             for gauge, resource in totals.items():
@@ -135,7 +137,7 @@ class Fleet:
                 free[self.layout.row[gauge], column] = self._reported_room(name, gauge)
         resources = self.config.resources.items()
         shared = {name: units(each.total or 0) for name, each in resources if each.scope == "shared"}
-        return Room(self.layout, free, cards, shared, float(free[CPUS].sum()))
+        return Room(self.layout, free, gpus, shared, float(free[CPUS].sum()))
 
     def _reported_room(self, host: str, gauge: str) -> int:
         value = _number(self.values.get(host, {}).get(gauge))
@@ -156,6 +158,9 @@ class Fleet:
                 row, now = self.layout.row[name], self._reported_room(host, name)
                 room.free[row, column] += now - self.empty.free[row, column]
                 self.empty.free[row, column] = now
+
+    def set_open(self, hosts: Mask) -> None:
+        self.open = self.everywhere if hosts.all() else hosts
 
     def knows(self, name: str) -> bool:
         return name in self.static or name in self.tags or self.varies(name)
@@ -243,18 +248,18 @@ class Fleet:
         return self.remember(user, np.array(able, dtype=bool))
 
     def models(self, wanted: tuple[str, ...]) -> Mask:
-        """[slot, host]: the cards of any of these models."""
+        """[slot, host]: the GPUs of any of these models."""
         if (mask := self._masks.get((wanted,))) is not None:
             return mask
         mask = np.zeros(self.empty.cards.shape[1:], dtype=bool)
         words = [word.casefold() for word in wanted]
-        for column, cards in enumerate(self.cards):
-            for slot, gpu in enumerate(cards):
+        for column, gpus in enumerate(self.gpus):
+            for slot, gpu in enumerate(gpus):
                 mask[slot, column] = any(word in gpu.model.casefold() for word in words)
         return self.remember((wanted,), mask)
 
     def kinds(self) -> tuple[Indexes, list[Facts]]:
-        """Each host's kind, and the facts of each kind. Hosts of a kind differ only in address and card serials."""
+        """Each host's kind, and the facts of each kind. Hosts of a kind differ only in address and GPU serials."""
         if self._kinds is None:
             facts = [_anonymous(worker.facts) for worker in self.workers]
             encoded = [msgspec.json.encode(each, order="sorted") for each in facts]

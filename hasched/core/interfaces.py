@@ -89,7 +89,7 @@ class Ask(NamedTuple):
     mem_mb: float
     cards: int
     percent: int
-    """Of each card; 100 for whole cards."""
+    """Of each GPU; 100 for whole GPUs."""
     card_mem_mb: int
     cores: int
 
@@ -101,7 +101,7 @@ class Card(NamedTuple):
 
 
 Mix = Mapping[tuple[int, int, int], int]
-"""How many running shares there are of each (CPUs, cards, percent of a card), among those with cards."""
+"""How many running shares there are of each (CPUs, GPUs, percent of a GPU), among those with GPUs."""
 
 
 @dataclass(slots=True)
@@ -122,11 +122,11 @@ class HostChoice:
     """The candidates, as columns of the rooms."""
     room: Room
     totals: Floats
-    """[row, host]: CPUs, memory and cards, in the rows of `Room.free`, and each at least 1 so that it can divide."""
+    """[row, host]: CPUs, memory and GPUs, in the rows of `Room.free`, and each at least 1 so that it can divide."""
     workers: Sequence[Worker]
     """By column."""
     devices: Callable[[int], tuple[CardChoice, tuple[Card, ...], tuple[int, ...]]]
-    """For a column: the cards on offer, those that the job would get, and its cores. Slow."""
+    """For a column: the GPUs on offer, those that the job would get, and its cores. Slow."""
     mix: Mix
     salt: int
 
@@ -135,9 +135,9 @@ class PolicyKey:
     """One word of a `host_policy` or `gpu_policy` chain. Lower scores win; None has no preference."""
 
     exclusive: ClassVar[bool] = False
-    """The job takes only cards that no other job uses, and keeps them so."""
+    """The job takes only GPUs that no other job uses, and keeps them so."""
     steady: ClassVar[bool] = True
-    """`cards` reads only the ask and the cards, so its answer can be remembered."""
+    """`cards` reads only the ask and the GPUs, so its answer can be remembered."""
 
     def hosts(self, choice: HostChoice) -> Floats | None:
         """A score for each of `choice.index`."""
@@ -151,7 +151,7 @@ class PolicyKey:
         return None
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float | None:
-        """The score of giving the job these cards."""
+        """The score of giving the job these GPUs."""
         return None
 
 

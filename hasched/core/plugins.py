@@ -67,7 +67,7 @@ class Plugins:
             missing = ", ".join(sorted(found.__abstractmethods__))  # type: ignore[attr-defined]
             raise Invalid(f"the {_NOUNS[kind]} {name!r} is incomplete: it lacks {missing}")
         if issubclass(found, PolicyKey) and _is_blank(found):
-            raise Invalid(f"the policy key {name!r} is incomplete: it has neither hosts nor cards")
+            raise Invalid(f"the policy key {name!r} is incomplete: it has neither hosts nor GPUs")
         return found
 
     def create(self, kind: str, name: str, *arguments: object) -> Any:

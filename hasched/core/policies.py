@@ -1,4 +1,4 @@
-"""The built-in keys of `host_policy` and `gpu_policy` chains. Each scores hosts, sets of cards, or both; lower wins."""
+"""The built-in keys of `host_policy` and `gpu_policy` chains. Each scores hosts, sets of GPUs, or both; lower wins."""
 
 import itertools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from hasched.core.interfaces import Ask, Card, CardChoice, HostChoice, Mix, Poli
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, PERCENT, Floats
 
 MAX_INSPECTED = 128
-"""A key that must work out the cards and cores on each host does so for this many candidates."""
+"""A key that must work out the GPUs and cores on each host does so for this many candidates."""
 MAX_CLASSES = 48
 """The commonest kinds of request that `fragmentation` keeps room for."""
 
@@ -19,7 +19,7 @@ def words(chain: str) -> tuple[str, ...]:
 
 
 def _host_vacancy(choice: HostChoice) -> Floats:
-    """The share left after placement, summed over CPUs and, where the job asks for them, memory and cards."""
+    """The share left after placement, summed over CPUs and, where the job asks for them, memory and GPUs."""
     ask, index, free, totals = choice.ask, choice.index, choice.room.free, choice.totals
     # Arithmetic over whole rows and one gather beat a gather for each row.
     left: Floats = (free[CPUS] - ask.cpus) / totals[CPUS]
@@ -34,7 +34,7 @@ def _host_vacancy(choice: HostChoice) -> Floats:
 
 def _vacancy_scorer(choice: HostChoice, sign: int) -> Callable[[int], float]:
     """`_host_vacancy` for one host, with the same operations in the same order."""
-    ask, cards = choice.ask, choice.room.cards[PERCENT]
+    ask, gpus = choice.ask, choice.room.cards[PERCENT]
     cpus, mem, all_cpus, all_mem = (rows[row].data for rows in (choice.room.free, choice.totals) for row in (CPUS, MEM))
     asked_cpus, asked_mem, asked_percent = ask.cpus, ask.mem_mb, ask.cards * ask.percent
 
@@ -43,18 +43,18 @@ def _vacancy_scorer(choice: HostChoice, sign: int) -> Callable[[int], float]:
         if asked_mem:
             left += (mem[column] - asked_mem) / all_mem[column]
         if ask.cards:
-            percent = sum(each for each in cards[:, column].tolist() if each > 0)
+            percent = sum(each for each in gpus[:, column].tolist() if each > 0)
             left += (percent - asked_percent) / (100 * choice.totals.item(IDLE_CARDS, column))
         return sign * left
 
     return score
 
 
-def _card_vacancy(ask: Ask, chosen: tuple[Card, ...]) -> float:
+def _gpu_vacancy(ask: Ask, chosen: tuple[Card, ...]) -> float:
     if ask.percent == 100:
         return 0.0
-    compute = sum(card.free_percent - ask.percent for card in chosen) / 100
-    memory = sum((card.free_mem_mb - ask.card_mem_mb) / card.gpu.mem_mb for card in chosen if card.gpu.mem_mb)
+    compute = sum(device.free_percent - ask.percent for device in chosen) / 100
+    memory = sum((device.free_mem_mb - ask.card_mem_mb) / device.gpu.mem_mb for device in chosen if device.gpu.mem_mb)
     return round(compute + memory, 9)
 
 
@@ -75,7 +75,7 @@ class Binpack(PolicyKey):
         return _vacancy_scorer(choice, 1)
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float:
-        return _card_vacancy(choice.ask, chosen)
+        return _gpu_vacancy(choice.ask, chosen)
 
 
 class Spread(PolicyKey):
@@ -88,23 +88,23 @@ class Spread(PolicyKey):
         return _vacancy_scorer(choice, -1)
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float:
-        return -_card_vacancy(choice.ask, chosen)
+        return -_gpu_vacancy(choice.ask, chosen)
 
 
 class Numa(PolicyKey):
-    """The fewest NUMA nodes under the job's cards and cores."""
+    """The fewest NUMA nodes under the job's GPUs and cores."""
 
     def hosts(self, choice: HostChoice) -> Floats | None:
         def nodes(column: int) -> float:
-            _, cards, cores = choice.devices(column)
+            _, gpus, cores = choice.devices(column)
             numa = choice.workers[column].facts.numa or (cores,)
             under_cores = {node for node, members in enumerate(numa) if not set(cores).isdisjoint(members)}
-            return len(under_cores | {card.gpu.numa for card in cards})
+            return len(under_cores | {device.gpu.numa for device in gpus})
 
         return _each_host(choice, nodes) if choice.ask.cards + choice.ask.cores > 1 else None
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float:
-        return len({card.gpu.numa for card in chosen})
+        return len({device.gpu.numa for device in chosen})
 
 
 def link(choice: CardChoice, one: Card, other: Card) -> int:
@@ -113,7 +113,7 @@ def link(choice: CardChoice, one: Card, other: Card) -> int:
 
 
 class TopologyAware(PolicyKey):
-    """For several cards, the best-linked set. For one, the worst-linked card, which leaves the good links whole."""
+    """For several GPUs, the best-linked set. For one, the worst-linked GPU, which leaves the good links whole."""
 
     def hosts(self, choice: HostChoice) -> Floats | None:
         if not choice.ask.cards:
@@ -127,7 +127,7 @@ class TopologyAware(PolicyKey):
 
 
 class Mutex(PolicyKey):
-    """Only cards that no other job uses, kept so for the job's life."""
+    """Only GPUs that no other job uses, kept so for the job's life."""
 
     exclusive = True
 
@@ -141,7 +141,9 @@ class Random(PolicyKey):
         return _scramble(choice.salt, choice.index.astype(np.uint64))
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float:
-        return float(_scramble(~choice.salt, np.array([card.gpu.index for card in chosen], dtype=np.uint64)).sum() % 1)
+        return float(
+            _scramble(~choice.salt, np.array([device.gpu.index for device in chosen], dtype=np.uint64)).sum() % 1
+        )
 
 
 def _scramble(salt: int, numbers: "np.ndarray[tuple[int, ...], np.dtype[np.uint64]]") -> Floats:
@@ -154,8 +156,8 @@ def _scramble(salt: int, numbers: "np.ndarray[tuple[int, ...], np.dtype[np.uint6
 class Fragmentation(PolicyKey):
     """The placement that strands the least GPU capacity for the kinds of job that the cluster runs.
 
-    After Weng et al., "Beware of Fragmentation", USENIX ATC 2023. A kind of request can use the free part of a card
-    only if that part is large enough and the host has the CPUs and cards for it. The score is how much of that usable
+    After Weng et al., "Beware of Fragmentation", USENIX ATC 2023. A kind of request can use the free part of a GPU
+    only if that part is large enough and the host has the CPUs and GPUs for it. The score is how much of that usable
     capacity a placement destroys, averaged over the running jobs' kinds. Unlike in the paper, capacity counts double
     as far as the host's CPUs could keep it all busy, so a host is steered away from well before its CPUs run out.
     """
@@ -165,8 +167,8 @@ class Fragmentation(PolicyKey):
     def hosts(self, choice: HostChoice) -> Floats | None:
         if not choice.room.cards.size:
             return None
-        cards = np.maximum(choice.room.cards[PERCENT].take(choice.index, axis=1), 0)
-        states = np.vstack([choice.room.free[CPUS].take(choice.index), np.sort(cards, axis=0)]).T.copy()
+        gpus = np.maximum(choice.room.cards[PERCENT].take(choice.index, axis=1), 0)
+        states = np.vstack([choice.room.free[CPUS].take(choice.index), np.sort(gpus, axis=0)]).T.copy()
         # Most hosts are in the same state as many others, so each state is scored once.
         rows = states.view(np.dtype((np.void, states.shape[1] * states.itemsize))).ravel()
         _, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
@@ -175,38 +177,38 @@ class Fragmentation(PolicyKey):
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float | None:
         if choice.ask.percent == 100:
             return None
-        left = [max(card.free_percent - choice.ask.percent * (card in chosen), 0) for card in choice.cards]
+        left = [max(device.free_percent - choice.ask.percent * (device in chosen), 0) for device in choice.cards]
         cpus = np.array([choice.free_cpus - choice.ask.cpus])
         return -float(_usable(cpus, np.array([left]), _classes(choice.ask, choice.mix))[0])
 
 
 def _classes(ask: Ask, mix: Mix) -> Floats:
-    """Columns of CPUs, cards, percent and weight."""
+    """Columns of CPUs, GPUs, percent and weight."""
     common = sorted(mix.items(), key=lambda item: (-item[1], item[0]))[:MAX_CLASSES]
     common = common or [((ask.cpus, max(ask.cards, 1), ask.percent), 1)]
     return np.array([(*kind, count) for kind, count in common], dtype=np.float64).T
 
 
-def _usable(cpus: Floats, cards: Floats, classes: Floats) -> Floats:
-    """For each host (a row of `cards`), the percent of a card that each class could use, summed by weight."""
-    class_cpus, class_cards, class_percent, weight = classes
-    large_enough = cards[:, :, None] >= class_percent
-    able = (cpus[:, None] >= class_cpus) & (large_enough.sum(axis=1) >= class_cards)
-    usable = (cards[:, :, None] * large_enough).sum(axis=1) * able
-    fed = np.minimum(usable, np.floor(cpus[:, None] * (class_cards * class_percent) / class_cpus))
+def _usable(cpus: Floats, gpus: Floats, classes: Floats) -> Floats:
+    """For each host (a row of `gpus`), the percent of a GPU that each class could use, summed by weight."""
+    class_cpus, class_gpus, class_percent, weight = classes
+    large_enough = gpus[:, :, None] >= class_percent
+    able = (cpus[:, None] >= class_cpus) & (large_enough.sum(axis=1) >= class_gpus)
+    usable = (gpus[:, :, None] * large_enough).sum(axis=1) * able
+    fed = np.minimum(usable, np.floor(cpus[:, None] * (class_gpus * class_percent) / class_cpus))
     return np.asarray(((usable + fed) * weight).sum(axis=1))
 
 
-def _least_loss(cpus: Floats, cards: Floats, ask: Ask, mix: Mix) -> Floats:
-    """`cards` is sorted along each row, so the cards taken are a run that starts at some slot."""
+def _least_loss(cpus: Floats, gpus: Floats, ask: Ask, mix: Mix) -> Floats:
+    """`gpus` is sorted along each row, so the GPUs taken are a run that starts at some slot."""
     classes = _classes(ask, mix)
-    before, best = _usable(cpus, cards, classes), np.full(len(cpus), -np.inf)
+    before, best = _usable(cpus, gpus, classes), np.full(len(cpus), -np.inf)
     if not ask.cards:
-        return before - _usable(cpus - ask.cpus, cards, classes)
-    for slot in range(cards.shape[1] - ask.cards + 1):
-        new = cards[:, slot] != cards[:, slot - 1] if slot else True
-        rows = np.flatnonzero((cards[:, slot] >= ask.percent) & new)
-        after = cards[rows]
+        return before - _usable(cpus - ask.cpus, gpus, classes)
+    for slot in range(gpus.shape[1] - ask.cards + 1):
+        new = gpus[:, slot] != gpus[:, slot - 1] if slot else True
+        rows = np.flatnonzero((gpus[:, slot] >= ask.percent) & new)
+        after = gpus[rows]
         after[:, slot : slot + ask.cards] -= ask.percent
         best[rows] = np.maximum(best[rows], _usable(cpus[rows] - ask.cpus, after, classes))
     return np.asarray(before - best)

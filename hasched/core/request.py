@@ -101,7 +101,7 @@ class Expr(NamedTuple):
         return (f" {self.op} " if self.op in ("&&", "||", "-") else self.op).join(shown)
 
 
-class Usage(NamedTuple):
+class Rusage(NamedTuple):
     name: str
     amount: Quantity
     per: str
@@ -112,7 +112,7 @@ class Piece(NamedTuple):
     tasks: int | None = None
     """In a compound request. None takes the job's, or what the other parts leave of them."""
     selects: tuple[Expr, ...] = ()
-    usages: tuple[Usage, ...] = ()
+    usages: tuple[Rusage, ...] = ()
     hosts: int | None = None
     tile: int | None = None
     order: tuple[tuple[str, bool], ...] = ()
@@ -205,7 +205,7 @@ class _Builder(Transformer[Token, Request]):
     def select(self, expr: Expr) -> Piece:
         return Piece(selects=expr.operands if expr.op == "&&" else (expr,))
 
-    def usage(self, name: Token, value: Token, per: Token | None) -> Usage:
+    def usage(self, name: Token, value: Token, per: Token | None) -> Rusage:
         if name in ("duration", "decay"):
             raise _Fault(name.start_pos, f"rusage[{name}] is not supported: a reservation lasts as long as its job")
         amount = quantity(value)
@@ -213,9 +213,9 @@ class _Builder(Transformer[Token, Request]):
             raise _Fault(value.start_pos, f"expected an amount up to {MAX_AMOUNT:.0f}, such as 2 or 4GB")
         if per is not None and per not in ("task", "host", "job"):
             raise _Fault(per.start_pos, "expected /task, /host or /job")
-        return Usage(str(name), amount, str(per or ""))
+        return Rusage(str(name), amount, str(per or ""))
 
-    def rusage(self, *usages: Usage) -> Piece:
+    def rusage(self, *usages: Rusage) -> Piece:
         return Piece(usages=tuple({usage.name: usage for usage in usages}.values()))
 
     def setting(self, name: Token, minus: Token | None, value: Token) -> Piece:

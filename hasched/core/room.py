@@ -18,14 +18,14 @@ UNIT = 1_000_000
 CPUS, MEM, IDLE_CARDS = range(3)
 """The first rows of `Room.free`. One for each amount follows."""
 PERCENT, CARD_MEM, VACANCY = range(3)
-"""The layers of `Room.cards`. `VACANCY` is 0 on an unused card, and falls by one for each job on it."""
+"""The layers of `Room.cards`. `VACANCY` is 0 on an unused GPU, and falls by one for each job on it."""
 _CLOSED = 1000
-"""Taken from the percent of a card that is held exclusively, so that not even a share of no compute fits."""
+"""Taken from the percent of a GPU that is held exclusively, so that not even a share of no compute fits."""
 
 _MAX_CHANGES = 10_000
 
 Member = tuple[str, tuple[int, ...]]
-"""A job of an exclusion group on a host: its scope and its cards."""
+"""A job of an exclusion group on a host: its scope and its GPUs."""
 
 
 def units(amount: float) -> int:
@@ -33,7 +33,7 @@ def units(amount: float) -> int:
 
 
 class Layout:
-    """Where hosts, amounts and cards sit in the arrays."""
+    """Where hosts, amounts and GPUs sit in the arrays."""
 
     def __init__(self, hosts: list[str], amounts: list[str], cards: list[list[int]]) -> None:
         self.column = {name: column for column, name in enumerate(hosts)}
@@ -42,10 +42,20 @@ class Layout:
 
 
 class Room:
-    """In every array, more is freer. A slot without a card is negative throughout."""
+    """In every array, more is freer. A slot without a GPU is negative throughout."""
 
     __slots__ = (
-        "_card_cell", "_cell", "cards", "changed", "cores", "cpus", "forgotten", "free", "layout", "live", "members",
+        "_cell",
+        "_gpu_cell",
+        "cards",
+        "changed",
+        "cores",
+        "cpus",
+        "forgotten",
+        "free",
+        "layout",
+        "live",
+        "members",
         "shared",
     )  # fmt: skip
 
@@ -68,18 +78,17 @@ class Room:
         self.forgotten = 0
         # One number is read or written several times faster through these than through numpy.
         self._cell: memoryview[float] = free.reshape(-1).data  # type: ignore[assignment]
-        self._card_cell: memoryview[float] = cards.reshape(-1).data  # type: ignore[assignment]
+        self._gpu_cell: memoryview[float] = cards.reshape(-1).data  # type: ignore[assignment]
 
-    def copy(self) -> "Room":
+    def copy(self, live: bool = False) -> "Room":
         twin = Room(self.layout, self.free.copy(), self.cards.copy(), dict(self.shared), self.cpus)
-        twin.cores = dict(self.cores)
+        twin.live, twin.cores = live, dict(self.cores)
         twin.members = {group: dict(hosts) for group, hosts in self.members.items()}
         return twin
 
     def within(self, other: "Room") -> "Room":
         """What is free both here and in `other`."""
-        both = self.copy()
-        both.live = self.live
+        both = self.copy(self.live)
         np.minimum(both.free, other.free, out=both.free)
         if both.cards.size:
             np.minimum(both.cards, other.cards, out=both.cards)
@@ -116,7 +125,7 @@ class Room:
                     if row := layout.row.get(name):
                         cell[row * width + column] -= sign * units(amount)
             if share.gpus:
-                self._charge_cards(share, column, sign)
+                self._charge_gpus(share, column, sign)
             if share.cores:
                 bits, bound = sum(1 << core for core in set(share.cores)), self.cores.get(column, 0)
                 self.cores[column] = bound | bits if sign > 0 else bound & ~bits
@@ -127,8 +136,8 @@ class Room:
                 if name in self.shared:
                     self.shared[name] -= sign * units(amount)
 
-    def _charge_cards(self, share: Share, column: int, sign: int) -> None:
-        cell, slots = self._card_cell, self.layout.slot[column]
+    def _charge_gpus(self, share: Share, column: int, sign: int) -> None:
+        cell, slots = self._gpu_cell, self.layout.slot[column]
         _, depth, width = self.cards.shape
         layer, idle = depth * width, 0
         for use in share.gpus:
@@ -157,5 +166,5 @@ class Room:
 
 
 def percent_used(free: float) -> int:
-    """Of a card, from its cell in the `PERCENT` layer."""
+    """Of a GPU, from its cell in the `PERCENT` layer."""
     return int(100 - free) % _CLOSED

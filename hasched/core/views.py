@@ -92,7 +92,7 @@ class QueueView(Struct, frozen=True):
     cpus_used: int
 
 
-class CardView(Struct, frozen=True):
+class HostGpu(Struct, frozen=True):
     index: int
     model: str
     percent_used: int
@@ -110,7 +110,7 @@ class HostView(Struct, frozen=True):
     mem_mb: int
     mem_used_mb: int
     """Each job counts at the larger of what it reserved and what it uses."""
-    cards: tuple[CardView, ...]
+    gpus: tuple[HostGpu, ...]
     amounts: dict[str, tuple[float, float]]
     """Used and capacity, for counted and plugin resources."""
     values: dict[str, Value]

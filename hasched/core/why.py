@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from hasched.core.placement.place import fits
 from hasched.core.placement.search import Search
-from hasched.core.rounds import backfill, obstacles
+from hasched.core.rounds import backfill, pending
 from hasched.core.rounds.round import behind, preempting
 from hasched.core.world.backlog import Group
 from hasched.core.world.world import World
@@ -61,6 +61,7 @@ class _Places:
 
 class Oracle:
     def __init__(self, world: World) -> None:
+        world.build()  # Places in a queue follow from fair-share usage, which the ledger keeps.
         self._world = world
         self._places: dict[str, _Places] = {}
         self._arrays: list[int] | None = None
@@ -98,7 +99,7 @@ class Oracle:
         return backlog.jobs[self._arrays[at]] if found else None
 
     def _suspension(self, job_id: int) -> Reason | None:
-        run = self._world.runs.get(job_id)
+        run = self._world.runs.by_id.get(job_id)
         if run is None or not run.suspended or run.job.suspension == "user" or run.stopping:
             return None
         cause = "it was preempted" if run.job.suspension == "preempted" else "it was suspended"
@@ -121,20 +122,19 @@ class Oracle:
 
     def _verdict(self, group: Group) -> tuple[Reason, float | None]:
         world, now = self._world, self._now
-        if group.epoch != world.epoch:
-            world.bind(group)
-        search = obstacles.search_for(world, group, now)
-        obstacle = obstacles.by_rule(world, group, now)
-        fitting = obstacle is None and fits(group.shape, search)
-        if not fitting and (obstacle := obstacle or obstacles.by_prospect(world, group, search, now)):
-            reason = obstacle.reason
+        world.ledger.bind(group)
+        search = pending.search_for(world, group, now)
+        wait = pending.by_rule(world, group, now)
+        fitting = wait is None and fits(group.shape, search)
+        if not fitting and (wait := wait or pending.by_prospect(world, group, search, now)):
+            reason = wait.reason
             return self._past_reservations(group, reason) if reason.code == "reserved_hosts" else (reason, None)
         if group.said == "preempting":
             return preempting(), None
         if fitting:
             return self._passed_over(group), None
-        holds = backfill.plan(world, group, now) if world.pace.blocked[:1] == (group.lead.id,) else []
-        start = holds[0].start(now) if holds else world.pace.announced.get(group.lead.id, (None,))[0]
+        reserved = backfill.plan(world, group, now) if world.pace.blocked[:1] == (group.lead.id,) else []
+        start = reserved[0].start(now) if reserved else world.pace.announced.get(group.lead.id, (None,))[0]
         return self._lack(group), start and max(start, now)
 
     def _past_reservations(self, group: Group, reason: Reason) -> tuple[Reason, float | None]:
@@ -144,8 +144,10 @@ class Oracle:
         first, last = (max(own.start, self._now), own.end) if own else (self._now, math.inf)
         ends = sorted({first, *(each.end for each in calendar.reservations.values() if first < each.end < last)})
         for moment in ends[:MAX_MOMENTS]:
-            allowed = calendar.allowed(job, moment, world.fleet)
-            if fits(group.shape, Search(world.catalog, world.fleet.empty, allowed, {}, least=True, ever=True)):
+            allowed = calendar.allowed(job, moment, world.ledger.fleet)
+            if fits(
+                group.shape, Search(world.ledger.catalog, world.ledger.fleet.empty, allowed, {}, least=True, ever=True)
+            ):
                 return reason, moment if moment > self._now else None
         if own and reason.details["reservation"] == own.name and len(ends) <= MAX_MOMENTS:
             text = f"its reservation {own.name} cannot hold it: too few of its hosts are open and under no other"
@@ -155,11 +157,11 @@ class Oracle:
     def _lack(self, group: Group) -> Reason:
         """Where only a reservation keeps the job from hosts that are free now, that is the reason to give."""
         world, now = self._world, self._now
-        search = obstacles.search_for(world, group, now)
-        barring = search.allowed is not world.fleet.open and obstacles.barring_reservation(world, group, now)
-        if barring and fits(group.shape, replace(search, allowed=world.fleet.open)):
-            return obstacles.reserved_by(barring, group.lead, now)
-        return obstacles.lack(world, group, search)
+        search = pending.search_for(world, group, now)
+        barring = search.allowed is not world.ledger.fleet.open and pending.barring_reservation(world, group, now)
+        if barring and fits(group.shape, replace(search, allowed=world.ledger.fleet.open)):
+            return pending.reserved_by(barring, group.lead, now)
+        return pending.lack(world, group, search)
 
     def _passed_over(self, group: Group) -> Reason:
         world, blocked = self._world, self._world.pace.blocked

@@ -79,7 +79,7 @@ class FairUsageChanged(_Event, frozen=True, tag="fair_usage"):
 
 
 class Claimed(_Event, frozen=True, tag="claimed"):
-    """Voids every decision that is still tentative. Only `owner` may decide under the new claim."""
+    """A new fencing token. It voids every decision that is still tentative, and only `owner` may decide under it."""
 
     claim: int
     owner: str

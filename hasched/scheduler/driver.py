@@ -28,6 +28,12 @@ MAX_PROBLEMS_REMEMBERED = 1000
 
 
 class Driver:
+    """Decides only while it has a whole snapshot, and the last claim (the fencing token) that it read is its own.
+
+    Each batch of decisions names that claim and the next sequence number, which starts from 0 at each new claim. So
+    the state machine can refuse any batch that was made on a view that it has since voided.
+    """
+
     def __init__(self, plugins: Plugins | None = None, recorder: Recorder | None = None) -> None:
         self._plugins = plugins
         self._recorder = recorder or Recorder(None)

@@ -23,6 +23,8 @@ LINGER = 0.1
 
 
 class Feed:
+    """`Reset`, the snapshot, `Synced`, then the queue in order, never more than a window ahead of the last echo."""
+
     def __init__(self, write: Callable[[bytes], None]) -> None:
         self.eager = False
         self.synced = False

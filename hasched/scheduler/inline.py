@@ -33,7 +33,7 @@ class InlineChild:
         self._delay = delay
         self._inbox = bytearray()
         self._stirred = asyncio.Event()
-        self._greeted = False
+        self._said_hello = False
         self._frozen = False
         self._gone = False
 
@@ -42,8 +42,8 @@ class InlineChild:
         self._stirred.set()
 
     async def receive(self) -> bytes:
-        if not self._greeted:
-            self._greeted = True
+        if not self._said_hello:
+            self._said_hello = True
             return protocol.encode(protocol.Hello({}))
         while not self._gone:
             await self._sleep()

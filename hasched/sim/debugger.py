@@ -16,7 +16,7 @@ from hasched.sim.runs import Run, Step
 
 MAX_CHECKPOINTS = 32
 CHECKPOINT_EVERY = 500
-MAX_STORIES = 200_000
+MAX_EVENT_LOGS = 200_000
 """Jobs whose past is remembered. The oldest are forgotten first."""
 
 
@@ -67,6 +67,8 @@ class Saved(NamedTuple):
 
 
 class Debugger:
+    """Stands at one step of a run. The first checkpoint is never dropped, so every earlier step can be reached."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.steps = 0
@@ -76,14 +78,14 @@ class Debugger:
         self.interrupted = False
         self._furthest = 0
         self._interval = CHECKPOINT_EVERY
-        self._stories: dict[int, list[Moment]] = {}
+        self._event_logs: dict[int, list[Moment]] = {}
         # The first step only loads the cluster, and there is nothing to look at before it.
         if run.upcoming() is not None:
             self._step()
         self.checkpoints.append(Saved(self.steps, self.now, run.save()))
 
-    def story(self, job: int) -> list[Moment]:
-        return [moment for moment in self._stories.get(job, ()) if moment.step <= self.steps]
+    def event_log(self, job: int) -> list[Moment]:
+        return [moment for moment in self._event_logs.get(job, ()) if moment.step <= self.steps]
 
     def forward(
         self, show: Callable[[Step, bool], None], *, steps: int | None = None, until: float | None = None
@@ -150,6 +152,6 @@ class Debugger:
         for item in (*step.events, *(step.decisions or ()), *step.traces, *step.effects):
             if isinstance(item, Dispatch | Preempt | JobEnded | Trace):
                 job = item.id if isinstance(item, JobEnded) else item.job
-                self._stories.setdefault(job, []).append(Moment(self.steps, step.time, item))
-        if len(self._stories) > MAX_STORIES:
-            self._stories = dict(list(self._stories.items())[MAX_STORIES // 10 :])
+                self._event_logs.setdefault(job, []).append(Moment(self.steps, step.time, item))
+        if len(self._event_logs) > MAX_EVENT_LOGS:
+            self._event_logs = dict(list(self._event_logs.items())[MAX_EVENT_LOGS // 10 :])

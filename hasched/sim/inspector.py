@@ -99,17 +99,17 @@ class Inspector:
             yield from _bounded(("id", "name", "user", "queue", "state", "where or why"), rows, len(ids))
             return
         job = parse_job(name, self._words.names)
-        view, story = self._look_up(job)
+        view, moments = self._look_up(job)
         yield self._words.job(job)
         if view:
             yield self._job_fields(view)
-        yield from (self._told(moment) for moment in story if not isinstance(moment.what, Trace))
+        yield from (self._told(moment) for moment in moments if not isinstance(moment.what, Trace))
 
     def _look_up(self, job: int) -> tuple[JobView | None, list[Moment]]:
-        view, story = self._core.job(job) or self._array_holding(job), self._debugger.story(job)
-        if view is None and not story:
+        view, moments = self._core.job(job) or self._array_holding(job), self._debugger.event_log(job)
+        if view is None and not moments:
             raise Invalid(f"there is no job {job} at this point; try 'break job {job}' and 'continue'")
-        return view, story
+        return view, moments
 
     def _array_holding(self, element: int) -> JobView | None:
         """An element that has not started has no record but its array's."""
@@ -170,12 +170,12 @@ class Inspector:
         if host := hosts.get(name):
             amounts = [(resource, f"{used:g}/{total:g}") for resource, (used, total) in host.amounts.items()]
             yield _fields(("tags", ", ".join(host.tags)), *amounts, *host.values.items())
-            cards = [
+            gpus = [
                 (c.index, c.model, f"{c.percent_used}%", _of("mem", c.mem_used_mb, c.mem_mb), c.exclusive)
-                for c in host.cards
+                for c in host.gpus
             ]
-            if cards:
-                yield Table(("gpu", "model", "used", "mem", "exclusive"), cards)
+            if gpus:
+                yield Table(("gpu", "model", "used", "mem", "exclusive"), gpus)
 
     def _resources(self) -> list[ResourceView]:
         now, hosts = self._core.summary(), self._core.hosts()
@@ -202,18 +202,18 @@ class Inspector:
 
     def why(self, name: str) -> Output:
         job = parse_job(name, self._words.names)
-        view, story = self._look_up(job)
+        view, moments = self._look_up(job)
         if view and view.job.allocation is None:
             yield from self._why_waiting(job)
             return
-        traces = [moment.what for moment in story if isinstance(moment.what, Trace)]
+        traces = [moment.what for moment in moments if isinstance(moment.what, Trace)]
         if not traces:
-            yield from self._why_untraced(job, view, story)
+            yield from self._why_untraced(job, view, moments)
             return
-        last = max(n for n, moment in enumerate(story) if isinstance(moment.what, Dispatch))
-        yield self._told(story[last])
+        last = max(n for n, moment in enumerate(moments) if isinstance(moment.what, Dispatch))
+        yield self._told(moments[last])
         yield from self._placement(traces[-1])
-        yield from (self._told(moment) for moment in story[last + 1 :] if not isinstance(moment.what, Trace))
+        yield from (self._told(moment) for moment in moments[last + 1 :] if not isinstance(moment.what, Trace))
 
     def _why_waiting(self, job: int) -> Output:
         why = self._core.why(job, self._debugger.now)
@@ -224,10 +224,10 @@ class Inspector:
             ("estimated start", None if why.estimated_start is None else self._words.time(why.estimated_start)),
         )
 
-    def _why_untraced(self, job: int, view: JobView | None, story: list[Moment]) -> Output:
+    def _why_untraced(self, job: int, view: JobView | None, moments: list[Moment]) -> Output:
         if view and view.job.allocation:
             yield f"{self._words.job(job)} is {view.job.state} on {allocation(view.job.allocation)}"
-        yield from map(self._told, story)
+        yield from map(self._told, moments)
         yield "No round here placed it. If it ran, that was decided before this file begins or by another controller,"
         yield "whose recording 'hasched record export --controller NAME FILE' fetches."
 
@@ -266,7 +266,7 @@ def _of(resource: str, used: float, total: float) -> str:
 
 
 def _host_row(host: HostView) -> tuple[object, ...]:
-    gpus = _of("gpus", sum(card.percent_used for card in host.cards) / 100, len(host.cards)) if host.cards else ""
+    gpus = _of("gpus", sum(use.percent_used for use in host.gpus) / 100, len(host.gpus)) if host.gpus else ""
     cpus, mem = _of("cpus", host.cpus_used, host.cpus), _of("mem", host.mem_used_mb, host.mem_mb)
     return host.name, host.state, cpus, mem, gpus, listed([str(job) for job in host.jobs])
 

@@ -147,7 +147,7 @@ class Meter:
         else:
             for share in job.allocation.shares:
                 seen.cpus += share.cpus if job.state == "running" else 0
-                seen.gpus += sum(card.percent for card in share.gpus) / 100 if share.gpus else 0
+                seen.gpus += sum(use.percent for use in share.gpus) / 100 if share.gpus else 0
             if seen.started is None:
                 self._first_start(job, seen, job.started)
             seen.started = job.started

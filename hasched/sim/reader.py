@@ -22,7 +22,7 @@ _GZIP_HEADER = 10
 _LINES: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 
 
-class Position(NamedTuple):
+class Bookmark(NamedTuple):
     file: int = 0
     offset: int = 0
     """Of a gzip member."""
@@ -46,16 +46,16 @@ class Recording:
         self._warned: set[tuple[int, int]] = set()
         self.sizes = [path.stat().st_size for path in paths]
 
-    def progress(self, position: Position) -> float:
+    def progress(self, position: Bookmark) -> float:
         return (sum(self.sizes[: position.file]) + position.offset) / max(1, sum(self.sizes))
 
-    def read(self, start: Position | None = None) -> Iterator[tuple[Position, Line]]:
-        start = start or Position()
+    def read(self, start: Bookmark | None = None) -> Iterator[tuple[Bookmark, Line]]:
+        start = start or Bookmark()
         for index in range(start.file, len(self._paths)):
             if self.sizes[index]:
-                yield from self._read_file(start if index == start.file else Position(index))
+                yield from self._read_file(start if index == start.file else Bookmark(index))
 
-    def _read_file(self, start: Position) -> Iterator[tuple[Position, Line]]:
+    def _read_file(self, start: Bookmark) -> Iterator[tuple[Bookmark, Line]]:
         index, offset, skip = start
         try:
             file = self._paths[index].open("rb")
@@ -67,7 +67,7 @@ class Recording:
                 try:
                     lines, end = _member(data, offset)
                     for number in range(skip, len(lines)):
-                        yield Position(index, offset, number), self._decode(lines[number], number, index)
+                        yield Bookmark(index, offset, number), self._decode(lines[number], number, index)
                 except _Damage as damage:
                     end = _next_segment(data, offset)
                     self._report(index, offset, str(damage), end)

@@ -16,7 +16,7 @@ from hasched.sim.runs import Step
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
 
 
-class _Life(Struct):
+class _SeenJob(Struct):
     arrived: float
     first: SlimJob
     last: SlimJob
@@ -37,7 +37,7 @@ class _Life(Struct):
 class _Reading:
     def __init__(self) -> None:
         self.timeline: list[Happening] = []
-        self.lives: dict[int, _Life] = {}
+        self.seen_jobs: dict[int, _SeenJob] = {}
         self.start: float | None = None
         self.now = 0.0
 
@@ -48,8 +48,8 @@ class _Reading:
             self.start = self.now
         if step.fresh:
             kept = {event.job.id for event in step.events if isinstance(event, JobChanged)}
-            for job_id in self.lives.keys() - kept:
-                if self.lives[job_id].ended is None:
+            for job_id in self.seen_jobs.keys() - kept:
+                if self.seen_jobs[job_id].ended is None:
                     self._job_ended(JobEnded(self.now, job_id, "done"), self.now)
         for event in step.events:
             self._take(event, self.now if step.fresh else max(min(event.time, self.now), self.start or 0.0), original)
@@ -63,53 +63,53 @@ class _Reading:
             self.timeline.append(replace(event, time=time))
 
     def _job_changed(self, job: SlimJob, time: float, original: bool) -> None:
-        life = self.lives.setdefault(job.id, _Life(time, job, job, original, set()))
-        if job.allocation is None and life.started is None and _choices(job) != _choices(life.last):
+        seen = self.seen_jobs.setdefault(job.id, _SeenJob(time, job, job, original, set()))
+        if job.allocation is None and seen.started is None and _choices(job) != _choices(seen.last):
             self.timeline.append(Amendment(time, job))
-        life.waited_for.update(job.waits_for)
-        if life.last.waits_for and not job.waits_for:
-            life.released = time
-        life.last, life.ended = job, None
-        life.started = job.started if job.started is not None else life.started
+        seen.waited_for.update(job.waits_for)
+        if seen.last.waits_for and not job.waits_for:
+            seen.released = time
+        seen.last, seen.ended = job, None
+        seen.started = job.started if job.started is not None else seen.started
 
     def _job_ended(self, event: JobEnded, time: float) -> None:
-        if life := self.lives.get(event.id):
-            life.ended, life.failed = time, event.state != "done"
-            if life.started is None and life.first.elements is None:
+        if seen := self.seen_jobs.get(event.id):
+            seen.ended, seen.failed = time, event.state != "done"
+            if seen.started is None and seen.first.elements is None:
                 self.timeline.append(Cancellation(time, event.id))
 
     def arrivals(self) -> Iterator[Arrival | Cancellation]:
-        children: dict[int, dict[int, _Life]] = {}
-        for job_id, life in self.lives.items():
-            if life.first.parent in self.lives and not life.original:
-                children.setdefault(life.first.parent, {})[job_id] = life
-        for job_id, life in sorted(self.lives.items()):
-            if life.first.elements is not None:
-                yield (array := self._array(life, children.get(job_id, {})))
-                if life.ended is not None and not array.job.elements:
-                    yield Cancellation(life.ended, job_id)
-            elif job_id not in children.get(life.first.parent, ()):
-                job = life.first if life.original else _unstarted(life.first)
-                elapsed = 0.0 if life.started is None else self.now - life.started
-                yield Arrival(life.arrived, job, life.run_time, {}, self._after(life), life.failed, elapsed)
+        children: dict[int, dict[int, _SeenJob]] = {}
+        for job_id, seen in self.seen_jobs.items():
+            if seen.first.parent in self.seen_jobs and not seen.original:
+                children.setdefault(seen.first.parent, {})[job_id] = seen
+        for job_id, seen in sorted(self.seen_jobs.items()):
+            if seen.first.elements is not None:
+                yield (array := self._array(seen, children.get(job_id, {})))
+                if seen.ended is not None and not array.job.elements:
+                    yield Cancellation(seen.ended, job_id)
+            elif job_id not in children.get(seen.first.parent, ()):
+                job = seen.first if seen.original else _unstarted(seen.first)
+                elapsed = 0.0 if seen.started is None else self.now - seen.started
+                yield Arrival(seen.arrived, job, seen.run_time, {}, self._after(seen), seen.failed, elapsed)
 
-    def _array(self, life: _Life, children: dict[int, _Life]) -> Arrival:
+    def _array(self, seen: _SeenJob, children: dict[int, _SeenJob]) -> Arrival:
         """Its elements are those that ran or still wait. Those that were cancelled first are left out."""
-        left = (life.last.elements or ()) if life.ended is None else ()
+        left = (seen.last.elements or ()) if seen.ended is None else ()
         taken = [job_id for job_id, child in children.items() if child.started is not None or child.ended is None]
         times = {job_id: time for job_id in taken if (time := children[job_id].run_time) is not None}
-        job = replace(life.first, elements=arrays.union(left, arrays.from_ids(taken)))
+        job = replace(seen.first, elements=arrays.union(left, arrays.from_ids(taken)))
         typical = sum(times.values()) / len(times) if times else None
-        return Arrival(life.arrived, job, typical, times, self._after(life))
+        return Arrival(seen.arrived, job, typical, times, self._after(seen))
 
-    def _after(self, life: _Life) -> tuple[Dependency, ...]:
+    def _after(self, seen: _SeenJob) -> tuple[Dependency, ...]:
         """A recording does not say what a job waited for, only for whom. One freed early waited for a start."""
 
         def early(other: int) -> bool:
-            ended = self.lives[other].ended if other in self.lives else 0.0
-            return life.released is not None and (ended is None or ended > life.released)
+            ended = self.seen_jobs[other].ended if other in self.seen_jobs else 0.0
+            return seen.released is not None and (ended is None or ended > seen.released)
 
-        return tuple(Dependency(other, "started" if early(other) else "ended") for other in sorted(life.waited_for))
+        return tuple(Dependency(other, "started" if early(other) else "ended") for other in sorted(seen.waited_for))
 
 
 def _choices(job: SlimJob) -> tuple[object, ...]:

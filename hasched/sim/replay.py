@@ -17,7 +17,7 @@ from hasched.model.events import ConfigChanged, Event, JobChanged
 from hasched.scheduler.ingest import Checkpoint, Ingest
 from hasched.scheduler.protocol import Events, Reset, Synced
 from hasched.scheduler.recording import Header, Line, RoundMark
-from hasched.sim.reader import Position, Recording
+from hasched.sim.reader import Bookmark, Recording
 from hasched.sim.runs import Difference, Policy, Step, unchanged
 
 
@@ -41,8 +41,8 @@ class Replay:
         self._tracing = tracing
         self._rounds = rounds
         self._segment_time = 0.0
-        self._lines: Iterator[tuple[Position, Line]] = recording.read()
-        self._next: tuple[Position, Line] | None = None
+        self._lines: Iterator[tuple[Bookmark, Line]] = recording.read()
+        self._next: tuple[Bookmark, Line] | None = None
         self._advance()
         self.start = self.now = self._segment_time
 
@@ -119,10 +119,10 @@ class Replay:
     def progress(self) -> float:
         return self._recording.progress(self._next[0]) if self._next else 1.0
 
-    def save(self) -> tuple[Position | None, float, Checkpoint]:
+    def save(self) -> tuple[Bookmark | None, float, Checkpoint]:
         return self._next[0] if self._next else None, self._segment_time, self.ingest.checkpoint(self.now)
 
-    def restore(self, saved: tuple[Position | None, float, Checkpoint]) -> None:
+    def restore(self, saved: tuple[Bookmark | None, float, Checkpoint]) -> None:
         position, self._segment_time, checkpoint = saved
         self.ingest = Ingest.restore(checkpoint, self._plugins, tracing=self._tracing)
         self.now = checkpoint.time

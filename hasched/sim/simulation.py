@@ -12,12 +12,12 @@ from hasched.model.decisions import Dispatch, Pend, Reserve
 from hasched.scheduler.ingest import Checkpoint, Ingest
 from hasched.sim.runs import Policy, Step, unchanged
 from hasched.sim.workload import Workload
-from hasched.sim.world import DEFAULT_RUN_TIME, World
+from hasched.sim.world import DEFAULT_RUN_TIME, SimulatedCluster
 
 MAX_IDLE_ROUNDS = 10_000
 """Rounds in a row with nothing new and nothing decided, before the core's own timers are ignored."""
 
-_Saved = tuple[World, Checkpoint, float | None, int, bool]
+_Saved = tuple[SimulatedCluster, Checkpoint, float | None, int, bool]
 
 
 class Simulation:
@@ -31,7 +31,7 @@ class Simulation:
         run_time: float = DEFAULT_RUN_TIME,
         tracing: bool = False,
     ) -> None:
-        self.world = World(workload, policy, run_time)
+        self.world = SimulatedCluster(workload, policy, run_time)
         self.ingest = Ingest(Core(seed, plugins, tracing=tracing))
         self.start = self.now = self.world.upcoming() or 0.0
         self._plugins = plugins

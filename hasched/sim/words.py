@@ -116,9 +116,9 @@ class Words:
                 return f"worker {event.name} is removed"
             case events.WorkerSilence():
                 return f"worker {event.name} is {'silent' if event.silent else 'reachable'}"
-            case events.ReservationChanged(reservation=held):
-                span = f"from {self.time(held.start)} to {self.time(held.end)}"
-                return f"reservation {held.name} holds {listed(list(held.hosts))} {span}"
+            case events.ReservationChanged(reservation=reserved):
+                span = f"from {self.time(reserved.start)} to {self.time(reserved.end)}"
+                return f"reservation {reserved.name} covers {listed(list(reserved.hosts))} {span}"
             case events.ReservationRemoved():
                 return f"reservation {event.name} is removed"
             case events.FairUsageChanged(usage=usage):
@@ -155,7 +155,7 @@ def _share(share: Share) -> str:
     if share.mem_mb:
         parts.append(format_size(share.mem_mb))
     if share.gpus:
-        parts.append("GPU " + "+".join(str(card.index) for card in share.gpus))
+        parts.append("GPU " + "+".join(str(use.index) for use in share.gpus))
     return f"{share.host} ({', '.join(parts)})"
 
 

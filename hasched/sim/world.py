@@ -42,7 +42,7 @@ _BLIND_PICKERS = ("fcfs", "priority")
 _Fate = tuple[float, JobState | Literal["requeue"]]
 
 
-class World:
+class SimulatedCluster:
     """Its tables hold only values that never change, so copying the tables copies the world."""
 
     def __init__(self, workload: Workload, policy: Policy, run_time: float) -> None:
@@ -292,12 +292,12 @@ class World:
         if job.allocation is None or job.started is None:
             return
         scheduler, shares = self._gate.config.scheduler, job.allocation.shares
-        held = {
+        used = {
             "cpus": sum(share.cpus for share in shares),
-            "gpus": sum(card.percent for share in shares for card in share.gpus) / 100,
+            "gpus": sum(use.percent for share in shares for use in share.gpus) / 100,
             "mem": sum(share.mem_mb for share in shares) / 1024,
         }
-        cost = max(0.0, until - job.started) * sum(held[name] * weight for name, weight in scheduler.weights.items())
+        cost = max(0.0, until - job.started) * sum(used[name] * weight for name, weight in scheduler.weights.items())
         old = self._usage.get((job.project, job.user)) or FairUsage(job.project, job.user, 0.0, self._now)
         value = old.value * decay(self._now - old.time, scheduler.half_life) + cost
         self._out.append(self._note(FairUsageChanged(self._now, replace(old, value=value, time=self._now))))

@@ -18,7 +18,7 @@ def config_of(text):
     return parse_config(text if "default = true" in text else text.replace("[queues.normal]", QUEUE))
 
 
-def cards(count, mem_mb=8000, per_node=None, **fields):
+def gpus(count, mem_mb=8000, per_node=None, **fields):
     return tuple(Gpu(index, mem_mb=mem_mb, numa=index // (per_node or count), **fields) for index in range(count))
 
 
@@ -129,5 +129,5 @@ class Rig:
     def hosts(self, job_id):
         return [share.host for share in self.shares(job_id)]
 
-    def cards(self, job_id):
+    def gpus(self, job_id):
         return [use.index for share in self.shares(job_id) for use in share.gpus]

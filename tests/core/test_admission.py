@@ -7,7 +7,7 @@ from hasched.model.cluster import Facts, Worker
 from hasched.model.errors import Invalid
 from hasched.model.jobs import JobSpec, Needs
 from tests.core.chaos import REQUESTS, WHOLE_REQUESTS
-from tests.core.rig import Rig, cards, config_of
+from tests.core.rig import Rig, config_of, gpus
 
 CONFIG = """
 [queues.normal]
@@ -107,7 +107,7 @@ NEEDS = st.fixed_dictionaries(
 def test_any_needs_get_a_verdict_and_admission_agrees_with_the_scheduler(jobs, kept, hosts):
     text = '[resources.lic]\nscope = "shared"\ntotal = 3\n[resources.scratch]\ntotal = 9\n[limits.a]\ncpus = 99'
     for needs in (*jobs, *({name: each[name] for name in kept & each.keys()} for each in jobs)):
-        rig = Rig(text, hosts=hosts, gpus=cards(2), tags=("fast",), attributes={"model": "a"})
+        rig = Rig(text, hosts=hosts, gpus=gpus(2), tags=("fast",), attributes={"model": "a"})
         job = rig.submit(**needs)
         rig.round()
         reason = rig.why(job)

@@ -21,11 +21,12 @@ def allocated(capsys, *arguments):
 def test_the_core_benchmarks_give_their_figures():
     assert core.placements(hosts=20)["placed"] > 150
     assert core.blocked_round(pending=1500, hosts=10)["pending"] >= 1400
-    assert core.pending_memory(2000)["bytes_per_job"] > 0
-    assert core.first_placement(5)["placement_ms"] >= 0
+    assert 100 < core.pending_memory(2000)["bytes_per_job"] < 1000
+    first = core.first_placement(5)
+    assert (first["placed"], first["placement_ms"] > 0) == (5, True)
 
 
-def test_two_shares_of_40_percent_fill_a_card_to_80(tmp_path, capsys):
+def test_two_gpu_shares_of_40_percent_fill_a_gpu_to_80(tmp_path, capsys):
     nodes, pods = tmp_path / "nodes.csv", tmp_path / "pods.csv"
     nodes.write_text(NODES.replace("\n", "\r\n"), encoding="utf-8-sig")
     pods.write_text(PODS)

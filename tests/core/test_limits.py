@@ -1,7 +1,7 @@
 import pytest
 
 from hasched.model.decisions import LimitUse
-from tests.core.rig import Rig, cards
+from tests.core.rig import Rig, gpus
 
 
 def test_a_job_over_a_limit_pends_with_the_numbers_and_blocks_nobody():
@@ -41,7 +41,7 @@ def test_a_job_over_a_limit_pends_with_the_numbers_and_blocks_nobody():
 )
 def test_what_a_limit_lets_start(limit, needs, started):
     config = f'[limits.cap]\n{limit}\n[resources.lic]\nscope = "shared"\ntotal = 10\n[groups.users]\nstaff = ["ann"]'
-    rig = Rig(config, hosts=4, gpus=cards(2))
+    rig = Rig(config, hosts=4, gpus=gpus(2))
     array = rig.submit(size=20, **needs)
     assert len(rig.round()) == started
     assert rig.why(array).code == ("resources" if started in (16, 11, 10) else "limit")

@@ -13,9 +13,9 @@ from tests.support.cluster import Cluster, wait_until
 pytestmark = pytest.mark.slow
 
 LINKS = ((0, 2, 1, 2), (2, 0, 1, 5), (1, 1, 0, 1), (2, 5, 1, 0))
-CARDS = [{"model": "A100", "mem_mb": 8000, "numa": index // 2, "links": row} for index, row in enumerate(LINKS)]
+GPUS = [{"model": "A100", "mem_mb": 8000, "numa": index // 2, "links": row} for index, row in enumerate(LINKS)]
 WORKERS = {
-    "w1": {"gpus": CARDS, "numa": 2, "tags": ["ssd"], "attributes": {"model": "a"}, "sensors": [["echo", "heat=70"]]},
+    "w1": {"gpus": GPUS, "numa": 2, "tags": ["ssd"], "attributes": {"model": "a"}, "sensors": [["echo", "heat=70"]]},
     "w2": {"attributes": {"model": "b"}, "resources": {"scratch": 10}, "sensors": [["echo", "heat=30"]]},
     "w3": {"attributes": {"model": "b"}, "sensors": [["echo", "heat=50"]]},
 }
@@ -65,7 +65,7 @@ def hosts(job):
     return [share["host"] for share in job["allocation"]]
 
 
-def cards(job):
+def gpus(job):
     return [use["index"] for share in job["allocation"] for use in share["gpus"]]
 
 
@@ -298,24 +298,24 @@ def test_preemption(lab, mode, tmp_path):
     assert lab.wait_for(victim, "running")["attempt"] == (2 if mode == "requeue" else 1)
 
 
-def test_whole_cards(lab):
+def test_whole_gpus(lab):
     assert (
         lab.run("run", "--gpus", "2", "--gpu-policy", "topology-aware", "--", "printenv", "CUDA_VISIBLE_DEVICES").stdout
         == "1,3\n"
     )
-    assert cards(lab.start("--gpus", "1")) == [0]
-    assert cards(lab.start("--gpus", "2", "--gpu-policy", "numa")) == [2, 3]
+    assert gpus(lab.start("--gpus", "1")) == [0]
+    assert gpus(lab.start("--gpus", "2", "--gpu-policy", "numa")) == [2, 3]
     lab.pend("resources", "--gpus", "2")
 
 
-def test_shares_of_cards_and_exclusion_groups(lab):
+def test_shares_of_gpus_and_exclusion_groups(lab):
     def share(policy, *words):
         return lab.start("--gpu-percent", "30", "--gpu-mem", "1000", "--gpu-policy", policy, *words)
 
     group = ("--exclusion-group", "g", "--exclusion-scope", "gpu")
-    assert cards(share("spread", *group)) == [0]
+    assert gpus(share("spread", *group)) == [0]
     other = share("fragmentation,binpack", "--host-policy", "fragmentation")
-    assert (cards(other), cards(share("binpack", *group)), cards(share("mutex"))) == ([0], [1], [2])
+    assert (gpus(other), gpus(share("binpack", *group)), gpus(share("mutex"))) == ([0], [1], [2])
     lab.end(other)
     lab.pend("resources", "--only-hosts", "w1", "--exclusion-group", "g")
 

@@ -7,7 +7,7 @@ from hasched.core.rounds import round as rounds
 from hasched.model.cluster import FairUsage, Reservation
 from hasched.model.decisions import Preempt, Reserve, Resume
 from hasched.model.events import Claimed, FairUsageChanged, ReservationChanged, ReservationRemoved, WorkerSilence
-from tests.core.rig import Rig, cards
+from tests.core.rig import Rig, gpus
 
 
 def scheduler(**settings):
@@ -125,7 +125,7 @@ def test_a_wide_job_does_not_wait_for_ever_on_a_job_that_never_ends():
 @pytest.mark.parametrize("mode", ["none", "easy"])
 def test_a_blocked_job_holds_up_no_host_that_it_could_never_use(mode):
     rig = Rig(scheduler(backfill=mode))
-    rig.host("gpu", gpus=cards(1))
+    rig.host("gpu", gpus=gpus(1))
     rig.host("plain")
     rig.start(gpus=1)
     rig.pend(gpus=1, cpus=4)
@@ -135,8 +135,8 @@ def test_a_blocked_job_holds_up_no_host_that_it_could_never_use(mode):
     assert rig.pend().code == "behind_reservation"
 
 
-def test_a_job_waiting_for_a_card_lets_others_have_the_cpus():
-    rig = Rig(hosts=1, cpus=8, gpus=cards(1))
+def test_a_job_waiting_for_a_gpu_lets_others_have_the_cpus():
+    rig = Rig(hosts=1, cpus=8, gpus=gpus(1))
     rig.start(gpus=1)
     rig.pend(gpus=1)
     rig.start(cpus=7)

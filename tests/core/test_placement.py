@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from hasched.core import Core
 from hasched.model.events import JobUsage, ResourceValues
-from tests.core.rig import Rig, cards
+from tests.core.rig import Rig, gpus
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_an_update_takes_effect_and_keeps_the_task_count():
 
 
 def test_a_job_may_ask_by_host():
-    rig = Rig(hosts=4, gpus=cards(2))
+    rig = Rig(hosts=4, gpus=gpus(2))
     job = rig.start(
         hosts=2, tasks_per_host=2, mem_per_host_mb=0, gpus_per_host=2, include_hosts=("w4",), exclude_hosts=("w1",)
     )

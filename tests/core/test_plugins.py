@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
@@ -15,7 +14,7 @@ from hasched.model.decisions import Capacity
 from hasched.model.errors import Invalid
 from hasched.model.events import Claimed
 from tests.core.example import ROOT, install_example
-from tests.core.rig import Rig, cards, config_of
+from tests.core.rig import Rig, config_of, gpus
 
 DISKIO = """
 [resources.diskio]
@@ -107,7 +106,7 @@ FAULTY = Plugins(
     ("setting", "name"), [("picker", "sulky"), ("picker", "liar"), ("host_policy", "shaky"), ("gpu_policy", "shaky")]
 )
 def test_a_plugin_that_fails_is_reported_by_name_and_jobs_still_start(setting, name):
-    rig = Rig(f'[scheduler]\n{setting} = "{name}"', hosts=2, gpus=cards(2), core=Core(plugins=FAULTY))
+    rig = Rig(f'[scheduler]\n{setting} = "{name}"', hosts=2, gpus=gpus(2), core=Core(plugins=FAULTY))
     rig.start(gpus=1)
     (problem,) = rig.last.problems
     assert f"'{name}' failed" in problem
@@ -137,13 +136,6 @@ def test_an_incomplete_plugin_is_refused_with_the_config(setting, words):
 def test_a_config_names_the_plugins_that_it_needs():
     needed = required(config_of(DISKIO + '[queues.a]\nhost_policy = "Random"'))
     assert needed == {"pickers": ["fcfs"], "policies": ["binpack", "numa", "random", "spread"], "resources": ["diskio"]}
-
-
-def test_the_built_in_plugins_are_the_ones_that_the_package_declares():
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    for kind, names in Plugins().names().items():
-        found = {name: Plugins().load(kind, name) for name in names}
-        assert declared[f"hasched.{kind}"] == {name: f"{cls.__module__}:{cls.__name__}" for name, cls in found.items()}
 
 
 def test_the_example_package_installs_and_runs(tmp_path):

@@ -1,14 +1,14 @@
-"""Policy chains, shares of cards, and exclusion groups."""
+"""Policy chains, shares of GPUs, and exclusion groups."""
 
 import pytest
 
 from hasched.core import Core
 from hasched.model.cluster import Gpu
 from hasched.model.jobs import Allocation, GpuUse, Share
-from tests.core.rig import Rig, cards
+from tests.core.rig import Rig, gpus
 
 
-def with_cards_in_use(gpus, *uses):
+def with_gpus_in_use(gpus, *uses):
     rig = Rig(hosts=1, cpus=16, gpus=gpus)
     for index, (percent, mem_mb) in enumerate(uses):
         share = Share("w1", 1, 1, gpus=(GpuUse(index, percent, mem_mb),))
@@ -16,49 +16,49 @@ def with_cards_in_use(gpus, *uses):
     return rig
 
 
-@pytest.mark.parametrize(("policy", "card"), [("binpack", 1), ("spread", 0), (" BinPack ", 1), ("", 0)])
-def test_a_share_goes_to_the_fullest_or_the_emptiest_card(policy, card):
-    rig = with_cards_in_use(cards(2), (10, 2000), (70, 6000))
-    assert rig.cards(rig.start(gpus=1, gpu_percent=20, gpu_mem_mb=1000, gpu_policy=policy)) == [card]
+@pytest.mark.parametrize(("policy", "gpu"), [("binpack", 1), ("spread", 0), (" BinPack ", 1), ("", 0)])
+def test_a_share_goes_to_the_fullest_or_the_emptiest_gpu(policy, gpu):
+    rig = with_gpus_in_use(gpus(2), (10, 2000), (70, 6000))
+    assert rig.gpus(rig.start(gpus=1, gpu_percent=20, gpu_mem_mb=1000, gpu_policy=policy)) == [gpu]
 
 
-def test_mutex_wants_an_unused_card_and_keeps_it():
-    rig = with_cards_in_use(cards(2), (10, 2000), (70, 6000))
+def test_mutex_wants_an_unused_gpu_and_keeps_it():
+    rig = with_gpus_in_use(gpus(2), (10, 2000), (70, 6000))
     assert rig.pend(gpus=1, gpu_percent=20, gpu_mem_mb=1000, gpu_policy="mutex").code == "resources"
     rig.end(2)
-    assert (rig.round(), rig.cards(3)) == ([3], [1])
+    assert (rig.round(), rig.gpus(3)) == ([3], [1])
     rig.end(1)
-    assert rig.cards(rig.start(gpu_percent=5, gpu_policy="binpack")) == [0]
+    assert rig.gpus(rig.start(gpu_percent=5, gpu_policy="binpack")) == [0]
 
 
 @pytest.mark.parametrize(("policy", "chosen"), [("spread,numa", [[1, 3]]), ("numa, spread", [[0, 1], [2, 3]])])
 def test_each_key_breaks_the_ties_of_the_one_before(policy, chosen):
-    rig = with_cards_in_use(cards(4, per_node=2), (90, 0), (10, 0), (70, 0), (30, 0))
-    assert rig.cards(rig.start(gpus=2, gpu_percent=5, gpu_policy=policy)) in chosen
+    rig = with_gpus_in_use(gpus(4, per_node=2), (90, 0), (10, 0), (70, 0), (30, 0))
+    assert rig.gpus(rig.start(gpus=2, gpu_percent=5, gpu_policy=policy)) in chosen
 
 
 def test_a_share_needs_both_compute_and_memory():
-    rig = with_cards_in_use(cards(2), (10, 7500), (95, 0))
+    rig = with_gpus_in_use(gpus(2), (10, 7500), (95, 0))
     assert rig.pend(gpu_percent=10, gpu_mem_mb=1000).details["turned_away.gpus"] == 1
 
 
 @pytest.mark.parametrize(("count", "chosen"), [(2, [1, 3]), (1, [2])])
-def test_topology_takes_the_best_linked_set_or_the_worst_linked_card(count, chosen):
+def test_topology_takes_the_best_linked_set_or_the_worst_linked_gpu(count, chosen):
     links = ((0, 2, 1, 2), (2, 0, 1, 5), (1, 1, 0, 1), (2, 5, 1, 0))
     rig = Rig(hosts=1, gpus=tuple(Gpu(index, links=row) for index, row in enumerate(links)))
-    assert rig.cards(rig.start(gpus=count, gpu_policy="topology-aware")) == chosen
+    assert rig.gpus(rig.start(gpus=count, gpu_policy="topology-aware")) == chosen
 
 
 def test_numa_holds_among_too_many_sets_to_compare():
-    rig = Rig(hosts=1, gpus=cards(16, per_node=8))
+    rig = Rig(hosts=1, gpus=gpus(16, per_node=8))
     rig.start(gpus=1)
-    assert rig.cards(rig.start(gpus=8, gpu_policy="numa")) == list(range(8, 16))
+    assert rig.gpus(rig.start(gpus=8, gpu_policy="numa")) == list(range(8, 16))
 
 
-def test_numa_as_a_host_key_prefers_the_host_with_the_cards_on_one_node():
+def test_numa_as_a_host_key_prefers_the_host_with_the_gpus_on_one_node():
     rig = Rig()
-    rig.host(gpus=cards(2, per_node=1))
-    rig.host(gpus=cards(2))
+    rig.host(gpus=gpus(2, per_node=1))
+    rig.host(gpus=gpus(2))
     assert rig.hosts(rig.start(gpus=2, host_policy="numa")) == ["w2"]
 
 
@@ -69,17 +69,17 @@ def test_the_jobs_chain_overrides_the_queues_which_overrides_the_clusters():
 
 
 def test_fragmentation_keeps_room_for_the_kinds_of_job_that_run():
-    def card_for_a_small_share(policy):
-        rig = with_cards_in_use(cards(4), (50, 0), (35, 0), (100, 0), (100, 0))
-        return rig.cards(rig.start(gpu_percent=10, gpu_policy=policy))
+    def gpu_for_a_small_share(policy):
+        rig = with_gpus_in_use(gpus(4), (50, 0), (35, 0), (100, 0), (100, 0))
+        return rig.gpus(rig.start(gpu_percent=10, gpu_policy=policy))
 
-    assert card_for_a_small_share("binpack") == [0]
-    assert card_for_a_small_share("fragmentation") == [1]
+    assert gpu_for_a_small_share("binpack") == [0]
+    assert gpu_for_a_small_share("fragmentation") == [1]
 
 
-def test_fragmentation_does_not_strand_cards_without_cpus():
+def test_fragmentation_does_not_strand_gpus_without_cpus():
     rig = Rig()
-    rig.host("gpu", cpus=12, gpus=cards(2))
+    rig.host("gpu", cpus=12, gpus=gpus(2))
     rig.host("plain", cpus=64)
     rig.start(gpus=1, cpus=6)
     assert rig.hosts(rig.start(cpus=4, host_policy="fragmentation,binpack")) == ["plain"]
@@ -94,21 +94,21 @@ def test_random_follows_the_seed():
     assert hosts(1) == hosts(1) != hosts(2)
 
 
-def test_cards_are_chosen_by_model():
+def test_gpus_are_chosen_by_model():
     rig = Rig(hosts=1, gpus=(Gpu(0, "Tesla V100"), Gpu(1, "NVIDIA A100-SXM4")))
-    assert rig.cards(rig.start(gpus=1, gpu_models=("a100", "h100"))) == [1]
+    assert rig.gpus(rig.start(gpus=1, gpu_models=("a100", "h100"))) == [1]
     assert rig.pend(gpus=2, gpu_models=("a100",)).code == "never_fits"
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "host", "card"),
+    ("first", "second", "host", "gpu"),
     [("gpu", "gpu", "w1", 1), ("gpu", "host", "w2", 0), ("host", "gpu", "w2", 0), ("host", "host", "w2", 0)],
 )
-def test_in_an_exclusion_group_the_broader_scope_holds_both_ways(first, second, host, card):
-    rig = Rig('[scheduler]\ngpu_policy = "binpack"', hosts=2, gpus=cards(2))
+def test_in_an_exclusion_group_the_broader_scope_holds_both_ways(first, second, host, gpu):
+    rig = Rig('[scheduler]\ngpu_policy = "binpack"', hosts=2, gpus=gpus(2))
     rig.start(gpu_percent=10, exclusion_group="db", exclusion_scope=first)
     job = rig.start(gpu_percent=10, exclusion_group="db", exclusion_scope=second)
-    assert (rig.hosts(job), rig.cards(job)) == ([host], [card])
+    assert (rig.hosts(job), rig.gpus(job)) == ([host], [gpu])
 
 
 def test_other_groups_and_the_empty_one_match_nothing():
@@ -117,9 +117,9 @@ def test_other_groups_and_the_empty_one_match_nothing():
         rig.start(exclusion_group=group)
 
 
-def test_a_replacement_gets_exactly_the_freed_cards():
-    rig = Rig(hosts=1, gpus=cards(8, per_node=4))
+def test_a_replacement_gets_exactly_the_freed_gpus():
+    rig = Rig(hosts=1, gpus=gpus(8, per_node=4))
     jobs = [rig.start(gpus=2) for _ in range(4)]
-    rig.core, freed = Core.load(rig.core.save()), rig.cards(jobs[2])
+    rig.core, freed = Core.load(rig.core.save()), rig.gpus(jobs[2])
     rig.end(jobs[2])
-    assert rig.cards(rig.start(gpus=2)) == freed
+    assert rig.gpus(rig.start(gpus=2)) == freed

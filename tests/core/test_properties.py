@@ -23,8 +23,8 @@ STEPS = 120
 
 
 def drawn(share, allocation, resource):
-    cards = sum(1 if use.exclusive else use.percent / 100 for use in share.gpus)
-    known = {"tasks": share.tasks, "cpus": share.cpus, "mem": share.mem_mb, "gpus": cards}
+    gpus = sum(1 if use.exclusive else use.percent / 100 for use in share.gpus)
+    known = {"tasks": share.tasks, "cpus": share.cpus, "mem": share.mem_mb, "gpus": gpus}
     return known.get(resource, share.amounts.get(resource, 0))
 
 

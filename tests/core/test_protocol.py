@@ -12,7 +12,7 @@ from hasched.core.views import Check
 from hasched.model.decisions import Dispatch, Pend
 from hasched.model.errors import Invalid
 from hasched.model.events import Claimed, JobChanged, ResourceValues, SlimJob, WorkerRemoved, WorkerSilence
-from tests.core.rig import Rig, cards
+from tests.core.rig import Rig, gpus
 
 
 def test_a_push_a_save_or_a_round_during_a_round_is_refused():
@@ -211,8 +211,8 @@ def test_a_trace_turns_away_no_host_that_the_job_got():
 
 def test_a_trace_scores_each_host_for_the_tasks_that_it_could_take():
     rig = Rig('[scheduler]\nhost_policy = "numa,binpack"')
-    rig.host(gpus=cards(4))
-    rig.host(cpus=1, gpus=cards(1))
+    rig.host(gpus=gpus(4))
+    rig.host(cpus=1, gpus=gpus(1))
     rig.start(tasks=2, max_tasks=9, gpus=1)
     assert rig.last.problems == ()
     assert [each.scores["binpack"] for each in rig.last.traces[0].candidates] == [0, 0]

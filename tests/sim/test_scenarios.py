@@ -15,7 +15,7 @@ def scenario(*jobs, cpus=2, config="", events=()):
     return "".join(f"{key} = [{', '.join(f'{{{row}}}' for row in rows)}]\n" for key, rows in tables.items()) + config
 
 
-def story(sim, text):
+def event_log(sim, text):
     """The dispatches and ends of a scenario, as in `60 start 2`."""
     lines = sim.run(sim.file(text), "--log").out
     found = re.findall(r"\[(\d+):(\d+):(\d+)\] (?:(dispatch|preempt|resume) job (\d+)|job (\d+).* ended: (\w+))", lines)
@@ -87,7 +87,7 @@ def story(sim, text):
     ids=lambda value: "" if "=" in value else value,
 )
 def test_what_happens(sim, text, expected):
-    assert story(sim, text) == expected.split(", ")
+    assert event_log(sim, text) == expected.split(", ")
 
 
 def test_jobs_that_never_start_or_are_refused_are_reported(sim):

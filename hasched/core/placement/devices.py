@@ -1,35 +1,35 @@
-"""Which cards and cores a job gets on a host that has room for it."""
+"""Which GPUs and cores a job gets on a host that has room for it."""
 
 import itertools
 import math
 from collections.abc import Iterable
 
 from hasched.core.interfaces import Card, CardChoice, PluginFailed
-from hasched.core.placement.search import Search, usable_cards
+from hasched.core.placement.search import Search, usable_gpus
 from hasched.core.policies import link
 from hasched.core.room import CARD_MEM, PERCENT
-from hasched.core.shapes.shape import Cards, Part
+from hasched.core.shapes.shape import GpuNeed, Part
 from hasched.model.jobs import GpuUse
 
 MAX_SETS = 128
-"""Up to this many sets of cards are all compared. Beyond it, only the promising ones."""
+"""Up to this many sets of GPUs are all compared. Beyond it, only the promising ones."""
 _MAX_REMEMBERED = 20_000
 
 
-def choose_cards(part: Part, search: Search, column: int, tasks: int) -> tuple[CardChoice, tuple[Card, ...]]:
+def choose_gpus(part: Part, search: Search, column: int, tasks: int) -> tuple[CardChoice, tuple[Card, ...]]:
     room = search.room
     layers = room.cards[:, :, column].tolist()
-    offered = list(map(Card, search.catalog.fleet.cards[column], layers[PERCENT], layers[CARD_MEM]))
+    offered = list(map(Card, search.catalog.fleet.gpus[column], layers[PERCENT], layers[CARD_MEM]))
     choice = CardChoice(part.ask(tasks), offered, room.free.item(0, column), search.mix, search.salt)
-    if (cards := part.cards) is None:
+    if (gpus := part.gpus) is None:
         return choice, ()
-    usable = usable_cards(part, cards, room, slice(column, column + 1))[:, 0].tolist()
+    usable = usable_gpus(part, gpus, room, slice(column, column + 1))[:, 0].tolist()
     sets = _sets(choice, list(itertools.compress(offered, usable)))
-    return choice, _best(cards, search, choice, sets)
+    return choice, _best(gpus, search, choice, sets)
 
 
-def _best(cards: Cards, search: Search, choice: CardChoice, sets: list[tuple[Card, ...]]) -> tuple[Card, ...]:
-    for name, key in cards.keys:
+def _best(gpus: GpuNeed, search: Search, choice: CardChoice, sets: list[tuple[Card, ...]]) -> tuple[Card, ...]:
+    for name, key in gpus.keys:
         if len(sets) == 1:
             break
         try:
@@ -49,37 +49,37 @@ def _sets(choice: CardChoice, usable: list[Card]) -> list[tuple[Card, ...]]:
         return list(itertools.combinations(usable, count))
     orders: list[Iterable[Card]] = []
     for sign in (1, -1):
-        by_use = sorted(usable, key=lambda card: (sign * card.free_percent, sign * card.free_mem_mb))
-        per_node = {card.gpu.numa: sum(other.gpu.numa == card.gpu.numa for other in usable) for card in usable}
+        by_use = sorted(usable, key=lambda device: (sign * device.free_percent, sign * device.free_mem_mb))
+        per_node = {device.gpu.numa: sum(other.gpu.numa == device.gpu.numa for other in usable) for device in usable}
         orders.append(by_use)
         for node in per_node:
             orders.append(sorted(by_use, key=lambda c: (c.gpu.numa != node, -per_node[c.gpu.numa], c.gpu.numa)))
     for seed in usable:
-        orders.append(sorted(usable, key=lambda card: (card != seed, -link(choice, seed, card))))
-    sets = {tuple(sorted(itertools.islice(order, count), key=lambda card: card.gpu.index)) for order in orders}
-    return sorted(sets, key=lambda each: [card.gpu.index for card in each])
+        orders.append(sorted(usable, key=lambda device: (device != seed, -link(choice, seed, device))))
+    sets = {tuple(sorted(itertools.islice(order, count), key=lambda device: device.gpu.index)) for order in orders}
+    return sorted(sets, key=lambda each: [device.gpu.index for device in each])
 
 
-def card_uses(part: Part, cards: Cards, search: Search, column: int, tasks: int) -> tuple[GpuUse, ...]:
+def gpu_uses(part: Part, gpus: GpuNeed, search: Search, column: int, tasks: int) -> tuple[GpuUse, ...]:
     catalog, key = search.catalog, None
-    if not part.needs.exclusion_group and all(each.steady for _, each in cards.keys):
+    if not part.needs.exclusion_group and all(each.steady for _, each in gpus.keys):
         kind, state = catalog.fleet.kinds()[0].item(column), search.room.cards[:, :, column].tobytes()
-        key = kind, state, part.ask(tasks), cards.keys, cards.whole, cards.exclusive, part.needs.gpu_models
-        if (known := catalog.chosen_cards.get(key)) is not None:
+        key = kind, state, part.ask(tasks), gpus.keys, gpus.whole, gpus.exclusive, part.needs.gpu_models
+        if (known := catalog.chosen_gpus.get(key)) is not None:
             return known  # type: ignore[no-any-return]
     uses = tuple(
-        GpuUse(card.gpu.index, cards.percent, card.gpu.mem_mb if cards.whole else cards.mem_mb, cards.exclusive)
-        for card in choose_cards(part, search, column, tasks)[1]
+        GpuUse(device.gpu.index, gpus.percent, device.gpu.mem_mb if gpus.whole else gpus.mem_mb, gpus.exclusive)
+        for device in choose_gpus(part, search, column, tasks)[1]
     )
     if key and catalog.caching:
-        if len(catalog.chosen_cards) >= _MAX_REMEMBERED:
-            catalog.chosen_cards.clear()
-        catalog.chosen_cards[key] = uses
+        if len(catalog.chosen_gpus) >= _MAX_REMEMBERED:
+            catalog.chosen_gpus.clear()
+        catalog.chosen_gpus[key] = uses
     return uses
 
 
-def choose_cores(part: Part, search: Search, column: int, tasks: int, card_nodes: set[int]) -> tuple[int, ...]:
-    """Each task on one NUMA node where it can be: under the job's cards first, then where the rest of the job fits."""
+def choose_cores(part: Part, search: Search, column: int, tasks: int, gpu_nodes: set[int]) -> tuple[int, ...]:
+    """Each task on one NUMA node where it can be: under the job's GPUs first, then where the rest of the job fits."""
     facts, bound = search.catalog.fleet.workers[column].facts, search.room.cores.get(column, 0)
     listed = {core for node in facts.numa for core in node}
     nodes = [*facts.numa, [core for core in range(facts.cpus) if core not in listed]]
@@ -92,7 +92,7 @@ def choose_cores(part: Part, search: Search, column: int, tasks: int, card_nodes
         ranks = [
             (
                 len(cores) < for_task,
-                node not in card_nodes,
+                node not in gpu_nodes,
                 node not in used,
                 len(cores) < rest,
                 abs(len(cores) - rest),

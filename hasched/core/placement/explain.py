@@ -9,7 +9,7 @@ from hasched.core.placement.limits import plain
 from hasched.core.placement.place import place_option
 from hasched.core.placement.search import UNAVAILABLE, Search, budgets_of, checks
 from hasched.core.room import CPUS, IDLE_CARDS, PERCENT, Mask
-from hasched.core.shapes.shape import Option, Part, Shape
+from hasched.core.shapes.shape import Part, Shape, ShapeOption
 from hasched.model.decisions import Reason
 from hasched.model.units import format_size
 
@@ -43,7 +43,7 @@ def amount_of(resource: str, amount: float) -> str:
     return count_of(value, noun) if noun else f"{value:.10g} {resource}"
 
 
-def sift(option: Option, part: Part, search: Search, at_least: int = 1, among: Mask | None = None) -> Sieve:
+def sift(option: ShapeOption, part: Part, search: Search, at_least: int = 1, among: Mask | None = None) -> Sieve:
     """A host is turned away where it has room for fewer tasks than `at_least`."""
     alive = eligible = search.catalog.fleet.everywhere if among is None else among
     left, turned_away, tasks = int(np.count_nonzero(alive)), dict[str, int](), np.asarray(part.span.most)
@@ -60,15 +60,15 @@ def sift(option: Option, part: Part, search: Search, at_least: int = 1, among: M
     return Sieve(turned_away, left, room_for, alive, eligible)
 
 
-def _failing_part(option: Option, search: Search) -> Part:
+def _failing_part(option: ShapeOption, search: Search) -> Part:
     if len(option.parts) > 1:
         for part in option.parts:
-            if place_option(Option(0, [part], 0), search) is None:
+            if place_option(ShapeOption(0, [part], 0), search) is None:
                 return part
     return option.parts[0]
 
 
-def _wants(option: Option) -> str:
+def _wants(option: ShapeOption) -> str:
     names = dict.fromkeys(("cpus", "mem", "gpus", *option.floor))
     asked = [amount_of(name, option.floor[name]) for name in names if option.floor.get(name) and name not in _COUNTS]
     first, tasks = option.parts[0], option.floor["tasks"]
@@ -96,7 +96,7 @@ def _numbers(sieve: Sieve) -> dict[str, float | int | str]:
     return {"hosts": len(sieve.eligible), **{f"turned_away.{label}": n for label, n in sieve.turned_away.items()}}
 
 
-def _short_pool(option: Option, search: Search) -> str | None:
+def _short_pool(option: ShapeOption, search: Search) -> str | None:
     return next((name for name in option.shared if option.floor[name] > search.room.shared[name]), None)
 
 
@@ -105,8 +105,8 @@ def _clause(label: str, part: Part) -> str:
     cost = part.costs.get(label)
     if label == "cpus":
         return "--exclusive" if part.needs.exclusive and part.cpus == 1 else f"-c {part.cpus}"
-    if label == "gpus" and part.cards:
-        memory = f" with {format_size(part.cards.mem_mb)} of memory" if part.cards.mem_mb else ""
+    if label == "gpus" and part.gpus:
+        memory = f" with {format_size(part.gpus.mem_mb)} of memory" if part.gpus.mem_mb else ""
         return f"--gpus {part.ask(1).cards}{memory}"
     if label == "mem" and cost and cost.uniform:
         return f"memory {format_size(cost.on(0, 1, True))}"
@@ -164,16 +164,14 @@ def lack(shape: Shape, search: Search, unavailable: Callable[[], str]) -> Reason
     return Reason("resources", f"waiting for {_wants(option)}: {refusals}", _numbers(sieve))
 
 
-def _scattered(option: Option, part: Part, search: Search, sieve: Sieve) -> bool:
+def _scattered(option: ShapeOption, part: Part, search: Search, sieve: Sieve) -> bool:
     room, hosts = search.room, sieve.eligible
     if room.cpus < option.floor["cpus"] or any(label.startswith("limit ") for label in sieve.turned_away):
         return False
     rows = {name: room.free[cost.row] for name, cost in part.costs.items()}
-    if part.cards:
-        rows["gpus"] = (
-            room.free[IDLE_CARDS] * 100 if part.cards.exclusive else np.maximum(room.cards[PERCENT], 0).sum(0)
-        )
+    if part.gpus:
+        rows["gpus"] = room.free[IDLE_CARDS] * 100 if part.gpus.exclusive else np.maximum(room.cards[PERCENT], 0).sum(0)
     if part.needs.exclusive or not all(cost.uniform for cost in part.costs.values()):
         return False
-    several = np.count_nonzero(hosts & (room.free[CPUS] > 0)) > 1 or bool(part.cards and not part.cards.exclusive)
+    several = np.count_nonzero(hosts & (room.free[CPUS] > 0)) > 1 or bool(part.gpus and not part.gpus.exclusive)
     return bool(several and all(np.maximum(free[hosts], 0).sum() >= option.floor[name] for name, free in rows.items()))

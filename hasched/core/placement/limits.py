@@ -12,7 +12,7 @@ import numpy as np
 from hasched.core.fleet import Fleet
 from hasched.core.placement.search import Budget
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Mask, units
-from hasched.core.shapes.shape import Amount, at, card_weight
+from hasched.core.shapes.shape import Amount, at, gpu_weight
 from hasched.model.config import Cap, Limit, covers
 from hasched.model.decisions import LimitUse
 from hasched.model.events import SlimJob
@@ -36,7 +36,7 @@ def measure(shares: tuple[Share, ...], shared: dict[str, float]) -> dict[str, fl
         totals["cpus"] += share.cpus
         totals["mem"] += share.mem_mb
         for use in share.gpus:
-            totals["gpus"] += card_weight(use.percent, use.exclusive)
+            totals["gpus"] += gpu_weight(use.percent, use.exclusive)
         for name, amount in share.amounts.items():
             totals[name] = totals.get(name, 0) + units(amount)
     for name, amount in shared.items():
@@ -64,6 +64,8 @@ class Counter:
 
 
 class Limits:
+    """A counter's `used` is the sum of the allocations charged to it, in whole numbers, so releases are exact."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._limits = fleet.config.limits

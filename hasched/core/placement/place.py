@@ -11,12 +11,12 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from hasched.core.placement.devices import card_uses, choose_cores
+from hasched.core.placement.devices import choose_cores, gpu_uses
 from hasched.core.placement.ranking import best, ordered, value_codes
 from hasched.core.placement.scoreboard import best_host, hosts_for_all
 from hasched.core.placement.search import Budget, Search, budgets_of, price, slots
 from hasched.core.room import UNIT, Floats, Mask
-from hasched.core.shapes.shape import Option, Part, Shape, at
+from hasched.core.shapes.shape import Part, Shape, ShapeOption, at
 from hasched.model.jobs import Allocation, Needs, Share
 
 MAX_SAME_VALUES = 256
@@ -28,7 +28,7 @@ T = TypeVar("T")
 _NO_NEEDS = Needs()
 
 
-def place(shape: Shape, search: Search) -> tuple[Allocation, Option] | None:
+def place(shape: Shape, search: Search) -> tuple[Allocation, ShapeOption] | None:
     for option in shape.options:
         worth_trying = option.delay <= search.waited and option.floor["cpus"] <= search.room.cpus
         if worth_trying and (allocation := place_option(option, search)):
@@ -50,7 +50,7 @@ def fits(shape: Shape, search: Search) -> bool:
     return place(shape, search) is not None
 
 
-def place_option(option: Option, search: Search) -> Allocation | None:
+def place_option(option: ShapeOption, search: Search) -> Allocation | None:
     if len(option.parts) > 1:
         return _place_compound(option, search)
     part = option.parts[0]
@@ -64,7 +64,7 @@ def place_option(option: Option, search: Search) -> Allocation | None:
     return Allocation(_shares(part, search, deal), _shared(option, [(part, deal)]) if option.shared else {})
 
 
-def _shared(option: Option, deals: list[tuple[Part, Deal]]) -> dict[str, float]:
+def _shared(option: ShapeOption, deals: list[tuple[Part, Deal]]) -> dict[str, float]:
     totals = {name: option.once[name] for name in option.shared}
     for part, deal in deals:
         for name, cost in part.shared.items():
@@ -79,11 +79,11 @@ def _shares(part: Part, search: Search, deal: Deal) -> tuple[Share, ...]:
     shares: list[Share] = []
     for column, tasks in deal:
         cpus = fleet.workers[column].facts.cpus if part.needs.exclusive else part.cpus * tasks
-        gpus = card_uses(part, part.cards, search, column, tasks) if part.cards else ()
+        gpus = gpu_uses(part, part.gpus, search, column, tasks) if part.gpus else ()
         cores: tuple[int, ...] = ()
         if part.cores:
             taken = {use.index for use in gpus}
-            nodes = {gpu.numa for gpu in fleet.cards[column] if gpu.index in taken}
+            nodes = {gpu.numa for gpu in fleet.gpus[column] if gpu.index in taken}
             cores = choose_cores(part, search, column, tasks, nodes)
         mem, amounts = part.mem_on(column, tasks, not shares), part.amounts_on(column, tasks, not shares)
         shares.append(Share(fleet.names[column], tasks, cpus, mem, gpus, cores, amounts))
@@ -256,7 +256,7 @@ def _roomiest(part: Part, search: Search, room_for: Floats, wanted: int, anchors
     return hosts
 
 
-def _place_compound(option: Option, search: Search) -> Allocation | None:
+def _place_compound(option: ShapeOption, search: Search) -> Allocation | None:
     """A `same[]` that every part has holds across the parts."""
     first = option.parts[0]
     common = tuple(name for name in first.same if all(name in part.same for part in option.parts))
@@ -267,11 +267,10 @@ def _place_compound(option: Option, search: Search) -> Allocation | None:
     return next(filter(None, attempts), None)
 
 
-def _place_parts(option: Option, search: Search) -> Allocation | None:
+def _place_parts(option: ShapeOption, search: Search) -> Allocation | None:
     """The part with the fewest hosts to choose from goes first, so that an easy part does not take what it needs."""
     budgets = budgets_of(option, search)
-    room = search.room.copy()
-    room.live = search.room.live
+    room = search.room.copy(search.room.live)
     search = replace(search, room=room)
     choices = [np.count_nonzero(slots(part, search, budgets) >= part.span.least_on_host) for part in option.parts]
     shares: dict[int, tuple[Share, ...]] = {}
@@ -282,14 +281,14 @@ def _place_parts(option: Option, search: Search) -> Allocation | None:
             return None
         shares[number] = _shares(part, search, deal)
         deals.append((part, deal))
-        # A job does not exclude itself, but it does take each card only once.
-        room.charge(tuple(map(_with_cards_closed, shares[number])), {}, _NO_NEEDS, 1)
+        # A job does not exclude itself, but it does take each GPU only once.
+        room.charge(tuple(map(_with_gpus_closed, shares[number])), {}, _NO_NEEDS, 1)
         for budget in budgets:
             _spend(part, budget, deal)
     return Allocation(_merged(share for number in sorted(shares) for share in shares[number]), _shared(option, deals))
 
 
-def _with_cards_closed(share: Share) -> Share:
+def _with_gpus_closed(share: Share) -> Share:
     return msgspec.structs.replace(
         share, gpus=tuple(msgspec.structs.replace(use, exclusive=True) for use in share.gpus)
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from hasched.core.fleet import Fleet
 from hasched.core.interfaces import Card, CardChoice, HostChoice, PluginFailed
-from hasched.core.placement.devices import choose_cards, choose_cores
+from hasched.core.placement.devices import choose_cores, choose_gpus
 from hasched.core.placement.search import Search
 from hasched.core.room import Floats, Indexes, Room
 from hasched.core.shapes.shape import Part
@@ -34,8 +34,8 @@ def _order_scores(name: str, reverse: bool, search: Search, index: Indexes) -> F
 def _devices(
     part: Part, search: Search, tasks: int, column: int
 ) -> tuple[CardChoice, tuple[Card, ...], tuple[int, ...]]:
-    choice, cards = choose_cards(part, search, column, tasks)
-    return choice, cards, choose_cores(part, search, column, tasks, {card.gpu.numa for card in cards})
+    choice, gpus = choose_gpus(part, search, column, tasks)
+    return choice, gpus, choose_cores(part, search, column, tasks, {device.gpu.numa for device in gpus})
 
 
 def host_choice(part: Part, search: Search, index: Indexes, tasks: int) -> HostChoice:

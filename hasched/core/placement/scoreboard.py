@@ -81,7 +81,7 @@ class Scoreboard:
 def best_host(part: Part, search: Search) -> int | None:
     """A column, or -1 where no host can take all the tasks, or None where the long way must tell."""
     catalog = search.catalog
-    if search.room is not catalog.live_room or search.avoid is not None:
+    if search.room is not catalog.live_room or search.avoid is not None or not catalog.caching:
         return None
     boards, key = catalog.boards, (part, id(search.allowed))
     try:

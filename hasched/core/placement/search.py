@@ -12,7 +12,7 @@ import numpy as np
 from hasched.core.interfaces import Mix
 from hasched.core.room import CARD_MEM, IDLE_CARDS, PERCENT, VACANCY, Floats, Mask, Room
 from hasched.core.shapes.catalog import Catalog
-from hasched.core.shapes.shape import Amount, Cards, Cost, Option, Part
+from hasched.core.shapes.shape import Amount, Cost, GpuNeed, Part, ShapeOption
 
 UNAVAILABLE = "unavailable"
 _NOTHING = Cost()
@@ -46,7 +46,7 @@ class Search:
     """Before any policy, prefer the hosts where this is low."""
 
 
-def budgets_of(option: Option, search: Search) -> list[Budget]:
+def budgets_of(option: ShapeOption, search: Search) -> list[Budget]:
     """The budgets that bear on an option, less what it takes once."""
     pools = [Budget(name, name, search.room.shared[name]) for name in option.shared]
     return [
@@ -60,14 +60,14 @@ def price(part: Part, budget: Budget) -> Cost:
     return part.price(budget.resource) or _NOTHING
 
 
-def usable_cards(part: Part, cards: Cards, room: Room, columns: slice = slice(None)) -> Mask:
+def usable_gpus(part: Part, gpus: GpuNeed, room: Room, columns: slice = slice(None)) -> Mask:
     """[slot, host]"""
     layers = room.cards[:, :, columns]
-    usable: Mask = layers[VACANCY] == 0 if cards.exclusive else layers[PERCENT] >= cards.percent
-    if cards.mem_mb:
-        usable &= layers[CARD_MEM] >= cards.mem_mb
-    if cards.models is not None:
-        usable &= cards.models[:, columns]
+    usable: Mask = layers[VACANCY] == 0 if gpus.exclusive else layers[PERCENT] >= gpus.percent
+    if gpus.mem_mb:
+        usable &= layers[CARD_MEM] >= gpus.mem_mb
+    if gpus.models is not None:
+        usable &= gpus.models[:, columns]
     first = columns.start or 0
     for column, members in room.members.get(part.needs.exclusion_group, {}).items():
         if 0 <= column - first < usable.shape[1]:
@@ -93,10 +93,10 @@ def checks(part: Part, search: Search, budgets: list[Budget]) -> Iterator[tuple[
             yield condition.label, condition.test(room)
     if part.needs.exclusion_group in room.members:
         yield f"exclusion group {part.needs.exclusion_group}", _outside_group(part, room)
-    if cards := part.cards:
-        by_count = cards.exclusive and cards.models is None and not cards.mem_mb
-        usable = room.free[IDLE_CARDS] if by_count else usable_cards(part, cards, room).sum(axis=0, dtype=np.float64)
-        yield "gpus", cards.count.tasks_within(usable)
+    if gpus := part.gpus:
+        by_count = gpus.exclusive and gpus.models is None and not gpus.mem_mb
+        usable = room.free[IDLE_CARDS] if by_count else usable_gpus(part, gpus, room).sum(axis=0, dtype=np.float64)
+        yield "gpus", gpus.count.tasks_within(usable)
     for name, cost in part.costs.items():
         if not (search.ever and name in fleet.measured):
             yield name, cost.tasks_within(room.free[cost.row])

@@ -1,1 +1,7 @@
-"""Which jobs start now."""
+"""Which jobs start now.
+
+`round` examines the first job of each group, in the lineup's order. `pending` finds the groups that no free room would
+help, which are parked. A job that lacks only room may take it from others (`preemption`), or reserve what running jobs
+will free (`backfill`); `blocked` keeps that room from the rest of the round. `traces` records why a job went where it
+did.
+"""

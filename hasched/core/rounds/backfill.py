@@ -1,11 +1,11 @@
-"""Holds: what a blocked job will take when it can start, so that later jobs do not delay it.
+"""Backfill reservations: what a blocked job will take when it can start, so that later jobs do not delay it.
 
 Running jobs are released from a copy of the room, in the order in which their time limits end them, until the blocked
 job fits. What is left once it is charged there is spare: a later job either ends before then, or must fit in the spare.
 
 Jobs without a time limit are taken to end last, oldest first. A later job with a limit then may start, since the wait
 for it is bounded. One without may take only what is spare, so the jobs to wait for never grow in number. And because
-the oldest may never end, a job that has waited long holds further sets of hosts.
+the oldest may never end, a job that has waited long reserves further sets of hosts.
 """
 
 import itertools
@@ -18,23 +18,25 @@ import numpy as np
 from hasched.core.placement.place import fits, place
 from hasched.core.placement.search import Search, slots
 from hasched.core.room import CPUS, Mask, Room
-from hasched.core.rounds.obstacles import search_for
+from hasched.core.rounds.pending import search_for
+from hasched.core.shapes.catalog import Catalog, once_per_shape
 from hasched.core.shapes.shape import Shape
 from hasched.core.world.backlog import Group
-from hasched.core.world.world import Run, World
+from hasched.core.world.runs import Run
+from hasched.core.world.world import World
 from hasched.model.jobs import Allocation
 
 HORIZON = 2000
-"""How many running jobs one plan may release. A job that needs more gone holds its hosts whole."""
+"""How many running jobs one plan may release. A job that needs more gone reserves its hosts whole."""
 PATIENCE = 600.0
-"""A job whose start is unknown holds one more set of hosts each time its wait, in these seconds, doubles."""
+"""A job whose start is unknown reserves one more set of hosts each time its wait, in these seconds, doubles."""
 MAX_SETS = 8
 MAX_TIES = 64
 """Jobs that end at the very time of the last one needed add to the spare, up to this many."""
 
 
 @dataclass(slots=True, eq=False)
-class Hold:
+class BackfillReservation:
     job: int
     until: float
     """A job that ends by then does not delay it."""
@@ -93,30 +95,35 @@ class Releases:
 
 
 def charge_run(room: Room, run: Run, sign: int) -> None:
-    room.charge(run.held, run.allocation.shared, run.job.needs, sign)
+    room.charge(run.charged, run.allocation.shared, run.job.needs, sign)
+
+
+@once_per_shape
+def _usable_when_idle(shape: Shape, catalog: Catalog) -> Mask:
+    fleet = catalog.fleet
+    search = Search(catalog, fleet.empty, fleet.everywhere, {}, ever=True)
+    parts = [part for option in shape.options for part in option.parts]
+    able = [slots(part, search, []) >= (part.span.least if part.span.one_host else 1) for part in parts]
+    mask = np.logical_or.reduce(able)
+    return fleet.everywhere if mask.all() else fleet.shared_copy(mask)
 
 
 def usable_hosts(world: World, shape: Shape, allowed: Mask) -> Mask:
     """The hosts on which some task of the shape could run if they were idle."""
-    if "usable" not in shape.memo or not world.caching:
-        search = Search(world.catalog, world.fleet.empty, world.fleet.everywhere, {}, ever=True)
-        parts = [part for option in shape.options for part in option.parts]
-        able = [slots(part, search, []) >= (part.span.least if part.span.one_host else 1) for part in parts]
-        mask = np.logical_or.reduce(able)
-        shape.memo["usable"] = (world.fleet.everywhere if mask.all() else world.fleet.shared_copy(mask),)
-    usable: Mask = shape.memo["usable"][0]
-    return usable if allowed is world.fleet.everywhere else usable & allowed
+    catalog = world.ledger.catalog
+    usable = _usable_when_idle(shape, catalog)
+    return usable if allowed is catalog.fleet.everywhere else usable & allowed
 
 
 def runs_in_the_way(world: World, runs: Iterator[Run], shape: Shape, hosts: Mask) -> Iterator[Run]:
-    """Those of the runs that are on these hosts, or hold a shared resource that the shape needs."""
-    if hosts is world.fleet.everywhere:
+    """Those of the runs that are on these hosts, or use a shared resource that the shape needs."""
+    if hosts is world.ledger.fleet.everywhere:
         yield from runs
         return
     # A host that the fleet no longer has reads the last byte.
-    wanted, column, shared = hosts.tobytes() + b"\0", world.fleet.layout.column.get, shape.shared
+    wanted, column, shared = hosts.tobytes() + b"\0", world.ledger.fleet.layout.column.get, shape.shared
     for run in runs:
-        for share in run.held:
+        for share in run.charged:
             if wanted[column(share.host, -1)]:
                 yield run
                 break
@@ -126,49 +133,48 @@ def runs_in_the_way(world: World, runs: Iterator[Run], shape: Shape, hosts: Mask
 
 
 def sets_after(waited: float) -> tuple[int, float]:
-    """How many sets of hosts a job holds after this wait, and the wait at which it holds one more."""
+    """How many sets of hosts a job reserves after this wait, and the wait at which it reserves one more."""
     sets = min(1 + int(math.log2(1 + waited / PATIENCE) + 1e-9), MAX_SETS)
     return sets, PATIENCE * (2**sets - 1) if sets < MAX_SETS else math.inf
 
 
-def plan(world: World, group: Group, now: float, within: Mask | None = None) -> list[Hold]:
+def plan(world: World, group: Group, now: float, within: Mask | None = None) -> list[BackfillReservation]:
     """Empty where the job cannot start before a reservation of its hosts, or does not fit `within` them."""
     search = search_for(world, group, now)
-    search.least, search.avoid = True, world.room.free[CPUS]
+    search.least, search.avoid = True, world.ledger.room.free[CPUS]
     sets = sets_after(search.waited)[0]
     if within is not None:
         search.allowed = search.allowed & within
     first = _plan_once(world, group, search)
     if first and first.known and world.calendar.reservations:
-        then = world.calendar.allowed(group.lead, max(first.until, now), world.fleet)
-        if not all(then[world.fleet.layout.column[share.host]] for share in first.allocation.shares):
+        then = world.calendar.allowed(group.lead, max(first.until, now), world.ledger.fleet)
+        if not all(then[world.ledger.fleet.layout.column[share.host]] for share in first.allocation.shares):
             search.allowed = search.allowed & then
             first = _plan_once(world, group, search)
-    holds = [first] if first else []
-    while holds and len(holds) < sets and holds[0].until == math.inf:
-        search.allowed = search.allowed & ~hosts_of(world, holds[-1].allocation)
+    planned = [first] if first else []
+    while planned and len(planned) < sets and planned[0].until == math.inf:
+        search.allowed = search.allowed & ~hosts_of(world, planned[-1].allocation)
         if not search.allowed.any() or (further := _plan_once(world, group, search)) is None:
             break
-        holds.append(further)
-    return holds
+        planned.append(further)
+    return planned
 
 
 def hosts_of(world: World, allocation: Allocation) -> Mask:
-    mask = np.zeros(world.fleet.size, dtype=bool)
-    mask[[world.fleet.layout.column[share.host] for share in allocation.shares]] = True
+    mask = np.zeros(world.ledger.fleet.size, dtype=bool)
+    mask[[world.ledger.fleet.layout.column[share.host] for share in allocation.shares]] = True
     return mask
 
 
-def _plan_once(world: World, group: Group, search: Search) -> Hold | None:
+def _plan_once(world: World, group: Group, search: Search) -> BackfillReservation | None:
     job, shape = group.lead, group.shape
-    by_end = (world.runs[order[-1]] for order in world.by_end)
-    runs = runs_in_the_way(world, by_end, shape, usable_hosts(world, shape, search.allowed))
-    releases = Releases(world.room.copy(), itertools.islice(runs, HORIZON), charge_run)
+    runs = runs_in_the_way(world, world.runs.by_end(), shape, usable_hosts(world, shape, search.allowed))
+    releases = Releases(world.ledger.room.copy(), itertools.islice(runs, HORIZON), charge_run)
     search.room = releases.room
     fitted = releases.until_fits(shape, search)
     until = releases.seen[releases.count - 1].end if releases.count else 0.0
     if not fitted:
-        return _hold_whole_hosts(world, group, search, until) if releases.count == HORIZON else None
+        return _reserve_whole_hosts(world, group, search, until) if releases.count == HORIZON else None
     least = releases.count
     while until < math.inf and releases.count < least + MAX_TIES and (run := releases.peek()) and run.end == until:
         releases.seek(releases.count + 1)
@@ -177,14 +183,14 @@ def _plan_once(world: World, group: Group, search: Search) -> Hold | None:
         placed = place(shape, search)
     assert placed, "it fitted with this many released"
     releases.room.charge(placed[0].shares, placed[0].shared, job.needs, 1)
-    return Hold(job.id, until, until < math.inf, releases.room, placed[0])
+    return BackfillReservation(job.id, until, until < math.inf, releases.room, placed[0])
 
 
-def _hold_whole_hosts(world: World, group: Group, search: Search, until: float) -> Hold | None:
+def _reserve_whole_hosts(world: World, group: Group, search: Search, until: float) -> BackfillReservation | None:
     """The choice is made on the idle cluster, so that it stays the same while those hosts empty."""
-    future = world.fleet.empty.copy()
+    future = world.ledger.fleet.empty.copy()
     if (placed := place(group.shape, replace(search, room=future, avoid=None))) is None:
         return None
     future.free[CPUS, hosts_of(world, placed[0])] = 0
     future.shared |= dict.fromkeys(placed[0].shared, 0)
-    return Hold(group.lead.id, until, False, future, placed[0])
+    return BackfillReservation(group.lead.id, until, False, future, placed[0])

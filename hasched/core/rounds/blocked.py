@@ -1,8 +1,7 @@
 """What earlier jobs of a round keep from later ones.
 
-A blocked job claims room in one of three ways: a hold (see `backfill`), a promise of room that preemption or a
-resumption is waiting for, or, without backfill, every host that it could use. Holds are worked out only when a later
-job does fit, since on a full cluster none does.
+A blocked job keeps room in one of three ways: a backfill reservation (see `backfill`), a promise of room that
+preemption or a resumption is waiting for, or, without backfill, a barrier on every host that it could use.
 """
 
 import math
@@ -11,32 +10,38 @@ import numpy as np
 
 from hasched.core.room import Mask, Room
 from hasched.core.rounds import backfill, preemption
-from hasched.core.rounds.backfill import Hold
+from hasched.core.rounds.backfill import BackfillReservation
 from hasched.core.world.backlog import Group
 from hasched.core.world.world import World
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation
 
-MAX_HOLDERS = 8
-"""After the first, a job gets a hold only on hosts that no earlier holder could use."""
+MAX_RESERVING = 8
+"""After the first, a job gets a reservation only on hosts that no earlier job with one could use."""
 MAX_PLANS = 16
 
 
-class Claims:
+class SetAside:
+    """The backfill reservations and the promised room of one round.
+
+    Reservations are worked out only when a later job does fit, since on a full cluster none does. Every job that starts
+    afterwards is charged to the rooms that it takes from, so that what they show as spare still is.
+    """
+
     def __init__(self, world: World, now: float) -> None:
         self._world, self._now = world, now
         self.blocked: list[tuple[Group, Mask]] = []
         """In order, with the hosts that each is allowed."""
-        self.holds: list[Hold] = []
+        self.reserved: list[BackfillReservation] = []
         self.promised: Room | None = None
         """The room once the jobs on their way out have gone, less what is promised."""
         self.promised_to = 0
         self.due = math.inf
-        self._planned = self._plans = self._holders = 0
+        self._planned = self._plans = self._reserving = 0
         self._free_hosts: Mask | None = None
-        """Those that no holder could use; None before the first."""
-        self._unheld: dict[tuple[tuple[Hold, ...], int], tuple[Mask, Mask]] = {}
-        self._spare: dict[tuple[Hold, ...], Room] = {}
+        """Those that no job with a reservation could use; None before the first."""
+        self._unreserved: dict[tuple[tuple[BackfillReservation, ...], int], tuple[Mask, Mask]] = {}
+        self._spare: dict[tuple[BackfillReservation, ...], Room] = {}
 
     @property
     def planned(self) -> bool:
@@ -50,72 +55,71 @@ class Claims:
         self._spare = {}
         return self.promised
 
-    def in_the_way(self, time_limit: float | None) -> tuple[Hold, ...]:
-        """The holds that a job with this limit might outlast."""
+    def in_the_way(self, time_limit: float | None) -> tuple[BackfillReservation, ...]:
+        """The reservations that a job with this limit might outlast."""
         while self._planned < len(self.blocked):
             self._plan(*self.blocked[self._planned])
             self._planned += 1
         if time_limit is None:
-            return tuple(self.holds)
+            return tuple(self.reserved)
         end = self._now + time_limit
-        return tuple([hold for hold in self.holds if end > hold.until])
+        return tuple([each for each in self.reserved if end > each.until])
 
     def _plan(self, group: Group, allowed: Mask) -> None:
-        if self._holders >= MAX_HOLDERS or self._plans >= MAX_PLANS:
+        if self._reserving >= MAX_RESERVING or self._plans >= MAX_PLANS:
             return
         world, within = self._world, self._free_hosts
         usable = backfill.usable_hosts(world, group.shape, allowed)
         if within is not None and not (usable & within).any():
             return
         self._plans += 1
-        if not (holds := self._remembered_plan(group, within)):
+        if not (reserved := self._remembered_plan(group, within)):
             return
-        self.holds += holds
-        self._free_hosts = (world.fleet.open if within is None else within) & ~usable
-        self._holders = self._holders + 1 if self._free_hosts.any() else MAX_HOLDERS
-        if holds[0].until == math.inf:
+        self.reserved += reserved
+        self._free_hosts = (world.ledger.fleet.open if within is None else within) & ~usable
+        self._reserving = self._reserving + 1 if self._free_hosts.any() else MAX_RESERVING
+        if reserved[0].until == math.inf:
             submitted = group.lead.submitted
             self.due = min(self.due, submitted + backfill.sets_after(max(self._now - submitted, 0))[1])
 
-    def _remembered_plan(self, group: Group, within: Mask | None) -> list[Hold]:
+    def _remembered_plan(self, group: Group, within: Mask | None) -> list[BackfillReservation]:
         world, job = self._world, group.lead
         if not world.caching or group.shape.volatile or world.calendar.reservations:
             return backfill.plan(world, group, self._now, within)
-        if world.plans[0] != world.version:
-            world.plans = world.version, {}
         sets = backfill.sets_after(max(self._now - job.submitted, 0))[0]
         first = job.id if job.elements is None else world.backlog.ready[job.id][0][0]
         key = job.id, first, group.key, sets, None if within is None else within.tobytes()
-        if key not in world.plans[1]:
-            if len(world.plans[1]) > 4 * MAX_PLANS:
-                world.plans[1].clear()
-            world.plans[1][key] = backfill.plan(world, group, self._now, within)
-        holds: list[Hold] = world.plans[1][key]
-        return holds
+        plans = world.ledger.verdicts.plans
+        if key not in plans:
+            if len(plans) > 4 * MAX_PLANS:
+                plans.clear()
+            plans[key] = backfill.plan(world, group, self._now, within)
+        reserved: list[BackfillReservation] = plans[key]
+        return reserved
 
-    def room_beside(self, holds: tuple[Hold, ...]) -> Room:
-        """What is free now and claimed by none of these holds, nor promised."""
-        if holds not in self._spare:
-            room = self._world.room
-            for other in (self.promised, *(hold.future for hold in holds)):
+    def room_beside(self, reserved: tuple[BackfillReservation, ...]) -> Room:
+        """What is free now and in none of these reservations, nor promised."""
+        if reserved not in self._spare:
+            room = self._world.ledger.room
+            for other in (self.promised, *(each.future for each in reserved)):
                 room = room if other is None else room.within(other)
-            self._spare[holds] = room
-        return self._spare[holds]
+            self._spare[reserved] = room
+        return self._spare[reserved]
 
-    def hosts_beside(self, holds: tuple[Hold, ...], allowed: Mask) -> Mask:
-        """The allowed hosts that none of these holds is on."""
-        key = holds, id(allowed)
-        if key not in self._unheld:
-            held = np.logical_or.reduce([backfill.hosts_of(self._world, hold.allocation) for hold in holds])
-            self._unheld[key] = allowed, self._world.fleet.shared_copy(allowed & ~held)
-        return self._unheld[key][1]
+    def hosts_beside(self, reserved: tuple[BackfillReservation, ...], allowed: Mask) -> Mask:
+        """The allowed hosts that none of these reservations is on."""
+        key = reserved, id(allowed)
+        if key not in self._unreserved:
+            taken = np.logical_or.reduce([backfill.hosts_of(self._world, each.allocation) for each in reserved])
+            self._unreserved[key] = allowed, self._world.ledger.fleet.shared_copy(allowed & ~taken)
+        return self._unreserved[key][1]
 
-    def started(self, job: SlimJob, allocation: Allocation, holds: tuple[Hold, ...]) -> None:
-        """`holds` are those whose room the job has taken from."""
+    def started(self, job: SlimJob, allocation: Allocation, reserved: tuple[BackfillReservation, ...]) -> None:
+        """`reserved` are those whose room the job has taken from."""
         if self.promised is not None:
             self.promised.charge(allocation.shares, allocation.shared, job.needs, 1)
-        for hold in holds:
-            hold.future.charge(allocation.shares, allocation.shared, job.needs, 1)
+        for each in reserved:
+            each.future.charge(allocation.shares, allocation.shared, job.needs, 1)
         self._spare = {}
 
     def changed(self) -> None:
@@ -127,7 +131,7 @@ class Barrier:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self.hosts: Mask = world.fleet.open
+        self.hosts: Mask = world.ledger.fleet.open
         """Those still open to later jobs."""
         self.shared: set[str] = set()
         self.first = 0
@@ -136,7 +140,7 @@ class Barrier:
         """Returns whether any host is left."""
         self.first = self.first or group.lead.id
         usable = backfill.usable_hosts(self._world, group.shape, allowed)
-        if usable is self._world.fleet.everywhere:
+        if usable is self._world.ledger.fleet.everywhere:
             return False
         self.hosts = self.hosts & ~usable
         self.shared |= group.shape.shared

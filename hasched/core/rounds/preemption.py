@@ -14,7 +14,9 @@ from hasched.core.placement.search import Search
 from hasched.core.room import Room
 from hasched.core.rounds.backfill import Releases, charge_run, runs_in_the_way, usable_hosts
 from hasched.core.shapes.shape import Shape
-from hasched.core.world.world import Run, Size, World
+from hasched.core.world.ledger import Rank
+from hasched.core.world.runs import Run
+from hasched.core.world.world import World
 from hasched.model.config import Queue
 from hasched.model.decisions import Preempt
 from hasched.model.jobs import Allocation, Needs, Share
@@ -50,8 +52,8 @@ def charge_cpus(room: Room, run: Run, sign: int) -> None:
 
 
 def room_soon(world: World) -> Room:
-    room = world.room.copy()
-    for run in world.special.values():
+    room = world.ledger.room.copy()
+    for run in world.runs.interrupted.values():
         if run.stopping:
             charge_run(room, run, -1)
         elif run.leaving and not run.suspended:
@@ -61,15 +63,18 @@ def room_soon(world: World) -> Room:
 
 def any_hope(world: World, queue: str) -> bool:
     """Whether some job is on its way out, or of a queue as low as one that this queue may preempt."""
-    prey = world.prey.get(queue)
-    return bool(prey and (world.special or (world.victims and world.victims[0][0] <= max(prey.values()))))
+    preemptable = world.ledger.preemptable
+    if (queues := preemptable.queues.get(queue)) is None:
+        return False
+    return bool(world.runs.interrupted) or preemptable.any_as_low_as(max(queues.values()))
 
 
-class Hunt:
+class VictimSearch:
     """One job's search for victims, in the room of `search`, which is left as it was."""
 
     def __init__(self, world: World, queue: str, shape: Shape, search: Search) -> None:
-        self._world, self._shape, self._search, self._prey = world, shape, search, world.prey[queue]
+        self._world, self._shape, self._search = world, shape, search
+        self._queues = world.ledger.preemptable.queues[queue]
         self._suspend = world.config.queues[queue].preempt_mode == "suspend"
         self._hosts = usable_hosts(world, shape, search.allowed)
         self.charge = charge_cpus if self._suspend else charge_run
@@ -91,25 +96,25 @@ class Hunt:
     def _scratch(self) -> Search:
         return replace(self._search, room=self._search.room.copy())
 
-    def _candidates(self, first: tuple[int, Size] | tuple[()], beyond: tuple[int, Size] | tuple[int]) -> Iterator[Run]:
+    def _candidates(self, first: Rank, beyond: Rank) -> Iterator[Run]:
         world = self._world
-        runs = (world.runs[-entry[-1]] for entry in world.victims.irange(first, beyond))
+        runs = map(world.runs.by_id.__getitem__, world.ledger.preemptable.ids(first, beyond))
         for run in runs_in_the_way(world, runs, self._shape, self._hosts):
-            busy = run.id in world.unconfirmed or run.stopping or (self._suspend and run.suspended)
-            if run.job.queue in self._prey and not busy:
+            busy = run.id in world.runs.unconfirmed or run.stopping or (self._suspend and run.suspended)
+            if run.job.queue in self._queues and not busy:
                 self.considered += 1
                 yield run
 
     def _fewest(self) -> list[Run] | None:
         """Releases in order until the job fits, then spares every victim that it fits without, the dearest first."""
         shape, search = self._shape, self._scratch()
-        releases = Releases(search.room, self._candidates((), (max(self._prey.values()) + 1,)), self.charge)
+        releases = Releases(search.room, self._candidates((), (max(self._queues.values()) + 1,)), self.charge)
         if not releases.until_fits(shape, search) or (placed := place(shape, search)) is None:
             return None
         hosts, shared = {share.host for share in placed[0].shares}, placed[0].shared
         suspects = []
         for run in reversed(releases.seen[: releases.count]):
-            if any(share.host in hosts for share in run.held) or not shared.keys().isdisjoint(run.allocation.shared):
+            if any(share.host in hosts for share in run.charged) or not shared.keys().isdisjoint(run.allocation.shared):
                 suspects.append(run)
             else:
                 self.charge(search.room, run, 1)
@@ -125,10 +130,10 @@ class Hunt:
         """One victim that does as well as several, is no larger than they are together, and is of no higher a queue."""
         if len(victims) < 2:
             return None
-        sizes, highest = [run.size for run in victims], max(self._prey[run.job.queue] for run in victims)
+        sizes, highest = [run.size for run in victims], max(self._queues[run.job.queue] for run in victims)
         above = max(sizes)[0], max(sizes)[1] + 1
         beyond = sum(size[0] for size in sizes), sum(size[1] for size in sizes) + 1
-        priorities = sorted({priority for priority in self._prey.values() if priority <= highest})
+        priorities = sorted({priority for priority in self._queues.values() if priority <= highest})
         worth = itertools.chain.from_iterable(self._candidates((each, above), (each, beyond)) for each in priorities)
         search = self._scratch()
         for run in itertools.islice(worth, MAX_SINGLES):

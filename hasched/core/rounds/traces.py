@@ -7,7 +7,7 @@ from hasched.core.placement.limits import plain
 from hasched.core.placement.search import Search, budgets_of, slots
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Indexes
 from hasched.core.rounds.backfill import hosts_of
-from hasched.core.shapes.shape import Option, Part
+from hasched.core.shapes.shape import Part, ShapeOption
 from hasched.core.views import Candidate, Check, Trace
 from hasched.core.world.backlog import Group
 from hasched.core.world.world import World
@@ -19,10 +19,10 @@ MAX_HOSTS = 16
 
 
 def trace(
-    world: World, group: Group, search: Search, allocation: Allocation, option: Option, now: float, passed: int
+    world: World, group: Group, search: Search, allocation: Allocation, option: ShapeOption, now: float, passed: int
 ) -> Trace:
     job, part = group.lead, option.parts[0]
-    winner = world.fleet.layout.column[allocation.shares[0].host]
+    winner = world.ledger.fleet.layout.column[allocation.shares[0].host]
     tasks = min(allocation.shares[0].tasks, part.span.most)
     least = min(tasks, *(share.tasks for share in allocation.shares)) if len(option.parts) == 1 else tasks
     sieve = explain.sift(option, part, search, least, ~hosts_of(world, allocation))
@@ -35,7 +35,7 @@ def trace(
     order = np.lexsort([index, *(found for _, found in reversed(scores)), index != winner])[:MAX_CANDIDATES].tolist()
     candidates = tuple(
         Candidate(
-            world.fleet.names[index[at]],
+            world.ledger.fleet.names[index[at]],
             int(room_for[index[at]]),
             {name: float(np.nan_to_num(found[at])) for name, found in scores},
         )
@@ -55,7 +55,7 @@ def trace(
 
 
 def _scores(part: Part, search: Search, index: Indexes, takes: Floats) -> list[tuple[str, Floats]]:
-    """Each host is scored for the tasks that it takes. A key cannot choose cards or cores for more."""
+    """Each host is scored for the tasks that it takes. A key cannot choose GPUs or cores for more."""
     scores: dict[str, Floats] = {}
     for tasks in np.unique(takes)[::-1].tolist():
         alike = takes == tasks
@@ -73,23 +73,25 @@ def _deciding_key(candidates: tuple[Candidate, ...]) -> str:
 
 
 def _checks(world: World, group: Group, allocation: Allocation) -> tuple[Check, ...]:
-    room, empty = world.room, world.fleet.empty
+    room, empty = world.ledger.room, world.ledger.fleet.empty
     shown = Allocation(allocation.shares[:MAX_HOSTS], allocation.shared)
     checks = [
         Check("limit", label, resource, *(plain(resource, amount) for amount in amounts))
         for counter in group.counters
-        for label, resource, *amounts in world.limits.checks((counter,), shown if counter.per_host else allocation)
+        for label, resource, *amounts in world.ledger.limits.checks(
+            (counter,), shown if counter.per_host else allocation
+        )
     ]
     for name, asked in allocation.shared.items():
         total: float = empty.shared[name]
         checks.append(Check("shared", "cluster", name, asked, (total - room.shared[name]) / UNIT, total / UNIT))
     for share in shown.shares:
         column = room.layout.column[share.host]
-        whole_cards = sum(use.exclusive for use in share.gpus)
+        whole_gpus = sum(use.exclusive for use in share.gpus)
         rows: list[tuple[str, int, float, int]] = [
             ("cpus", CPUS, share.cpus, 1),
             ("mem", MEM, share.mem_mb, 1),
-            ("gpus", IDLE_CARDS, whole_cards, 1),
+            ("gpus", IDLE_CARDS, whole_gpus, 1),
         ]
         for name, row, asked, scale in (*rows, *((n, room.layout.row[n], a, UNIT) for n, a in share.amounts.items())):
             total, free = empty.free.item(row, column), room.free.item(row, column)
@@ -98,7 +100,7 @@ def _checks(world: World, group: Group, allocation: Allocation) -> tuple[Check, 
         for use in share.gpus:
             if not use.exclusive:
                 percent, mem, _ = room.cards[:, room.layout.slot[column][use.index], column].tolist()
-                size = world.fleet.cards[column][room.layout.slot[column][use.index]].mem_mb
+                size = world.ledger.fleet.gpus[column][room.layout.slot[column][use.index]].mem_mb
                 checks.append(Check("host", share.host, f"gpu{use.index}.percent", use.percent, 100 - percent, 100))
                 checks.append(Check("host", share.host, f"gpu{use.index}.mem", use.mem_mb, size - mem, size))
     return tuple(checks)

@@ -1,7 +1,8 @@
 """Compiles needs into shapes, and keeps them for as long as the fleet stands."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Final, TypeVar
 
 import msgspec
 import numpy as np
@@ -10,21 +11,34 @@ from hasched.core import policies
 from hasched.core.fleet import BUILT_IN_KINDS, SIZES, Fleet
 from hasched.core.interfaces import PluginFailed, PolicyKey, ResourceKind
 from hasched.core.plugins import Plugins
-from hasched.core.request import MAX_AMOUNT, Piece, Usage, combine
-from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, Room, units
-from hasched.core.shapes.selection import Condition, bare_size, bind, unknown
-from hasched.core.shapes.shape import Amount, Cards, Chain, Cost, Option, Part, Shape, Span, memory_cost, spans
+from hasched.core.request import MAX_AMOUNT, Piece, Rusage, combine
+from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, units
+from hasched.core.shapes.selection import HostTest, bare_size, bind, unknown
+from hasched.core.shapes.shape import (
+    Amount,
+    Chain,
+    Cost,
+    GpuNeed,
+    Part,
+    Shape,
+    ShapeOption,
+    TaskSpan,
+    memory_cost,
+    spans,
+)
 from hasched.model.cluster import Worker
 from hasched.model.config import Config, Queue, Scheduler, covers
 from hasched.model.errors import Invalid, nearest
+from hasched.model.events import SlimJob
 from hasched.model.jobs import Needs
 
 MAX_SHAPES = 8192
 MAX_PROBLEMS = 100
 MAX_PATTERNS = 32
 """Each is matched against every host."""
-_CARD_COUNTS = ("ngpus", "ngpus_physical", "gpus")
+_GPU_COUNTS = ("ngpus", "ngpus_physical", "gpus")
 _NO_QUEUE, _DEFAULTS = Queue(), Scheduler()
+T = TypeVar("T")
 
 
 class Problems(dict[str, None]):
@@ -70,7 +84,7 @@ def derive(worker: Worker, config: Config, kinds: dict[str, ResourceKind], probl
     return worker if derived == worker.derived else msgspec.structs.replace(worker, derived=derived)
 
 
-def _asks_for(needs: Needs, usage: Usage) -> bool:
+def _asks_for(needs: Needs, usage: Rusage) -> bool:
     return any(usage in piece.usages for option in combine(needs.requests) for piece in option.pieces)
 
 
@@ -79,23 +93,31 @@ def _scoped(row: int, amount: Amount, per: str) -> Cost:
 
 
 class Catalog:
+    """The shapes for one fleet, and what placement remembers about them. All of it goes when the fleet does."""
+
     def __init__(
-        self, fleet: Fleet, plugins: Plugins, kinds: dict[str, ResourceKind] | None, problems: Problems
+        self,
+        fleet: Fleet,
+        plugins: Plugins,
+        kinds: dict[str, ResourceKind] | None,
+        problems: Problems,
+        caching: bool = True,
     ) -> None:
         """Without `kinds` no plugin runs: shapes then have no policy keys and no plugin costs."""
-        self.fleet = fleet
-        self.problems = problems
-        self.caching = True
-        self.live_room: Room | None = None
-        """The room that `boards` follow."""
+        self.fleet: Final = fleet
+        self.problems: Final = problems
+        self.caching: Final = caching
+        self.live_room: Final = fleet.empty.copy(live=True)
+        """The room that the ledger charges, and that `boards` follow."""
         self.boards: dict[tuple[Part, int], Any] = {}
-        self.chosen_cards: dict[object, Any] = {}
+        self.chosen_gpus: dict[object, Any] = {}
         self._plugins, self._kinds = plugins, kinds
         self._shapes: dict[tuple[Needs, str, str], Shape] = {}
         self._keys: dict[str, PolicyKey] = {}
 
-    def shape(self, needs: Needs, queue: str, user: str) -> Shape:
-        key = needs, queue, user if user == "root" or user in self.fleet.only_users else ""
+    def shape_of(self, job: SlimJob) -> Shape:
+        user = job.user
+        key = job.needs, job.queue, user if user == "root" or user in self.fleet.only_users else ""
         if (shape := self._shapes.get(key)) is None:
             try:
                 shape = self.compile(*key)
@@ -118,10 +140,10 @@ class Catalog:
         ):
             pairs = zip(alternative.pieces, spans(needs, alternative.pieces), strict=True)
             parts = [self._part(needs, queue, piece, span, list(filters)) for piece, span in pairs]
-            options.append(Option(number, parts, alternative.delay))
+            options.append(ShapeOption(number, parts, alternative.delay))
         return Shape(options, volatile=any(self._volatile(option) for option in options))
 
-    def _volatile(self, option: Option) -> bool:
+    def _volatile(self, option: ShapeOption) -> bool:
         part, fleet = option.parts[0], self.fleet
         if option.delay or len(option.parts) > 1 or part.conditions or part.first_host:
             return True
@@ -150,9 +172,9 @@ class Catalog:
                 return [*filters, (f"the required host {name}", ~fleet.everywhere)]
         return filters
 
-    def _part(self, needs: Needs, queue: Queue, piece: Piece, span: Span, filters: list[tuple[str, Mask]]) -> Part:
+    def _part(self, needs: Needs, queue: Queue, piece: Piece, span: TaskSpan, filters: list[tuple[str, Mask]]) -> Part:
         fleet = self.fleet
-        conditions: list[Condition] = []
+        conditions: list[HostTest] = []
         for expr in piece.selects:
             condition = bind(expr, fleet)
             if condition.varies:
@@ -174,13 +196,13 @@ class Catalog:
         keys = self.chain(
             needs.host_policy, queue.host_policy, fleet.config.scheduler.host_policy, _DEFAULTS.host_policy
         )
-        cards = self._cards(needs, queue, piece, keys)
+        gpus = self._gpus(needs, queue, piece, keys)
         return Part(
-            needs, span, cpus, piece.cores, costs, shared, cards, filters, mask, conditions, tuple(anchors),
+            needs, span, cpus, piece.cores, costs, shared, gpus, filters, mask, conditions, tuple(anchors),
             piece.order, piece.same, keys,
         )  # fmt: skip
 
-    def _value(self, usage: Usage) -> float:
+    def _value(self, usage: Rusage) -> float:
         bare = usage.name in SIZES and not usage.amount.sized
         return min(usage.amount.value * (bare_size(self.fleet) if bare else 1), MAX_AMOUNT)
 
@@ -199,7 +221,7 @@ class Catalog:
         self, piece: Piece, costs: dict[str, Cost], shared: dict[str, Cost], filters: list[tuple[str, Mask]]
     ) -> None:
         fleet = self.fleet
-        for_plugins: dict[str, list[Usage]] = {}
+        for_plugins: dict[str, list[Rusage]] = {}
         for usage in piece.usages:
             name, amount = usage.name, units(self._value(usage))
             if owner := self._plugin_resource(name):
@@ -208,7 +230,7 @@ class Catalog:
                 shared |= {name: _scoped(-1, amount, usage.per or "job")} if amount else {}
             elif name in fleet.layout.row:
                 costs |= {name: _scoped(fleet.layout.row[name], amount, usage.per or "host")} if amount else {}
-            elif name != "mem" and name not in _CARD_COUNTS:
+            elif name != "mem" and name not in _GPU_COUNTS:
                 if not fleet.knows(name):
                     raise unknown(name, fleet)
                 raise Invalid(f"{name!r} cannot be reserved with rusage[]; use select[] for it, or -n and -c for CPUs")
@@ -222,7 +244,7 @@ class Catalog:
         return owner if owner and resources[owner].kind not in BUILT_IN_KINDS else ""
 
     def _plugin_costs(
-        self, name: str, usages: list[Usage], costs: dict[str, Cost], filters: list[tuple[str, Mask]]
+        self, name: str, usages: list[Rusage], costs: dict[str, Cost], filters: list[tuple[str, Mask]]
     ) -> None:
         fleet, resource = self.fleet, self.fleet.config.resources[name]
         request = {usage.name[len(name) + 1 :]: usage.amount.value for usage in usages}
@@ -252,20 +274,20 @@ class Catalog:
             amount = by_kind[0] if len(set(by_kind)) == 1 else np.array(by_kind)[kind_of]
             costs[key] = _scoped(fleet.layout.row[key], amount, per)
 
-    def _cards(self, needs: Needs, queue: Queue, piece: Piece, host_keys: Chain) -> Cards | None:
+    def _gpus(self, needs: Needs, queue: Queue, piece: Piece, host_keys: Chain) -> GpuNeed | None:
         scheduler = self.fleet.config.scheduler
         keys = self.chain(needs.gpu_policy, queue.gpu_policy, scheduler.gpu_policy, _DEFAULTS.gpu_policy)
         whole = needs.gpu_percent is None and needs.gpu_mem_mb is None
         per_task, per_host = needs.gpus, needs.gpus_per_host
         for usage in piece.usages:
-            if usage.name in _CARD_COUNTS and usage.name not in self.fleet.layout.row:
+            if usage.name in _GPU_COUNTS and usage.name not in self.fleet.layout.row:
                 if usage.per == "job" or usage.amount.sized or not usage.amount.value.is_integer():
-                    raise Invalid(f"rusage[{usage.name}] takes a whole number of cards, for each /host or /task")
+                    raise Invalid(f"rusage[{usage.name}] takes a whole number of GPUs, for each /host or /task")
                 count = int(usage.amount.value)
                 per_task, per_host = (count, per_host) if usage.per == "task" else (per_task, count)
         if whole and not (per_task or per_host):
             return None
-        return Cards(
+        return GpuNeed(
             Cost(IDLE_CARDS, per_task or int(not per_host), per_host),
             100 if whole else needs.gpu_percent or 0,
             needs.gpu_mem_mb or 0,
@@ -286,3 +308,16 @@ class Catalog:
             if word not in self._keys:
                 self._keys[word] = self._plugins.create("policies", word)
         return tuple((word, self._keys[word]) for word in words)
+
+
+def once_per_shape(question: Callable[[Shape, Catalog], T]) -> Callable[[Shape, Catalog], T]:
+    """For a question about the idle fleet. A shape lives no longer than its fleet, so the answer never goes stale."""
+
+    @functools.wraps(question)
+    def ask(shape: Shape, catalog: Catalog) -> T:
+        if question not in shape.answers or not catalog.caching:
+            shape.answers[question] = question(shape, catalog)
+        answer: T = shape.answers[question]
+        return answer
+
+    return ask

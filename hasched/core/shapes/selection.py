@@ -29,7 +29,7 @@ _RELATIONS = {
 }
 
 
-class Condition(NamedTuple):
+class HostTest(NamedTuple):
     label: str
     test: Test
     varies: bool
@@ -50,7 +50,7 @@ def bare_size(fleet: Fleet) -> float:
     return MEBIBYTES[fleet.config.scheduler.size_unit[0].lower()]
 
 
-def bind(expr: Expr, fleet: Fleet) -> Condition:
+def bind(expr: Expr, fleet: Fleet) -> HostTest:
     binder = _Binder(fleet)
     test = binder.test(expr)
 
@@ -60,7 +60,7 @@ def bind(expr: Expr, fleet: Fleet) -> Condition:
 
     varying = [name for name in binder.names if fleet.varies(name)]
     floor = expr.op in (">", ">=") and varying == [expr.operands[0].text] and varying[0] not in fleet.measured
-    return Condition(f"select[{expr}]", quiet, bool(varying), floor or not varying)
+    return HostTest(f"select[{expr}]", quiet, bool(varying), floor or not varying)
 
 
 class _Binder:

@@ -1,8 +1,8 @@
 """A job's needs, compiled for one fleet.
 
-A `Shape` has one `Option` for each alternative, and an option one `Part` for each part of a compound request. Flags,
-the `-R` text and the queue's settings all end up in the same few numbers, so placement has one case to handle. Alike
-jobs share a shape, and with it the verdicts remembered on it.
+A `Shape` has one option for each alternative, and an option one `Part` for each part of a compound request. Flags, the
+`-R` text and the queue's settings all end up in the same few numbers, so placement has one case to handle. Alike jobs
+have the same shape, which never changes, so what is found out about one job is true of them all.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ import numpy as np
 from hasched.core.interfaces import Ask, PolicyKey
 from hasched.core.request import Piece, Request
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Mask
-from hasched.core.shapes.selection import Condition
+from hasched.core.shapes.selection import HostTest
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Needs
 
@@ -58,7 +58,7 @@ class Cost:
 
 
 @dataclass(slots=True)
-class Cards:
+class GpuNeed:
     count: Cost
     percent: int
     mem_mb: int
@@ -69,7 +69,7 @@ class Cards:
 
 
 @dataclass(slots=True)
-class Span:
+class TaskSpan:
     least: int
     most: int
     hosts: int = 0
@@ -90,17 +90,17 @@ class Span:
 @dataclass(slots=True, eq=False)
 class Part:
     needs: Needs
-    span: Span
+    span: TaskSpan
     cpus: int
     cores: int
     costs: dict[str, Cost]
     """Of what hosts hold: `cpus`, `mem` and amounts by name."""
     shared: dict[str, Cost]
-    cards: Cards | None
+    gpus: GpuNeed | None
     filters: list[tuple[str, Mask]]
     """The checks that never change, each with the words that name it."""
     mask: Mask
-    conditions: list[Condition]
+    conditions: list[HostTest]
     anchors: tuple[int, ...]
     """Hosts that must be in the allocation."""
     order: tuple[tuple[str, bool], ...]
@@ -118,16 +118,16 @@ class Part:
         self.amounts = [(name, cost) for name, cost in self.costs.items() if cost.row > IDLE_CARDS]
         self.first_host = [cost for cost in self.costs.values() if np.any(cost.per_job)]
         self._asks = {}
-        span, cards = self.span, self.cards
+        span, gpus = self.span, self.gpus
         special = self.conditions or self.anchors or self.same or self.needs.exclusion_group
-        by_card = cards and not (cards.exclusive and cards.models is None and not cards.mem_mb)
+        by_gpu = gpus and not (gpus.exclusive and gpus.models is None and not gpus.mem_mb)
         self.quick = []
-        if not (special or by_card or span.hosts > 1 or 0 < span.tile < span.most):
-            costs = [*self.costs.values(), *([cards.count] if cards else [])]
+        if not (special or by_gpu or span.hosts > 1 or 0 < span.tile < span.most):
+            costs = [*self.costs.values(), *([gpus.count] if gpus else [])]
             self.quick = [(cost.row, _largest(cost, span.most)) for cost in costs]
 
         self.whole = None
-        if not (cards or self.cores) and all(cost.uniform for cost in self.costs.values()):
+        if not (gpus or self.cores) and all(cost.uniform for cost in self.costs.values()):
             self.whole = (
                 span.most,
                 self.cpus * span.most,
@@ -147,18 +147,18 @@ class Part:
         """In the units that limits count in."""
         if resource == "tasks":
             return Cost(per_task=1)
-        if resource == "gpus" and self.cards:
-            weight = card_weight(self.cards.percent, self.cards.exclusive)
-            return Cost(-1, self.cards.count.per_task * weight, self.cards.count.per_host * weight)
+        if resource == "gpus" and self.gpus:
+            weight = gpu_weight(self.gpus.percent, self.gpus.exclusive)
+            return Cost(-1, self.gpus.count.per_task * weight, self.gpus.count.per_host * weight)
         return self.costs.get(resource) or self.shared.get(resource)
 
     def ask(self, tasks: int) -> Ask:
         """What policy keys are told. An amount that differs from host to host is left out."""
         if (ask := self._asks.get(tasks)) is None:
-            mem, cards = self.costs.get("mem"), self.cards
+            mem, gpus = self.costs.get("mem"), self.gpus
             mem_mb = mem.on(0, tasks, True) if mem and mem.uniform else 0
-            on_cards = (int(cards.count.on(0, tasks)), cards.percent, cards.mem_mb) if cards else (0, 100, 0)
-            ask = self._asks[tasks] = Ask(self.cpus * tasks, mem_mb, *on_cards, self.cores * tasks)
+            on_gpus = (int(gpus.count.on(0, tasks)), gpus.percent, gpus.mem_mb) if gpus else (0, 100, 0)
+            ask = self._asks[tasks] = Ask(self.cpus * tasks, mem_mb, *on_gpus, self.cores * tasks)
         return ask
 
 
@@ -168,13 +168,13 @@ def _largest(cost: Cost, tasks: int) -> Amount:
     return np.asarray(np.maximum(np.maximum(cost.per_task * tasks, cost.per_host), cost.per_job))
 
 
-def card_weight(percent: int, exclusive: bool) -> int:
-    """What a card counts for in limits, in hundredths. A share that states no compute counts as a whole card."""
+def gpu_weight(percent: int, exclusive: bool) -> int:
+    """What a GPU counts for in limits, in hundredths. A share that states no compute counts as a whole GPU."""
     return 100 if exclusive or not percent else percent
 
 
 @dataclass(slots=True)
-class Option:
+class ShapeOption:
     number: int
     parts: list[Part]
     delay: float
@@ -215,7 +215,7 @@ class Option:
 
 @dataclass(slots=True, eq=False)
 class Shape:
-    options: list[Option]
+    options: list[ShapeOption]
     error: str = ""
     """Why it cannot be compiled for this fleet, in which case it has no options."""
     volatile: bool = False
@@ -224,8 +224,8 @@ class Shape:
     fixed: bool = field(init=False)
     cpus: float = field(init=False)
     shared: set[str] = field(init=False)
-    memo: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    """Verdicts by question, each with what it was true of."""
+    answers: dict[object, Any] = field(default_factory=dict)
+    """For `once_per_shape`."""
 
     def __post_init__(self) -> None:
         floors = [option.floor for option in self.options]
@@ -240,7 +240,7 @@ def memory_cost(needs: Needs, totals: Floats) -> Cost:
     return Cost(MEM, needs.mem_mb or 0, totals if needs.mem_per_host_mb == 0 else needs.mem_per_host_mb or 0)
 
 
-def spans(needs: Needs, pieces: tuple[Piece, ...]) -> list[Span]:
+def spans(needs: Needs, pieces: tuple[Piece, ...]) -> list[TaskSpan]:
     """The task counts of an alternative's parts. Every job's count is derived here, and only here."""
     if needs.max_tasks and needs.tasks and needs.tasks > needs.max_tasks:
         raise Invalid(f"the least task count, {needs.tasks}, is above the most, {needs.max_tasks}; write -n MIN,MAX")
@@ -257,7 +257,7 @@ def spans(needs: Needs, pieces: tuple[Piece, ...]) -> list[Span]:
     return [_span(needs, each, each.tasks or least - counted, each.tasks or most - counted) for each in pieces]
 
 
-def _span(needs: Needs, piece: Piece, least: int | None, most: int | None) -> Span:
+def _span(needs: Needs, piece: Piece, least: int | None, most: int | None) -> TaskSpan:
     if piece.hosts and needs.hosts and piece.hosts != needs.hosts:
         raise Invalid(f"span[hosts={piece.hosts}] contradicts the host count of {needs.hosts}")
     hosts, tile = needs.hosts or piece.hosts or 0, needs.tasks_per_host or piece.tile or 0
@@ -272,7 +272,7 @@ def _span(needs: Needs, piece: Piece, least: int | None, most: int | None) -> Sp
         f"span[hosts={hosts}]" if piece.hosts else f"-N {hosts}" if hosts else "",
         f"--tasks-per-host {tile}" if needs.tasks_per_host else f"span[ptile={tile}]" if tile else "",
     ]
-    return Span(least, most or least, hosts, tile, " ".join(filter(None, labels)))
+    return TaskSpan(least, most or least, hosts, tile, " ".join(filter(None, labels)))
 
 
 def task_bounds(needs: Needs, request: Request) -> tuple[int, int]:

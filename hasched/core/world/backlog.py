@@ -34,14 +34,16 @@ _UNBOUND = Shape([])
 
 def key_of(job: SlimJob) -> Key:
     """The fingerprint. An array is a group of its own, and its elements with records are grouped apart from others."""
-    family = -job.id if job.elements is not None else job.parent
-    return job.needs, job.user, job.queue, job.project, job.priority, job.time_limit, family
+    array_id = -job.id if job.elements is not None else job.parent
+    return job.needs, job.user, job.queue, job.project, job.priority, job.time_limit, array_id
 
 
 class Group:
+    """Alike waiting jobs in order of id, never empty. `lead` is the first, and stands for them all."""
+
     __slots__ = (
         "_first", "_ids", "behind", "by_place", "closed", "counters", "epoch", "key", "lead", "owed", "parked", "said",
-        "shape",
+        "shape", "steady",
     )  # fmt: skip
 
     def __init__(self, key: Key, lead: SlimJob) -> None:
@@ -53,13 +55,15 @@ class Group:
         self.behind: tuple[int, float | None] | None = None
         """The job that it last had to let go first, and when that one should start."""
         self.owed = 0
-        """How many of its jobs have had victims preempted. No hold that arises afterwards keeps them from that room."""
+        """How many of its jobs have had victims preempted. No later backfill reservation takes that room from them."""
         self.epoch = -1
-        """Dates the four that follow, which are filled in when the group is examined."""
+        """That of the ledger which filled in the rest, when the group was last examined."""
         self.shape = _UNBOUND
         self.counters: tuple[Counter, ...] = ()
         self.by_place = False
         self.closed = False
+        self.steady = False
+        """Whether it fits follows from its shape, its hosts and the room alone, so verdicts on it are kept."""
 
     @property
     def size(self) -> int:
@@ -90,6 +94,11 @@ class Group:
 
 
 class Backlog:
+    """Each waiting job is in exactly one group, or counted in `held` or `aside`; an array is counted in neither.
+
+    Each group is either in the lineup, under its lead's id, or parked under one key.
+    """
+
     def __init__(self, lineup: Lineup) -> None:
         self.lineup = lineup
         self.jobs: dict[int, SlimJob] = {}
@@ -101,7 +110,7 @@ class Backlog:
         """Jobs whose begin time no round has seen pass."""
         self.held: dict[str, int] = {}
         self.aside: dict[str, int] = {}
-        """By queue, the pending jobs that are in no group. Arrays are counted in neither."""
+        """By queue, the pending jobs that are in no group."""
         self.parked: dict[Wake, dict[Group, None]] = {}
         self._begins: list[tuple[float, int]] = []
         self._needs: dict[Needs, Needs] = {}

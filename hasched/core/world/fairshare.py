@@ -28,8 +28,8 @@ class FairLedger:
     def charge(self, job: SlimJob, allocation: Allocation, started: float, sign: int) -> None:
         weights, weighted = self.settings.weights, 0.0
         for share in allocation.shares:
-            cards = sum(100 if use.exclusive else use.percent for use in share.gpus) / 100
-            weighted += share.cpus * weights.get("cpus", 0) + cards * weights.get("gpus", 0)
+            gpus = sum(100 if use.exclusive else use.percent for use in share.gpus) / 100
+            weighted += share.cpus * weights.get("cpus", 0) + gpus * weights.get("gpus", 0)
             weighted += share.mem_mb / 1024 * weights.get("mem", 0)
         rate = sign * round(weighted * _RATE_UNIT)
         users = self._running.setdefault(job.project, {})

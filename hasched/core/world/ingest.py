@@ -6,27 +6,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hasched.core.world.world import Run, World
+from hasched.core.world.runs import Run
+from hasched.core.world.world import World
 from hasched.model import arrays, events
 from hasched.model.cluster import Value
 from hasched.model.errors import Invalid
 from hasched.model.events import Event, SlimJob
 from hasched.model.jobs import LIVE, WAITING
 
-MAX_GAUGES = 256
-"""Distinct names that workers may report. Each costs a row of the room."""
-
 
 def ingest(world: World, event: Event) -> None:
     if (handler := _HANDLERS.get(type(event))) is None:
         raise Invalid("it is not an event that the core knows")
     handler(world, event)
-
-
-def _config(world: World, event: events.ConfigChanged) -> None:
-    world.config, world.config_version = event.config, event.version
-    world.invalidate()
-    world.lineup.configure(event.config)
 
 
 def _job(world: World, event: events.JobChanged) -> None:
@@ -37,7 +29,7 @@ def _job(world: World, event: events.JobChanged) -> None:
         raise Invalid(f"job {job.id} is {job.state}, which only a job_ended event can say")
     if not 0 < job.id < 2**63:
         raise Invalid(f"{job.id} is not a job id")
-    world.pace.dirty = True
+    world.pace.prompt()
     if job.parent:
         world.backlog.withdraw(job.parent, job.id)
     if job.state in LIVE:
@@ -67,7 +59,7 @@ def _running(world: World, job: SlimJob, time: float) -> None:
         job = replace(job, suspension="user")
     run = Run(job.id, job, job.attempt, allocation, time if job.started is None else job.started, False, suspended)
     run.leaving = _logged_leaving(job)
-    if (old := world.runs.get(job.id)) is None:
+    if (old := world.runs.by_id.get(job.id)) is None:
         world.backlog.remove(job.id)
     else:
         same = old.attempt == job.attempt and old.allocation == job.allocation
@@ -86,7 +78,7 @@ def _running(world: World, job: SlimJob, time: float) -> None:
 
 
 def _waiting(world: World, job: SlimJob) -> None:
-    run = world.runs.get(job.id)
+    run = world.runs.by_id.get(job.id)
     if run and run.tentative and job.attempt < run.attempt:
         # The change came before the dispatch, which the log has yet to accept or refuse.
         world.amend_run(run, instead=job)
@@ -94,16 +86,17 @@ def _waiting(world: World, job: SlimJob) -> None:
     if run:
         world.drop_run(run)
     ready = job.elements
-    if ready and job.id in world.siblings:
-        ready = arrays.subtract(ready, arrays.from_ids(run.id for run in world.unconfirmed.values() if run.tentative))
+    if ready and job.id in world.runs.elements:
+        tentative = (run.id for run in world.runs.unconfirmed.values() if run.tentative)
+        ready = arrays.subtract(ready, arrays.from_ids(tentative))
     world.backlog.change(job, ready)
     if job.elements is not None:
         world.backlog.wake([("array", str(job.id))])
 
 
 def _job_ended(world: World, event: events.JobEnded) -> None:
-    world.pace.dirty = True
-    if run := world.runs.get(event.id):
+    world.pace.prompt()
+    if run := world.runs.by_id.get(event.id):
         world.drop_run(run)
     else:
         world.backlog.remove(event.id)
@@ -112,7 +105,7 @@ def _job_ended(world: World, event: events.JobEnded) -> None:
 
 def _claimed(world: World, event: events.Claimed) -> None:
     returned: dict[int, list[int]] = {}
-    for run in list(world.unconfirmed.values()):
+    for run in list(world.runs.unconfirmed.values()):
         if not run.tentative:
             world.amend_run(run, leaving=_logged_leaving(run.job), suspended=bool(run.job.suspension))
             continue
@@ -126,39 +119,15 @@ def _claimed(world: World, event: events.Claimed) -> None:
         if (array := world.backlog.jobs.get(array_id)) and array.elements:
             back = arrays.intersect(arrays.from_ids(ids), array.elements)
             world.backlog.change(array, arrays.union(world.backlog.ready[array_id], back))
-    sent, world.capacities_sent = world.capacities_sent, {}
-    for host in sent:
-        if not world.stale:
-            world.review_capacity(host)
-    world.touch()
+    world.capacities.void()
+    world.pace.prompt()
 
 
 def _worker(world: World, event: events.WorkerChanged) -> None:
-    worker, old = event.worker, world.workers.get(event.worker.name)
+    worker = event.worker
     if worker.facts.cpus < 0 or worker.facts.mem_mb < 0:
         raise Invalid(f"worker {worker.name} offers a negative amount")
-    world.workers[worker.name] = worker
-    if world.capacities_sent.get(worker.name) == worker.derived:
-        del world.capacities_sent[worker.name]
-    if old is None or old.facts != worker.facts:
-        world.invalidate()
-    else:
-        world.review_host(worker.name)
-
-
-def _worker_removed(world: World, event: events.WorkerRemoved) -> None:
-    world.silent.discard(event.name)
-    world.values.pop(event.name, None)
-    world.capacities_sent.pop(event.name, None)
-    if world.workers.pop(event.name, None):
-        world.invalidate()
-
-
-def _silence(world: World, event: events.WorkerSilence) -> None:
-    if event.silent != (event.name in world.silent):
-        world.silent ^= {event.name}
-        if event.name in world.workers:
-            world.review_host(event.name)
+    world.put_worker(worker)
 
 
 def _finite(values: Mapping[str, Value]) -> None:
@@ -169,24 +138,13 @@ def _finite(values: Mapping[str, Value]) -> None:
 
 def _values(world: World, event: events.ResourceValues) -> None:
     _finite(event.values)
-    unseen = event.values.keys() - world.gauges
-    if len(world.gauges) + len(unseen) > MAX_GAUGES:
-        raise Invalid(f"{event.host} reports gauges beyond the {MAX_GAUGES} names that a cluster can have")
-    old = world.values.get(event.host, {})
-    new = world.values[event.host] = dict(event.values) if event.full else old | event.values
-    world.gauges |= unseen
-    if unseen:
-        world.invalidate()
-    elif new != old:
-        world.version += 1
-        world.pace.dirty |= world.pace.watches_gauges
-    if not world.stale and event.host in world.workers:
-        world.fleet.refresh(event.host, old.keys() | new.keys(), world.room)
+    kept = {} if event.full else world.hosts.values.get(event.host, {})
+    world.set_values(event.host, kept | event.values)
 
 
 def _job_usage(world: World, event: events.JobUsage) -> None:
     _finite(event.values)
-    if (run := world.runs.get(event.job)) is None:
+    if (run := world.runs.by_id.get(event.job)) is None:
         return
     share = next((share for share in run.allocation.shares if share.host == event.host), None)
     if share is None:
@@ -199,32 +157,22 @@ def _job_usage(world: World, event: events.JobUsage) -> None:
         world.amend_run(run, actual=actual | {event.host: values})
 
 
-def _reservation(world: World, event: events.ReservationChanged) -> None:
-    world.calendar.reservations[event.reservation.name] = event.reservation
-    world.hosts_changed()
-
-
-def _reservation_removed(world: World, event: events.ReservationRemoved) -> None:
-    world.calendar.reservations.pop(event.name, None)
-    world.hosts_changed()
-
-
 def _fair_usage(world: World, event: events.FairUsageChanged) -> None:
     world.usage.record(event.usage)
-    world.pace.dirty = True
+    world.pace.prompt()
 
 
 _HANDLERS: dict[type, Callable[[World, Any], None]] = {
-    events.ConfigChanged: _config,
+    events.ConfigChanged: lambda world, event: world.configure(event.config, event.version),
     events.JobChanged: _job,
     events.JobEnded: _job_ended,
     events.Claimed: _claimed,
     events.WorkerChanged: _worker,
-    events.WorkerRemoved: _worker_removed,
-    events.WorkerSilence: _silence,
+    events.WorkerRemoved: lambda world, event: world.remove_worker(event.name),
+    events.WorkerSilence: lambda world, event: world.set_silent(event.name, event.silent),
     events.ResourceValues: _values,
     events.JobUsage: _job_usage,
-    events.ReservationChanged: _reservation,
-    events.ReservationRemoved: _reservation_removed,
+    events.ReservationChanged: lambda world, event: world.put_reservation(event.reservation),
+    events.ReservationRemoved: lambda world, event: world.remove_reservation(event.name),
     events.FairUsageChanged: _fair_usage,
 }

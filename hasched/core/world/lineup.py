@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Lineup:
+    """The pickers have exactly the leads of the groups that were added, so new ones can be made at any moment."""
+
     def __init__(self, plugins: Plugins, usage: Usage, problems: Problems) -> None:
         self._plugins, self._usage, self._problems = plugins, usage, problems
         self._leads: dict[int, Group] = {}

@@ -12,7 +12,9 @@ from msgspec import Struct
 
 from hasched.core.plugins import Plugins
 from hasched.core.world.backlog import Wake
-from hasched.core.world.world import Pace, Run, World
+from hasched.core.world.pace import Pace
+from hasched.core.world.runs import Run
+from hasched.core.world.world import World
 from hasched.model.cluster import FairUsage, Reservation, Value, Worker
 from hasched.model.config import Config
 from hasched.model.errors import Invalid
@@ -73,14 +75,14 @@ def save(world: World) -> bytes:
         world.config,
         world.config_version,
         world.lineup.broken,
-        _by_key(world.workers),
-        sorted(world.silent),
-        world.values,
-        sorted(world.gauges),
-        world.capacities_sent,
+        _by_key(world.hosts.workers),
+        sorted(world.hosts.silent),
+        dict(world.hosts.values),
+        sorted(world.hosts.gauges),
+        dict(world.capacities.sent),
         _by_key(world.calendar.reservations),
         [usage for users in _by_key(world.usage.ended) for usage in _by_key(users)],
-        [msgspec.structs.replace(run, held=()) for run in _by_key(world.runs)],
+        [msgspec.structs.replace(run, charged=()) for run in _by_key(world.runs.by_id)],
         _by_key(backlog.jobs),
         dict(sorted(backlog.ready.items())),
         sorted(backlog.deferred),
@@ -100,20 +102,29 @@ def load(data: bytes, plugins: Plugins, caching: bool) -> World:
     except msgspec.MsgspecError as error:
         raise Invalid(f"the scheduler snapshot is damaged: {error}") from None
     world = World(saved.seed, plugins, caching)
-    world.config, world.config_version = saved.config, saved.config_version
-    world.workers = {worker.name: worker for worker in saved.workers}
-    world.silent, world.values, world.gauges = set(saved.silent), saved.values, set(saved.gauges)
-    world.capacities_sent = saved.capacities_sent
-    world.calendar.reservations = {reservation.name: reservation for reservation in saved.reservations}
+    world.configure(saved.config, saved.config_version, saved.picker_broken)
+    _load_hosts(world, saved)
     for usage in saved.usage:
         world.usage.record(usage)
-    world.lineup.configure(saved.config, saved.picker_broken)
     for run in saved.runs:
         world.add_run(run)
     _load_backlog(world, saved)
-    world.pace = saved.pace
-    world.refresh()
+    world.pace.restore(saved.pace)
+    world.build()
     return world
+
+
+def _load_hosts(world: World, saved: _Saved) -> None:
+    for worker in saved.workers:
+        world.put_worker(worker)
+    for host in saved.silent:
+        world.set_silent(host, True)
+    world.hosts.add_gauges(set(saved.gauges), "the scheduler snapshot")
+    for host, values in saved.values.items():
+        world.set_values(host, values)
+    world.capacities.mark_sent(saved.capacities_sent)
+    for reservation in saved.reservations:
+        world.put_reservation(reservation)
 
 
 def _load_backlog(world: World, saved: _Saved) -> None:

@@ -143,15 +143,16 @@ def pending_memory(pending: int = 100_000) -> dict[str, float]:
 
 def first_placement(repeats: int = 2000) -> dict[str, float]:
     """Taking in one job and placing it, on an idle cluster of one host."""
-    core, times = Core(), []
+    core, times, placed = Core(), [], 0
     core.push([WorkerChanged(0, Worker("w1", Facts(4, 4096)))])
     for job_id in range(1, repeats + 1):
         before = time.process_time()
         core.push([JobChanged(0, SlimJob(job_id, "u", "normal", 0))])
-        core.run_round(0)
+        decisions = core.run_round(0).decisions
         times.append(time.process_time() - before)
+        placed += sum(isinstance(each, Dispatch) for each in decisions)
         core.push([JobEnded(0, job_id, "done")])
-    return {"placement_ms": statistics.median(times) * 1000}
+    return {"placed": placed, "placement_ms": statistics.median(times) * 1000}
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
-"""What keeps a group from starting that no amount of free room would mend.
+"""Pending reasons that no amount of free room would remove.
 
-Such a group blocks nobody. A round parks it until the thing that it waits for happens, and `why` reports the same
-obstacle, through the same functions.
+A group with such a reason blocks nobody. A round parks it until the thing that it waits for happens, and `why` reports
+the same reason, through the same functions.
 """
 
 from collections import Counter as Tally
@@ -14,7 +14,7 @@ from hasched.core.placement import explain, limits
 from hasched.core.placement.place import fits
 from hasched.core.placement.search import Search
 from hasched.core.room import Mask
-from hasched.core.shapes.catalog import Catalog
+from hasched.core.shapes.catalog import Catalog, once_per_shape
 from hasched.core.shapes.shape import Shape, at
 from hasched.core.world.backlog import ANYTHING, HOSTS, Group, Wake
 from hasched.core.world.world import World
@@ -25,7 +25,9 @@ from hasched.model.events import SlimJob
 from hasched.model.units import format_duration
 
 
-class Obstacle(NamedTuple):
+class Wait(NamedTuple):
+    """Why a group is parked, and what wakes it."""
+
     reason: Reason
     wake: Wake
 
@@ -35,40 +37,36 @@ _SAME_LIMIT = Reason("limit", "")
 
 def search_for(world: World, group: Group, now: float, allowed: Mask | None = None) -> Search:
     """The question of whether the group's first job can start now."""
-    job = group.lead
+    job, ledger = group.lead, world.ledger
     if allowed is None:
-        allowed = world.calendar.allowed(job, now, world.fleet)
+        allowed = world.calendar.allowed(job, now, ledger.fleet)
     budgets = limits.budgets(group.counters) if group.by_place else ()
     salt = world.seed + (job.id if job.elements is None else world.backlog.ready[job.id][0][0]) * 1_000_003
-    return Search(
-        world.catalog, world.room, allowed, world.mix, budgets, salt, now - job.submitted if now > job.submitted else 0
-    )
+    waited = now - job.submitted if now > job.submitted else 0
+    return Search(ledger.catalog, ledger.room, allowed, ledger.mix, budgets, salt, waited)
 
 
+@once_per_shape
 def never_fits(shape: Shape, catalog: Catalog) -> Reason | None:
-    if "never" not in shape.memo or not catalog.caching:
-        fleet = catalog.fleet
-        search = Search(catalog, fleet.empty, fleet.everywhere, {}, least=True, ever=True)
-        shape.memo["never"] = (None if fits(shape, search) else explain.never_fits(shape, search),)
-    reason: Reason | None = shape.memo["never"][0]
-    return reason
+    search = Search(catalog, catalog.fleet.empty, catalog.fleet.everywhere, {}, least=True, ever=True)
+    return None if fits(shape, search) else explain.never_fits(shape, search)
 
 
-def by_rule(world: World, group: Group, now: float, said: str = "") -> Obstacle | None:
+def by_rule(world: World, group: Group, now: float, said: str = "") -> Wait | None:
     """The checks that need no look at any host. The caller needs no words for a reason that it has `said`."""
     job = group.lead
     if group.closed:
         gone = job.queue not in world.config.queues
         text = f"the queue {job.queue} " + ("no longer exists; move the job to another" if gone else "is closed")
-        return Obstacle(Reason("queue_closed", text, {"queue": job.queue}), HOSTS)
+        return Wait(Reason("queue_closed", text, {"queue": job.queue}), HOSTS)
     if group.key[-1] and (throttled := _throttle(world, job)):
         return throttled
     if job.needs.reservation and (unusable := _own_reservation(world, job, now)):
         return unusable
     if group.counters and (over := limits.exceeded(group.counters, group.shape.floor)):
-        if hopeless := never_fits(group.shape, world.catalog):
-            return Obstacle(hopeless, HOSTS)
-        return Obstacle(_SAME_LIMIT, over[0].key) if said == "limit" else _over_limit(group, *over)
+        if hopeless := never_fits(group.shape, world.ledger.catalog):
+            return Wait(hopeless, HOSTS)
+        return Wait(_SAME_LIMIT, over[0].key) if said == "limit" else _over_limit(group, *over)
     return None
 
 
@@ -76,19 +74,19 @@ def throttle_room(world: World, job: SlimJob) -> float:
     """How many more of its array's elements may start."""
     array_id = job.parent or job.id
     array = world.backlog.jobs.get(array_id, job)
-    return array.throttle - world.siblings.get(array_id, 0) if array.throttle else np.inf
+    return array.throttle - world.runs.elements.get(array_id, 0) if array.throttle else np.inf
 
 
-def _throttle(world: World, job: SlimJob) -> Obstacle | None:
+def _throttle(world: World, job: SlimJob) -> Wait | None:
     if throttle_room(world, job) > 0:
         return None
     array_id = job.parent or job.id
-    running, most = world.siblings[array_id], world.backlog.jobs.get(array_id, job).throttle
+    running, most = world.runs.elements[array_id], world.backlog.jobs.get(array_id, job).throttle
     text = f"its array may run {explain.count_of(most, 'element')} at a time, and is running {running}"
-    return Obstacle(Reason("array_throttle", text, {"running": running, "throttle": most}), ("array", str(array_id)))
+    return Wait(Reason("array_throttle", text, {"running": running, "throttle": most}), ("array", str(array_id)))
 
 
-def _own_reservation(world: World, job: SlimJob, now: float) -> Obstacle | None:
+def _own_reservation(world: World, job: SlimJob, now: float) -> Wait | None:
     name = job.needs.reservation
     own = world.calendar.reservations.get(name)
     if own is None or own.end <= now:
@@ -97,15 +95,13 @@ def _own_reservation(world: World, job: SlimJob, now: float) -> Obstacle | None:
         problem = f"is not for {job.user}"
     elif now < own.start:
         text = f"its reservation {name} starts in {format_duration(own.start - now)}"
-        return Obstacle(Reason("reserved_hosts", text, {"reservation": name, "until": own.start}), ANYTHING)
+        return Wait(Reason("reserved_hosts", text, {"reservation": name, "until": own.start}), ANYTHING)
     else:
         return None
-    return Obstacle(
-        Reason("never_fits", f"the reservation {name} {problem}", {"clause": f"--reservation {name}"}), HOSTS
-    )
+    return Wait(Reason("never_fits", f"the reservation {name} {problem}", {"clause": f"--reservation {name}"}), HOSTS)
 
 
-def _over_limit(group: Group, counter: limits.Counter, resource: str, column: int = 0) -> Obstacle:
+def _over_limit(group: Group, counter: limits.Counter, resource: str, column: int = 0) -> Wait:
     asked, used, cap = (
         group.shape.floor.get(resource, 0),
         at(counter.used[resource], column),
@@ -122,27 +118,29 @@ def _over_limit(group: Group, counter: limits.Counter, resource: str, column: in
         )
     numbers = {"used": used, "cap": cap, "asked": asked}
     details = {name: limits.plain(resource, amount) for name, amount in numbers.items()}
-    return Obstacle(Reason("limit", text, {"limit": counter.name, "resource": resource, **details}), counter.key)
+    return Wait(Reason("limit", text, {"limit": counter.name, "resource": resource, **details}), counter.key)
 
 
-def by_prospect(world: World, group: Group, search: Search, now: float) -> Obstacle | None:
+def by_prospect(world: World, group: Group, search: Search, now: float) -> Wait | None:
     """For a job that does not fit now: why it would not fit either if every other job had ended."""
-    shape, steady = group.shape, world.caching and not group.shape.volatile
-    if steady and not search.budgets and shape.memo.get("hopeful", (None,))[0] is search.allowed:
+    shape, fits_idle = group.shape, world.ledger.verdicts.fits_idle
+    if fits_idle.known(group, search.allowed):
         return None
-    idle = replace(search, room=world.fleet.empty, least=True, waited=np.inf)
+    idle = replace(search, room=world.ledger.fleet.empty, least=True, waited=np.inf)
     if fits(shape, idle):
-        shape.memo["hopeful"] = (search.allowed,)
+        fits_idle.note(group, search.allowed)
         return None
-    if hopeless := never_fits(shape, world.catalog):
-        return Obstacle(hopeless, HOSTS)
+    if hopeless := never_fits(shape, world.ledger.catalog):
+        return Wait(hopeless, HOSTS)
     unlimited = replace(idle, budgets=())
     if search.budgets and fits(shape, unlimited):
         return _budget_in_the_way(group, idle)
-    if search.allowed is not world.fleet.open and fits(shape, replace(unlimited, allowed=world.fleet.open)):
-        return Obstacle(_reserved(world, group, now), ANYTHING)
+    if search.allowed is not world.ledger.fleet.open and fits(
+        shape, replace(unlimited, allowed=world.ledger.fleet.open)
+    ):
+        return Wait(_reserved(world, group, now), ANYTHING)
     wake = ANYTHING if shape.volatile or world.calendar.reservations else HOSTS
-    return Obstacle(lack(world, group, unlimited), wake)
+    return Wait(lack(world, group, unlimited), wake)
 
 
 def lack(world: World, group: Group, search: Search) -> Reason:
@@ -151,7 +149,7 @@ def lack(world: World, group: Group, search: Search) -> Reason:
 
 def _unavailable(world: World, shape: Shape, allowed: Mask) -> str:
     barred = ~allowed & np.logical_or.reduce([part.mask for part in shape.options[0].parts])
-    states = Tally(world.state_of(world.fleet.names[column]) for column in np.flatnonzero(barred).tolist())
+    states = Tally(world.hosts.state_of(world.ledger.fleet.names[column]) for column in np.flatnonzero(barred).tolist())
     words = {state if state != "up" else "reserved": count for state, count in sorted(states.items())}
     verb = "is" if states.total() == 1 else "are"
     if len(words) == 1:
@@ -159,7 +157,7 @@ def _unavailable(world: World, shape: Shape, allowed: Mask) -> str:
     return f"{verb} out of use ({', '.join(f'{count} {state}' for state, count in words.items())})"
 
 
-def _budget_in_the_way(group: Group, idle: Search) -> Obstacle:
+def _budget_in_the_way(group: Group, idle: Search) -> Wait:
     """The first cap that, with those before it, leaves the job no place."""
     caps = [(counter, resource) for counter in group.counters for resource in counter.caps]
     fitting = (fits(group.shape, replace(idle, budgets=idle.budgets[: n + 1])) for n in range(len(caps)))
@@ -168,7 +166,7 @@ def _budget_in_the_way(group: Group, idle: Search) -> Obstacle:
     if counter.per_host:
         covered = group.shape.options[0].parts[0].mask & (True if counter.hosts is None else counter.hosts)
         column = int(np.where(covered, counter.caps[resource] - counter.used[resource], -np.inf).argmax())
-    return Obstacle(_over_limit(group, counter, resource, column).reason, ANYTHING)
+    return Wait(_over_limit(group, counter, resource, column).reason, ANYTHING)
 
 
 def always_over_limit(group: Group, idle: Search) -> Reason | None:
@@ -182,7 +180,9 @@ def always_over_limit(group: Group, idle: Search) -> Reason | None:
 def barring_reservation(world: World, group: Group, now: float) -> Reservation | None:
     wanted = np.logical_or.reduce([part.mask for option in group.shape.options for part in option.parts])
     barring = [
-        each for each in world.calendar.in_the_way(group.lead, now) if (world.fleet.hosts(each.hosts) & wanted).any()
+        each
+        for each in world.calendar.in_the_way(group.lead, now)
+        if (world.ledger.fleet.hosts(each.hosts) & wanted).any()
     ]
     return min(barring, key=lambda each: each.start, default=None)
 
