@@ -57,6 +57,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has a damaged snapshot, and too few intact controllers to rebuild it from."
 
+      - alert: HaschedReplicasDiffer
+        expr: max(hasched_state_mismatch) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The controllers' states differ, or did within a day. `hasched status` names the odd one out.
+
       - alert: HaschedWorkersOutOfReach
         expr: sum(hasched_workers{state=~"silent|lost"}) > 0
         for: 5m

@@ -54,12 +54,12 @@ def test_a_replica_loaded_at_any_point_stays_equal_to_the_live_one(seed, tmp_pat
                 assert m.state.shared.get("lic", 0) <= 10**6
             for entry in m.log[index:]:
                 apply(loaded, entry)
-            assert digest(loaded) == digest(m.state)
+            assert (digest(loaded), loaded.checksum) == (digest(m.state), m.state.checksum)
             assert followed == jobs_seen(snapshot_events(m.state), {})
             snapshots.write(m.unsaved, len(m.log), 1)
             m.unsaved = Changes()
             loaded, index, _ = snapshots.load()
-            assert digest(loaded) == digest(m.state)
+            assert (digest(loaded), loaded.checksum) == (digest(m.state), m.state.checksum)
             validate_state(loaded)
     assert m.state.header.archived
 

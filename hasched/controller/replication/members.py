@@ -1,4 +1,4 @@
-"""What controllers know of each other besides the log: addresses, versions, clocks and progress.
+"""What controllers know of each other besides the log: addresses, versions, clocks, progress and checksums.
 
 Each member sends an `Info` along its raft connections about once a second. The leader copies the lasting part into
 the replicated state, so that an address or a level is still known while its member is down.
@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from hasched.controller.replication.addresses import load_addresses, save_addresses
+from hasched.controller.replication.agreement import Mark, outvoted
 from hasched.controller.replication.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.model import levels
@@ -29,6 +30,8 @@ from hasched.version import __version__
 log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 1.0
+MISMATCH_SECONDS = 86_400.0
+"""How long a mismatch is reported after the resync that ended it. That takes seconds, and somebody must hear of it."""
 
 
 class Info(msgspec.Struct, frozen=True):
@@ -43,6 +46,11 @@ class Info(msgspec.Struct, frozen=True):
     recorded: tuple[str, ...] = ()
     """The members in its replicated state."""
     damaged: bool = False
+    mark: Mark | None = None
+    agrees: tuple[str, ...] = ()
+    """The members whose state it has found equal to its own."""
+    outvoted_at: int | None = None
+    """The index at which it lately found itself the odd one out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +68,8 @@ class MemberView:
 
 
 class Members:
+    """Looks at what the peers last said once a second, and acts on it: records, redials, or has the replica rebuilt."""
+
     def __init__(
         self,
         settings: ControllerSettings,
@@ -76,6 +86,9 @@ class Members:
         self._folder = folder
         self._addresses = load_addresses(folder, settings) if folder else dict(settings.members)
         self._saved = dict(self._addresses)
+        self._differing: tuple[str, ...] = ()
+        self._outvoted: tuple[int, float] | None = None
+        """The index, and the loop's time."""
         self.certificate_expires: float | None = None
 
     def addresses(self, name: str) -> Addresses:
@@ -99,6 +112,9 @@ class Members:
             self.certificate_expires,
             tuple(sorted(replica.state.members)),
             replica.damage is not None,
+            replica.agreement.mark,
+            replica.agreement.peers_that(agree=True),
+            self._outvoted[0] if self._outvoted else None,
         )
 
     def encode_info(self) -> bytes:
@@ -127,10 +143,42 @@ class Members:
             views[peer.name] = MemberView(peer.name, where, peer.connected, info, skew, peer.match_index, peer.problem)
         return list(views.values())
 
+    def mismatches(self) -> list[str]:
+        """What is known here of replicas whose state differs, or lately did."""
+        views, name = self.views(), self._replica.name
+        outvoted = {view.name: view.info.outvoted_at for view in views if view.info and view.info.outvoted_at}
+        found = [
+            f"the state of {odd} differed from the other controllers' at log entry {index}, so it resyncs from them; "
+            "keep its damaged/ folder and report this as a bug"
+            for odd, index in outvoted.items()
+        ]
+        unsettled = [] if self._replica.damage else [peer for peer in self._differing if peer not in outvoted]
+        return found + [
+            f"the states of {name} and {peer} differ; a majority will show which is wrong" for peer in unsettled
+        ]
+
+    def _compare(self, views: list[MemberView]) -> None:
+        replica, now = self._replica, asyncio.get_running_loop().time()
+        infos = {view.name: view.info if view.reachable else None for view in views if view.name != replica.name}
+        for peer, info in infos.items():
+            replica.agreement.hear(peer, info.mark if info else None)
+        differing = replica.agreement.peers_that(agree=False)
+        for peer in set(differing).difference(self._differing):
+            log.error("the state of %s differs from this controller's, near log entry %d", peer, replica.applied)
+        self._differing = differing
+        allies = {peer: info.agrees for peer in differing if (info := infos[peer])}
+        if replica.damage is None and outvoted(allies, len(replica.members)):
+            self._outvoted = replica.applied, now
+            replica.rebuild(f"the state of {replica.name} differs from that of {' and '.join(differing)}")
+        elif self._outvoted and now > self._outvoted[1] + MISMATCH_SECONDS:
+            self._outvoted = None
+
     async def run(self) -> None:
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            for view in self.views():
+            views = self.views()
+            self._compare(views)
+            for view in views:
                 recorded = self._replica.state.members.get(view.name)
                 heard = view.info.member if view.reachable and view.info else None
                 has_stored = recorded or (view.match_index or 0) > BOOTSTRAP_INDEX

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
+from hasched.controller.replication.agreement import Agreement
 from hasched.controller.replication.fsm import Disk, Machine
 from hasched.controller.replication.proposals import Proposals, Unavailable, refused
 from hasched.model import levels
@@ -80,6 +81,7 @@ class Replica:
         """What a reader has found, until the files are set aside."""
         self.node: RaftNode | None = None
         self.leader_changes = 0
+        self.agreement = Agreement()
         self._new_network = new_network
         self._timing, self._limits = timing or Timing(), limits or Limits()
         self._snapshot_interval = snapshot_interval
@@ -176,6 +178,10 @@ class Replica:
         if isinstance(error, Corrupt):
             self._on_damage(error)
         return Unavailable(f"{self.name} cannot read {what}: {error}")
+
+    def rebuild(self, why: str) -> None:
+        """Hands over, and sets the files aside as soon as the other controllers can do without this one."""
+        self._on_damage(Corrupt(why))
 
     def start_empty(self, why: str) -> None:
         """Heeds no further message, sets the files aside and rejoins."""
@@ -275,11 +281,15 @@ class Replica:
 
     def _on_loaded(self, state: State, index: int) -> None:
         self.state, self.applied = state, index
+        self.agreement.start_over()
+        if index:
+            self.agreement.record(index, state.checksum)
         for listener in self._listeners:
             listener.reloaded()
 
     def _on_applied(self, index: int, changes: Changes | None) -> None:
         self.applied = index
+        self.agreement.record(index, self.state.checksum)
         if changes is None:
             return
         for listener in self._listeners:

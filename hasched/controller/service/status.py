@@ -46,6 +46,7 @@ class StatusViews:
             time=replica.wall(),
             ready=not problem,
             problem=problem,
+            mismatch="; ".join(self._parts.members.mismatches()),
         )
 
     def _why_not_ready(self) -> str:
@@ -94,6 +95,7 @@ class StatusViews:
             controllers = tuple(map(self._controller, members))
             workers = sorted(state.workers.items())
             warnings = [
+                *self._parts.members.mismatches(),
                 *self._member_warnings(members, controllers),
                 *self._notice_warnings(),
                 *self._worker_warnings(),
@@ -134,6 +136,12 @@ class StatusViews:
             yield from self._node_warnings(view.name, view.clock_skew, view.cert_expires)
         if len(versions := {view.version for view in views if view.version}) > 1:
             yield f"the controllers run different versions: {', '.join(sorted(versions))}"
+        level = self._replica.state.level
+        # A controller that has not been heard from yet has no version, and is not known to be old.
+        if level < max(view.level for view in views) and (
+            old := [v.name for v in views if v.version and v.level <= level]
+        ):
+            yield f"the cluster stays at level {level}, without the newer features, until you upgrade {', '.join(old)}"
 
     def _notice_warnings(self) -> Iterator[str]:
         for name, problem in sorted(self._parts.receiver_problems.items()):

@@ -72,6 +72,8 @@ class Health(Answer, frozen=True):
     ready: bool
     problem: str
     """Why it is not ready."""
+    mismatch: str = ""
+    """Set while replicas' states differ, and for a day after one has had to resync for that."""
 
 
 class NoLeader(Failure, frozen=True):

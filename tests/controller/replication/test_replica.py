@@ -1,9 +1,6 @@
-"""Replicas with their real files and real raft, on a virtual clock and a network in memory."""
+"""A replica through elections, restarts, damage and moves."""
 
 import asyncio
-import functools
-import inspect
-import random
 import shutil
 import sqlite3
 from contextlib import closing
@@ -13,117 +10,18 @@ import pytest
 
 from hasched.controller.replication import proposals
 from hasched.controller.replication.addresses import load_addresses
-from hasched.controller.replication.members import Members
-from hasched.controller.replication.replica import Replica, Unavailable
+from hasched.controller.replication.replica import Unavailable
 from hasched.controller.service.base import Caller
 from hasched.controller.service.jobs import Jobs
 from hasched.controller.service.submit import Submitter
-from hasched.controller.settings import Addresses, ControllerSettings
-from hasched.deploy.bootstrap import bootstrap_member, first_state
 from hasched.model.api.jobs import SubmitRequest
-from hasched.model.commands import Audit, Call, Control, Refusal, RequestKey, Selector, Submission, Submit
+from hasched.model.commands import Audit, Call, Control, Refusal, RequestKey, Selector
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Dependency, JobSpec
-from hasched.persistence.disk import DAMAGED, SNAPSHOT_FILE, FolderDisk
-from hasched.state import digest, store
-from hasched_raft import Limits
-from hasched_raft.memory import MemoryHub, VirtualLoop
+from hasched.persistence.disk import SNAPSHOT_FILE
+from hasched.state import store
 from hasched_storage.errors import DiskFull
-
-THREE = ("c1", "c2", "c3")
-ONE_JOB = Submit((Submission(JobSpec(command=("true",))),))
-
-
-def place(host):
-    return Addresses(f"https://{host}:1", f"{host}:2", f"{host}:3")
-
-
-def settings_of(name, names=THREE, **places):
-    return ControllerSettings(name=name, cluster_id="test", members={each: place(each) for each in names} | places)
-
-
-class Group:
-    def __init__(self, folder):
-        self.folder, self.hub = folder, MemoryHub(random.Random(0))
-        self.replicas, self.members, self._tasks = {}, {}, {}
-
-    async def bootstrap(self, names=THREE, start=None):
-        self.names, state = names, first_state("root")[0]
-        for name in names:
-            (self.folder / name).mkdir()
-            bootstrap_member(self.folder / name, "test", state)
-        for name in start or names:
-            self.start(name)
-        return await self.leader()
-
-    def start(self, name, **places):
-        def network():
-            return self.hub.network(name, members.encode_info)
-
-        folder = self.folder / name
-        folder.mkdir(exist_ok=True)
-        options = {"limits": Limits(tail_entries=0), "snapshot_interval": 0.5, "rng": random.Random(name)}
-        replica = self.replicas[name] = Replica(name, self.names, FolderDisk(folder, "test"), network, **options)
-        settings = settings_of(name, self.names, **places)
-        members = self.members[name] = Members(settings, replica, lambda: None, lambda *_: None, folder)
-        self._tasks[name] = [asyncio.create_task(replica.run()), asyncio.create_task(members.run())]
-        return replica
-
-    async def stop(self, *names):
-        for name in names:
-            del self.replicas[name]
-            for task in self._tasks.pop(name):
-                task.cancel()
-                with pytest.raises(asyncio.CancelledError):
-                    await task
-
-    async def leader(self):
-        return await until(lambda: next((each for each in self.replicas.values() if each.leading), None))
-
-    def others(self, replica):
-        return [name for name in self.names if name != replica.name]
-
-    async def settle(self):
-        """Until every running member votes, and holds the same state."""
-
-        def agreed():
-            all_ = self.replicas.values()
-            voting = all(each.role in ("leader", "follower") and not each.damage for each in all_)
-            return voting and len({each.applied for each in all_}) == 1
-
-        await until(agreed)
-        assert len({digest(each.state.capture()) for each in self.replicas.values()}) == 1
-
-    def set_aside(self, name):
-        return (self.folder / name / DAMAGED).exists()
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not (value := condition()):
-            await asyncio.sleep(0.05)
-    return value
-
-
-def in_group(test):
-    """Runs an async test on a virtual clock, with a `Group` as its first argument."""
-
-    async def run(folder, arguments):
-        group = Group(folder)
-        try:
-            await test(group, **arguments)
-        finally:
-            await group.stop(*group.replicas)
-
-    @functools.wraps(test, assigned=("__name__", "__doc__"))
-    def wrapper(tmp_path, **arguments):
-        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-            runner.run(run(tmp_path, arguments))
-
-    first, *rest = inspect.signature(test).parameters.values()
-    wrapper.__signature__ = inspect.Signature([first.replace(name="tmp_path"), *rest])
-    del wrapper.__wrapped__
-    return wrapper
+from tests.controller.replication.group import ONE_JOB, in_group, place, settings_of, until
 
 
 @pytest.fixture(autouse=True)
