@@ -68,7 +68,7 @@ class Needs(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """With this or `gpu_mem_mb` the job takes a share of each card, not the whole."""
     gpu_mem_mb: Amount | None = None
     gpu_models: Names = ()
-    """Any of these, matched without case anywhere in the card's model name."""
+    """Any of these, matched without case against whole words of the GPU's model name."""
     exclusive: bool = False
     """Whole hosts."""
     only_hosts: Names = ()
@@ -172,6 +172,11 @@ class Share(Record, frozen=True):
     """Bound cores in task order; empty where the job asked for no affinity."""
     amounts: dict[str, float] = {}
     """Counted resources, gauge reservations and plugin costs."""
+    assured_mb: int = 0
+    """Where the job names no memory: its CPUs' part of the host's. It may borrow more, and is ended to give that back.
+
+    It goes with the CPUs, so all that a suspended job has in use is borrowed.
+    """
 
 
 class Allocation(Record, frozen=True):

@@ -29,6 +29,15 @@ LEVEL = 2
 WORKER_LEVELS = 2
 """Rule: a dispatch is refused where a host's level is below `worker_level` of the job."""
 
+ASSURED_MEMORY = 2
+"""Rule, by the host's level: a job that names no memory is charged its CPUs' part of the host's."""
+
+CORES_FOR_ALL_CPUS = 2
+"""Rule, by the host's level: a job that asks for affinity gets a core for each of its CPUs."""
+
+WHOLE_WORD_MODELS = 2
+"""Rule, by the host's level: a GPU model matches by whole words, and not as any part of the name."""
+
 R = TypeVar("R", bound=Record)
 
 _encode = msgspec.json.Encoder().encode
