@@ -159,7 +159,9 @@ def test_hold_release_update_requeue_and_show(call, cluster, tmp_path):
     assert shown.startswith(f"JobId={job} JobName=x\\x1b\n   UserId=")
     assert {"JobState=RUNNING", "TimeLimit=1-00:00:00", "Requeue=1", "Restarts=0", f"StdOut={log}"} <= {*shown.split()}
     call(f"scontrol requeue {job}")
-    wait_until(lambda: log.read_text() == "try\ntry 1\n")
+    wait_until(lambda: log.read_text().endswith("try 1\n"))
+    first, notice, _ = log.read_text().splitlines()
+    assert first == "try" and f"JOB {job} ON w" in notice and "DUE TO JOB REQUEUE" in notice
     assert "Restarts=1" in call(f"scontrol -o show jobid={job}").lines[0]
 
 
