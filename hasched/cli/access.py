@@ -3,8 +3,10 @@
 from hasched.cli import views
 from hasched.cli.output import note, print_fields, print_json, print_listing, print_outcome
 from hasched.cli.parsing import Parser, count, lifetime, nonempty, run_action
-from hasched.client.http import quote
-from hasched.client.jobs import Json, paged
+from hasched.client import routes
+from hasched.client.answers import AuditView, TokenView
+from hasched.client.jobs import paged
+from hasched.client.requests import PageQuery, TokenRequest
 from hasched.client.submission import wire
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
@@ -15,17 +17,17 @@ _TOKEN_EXAMPLE = "hasched token create --user ada --expires 90d\nhasched token c
 def whoami(argv: list[str]) -> int:
     args = Parser("whoami", "Show who the cluster takes you for.", "hasched whoami", json=True).parse_args(argv)
     with Transport() as transport:
-        me = transport.json("GET", "/v1/whoami")
+        me = routes.WHOAMI.call(transport)
     if args.json:
         print_json(me)
     else:
-        known = [(key, me[key]) for key in ("user", "role", "token")]
+        known = [("user", me["user"]), ("role", me["role"]), ("token", me["token"])]
         more = [
             ("expires", views.moment(me["expires"])),
             ("vouched by", me["host"]),
             ("config", transport.config.source),
         ]
-        print_fields(known + more)
+        print_fields([*known, *more])
     return 0
 
 
@@ -47,9 +49,15 @@ def _create(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.vouch and args.role != "join":
         raise Invalid("--vouch is for join tokens; add --role join")
-    body = {"user": args.user or args.word, "role": args.role, "lifetime": args.expires, "note": args.note}
+    body: TokenRequest = {
+        "user": args.user or args.word,
+        "role": args.role,
+        "lifetime": args.expires,
+        "note": args.note,
+        "vouch": args.vouch,
+    }
     with Transport() as transport:
-        made = transport.json("POST", "/v1/tokens", wire(body) | {"vouch": args.vouch})
+        made = routes.CREATE_TOKEN.call(transport, wire(body))
     if not args.json:
         note(f"Token {made['id']} for {made['user']} ({made['role']}). It is not shown again.")
     return print_outcome(made, made["secret"], args.json)
@@ -58,7 +66,7 @@ def _create(argv: list[str]) -> int:
 def _list(argv: list[str]) -> int:
     """List tokens, without their secrets."""
 
-    def row(each: Json) -> Json:
+    def row(each: TokenView) -> dict[str, str]:
         role = each["role"] + ("+vouch" if each["vouch"] else "")
         return {
             "role": role,
@@ -68,8 +76,8 @@ def _list(argv: list[str]) -> int:
 
     args = Parser("token list", "List tokens, without their secrets.", "hasched token list", json=True).parse_args(argv)
     with Transport() as transport:
-        answer = transport.json("GET", "/v1/tokens")
-    print_listing(answer, "tokens", ("id", "user", "role", "created", "expires", "note"), row, args.json)
+        answer = routes.TOKENS.call(transport)
+    print_listing(answer, answer["tokens"], ("id", "user", "role", "created", "expires", "note"), row, args.json)
     return 0
 
 
@@ -79,7 +87,7 @@ def _revoke(argv: list[str]) -> int:
     parser.add_argument("id", type=nonempty, metavar="ID", help="as 'hasched token list' shows it")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        answer = transport.json("DELETE", f"/v1/tokens/{quote(args.id)}")
+        answer = routes.REVOKE_TOKEN.at(args.id).call(transport)
     return print_outcome(answer, f"revoked: {args.id}", args.json)
 
 
@@ -87,8 +95,15 @@ def audit(argv: list[str]) -> int:
     parser = Parser("audit", "List what admins did, newest first.", "hasched audit --limit 20", json=True)
     parser.add_argument("--limit", type=count, default=100, metavar="N", help="at most this many (default 100)")
     args = parser.parse_args(argv)
+
+    def fetch(query: PageQuery) -> tuple[list[AuditView], str | None]:
+        page = routes.AUDIT.call(transport, query=query)
+        return page["entries"], page["next"]
+
     with Transport() as transport:
-        answer = {"entries": list(paged(transport, "/v1/audit", {}, args.limit, "entries"))}
+        entries = list(paged(fetch, args.limit))
     headers = ("time", "user", "action", "detail")
-    print_listing(answer, "entries", headers, lambda entry: {"time": views.moment(entry["time"])}, args.json)
+    print_listing(
+        {"entries": entries}, entries, headers, lambda entry: {"time": views.moment(entry["time"])}, args.json
+    )
     return 0

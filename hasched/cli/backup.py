@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from hasched.cli.output import print_outcome
 from hasched.cli.parsing import Parser, absolute_path, count
+from hasched.client import routes
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.text import to_wire
@@ -36,7 +37,7 @@ def backup(argv: list[str]) -> int:
     draft = target.with_name(f".{target.name[:200]}.{os.getpid()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file, Transport() as transport:
-            transport.download("/v1/backup", file)
+            transport.download(routes.BACKUP.path, file)
         index, _ = verify_file(draft)
         sync_path(draft)
         draft.replace(target)

@@ -1,30 +1,37 @@
 """`queues`, `workers`, `limits`, `resources` and `reservation`: what the cluster has, and how much of it is in use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import TypeVar
 
 from hasched.cli import views
 from hasched.cli.output import cell, print_json, print_listing, print_outcome
 from hasched.cli.parsing import Parser, duration, future_moment, names, nonempty, run_action, typed
-from hasched.client.http import quote
-from hasched.client.jobs import Json
+from hasched.client import routes
+from hasched.client.answers import Acknowledged, LimitUse, QueueView, ReservationView, ResourceView, WorkerView
+from hasched.client.requests import DrainRequest, ReservationRequest
 from hasched.client.submission import wire
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.units import format_size
 from hasched.options.table import host_list
 
+Answer = TypeVar("Answer")
+Cells = dict[str, object]
+
 _hosts = typed(host_list)
 
 
-def _list(command: str, description: str, argv: list[str], row: Callable[[Json], Json], headers: Sequence[str]) -> int:
+def _fetch(
+    command: str, description: str, argv: list[str], route: routes.Route[None, None, Answer]
+) -> tuple[Answer, bool]:
+    """The answer of a command whose one option is `--json`, and whether that was given."""
     args = Parser(command, description, f"hasched {command}\nhasched {command} --json", json=True).parse_args(argv)
     with Transport() as transport:
-        print_listing(transport.json("GET", f"/v1/{command}"), command, headers, row, args.json)
-    return 0
+        return route.call(transport), args.json
 
 
 def queues(argv: list[str]) -> int:
-    def row(queue: Json) -> Json:
+    def row(queue: QueueView) -> Cells:
         return {
             "name": queue["name"] + ("*" if queue["default"] else ""),
             "state": "open" if queue["open"] else "closed",
@@ -48,11 +55,15 @@ def queues(argv: list[str]) -> int:
         "users",
         "description",
     )
-    return _list("queues", "List the queues with their jobs and bounds. The default one has a *.", argv, row, headers)
+    answer, as_json = _fetch(
+        "queues", "List the queues with their jobs and bounds. The default one has a *.", argv, routes.QUEUES
+    )
+    print_listing(answer, answer["queues"], headers, row, as_json)
+    return 0
 
 
 def limits(argv: list[str]) -> int:
-    def row(use: Json) -> Json:
+    def row(use: LimitUse) -> Cells:
         amount: Callable[[float], str] = format_size if use["resource"] == "mem" else cell
         return {
             "for": [f"{dimension}={name}" for dimension, name in use["instance"].items()] or "all",
@@ -60,22 +71,23 @@ def limits(argv: list[str]) -> int:
             "cap": amount(use["cap"]) + (f"({use['percent']:g}%)" if use["percent"] else ""),
         }
 
-    return _list(
-        "limits",
-        "Show each limit's counters against their caps.",
-        argv,
-        row,
-        ("limit", "for", "resource", "used", "cap"),
-    )
+    headers = ("limit", "for", "resource", "used", "cap")
+    answer, as_json = _fetch("limits", "Show each limit's counters against their caps.", argv, routes.LIMITS)
+    print_listing(answer, answer["limits"], headers, row, as_json)
+    return 0
 
 
 def resources(argv: list[str]) -> int:
-    def row(resource: Json) -> Json:
-        sized = [key for key in ("used", "total") if resource["name"] == "mem" and resource[key] is not None]
-        return {key: format_size(resource[key]) for key in sized}
+    def row(resource: ResourceView) -> Cells:
+        amounts = {"used": resource["used"], "total": resource["total"]} if resource["name"] == "mem" else {}
+        return {key: format_size(amount) for key, amount in amounts.items() if amount is not None}
 
     headers = ("name", "kind", "scope", "used", "total", "description")
-    return _list("resources", "Show the resources that jobs can ask for, and their use.", argv, row, headers)
+    answer, as_json = _fetch(
+        "resources", "Show the resources that jobs can ask for, and their use.", argv, routes.RESOURCES
+    )
+    print_listing(answer, answer["resources"], headers, row, as_json)
+    return 0
 
 
 def workers(argv: list[str]) -> int:
@@ -86,7 +98,7 @@ def workers(argv: list[str]) -> int:
 def _list_workers(argv: list[str]) -> int:
     """List the workers, with what they offer and what is in use."""
 
-    def row(worker: Json) -> Json:
+    def row(worker: WorkerView) -> Cells:
         used = worker["used_resources"]
         return {
             "cpus": f"{worker['used_cpus']}/{worker['cpus']}",
@@ -98,7 +110,9 @@ def _list_workers(argv: list[str]) -> int:
         }
 
     headers = ("name", "state", "jobs", "cpus", "mem", "gpus", "resources", "tags", "isolation", "version", "note")
-    return _list("workers", "List the workers. Amounts are used/offered.", argv, row, headers)
+    answer, as_json = _fetch("workers", "List the workers. Amounts are used/offered.", argv, routes.WORKERS)
+    print_listing(answer, answer["workers"], headers, row, as_json)
+    return 0
 
 
 def _drain(argv: list[str]) -> int:
@@ -106,13 +120,13 @@ def _drain(argv: list[str]) -> int:
     parser = _hosts_parser("drain", _drain.__doc__, "n[01-04] --reason 'new disks'")
     parser.add_argument("--reason", default="drained by hand", metavar="TEXT")
     args = parser.parse_intermixed_args(argv)
-    return _set_drain("drain", args.hosts, args.reason, args.json)
+    return _set_drain(routes.DRAIN, "draining", args.hosts, args.reason, args.json)
 
 
 def _resume(argv: list[str]) -> int:
     """Let drained workers take jobs again."""
     args = _hosts_parser("resume", _resume.__doc__, "n[01-04]").parse_intermixed_args(argv)
-    return _set_drain("resume", args.hosts, "", args.json)
+    return _set_drain(routes.UNDRAIN, "resumed", args.hosts, "", args.json)
 
 
 def _hosts_parser(action: str, description: str | None, example: str) -> Parser:
@@ -127,32 +141,34 @@ def _flat(hosts: list[list[str]]) -> list[str]:
     return [name for word in hosts for name in word]
 
 
-def _set_drain(action: str, hosts: list[list[str]], reason: str, as_json: bool) -> int:
-    body = {"names": _flat(hosts), "reason": reason}
+def _set_drain(
+    route: routes.Route[None, DrainRequest, Acknowledged], done: str, hosts: list[list[str]], reason: str, as_json: bool
+) -> int:
+    body: DrainRequest = {"names": _flat(hosts), "reason": reason}
     with Transport() as transport:
-        answer = transport.json("POST", f"/v1/workers/{action}", wire(body))
-    return print_outcome(
-        answer, f"{'draining' if action == 'drain' else 'resumed'}: {', '.join(answer['names'])}", as_json
-    )
+        answer = route.call(transport, wire(body))
+    return print_outcome(answer, f"{done}: {', '.join(answer['names'])}", as_json)
 
 
 def _remove(argv: list[str]) -> int:
     """Forget workers that are gone for good."""
     args = _hosts_parser("remove", _remove.__doc__, "n07").parse_intermixed_args(argv)
-    return _each_worker("DELETE", "", "removed", args.hosts, args.json)
+    return _each_worker(routes.REMOVE_WORKER, "removed", args.hosts, args.json)
 
 
 def _revoke(argv: list[str]) -> int:
     """Refuse workers' certificates from now on."""
     args = _hosts_parser("revoke", _revoke.__doc__, "n07").parse_intermixed_args(argv)
-    return _each_worker("POST", "/revoke", "revoked", args.hosts, args.json)
+    return _each_worker(routes.REVOKE_WORKER, "revoked", args.hosts, args.json)
 
 
-def _each_worker(method: str, tail: str, done: str, hosts: list[list[str]], as_json: bool) -> int:
+def _each_worker(
+    route: routes.Route[None, None, Acknowledged], done: str, hosts: list[list[str]], as_json: bool
+) -> int:
     every = _flat(hosts)
     with Transport() as transport:
         for name in every:
-            transport.json(method, f"/v1/workers/{quote(name)}{tail}")
+            route.at(name).call(transport)
             if not as_json:
                 print(f"{done}: {cell(name)}")
     if as_json:
@@ -169,17 +185,16 @@ def reservation(argv: list[str]) -> int:
 def _list_reservations(argv: list[str]) -> int:
     """List the reservations."""
 
-    def row(each: Json) -> Json:
+    def row(each: ReservationView) -> Cells:
         return {
             "start": views.moment(each["start"]),
             "end": views.moment(each["end"]),
             "users": each["users"] or "nobody",
         }
 
-    args = Parser("reservation list", "List the reservations.", "hasched reservation list", json=True).parse_args(argv)
-    with Transport() as transport:
-        answer = transport.json("GET", "/v1/reservations")
-    print_listing(answer, "reservations", ("name", "start", "end", "users", "created_by", "hosts"), row, args.json)
+    answer, as_json = _fetch("reservation list", "List the reservations.", argv, routes.RESERVATIONS)
+    headers = ("name", "start", "end", "users", "created_by", "hosts")
+    print_listing(answer, answer["reservations"], headers, row, as_json)
     return 0
 
 
@@ -204,11 +219,15 @@ def _create_reservation(argv: list[str]) -> int:
         raise Invalid("--duration must be above zero")
     if not args.hosts:
         raise Invalid("--hosts is empty; '*' is all")
-    body = {key: getattr(args, key) for key in ("start", "duration", "hosts", "users")} | {
-        "name": args.name or args.word
+    body: ReservationRequest = {
+        "name": args.name or args.word,
+        "start": args.start,
+        "duration": args.duration,
+        "hosts": args.hosts,
+        "users": args.users,
     }
     with Transport() as transport:
-        answer = transport.json("POST", "/v1/reservations", wire(body))
+        answer = routes.RESERVE.call(transport, wire(body))
     return print_outcome(answer, answer["name"], args.json)
 
 
@@ -218,5 +237,5 @@ def _delete_reservation(argv: list[str]) -> int:
     parser.add_argument("name", type=nonempty, metavar="NAME")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        answer = transport.json("DELETE", f"/v1/reservations/{quote(args.name)}")
+        answer = routes.UNRESERVE.at(args.name).call(transport)
     return print_outcome(answer, f"deleted: {args.name}", args.json)

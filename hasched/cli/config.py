@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hasched.cli import views
-from hasched.cli.output import print_json, print_listing, print_text, warn
+from hasched.cli.output import print_json, print_listing, print_outcome, print_text, warn
 from hasched.cli.parsing import Parser, amount, reading, run_action
+from hasched.client import routes
+from hasched.client.answers import ConfigResult
 from hasched.client.errors import ConfigError, Refused
-from hasched.client.jobs import Json
+from hasched.client.requests import ConfigRequest
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.text import decode_file, to_wire
@@ -29,15 +31,15 @@ def _check(argv: list[str]) -> int:
     text = read_config(args.file)
     try:
         with Transport() as transport, blaming(args.file):
-            result = transport.json("POST", "/v1/config/check", {"text": text}, key="")
+            result = routes.CHECK_CONFIG.call(transport, {"text": text})
     except ConfigError as error:
         from hasched.model.configfile import parse_config
 
         parse_config(text, args.file)
-        result = {"version": None, "changed": None, "diff": [], "warnings": [f"only the file was checked: {error}"]}
-    return _report(
-        result, f"{args.file} is valid" + (", and changes nothing" if result["changed"] is False else ""), args.json
-    )
+        warn(warning := f"only the file was checked: {error}")
+        unchecked = {"version": None, "changed": None, "diff": [], "warnings": [warning]}
+        return print_outcome(unchecked, f"{args.file} is valid", args.json)
+    return _report(result, f"{args.file} is valid" + ("" if result["changed"] else ", and changes nothing"), args.json)
 
 
 def _apply(argv: list[str]) -> int:
@@ -49,9 +51,9 @@ def _apply(argv: list[str]) -> int:
     parser.add_argument("--note", type=to_wire, default="", metavar="TEXT", help="kept in the history")
     parser.add_argument("--if-version", type=amount, metavar="N", help="only if this version is still the current one")
     args = parser.parse_args(argv)
-    body = {"text": read_config(args.file), "note": args.note, "expected": args.if_version}
+    body: ConfigRequest = {"text": read_config(args.file), "note": args.note, "expected": args.if_version}
     with Transport() as transport, blaming(args.file):
-        result = transport.json("PUT", "/v1/config", body)
+        result = routes.APPLY_CONFIG.call(transport, body)
     return _report(result, _now_current(result), args.json)
 
 
@@ -61,7 +63,7 @@ def _show(argv: list[str]) -> int:
     parser.add_argument("--version", type=amount, metavar="N", help="an earlier one")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        view = transport.json("GET", "/v1/config", query={"version": args.version})
+        view = routes.CONFIG.call(transport, query={"version": args.version})
     if args.json:
         print_json(view)
     else:
@@ -73,9 +75,11 @@ def _history(argv: list[str]) -> int:
     """List the versions."""
     args = Parser("config history", _history.__doc__ or "", "hasched config history", json=True).parse_args(argv)
     with Transport() as transport:
-        answer = transport.json("GET", "/v1/config/history")
+        answer = routes.CONFIG_HISTORY.call(transport)
     headers = ("version", "time", "user", "note")
-    print_listing(answer, "versions", headers, lambda version: {"time": views.moment(version["time"])}, args.json)
+    print_listing(
+        answer, answer["versions"], headers, lambda version: {"time": views.moment(version["time"])}, args.json
+    )
     return 0
 
 
@@ -86,7 +90,7 @@ def _rollback(argv: list[str]) -> int:
     parser.add_argument("--note", type=to_wire, default="", metavar="TEXT", help="kept in the history")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        result = transport.json("POST", "/v1/config/rollback", {"version": args.version, "note": args.note})
+        result = routes.ROLLBACK.call(transport, {"version": args.version, "note": args.note})
     return _report(result, _now_current(result), args.json)
 
 
@@ -109,12 +113,12 @@ def blaming(file: str) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        if error.status != 400:
+        if error.code != "invalid":
             raise
         raise Invalid(f"{file}: {str(error).removeprefix('the config: ')}") from None
 
 
-def _now_current(result: Json) -> str:
+def _now_current(result: ConfigResult) -> str:
     return (
         f"applied as version {result['version']}"
         if result["changed"]
@@ -122,7 +126,7 @@ def _now_current(result: Json) -> str:
     )
 
 
-def _report(result: Json, verdict: str, as_json: bool) -> int:
+def _report(result: ConfigResult, verdict: str, as_json: bool) -> int:
     for warning in result["warnings"]:
         warn(warning)
     if as_json:

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from hasched.cli.output import note, print_json
 from hasched.cli.parsing import Parser, job_id, nonempty, states, typed
-from hasched.client import jobs
+from hasched.client import jobs, routes
 from hasched.client.errors import ClientError
-from hasched.client.jobs import Json
+from hasched.client.requests import ControlRequest
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.units import parse_signal
@@ -49,7 +49,7 @@ def requeue(argv: list[str]) -> int:
 
 
 def suspend(argv: list[str]) -> int:
-    return _plain("suspend", "Pause running jobs. They free their CPUs, and keep their memory and cards.", argv)
+    return _plain("suspend", "Pause running jobs. They free their CPUs, and keep their memory and GPUs.", argv)
 
 
 def resume(argv: list[str]) -> int:
@@ -86,17 +86,16 @@ def _parser(action: str, description: str, first: str = "") -> Parser:
     return parser
 
 
-def _selector(transport: Transport, args: argparse.Namespace) -> Json:
+def _selector(transport: Transport, args: argparse.Namespace) -> ControlRequest:
     groups = {"active": jobs.WAITING + jobs.LIVE, "ended": jobs.ENDED}
     chosen = [state for word in args.state or () for state in groups.get(word, (word,))]
     user = args.user
     if args.mine or not (args.ids or args.user or args.all_users):
-        user = transport.json("GET", "/v1/whoami")["user"]
-    selector = {"user": user, "name": args.name, "queue": args.queue, "states": chosen, "all": args.all_users}
-    return {key: value for key, value in selector.items() if value}
+        user = routes.WHOAMI.call(transport)["user"]
+    return {**jobs.conditions(user, args.name, args.queue, chosen), "all": args.all_users}
 
 
-def _act(action: str, args: argparse.Namespace, extra: Json | None = None, linger: bool = False) -> int:
+def _act(action: str, args: argparse.Namespace, extra: ControlRequest | None = None, linger: bool = False) -> int:
     if not any((args.ids, args.name, args.queue, args.state, args.user, args.mine, args.all_users)):
         raise Invalid(f"say which jobs: give ids, --name, --queue, --user or --mine (see 'hasched {action} --help')")
     with Transport() as transport:
@@ -118,4 +117,4 @@ def _act(action: str, args: argparse.Namespace, extra: Json | None = None, linge
 
 def _ended(transport: Transport, ids: Iterable[str]) -> set[str]:
     """A job that ends by itself just before it is cancelled is no failure of the command."""
-    return {str(job["id"]) for job in jobs.by_id(transport, "/v1/jobs", {"state": "ended"}, list(ids))}
+    return {str(job["id"]) for job in jobs.by_id(transport, {"state": ["ended"]}, list(ids))}

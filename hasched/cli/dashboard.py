@@ -5,11 +5,11 @@ The link carries a token of its own, which soon expires. It stands in the fragme
 
 from contextlib import suppress
 
-from hasched.cli import parsing
+from hasched.cli import parsing, views
 from hasched.cli.output import note, print_json
+from hasched.client import routes
 from hasched.client.errors import Unavailable
 from hasched.client.transport import Transport
-from hasched.model.units import format_moment
 
 LIFETIME = 3600.0
 
@@ -32,16 +32,16 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--read-only", action="store_true", help="sign in as a viewer, as for a screen on the wall")
     options = parser.parse_args(argv)
     with Transport() as transport:
-        status, caller = transport.json("GET", "/v1/status"), transport.json("GET", "/v1/whoami")
+        status, caller = routes.STATUS.call(transport), routes.WHOAMI.call(transport)
         role = "viewer" if options.read_only else caller["role"]
-        token = transport.json("POST", "/v1/tokens", {"role": role, "lifetime": options.lifetime, "note": "dashboard"})
+        token = routes.CREATE_TOKEN.call(transport, {"role": role, "lifetime": options.lifetime, "note": "dashboard"})
     advertised = next(each["url"] for each in status["controllers"] if each["name"] == status["leader"])
     link = f"{_reachable(transport, advertised)}/#token={token['secret']}"
     if options.json:
         print_json({"url": link, "user": token["user"], "role": role, "expires": token["expires"]})
     else:
         print(link)
-        note(f"it signs in as {token['user']} ({role}) until {format_moment(token['expires'])}; keep it to yourself")
+        note(f"it signs in as {token['user']} ({role}) until {views.moment(token['expires'])}; keep it to yourself")
     return 0
 
 
@@ -49,6 +49,6 @@ def _reachable(transport: Transport, advertised: str) -> str:
     """Behind a port mapping, the address that a controller advertises is not the one that works from here."""
     for endpoint in transport.config.endpoints:
         with suppress(Unavailable):
-            if not endpoint.path and transport.ask(endpoint, "/readyz").status == 200:
+            if not endpoint.path and transport.ask(endpoint, routes.READY.path).status == 200:
                 return endpoint.url
     return advertised.rstrip("/")

@@ -4,16 +4,26 @@ import json
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from hasched.cli import views
 from hasched.cli.output import warn
 from hasched.cli.parsing import Parser, names, nonempty
+from hasched.client import routes
+from hasched.client.answers import ConfigEvent, JobEvent, WorkerEvent
 from hasched.client.errors import Unavailable
-from hasched.client.jobs import Json
-from hasched.client.transport import LONG_PATIENCE, Query, Transport
+from hasched.client.requests import EventsQuery
+from hasched.client.transport import LONG_PATIENCE, Transport
 from hasched.model.text import printable
 
 _RECONNECT_PAUSE = 0.1
+
+
+class _Event(NamedTuple):
+    kind: str
+    position: str
+    data: Any
+    """Of the type that `kind` names."""
 
 
 def main(argv: list[str]) -> int:
@@ -30,24 +40,26 @@ def main(argv: list[str]) -> int:
     with Transport() as transport:
         transport.on_outage = lambda reason: warn(f"{reason}; still trying")
         for event in _follow(transport, {"kinds": args.kinds, "user": args.user}, args.after):
-            line = json.dumps(event) if args.json else printable(f"{views.moment(time.time())}  {_words(event)}")
-            print(line, flush=True)
+            if args.json:
+                print(json.dumps({"event": event.kind, "position": event.position, **event.data}), flush=True)
+            else:
+                print(printable(f"{views.moment(time.time())}  {_words(event)}"), flush=True)
     return 0
 
 
-def _follow(transport: Transport, query: Query, position: str) -> Iterator[Json]:
+def _follow(transport: Transport, query: EventsQuery, position: str) -> Iterator[_Event]:
     patience = None
     while True:
         headers = {"Last-Event-ID": position} if position else {}
-        _, pieces = transport.stream("/v1/events", query, patience=patience, headers=headers)
+        _, pieces = transport.stream(routes.EVENTS.path, query, patience=patience, headers=headers)
         with suppress(Unavailable):
             for frame in _frames(pieces):
                 position = frame.get("id", position)
                 if patience is None:
                     patience = LONG_PATIENCE
-                    yield {"event": "start", "position": position}
+                    yield _Event("start", position, {})
                 if "event" in frame:
-                    yield {"event": frame["event"], "position": position, **json.loads(frame["data"])}
+                    yield _Event(frame["event"], position, json.loads(frame["data"]))
         time.sleep(_RECONNECT_PAUSE)
 
 
@@ -59,18 +71,21 @@ def _frames(pieces: Iterable[bytes]) -> Iterator[dict[str, str]]:
             yield dict(line.partition(": ")[::2] for line in frame.decode().split("\n"))
 
 
-def _words(event: Json) -> str:
-    match event["event"]:
+def _words(event: _Event) -> str:
+    match event.kind:
         case "start":
-            return f"following from {event['position']}"
+            return f"following from {event.position}"
         case "reset":
             return "some events were missed: the leader no longer has them"
         case "job":
-            label = f"{event['parent']}_{event['index']}" if event["parent"] else event["id"]
-            detail = views.counts(event["counts"]) if event["counts"] else views.ending(event)
-            return f"job {label} ({event['name']}, {event['user']}) {event['state']}" + (detail and f": {detail}")
+            job: JobEvent = event.data
+            label = f"{job['parent']}_{job['index']}" if job["parent"] else job["id"]
+            detail = views.counts(job["counts"]) if job["counts"] else views.ending(job)
+            return f"job {label} ({job['name']}, {job['user']}) {job['state']}" + (detail and f": {detail}")
         case "worker":
-            return f"worker {event['name']} {event['state']}" + (event["drain"] and f", draining: {event['drain']}")
+            worker: WorkerEvent = event.data
+            return f"worker {worker['name']} {worker['state']}" + (worker["drain"] and f", draining: {worker['drain']}")
         case "config":
-            return f"config version {event['version']}"
-    return str(event["event"])
+            config: ConfigEvent = event.data
+            return f"config version {config['version']}"
+    return event.kind

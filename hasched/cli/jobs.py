@@ -9,11 +9,14 @@ from itertools import islice
 from hasched.cli import views
 from hasched.cli.output import note, print_csv, print_table
 from hasched.cli.parsing import Parser, count, job_id, nonempty, past_moment, some_names, states
-from hasched.client.jobs import Json, by_id, paged
+from hasched.client import routes
+from hasched.client.answers import JobPage, JobView
+from hasched.client.jobs import by_id, matching
+from hasched.client.requests import JobsQuery
 from hasched.client.transport import Transport
 from hasched.model.units import format_moment, format_size
 
-Columns = dict[str, Callable[[Json], object]]
+Columns = dict[str, Callable[[JobView], object]]
 
 _HISTORY_ROWS = 100
 _WHO: Columns = {
@@ -59,8 +62,8 @@ def jobs(argv: list[str]) -> int:
     everything = args.all or args.ids or args.since or args.until
     with Transport() as transport:
         query = _query(transport, args) | {"reasons": not args.quiet}
-        query["state"] = args.state or (None if everything else "active")
-        shown = _print(_rows(transport, "/v1/jobs", query, args, args.limit), _JOBS, args)
+        query["state"] = args.state or (None if everything else ["active"])
+        shown = _print(_rows(transport, routes.JOBS, query, args, args.limit), _JOBS, args)
         return _report_missing(transport, args.ids, shown)
 
 
@@ -77,7 +80,7 @@ def history(argv: list[str]) -> int:
     with Transport() as transport:
         query = _query(transport, args) | {"state": args.state, "order": "desc"}
         shown = _print(
-            _rows(transport, "/v1/history", query, args, _HISTORY_ROWS if bounded else args.limit), _HISTORY, args
+            _rows(transport, routes.HISTORY, query, args, _HISTORY_ROWS if bounded else args.limit), _HISTORY, args
         )
         if bounded and len(shown) >= _HISTORY_ROWS:
             note(f"These are the last {_HISTORY_ROWS}; --all shows every one.")
@@ -107,27 +110,40 @@ def _parser(command: str, description: str, example: str) -> Parser:
     return parser
 
 
-def _query(transport: Transport, args: argparse.Namespace) -> dict[str, object]:
-    query = {
-        key: getattr(args, key) for key in ("queue", "project", "name", "host", "search", "since", "until", "expand")
+def _query(transport: Transport, args: argparse.Namespace) -> JobsQuery:
+    me = [routes.WHOAMI.call(transport)["user"]] if args.mine else []
+    return {
+        "user": (args.user or []) + me,
+        "queue": args.queue,
+        "project": args.project,
+        "name": args.name and [args.name],
+        "host": args.host,
+        "search": args.search,
+        "since": args.since,
+        "until": args.until,
+        "expand": args.expand,
     }
-    me = [transport.json("GET", "/v1/whoami")["user"]] if args.mine else []
-    return query | {"user": (args.user or []) + me}
 
 
 def _rows(
-    transport: Transport, path: str, query: dict[str, object], args: argparse.Namespace, limit: int | None
-) -> Iterator[Json]:
-    return islice(by_id(transport, path, query, args.ids), limit) if args.ids else paged(transport, path, query, limit)
+    transport: Transport,
+    route: routes.Route[JobsQuery, None, JobPage],
+    query: JobsQuery,
+    args: argparse.Namespace,
+    limit: int | None,
+) -> Iterator[JobView]:
+    if args.ids:
+        return islice(by_id(transport, query, args.ids, route), limit)
+    return matching(transport, query, limit, route)
 
 
-def _print(rows: Iterator[Json], columns: Columns, args: argparse.Namespace) -> set[str]:
+def _print(rows: Iterator[JobView], columns: Columns, args: argparse.Namespace) -> set[str]:
     """Returns the ids and labels of the first rows, and of all where jobs were named."""
     shown: set[str] = set()
     # Nothing is printed until the cluster has answered, so a failure never looks like an empty list.
     first = next(rows, None)
 
-    def noted() -> Iterator[Json]:
+    def noted() -> Iterator[JobView]:
         row = first
         while row is not None:
             if args.ids or len(shown) < _HISTORY_ROWS:
@@ -147,7 +163,7 @@ def _print(rows: Iterator[Json], columns: Columns, args: argparse.Namespace) -> 
     return shown
 
 
-def _print_json_rows(rows: Iterable[Json]) -> None:
+def _print_json_rows(rows: Iterable[JobView]) -> None:
     sys.stdout.write('{"jobs": [')
     for number, row in enumerate(rows):
         sys.stdout.write((",\n" if number else "\n") + json.dumps(row))
@@ -157,20 +173,20 @@ def _print_json_rows(rows: Iterable[Json]) -> None:
 def _report_missing(transport: Transport, ids: list[int | str], shown: set[str]) -> int:
     """A job that a filter or a limit left out is not missing."""
     unseen = [job for job in ids if str(job) not in shown]
-    known = {str(row[key]) for row in by_id(transport, "/v1/jobs", {}, unseen) for key in ("id", "label")}
+    known = {name for row in by_id(transport, {}, unseen) for name in (str(row["id"]), row["label"])}
     missing = [str(job) for job in unseen if str(job) not in known]
     if missing:
         note(f"hasched: there is no job {', '.join(missing)}")
     return 1 if missing else 0
 
 
-def _note(job: Json) -> str:
+def _note(job: JobView) -> str:
     return "; ".join(filter(None, [views.counts(job["array"]["counts"]) if job["array"] else "", job["reason"]]))
 
 
-def _csv_value(job: Json, key: str) -> object:
+def _csv_value(job: JobView, key: str) -> object:
     if key == "hosts":
         return " ".join(share["host"] for share in job["allocation"])
-    if key in ("submitted", "started", "ended"):
-        return job[key] and format_moment(job[key], zone=True)
-    return round(job[key], 3) if isinstance(job[key], float) else job[key]
+    if not isinstance(value := job.get(key), float):
+        return value
+    return format_moment(value, zone=True) if key in ("submitted", "started", "ended") else round(value, 3)

@@ -1,7 +1,6 @@
 """`hasched up` and `hasched down`."""
 
 import argparse
-import json
 import os
 import shlex
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 from hasched.cli.config import blaming, read_config
 from hasched.cli.output import print_json
 from hasched.cli.parsing import Parser, absolute_path, count
+from hasched.client import routes
 from hasched.client.config import default_dir, load_config
 from hasched.client.errors import ClientError, Unavailable
 from hasched.client.transport import Transport
@@ -53,7 +53,7 @@ def up(argv: list[str]) -> int:
         leader = _wait_until_ready(cluster, transport, started)
         if found and args.config:
             with blaming(str(args.config)):
-                transport.json("PUT", "/v1/config", {"text": config}, patience=10.0)
+                routes.APPLY_CONFIG.call(transport, {"text": config}, patience=10.0)
     _report(cluster, leader, list(started), args)
     return 0
 
@@ -112,12 +112,11 @@ def _readiness(cluster: LocalCluster, transport: Transport) -> tuple[str, str]:
     """The leader, and what is not ready yet."""
     try:
         for name, endpoint in zip(CONTROLLERS, transport.config.endpoints, strict=True):
-            if (answer := transport.ask(endpoint, "/readyz", timeout=2.0)).status != 200:
-                return "", f"{name}: {json.loads(answer.body).get('problem')}"
-        status = transport.json("GET", "/v1/status")
-        connected = {
-            worker["name"] for worker in transport.json("GET", "/v1/workers")["workers"] if worker["connected"]
-        }
+            code, health = routes.READY.ask(transport, endpoint, timeout=2.0)
+            if code != 200:
+                return "", f"{name}: {health.get('problem')}"
+        status = routes.STATUS.call(transport)
+        connected = {worker["name"] for worker in routes.WORKERS.call(transport)["workers"] if worker["connected"]}
     except ClientError as error:
         return "", str(error)
     waiting = [member["name"] for member in status["controllers"] if member["role"] not in ("leader", "follower")]

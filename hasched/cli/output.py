@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
 
 from hasched.model.text import printable, to_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import TypeVar
+
+    Row = TypeVar("Row", bound=Mapping[str, object])
 
 _MEASURED_ROWS = 2000
 """Column widths come from this many rows, so that a long listing starts at once and takes no memory."""
@@ -59,18 +61,18 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, hea
 
 
 def print_listing(
-    answer: dict[str, Any],
-    field: str,
+    answer: object,
+    rows: Iterable[Row],
     headers: Sequence[str],
-    worded: Callable[[dict[str, Any]], dict[str, Any]],
+    worded: Callable[[Row], Mapping[str, object]],
     as_json: bool,
 ) -> None:
-    """The rows in `answer[field]`. A column shows the field of its name, from `worded` or else from the row."""
+    """The answer as JSON, or its rows. A column shows the field of its name, from `worded` or else from the row."""
     if as_json:
         print_json(answer)
     else:
-        rows = (row | worded(row) for row in answer[field])
-        print_table(headers, ([row[header] for header in headers] for row in rows))
+        shown = ({**row, **worded(row)} for row in rows)
+        print_table(headers, ([row[header] for header in headers] for row in shown))
 
 
 def print_outcome(answer: object, line: str, as_json: bool) -> int:

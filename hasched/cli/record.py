@@ -1,11 +1,11 @@
 """`hasched record`: fetches a controller's recording of its scheduler."""
 
-import json
 import os
 from pathlib import Path
 
 from hasched.cli.output import print_json, warn
 from hasched.cli.parsing import Parser, run_action
+from hasched.client import routes
 from hasched.client.config import ClientConfig
 from hasched.client.errors import ClientError, Unavailable
 from hasched.client.transport import Transport
@@ -47,11 +47,11 @@ def _endpoint_of(cluster: Transport, wanted: str | None) -> str:
     failures = []
     for endpoint in cluster.config.endpoints:
         try:
-            health = json.loads(cluster.ask(endpoint).body)
+            _, health = routes.HEALTH.ask(cluster, endpoint, timeout=2.0)
             if health["name"] == wanted or (wanted is None and health["role"] == "leader"):
                 return endpoint.url
             urls[health["name"]] = endpoint.url
-        except (ClientError, ValueError, KeyError, TypeError) as error:
+        except (ClientError, KeyError, TypeError) as error:
             failures.append(f"{endpoint.url}: {error}")
     if wanted is None and urls:
         return next(iter(urls.values()))
@@ -67,7 +67,7 @@ def _download(controller: Transport, path: Path) -> dict[str, str]:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            response = controller.download("/v1/recording", file)
+            response = controller.download(routes.RECORDING.path, file)
         draft.replace(path)
     except OSError as error:
         raise Invalid(f"cannot write {path}: {error.strerror or error}") from None

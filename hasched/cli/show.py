@@ -3,25 +3,28 @@
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import fields
+
 from hasched.cli import views
 from hasched.cli.output import print_fields, print_json, print_table, print_text
 from hasched.cli.parsing import Parser, job_id
+from hasched.client import routes
+from hasched.client.answers import JobDetail, ScriptView, ShareView, WhyView
 from hasched.client.errors import Unavailable
-from hasched.client.jobs import ENDED, WAITING, Json
-from hasched.client.submission import job_path
+from hasched.client.jobs import ENDED, WAITING
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
+from hasched.model.jobs import JobSpec
 from hasched.model.text import printable
 from hasched.model.units import format_duration, format_size
 
 _SAID_ELSEWHERE = ("name", "queue", "project", "array", "hold")
-_USUAL = {"exclusion_scope": "host", "launch": "once", "on_lost": "fail"}
 
 
 def show(argv: list[str]) -> int:
     parser = Parser(
         "show",
-        "Tell a job's whole story: what it asked for, where it ran and what became of it.",
+        "Show what a job asked for, where it ran, and its event log.",
         "hasched show 42\nhasched show 42_7 --json",
         json=True,
     )
@@ -30,20 +33,20 @@ def show(argv: list[str]) -> int:
     parser.add_argument("--env", action="store_true", help="print its environment instead")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        job = transport.json("GET", job_path(args.id, "/script" if args.script or args.env else ""))
-        if args.json:
-            print_json(job)
-        elif args.script or args.env:
-            _print_private(job, args.script, args.env)
+        if args.script or args.env:
+            _print_private(routes.SCRIPT.at(args.id).call(transport), args.script, args.env, args.json)
+        elif args.json:
+            print_json(routes.JOB.at(args.id).call(transport))
         else:
+            job = routes.JOB.at(args.id).call(transport)
             _print_job(job, _ask_why(transport, job))
     return 0
 
 
-def _ask_why(transport: Transport, job: Json) -> Json | None:
-    """A scheduler that is starting must not hide the rest of the story."""
+def _ask_why(transport: Transport, job: JobDetail) -> WhyView | None:
+    """A scheduler that is starting must not hide the rest."""
     try:
-        return transport.json("GET", job_path(job["id"], "/why"), patience=0) if job["state"] in WAITING else None
+        return routes.WHY.at(job["id"]).call(transport, patience=0) if job["state"] in WAITING else None
     except Unavailable:
         return None
 
@@ -55,48 +58,50 @@ def why(argv: list[str]) -> int:
     parser.add_argument("id", type=job_id, metavar="ID")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        answer = transport.json("GET", job_path(args.id, "/why"))
+        answer = routes.WHY.at(args.id).call(transport)
         if args.json:
             print_json(answer)
         elif answer["reason"]:
             print(printable(f"Job {args.id} is {answer['state']}: {answer['reason']['text']}"))
             print_fields([("code", answer["reason"]["code"]), *_outlook(answer)])
         else:
-            job = transport.json("GET", job_path(args.id))
+            job = routes.JOB.at(args.id).call(transport)
             detail = views.ending(job) if job["state"] in ENDED else job["allocation"] and f"on {views.hosts(job)}"
             print(printable(f"Job {args.id} is not waiting: it is {job['state']}" + (f" ({detail})" if detail else "")))
     return 0
 
 
-def _outlook(answer: Json) -> Iterator[tuple[str, object]]:
+def _outlook(answer: WhyView) -> Iterator[tuple[str, object]]:
     if answer["position"]:
         yield "place", f"{answer['position']} in queue {answer['queue']}"
     if start := answer["estimated_start"]:
         yield "estimated start", f"{views.moment(start)} (in {format_duration(max(start - time.time(), 0))})"
 
 
-def _print_private(private: Json, script: bool, env: bool) -> None:
-    if script and private["script"] is None:
-        raise Invalid("the job has no script: it was submitted as a command")
+def _print_private(private: ScriptView, script: bool, env: bool, as_json: bool) -> None:
+    if as_json:
+        print_json(private)
+        return
     if script:
+        if private["script"] is None:
+            raise Invalid("the job has no script: it was submitted as a command")
         print_text(private["script"])
     for name, value in sorted((private["env"] or {}).items()) if env else ():
         print(printable(f"{name}={value}"))
 
 
-def _print_job(job: Json, answer: Json | None) -> None:
-    asked = {
-        key: value for key, value in job["spec"].items() if key not in _SAID_ELSEWHERE and _USUAL.get(key) != value
-    }
+def _print_job(job: JobDetail, answer: WhyView | None) -> None:
+    usual = {each.name: each.default for each in fields(JobSpec)}
+    asked = {key: value for key, value in job["spec"].items() if key not in _SAID_ELSEWHERE and usual.get(key) != value}
     print_fields([*_facts(job, answer), *views.spec_fields(asked)])
     if job["allocation"]:
         print(f"\nAllocation of attempt {job['attempt']}:")
         print_table(("host", "tasks", "cpus", "mem", "gpus", "cores", "resources"), map(_share_row, job["allocation"]))
-    print("\nStory:")
+    print("\nEvents:")
     print_table(("", ""), ((views.moment(note["time"]), note["text"]) for note in job["story"]), header=False)
 
 
-def _facts(job: Json, answer: Json | None) -> Iterator[tuple[str, object]]:
+def _facts(job: JobDetail, answer: WhyView | None) -> Iterator[tuple[str, object]]:
     yield "job", f"{job['id']} (element {job['index']} of array {job['parent']})" if job["parent"] else job["id"]
     yield from ((key, job[key]) for key in ("name", "user", "queue", "project"))
     yield "state", views.state(job)
@@ -114,8 +119,8 @@ def _facts(job: Json, answer: Json | None) -> Iterator[tuple[str, object]]:
     yield "peak memory", format_size(job["peak_mem_mb"]) if job["peak_mem_mb"] else ""
 
 
-def _share_row(share: Json) -> list[object]:
-    cards = [f"{card['index']}" + (f"({card['percent']}%)" if card["percent"] < 100 else "") for card in share["gpus"]]
+def _share_row(share: ShareView) -> list[object]:
+    gpus = [f"{gpu['index']}" + (f"({gpu['percent']}%)" if gpu["percent"] < 100 else "") for gpu in share["gpus"]]
     amounts = [f"{name}={value:g}" for name, value in share["amounts"].items()]
     memory = format_size(share["mem_mb"]) if share["mem_mb"] else ""
-    return [share["host"], share["tasks"], share["cpus"], memory, cards, share["cores"], amounts]
+    return [share["host"], share["tasks"], share["cpus"], memory, gpus, share["cores"], amounts]

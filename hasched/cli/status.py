@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from hasched.cli import views
 from hasched.cli.output import print_fields, print_json, print_table, warn
 from hasched.cli.parsing import Parser, run_action
+from hasched.client import routes
+from hasched.client.answers import Status, Transferred, WorkerBrief
 from hasched.client.config import Endpoint
 from hasched.client.errors import ClientError, Unavailable
-from hasched.client.jobs import Json
-from hasched.client.transport import Transport, decode
+from hasched.client.transport import Transport
 from hasched.model.text import printable, to_wire
 
 _ELECTION = 3.0
@@ -28,7 +29,7 @@ def status(argv: list[str]) -> int:
     ).parse_args(argv)
     with Transport(patience=_ELECTION) as transport:
         try:
-            answer = transport.json("GET", "/v1/status")
+            answer = routes.STATUS.call(transport)
         except Unavailable as error:
             _print_own_views(transport, str(error), args.json)
             raise
@@ -39,7 +40,7 @@ def status(argv: list[str]) -> int:
     return 0
 
 
-def _print_status(answer: Json) -> None:
+def _print_status(answer: Status) -> None:
     scheduler = answer["scheduler"]
     age = scheduler["last_round_age"]
     rounds = "no round yet" if age is None else f"last round {views.duration(age)} ago"
@@ -55,7 +56,7 @@ def _print_status(answer: Json) -> None:
     print()
     keys = ("name", "role", "term", "applied", "lag", "version")
     rows = (
-        [*(member[key] for key in keys), views.duration(member["clock_skew"]), member["url"]]
+        [*(member.get(key) for key in keys), views.duration(member["clock_skew"]), member["url"]]
         for member in answer["controllers"]
     )
     print_table(("controller", *keys[1:], "skew", "url"), rows)
@@ -64,7 +65,7 @@ def _print_status(answer: Json) -> None:
         warn(warning)
 
 
-def _workers(workers: list[Json]) -> str:
+def _workers(workers: list[WorkerBrief]) -> str:
     parts = []
     for state, number in Counter(worker["state"] for worker in workers).most_common():
         named = [worker["name"] for worker in workers if worker["state"] == state]
@@ -73,12 +74,12 @@ def _workers(workers: list[Json]) -> str:
 
 
 def _print_own_views(transport: Transport, reason: str, as_json: bool) -> None:
-    def own_view(endpoint: Endpoint) -> Json:
+    def own_view(endpoint: Endpoint) -> dict[str, object]:
         unknown = {"name": None, "role": "unreachable", "term": None, "applied": None, "leader": None, "problem": ""}
         try:
-            return unknown | dict(decode(transport.ask(endpoint, timeout=1.0)) or {}) | {"url": endpoint.url}
+            return {**unknown, **(routes.HEALTH.ask(transport, endpoint, 1.0)[1] or {}), "url": endpoint.url}
         except ClientError as error:
-            return unknown | {"url": endpoint.url, "problem": str(error)}
+            return {**unknown, "url": endpoint.url, "problem": str(error)}
 
     with ThreadPoolExecutor() as pool:
         members = list(pool.map(own_view, transport.config.endpoints))
@@ -99,7 +100,7 @@ def _show_leader(argv: list[str]) -> int:
     """Print the leader's name."""
     args = Parser("leader show", "Print the leader's name.", "hasched leader", json=True).parse_args(argv)
     with Transport() as transport:
-        return _print_leader(transport.json("GET", "/v1/status"), args.json)
+        return _print_leader(routes.STATUS.call(transport), args.json)
 
 
 def _transfer(argv: list[str]) -> int:
@@ -113,9 +114,9 @@ def _transfer(argv: list[str]) -> int:
     parser.add_argument("--to", type=to_wire, default="", metavar="NAME", help="the same")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        return _print_leader(transport.json("POST", "/v1/leader/transfer", {"to": args.to or args.name}), args.json)
+        return _print_leader(routes.TRANSFER.call(transport, {"to": args.to or args.name}), args.json)
 
 
-def _print_leader(answer: Json, as_json: bool) -> int:
+def _print_leader(answer: Transferred, as_json: bool) -> int:
     print(json.dumps({"leader": answer["leader"]}) if as_json else printable(answer["leader"]))
     return 0

@@ -9,31 +9,33 @@ import threading
 from collections.abc import Callable
 
 from hasched.cli.parsing import Parser, count, job_id
-from hasched.client.jobs import ENDED, Json
+from hasched.client.answers import Placement
+from hasched.client.jobs import ENDED
+from hasched.client.requests import StepOptions
 from hasched.client.streams import MAX_CHUNK, STREAMS, Chunk, Step, attempts, placement, readers
 from hasched.client.submission import surroundings
 from hasched.client.transport import Transport
 from hasched.console.attach import (
-    _ENDING_SIGNALS,
+    ENDING_SIGNALS,
     LAST_WORD_SECONDS,
     LOST_STEP,
     SHELL,
-    _follow,
-    _printers,
-    _remark_on_outage,
+    follow,
     job_transport,
     live_placement,
+    printers_of,
+    remark_on_outage,
 )
 from hasched.console.terminal import Console, in_background, kept_terminal, remark, supervise, terminal_size
 from hasched.model.errors import Invalid, nearest
 
-_PASSED_SIGNALS = (*_ENDING_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_SIGNALS = (*ENDING_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def _check_host(place: Json, host: str) -> None:
+def _check_host(place: Placement, host: str) -> None:
     names = [share["host"] for share in place["hosts"]]
     if host and host not in names:
-        raise Invalid(f"job {place['job']} has no share on {host!r}; {nearest(host, names)}")
+        raise Invalid(f"job {place['job']} does not run on {host!r}; {nearest(host, names)}")
 
 
 def logs(argv: list[str]) -> int:
@@ -54,7 +56,7 @@ def logs(argv: list[str]) -> int:
     parser.add_argument("-n", "--tail", type=count, default=0, metavar="N", help="start N lines before the end")
     options = parser.parse_args(argv)
     with Transport() as transport:
-        _remark_on_outage(transport)
+        remark_on_outage(transport)
         return supervise(lambda: _print_logs(transport, options), {signal.SIGINT: _give_up})
 
 
@@ -75,12 +77,12 @@ def _print_logs(transport: Transport, options: argparse.Namespace) -> int:
             remark(f"attempt {place['attempt']} of job {place['job']} has started")
         found = readers(transport, place, [options.only] if options.only else STREAMS, options.host)
         tail = options.tail if place["attempt"] == first else 0
-        printers = _printers(found, merged=options.json or bool(options.only), as_json=options.json, tail=tail)
+        printers = printers_of(found, merged=options.json or bool(options.only), as_json=options.json, tail=tail)
         for printer in printers if tail else ():
             printer.reader.offset = -MAX_CHUNK
             printer.take(printer.reader.read())
         if options.follow:
-            _follow(printers)
+            follow(printers)
             continue
         for printer in printers:
             for chunk in printer.reader.chunks():
@@ -109,7 +111,7 @@ def exec_(argv: list[str]) -> int:
         raise Invalid("this is not inside a job; name one with --job ID")
     inside = str(options.job or own) == own
     with job_transport() if inside else Transport() as transport:
-        _remark_on_outage(transport)
+        remark_on_outage(transport)
         step = _locate(transport, options.job or own, options.host, inside)
         console = Console(pty=options.pty, with_input=not options.no_input)
         return _run_step(step, command or SHELL, _step_fields(options.pty, inside), console)
@@ -122,8 +124,8 @@ def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> St
     return Step(transport, place["job"], place["attempt"], host or place["hosts"][0]["host"])
 
 
-def _step_fields(pty: bool, inside: bool) -> Json:
-    fields: Json = {"input": True, "pty": pty}
+def _step_fields(pty: bool, inside: bool) -> StepOptions:
+    fields: StepOptions = {"input": True, "pty": pty}
     if inside:
         # What the job's script has exported or changed into goes along, as MPI launchers expect.
         around = surroundings()
@@ -134,7 +136,7 @@ def _step_fields(pty: bool, inside: bool) -> Json:
     return fields
 
 
-def _run_step(step: Step, command: list[str], fields: Json, console: Console) -> int:
+def _run_step(step: Step, command: list[str], fields: StepOptions, console: Console) -> int:
     """Signals are passed on. A second one that ends processes kills the step, and is not waited for."""
     started, endings = threading.Event(), []
 
@@ -143,7 +145,7 @@ def _run_step(step: Step, command: list[str], fields: Json, console: Console) ->
         step.send_signal(name)
 
     def pass_on(number: signal.Signals) -> None:
-        endings.append(number in _ENDING_SIGNALS)
+        endings.append(number in ENDING_SIGNALS)
         if sum(endings) > 1:
             raise KeyboardInterrupt
         in_background(lambda: send(number.name.removeprefix("SIG")))

@@ -8,8 +8,9 @@ import os
 import sys
 
 from hasched.cli.output import note, print_json, warn
+from hasched.client import routes
 from hasched.client.errors import ConfigError, Unavailable
-from hasched.client.submission import complete, job_path, send, surroundings, wire
+from hasched.client.submission import complete, send, surroundings, wire
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.options.native import NATIVE, SECTIONS, SUBMISSION
@@ -129,8 +130,8 @@ def update(argv: list[str]) -> int:
     for key in _UNSET.keys() & changes.keys():
         changes = _UNSET[key] | changes
     with Transport() as transport:
-        job = transport.json("PATCH", job_path(job_ref(words[0])), {"changes": wire(changes)})
-    for warning in job.get("warnings", ()):
+        job = routes.UPDATE.at(job_ref(words[0])).call(transport, {"changes": wire(changes)})
+    for warning in job["warnings"]:
         warn(warning)
     if as_json:
         print_json(job)

@@ -4,10 +4,12 @@ import datetime
 import time
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from hasched.cli.output import note, print_csv, print_json, print_table
 from hasched.cli.parsing import Parser, names, past_moment, some_names
+from hasched.client import routes
+from hasched.client.answers import UsageReport
+from hasched.client.requests import UsageQuery
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid, nearest
 from hasched.model.units import format_moment
@@ -48,11 +50,17 @@ def main(argv: list[str]) -> int:
     for word in by:
         if word not in DIMENSIONS:
             raise Invalid(f"usage cannot be grouped by {word!r}; {nearest(word, DIMENSIONS)}")
-    query = {"from": args.start, "to": args.end, "by": by, "user": args.user, "project": args.project}
-    query |= {"queue": args.queue, "cuts": _cuts(args.start, args.end, args.per) if args.per else []}
+    query: UsageQuery = {
+        "from": args.start,
+        "to": args.end,
+        "by": by,
+        "user": args.user,
+        "project": args.project,
+        "queue": args.queue,
+        "cuts": _cuts(args.start, args.end, args.per) if args.per else [],
+    }
     with Transport() as transport:
-        given = {name: value for name, value in query.items() if value not in (None, [])}
-        report = transport.json("GET", "/v1/usage", query=given)
+        report = routes.USAGE.call(transport, query=query)
     if args.json:
         print_json(report)
     elif args.csv:
@@ -82,7 +90,7 @@ def _starts(start: float, end: float, per: str) -> Iterator[int]:
             yield int(day.timestamp())
 
 
-def _print_csv(report: dict[str, Any]) -> None:
+def _print_csv(report: UsageReport) -> None:
     print_csv(
         ["from", "to", *report["by"], "cpu_hours", "gpu_hours"],
         (
@@ -94,7 +102,7 @@ def _print_csv(report: dict[str, Any]) -> None:
     )
 
 
-def _print_table(report: dict[str, Any], periods: bool) -> None:
+def _print_table(report: UsageReport, periods: bool) -> None:
     rows = sorted(report["rows"], key=lambda row: (row["from"], -row["cpu_hours"]))
     print_table(
         ["from"] * periods + [*report["by"], "cpu_hours", "gpu_hours"],

@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from hasched.client.jobs import STATES, Json
+from hasched.client.answers import DependencyView, Ending, JobView
+from hasched.client.jobs import STATES
 from hasched.model.units import format_duration, format_moment, format_signal, format_size
 
 _SHOWN_HOSTS = 3
@@ -24,36 +25,36 @@ def counts(by_state: Mapping[str, int]) -> str:
     return ", ".join(f"{by_state[state]} {state}" for state in STATES if by_state.get(state))
 
 
-def state(job: Json) -> str:
-    return f"{job['state']}(stopping)" if job.get("stopping") else str(job["state"])
+def state(job: JobView) -> str:
+    return f"{job['state']}(stopping)" if job["stopping"] else job["state"]
 
 
-def label(job: Json) -> str:
+def label(job: JobView) -> str:
     """`42`, `42_7` for an element, or `42_[1-100]` for an array."""
     if not job["array"]:
-        return str(job["label"])
+        return job["label"]
     indexes = job["array"]["indexes"]
     return f"{job['id']}_[{indexes if len(indexes) < 24 else indexes[:20] + '...'}]"
 
 
-def hosts(job: Json) -> str:
+def hosts(job: JobView) -> str:
     names = [share["host"] for share in job["allocation"]]
     more = [f"+{len(names) - _SHOWN_HOSTS}"] if len(names) > _SHOWN_HOSTS else []
     return ",".join(names[:_SHOWN_HOSTS] + more)
 
 
-def ending(job: Json) -> str:
-    """How a job or a host's part of an attempt ended, as in `exit code 137 (KILL): over its memory`."""
+def ending(job: Ending) -> str:
+    """How a job ended, as in `exit code 137 (KILL): over its memory`."""
     code = "" if job["exit_code"] is None else f"exit code {job['exit_code']}"
     signal = f" ({format_signal(job['signal'])})" if job["signal"] else ""
     return ": ".join(dict.fromkeys(filter(None, [code + signal, job["reason"]])))
 
 
-def dependencies(after: list[Json]) -> str:
+def dependencies(after: list[DependencyView]) -> str:
     return ", ".join(f"{each['job']} {each['on']}{' (element by element)' if each['each'] else ''}" for each in after)
 
 
-def _size(value: int) -> str:
+def _size(value: Any) -> str:
     return format_size(value, exact=True)
 
 
@@ -62,7 +63,6 @@ _SPEC_FORMATS: dict[str, Callable[[Any], str]] = {
     "script": lambda text: f"{len(io.StringIO(text).readlines())} lines",
     "mem_mb": lambda value: f"{_size(value)} for each task",
     "mem_per_host_mb": lambda value: _size(value) if value else "all",
-    "gpu_mem_mb": _size,
     "requests": shlex.join,
     "time_limit": lambda value: format_duration(value, exact=True),
     "warning": lambda value: f"{value['signal']} to {value['to']}, {format_duration(value['before'])} before the limit",
@@ -72,12 +72,10 @@ _SPEC_FORMATS: dict[str, Callable[[Any], str]] = {
 }
 
 
-def spec_fields(spec: Json) -> Iterator[tuple[str, object]]:
+def spec_fields(spec: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     """The fields of a job spec that say something, with the command first."""
     for key in sorted(spec, key=lambda key: (key != "command", key in ("cwd", "umask", "submit_host"))):
         value = spec[key]
         if value or (key in ("mem_per_host_mb", "umask") and value is not None):
-            yield (
-                key.removesuffix("_mb").replace("_", " "),
-                _SPEC_FORMATS[key](value) if key in _SPEC_FORMATS else value,
-            )
+            worded = _SPEC_FORMATS.get(key, _size if key.endswith("_mb") else None)
+            yield key.removesuffix("_mb").replace("_", " "), worded(value) if worded else value

@@ -8,16 +8,17 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
-from hasched.client import jobs
+from hasched.client import jobs, routes
 from hasched.client.config import ClientConfig, load_config
 from hasched.client.records import Command, Job, JobId, JobOptions, Outcome, Why, job_fields, job_of, record, why_of
 from hasched.client.streams import read_output
-from hasched.client.submission import complete, job_path, send, surroundings, wire
+from hasched.client.submission import complete, send, surroundings, wire
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 
 if TYPE_CHECKING:
     from hasched.client.executor import JobExecutor
+    from hasched.client.requests import JobsQuery
 
 Stream = Literal["stdout", "stderr"]
 
@@ -84,7 +85,7 @@ class Client:
 
     def get(self, job: JobId) -> Job:
         """Raises `NotFound` for a job that never was, or has left the history."""
-        return job_of(self._transport.json("GET", job_path(job)))
+        return job_of(routes.JOB.at(job).call(self._transport))
 
     def list(
         self,
@@ -101,11 +102,15 @@ class Client:
 
         An array is one job, unless `expand` asks for its elements.
         """
-        query = {"state": state, "user": user, "queue": queue, "project": project, "name": name}
-        for key, value in query.items():
-            if value is not None and not value:
-                raise Invalid(f"{key} is empty; give a value, or None for any")
-        return [job_of(row) for row in jobs.paged(self._transport, "/v1/jobs", wire(query | {"expand": expand}), limit)]
+        query: JobsQuery = {
+            "state": _filter("state", state),
+            "user": _filter("user", user),
+            "queue": _filter("queue", queue),
+            "project": _filter("project", project),
+            "name": _filter("name", name),
+            "expand": expand,
+        }
+        return [job_of(row) for row in jobs.matching(self._transport, wire(query), limit)]
 
     @overload
     def wait(self, ids: JobId, timeout: float | None = None) -> Outcome: ...  # type: ignore[overload-overlap]
@@ -123,11 +128,11 @@ class Client:
 
     def cancel(self, ids: JobId | Iterable[JobId]) -> int:
         """Cancels a job or several, and returns how many had not ended yet. Running ones take a moment to stop."""
-        return int(jobs.control(self._transport, "cancel", _listed(ids))["count"])
+        return jobs.control(self._transport, "cancel", _listed(ids))["count"]
 
     def release(self, ids: JobId | Iterable[JobId]) -> int:
         """Lets jobs that were submitted with `hold` start, and returns how many were held."""
-        return int(jobs.control(self._transport, "release", _listed(ids))["count"])
+        return jobs.control(self._transport, "release", _listed(ids))["count"]
 
     def logs(self, job: JobId, stream: Stream = "stdout") -> str:
         """A job's output so far, as UTF-8 with anything else replaced. For exact bytes, use `read_logs`."""
@@ -138,13 +143,19 @@ class Client:
         return read_output(self._transport, job, stream=stream, follow=follow)
 
     def why(self, job: JobId) -> Why:
-        return why_of(self._transport.json("GET", job_path(job, "/why")))
+        return why_of(routes.WHY.at(job).call(self._transport))
 
     def executor(self, *, python: str | None = None, **options: Unpack[JobOptions]) -> JobExecutor:
         """A `concurrent.futures` executor that runs each call as a job with these options."""
         from hasched.client.executor import JobExecutor
 
         return JobExecutor(self, python=python, **options)
+
+
+def _filter(key: str, value: str | Sequence[str] | None) -> list[str] | None:
+    if value is not None and not value:
+        raise Invalid(f"{key} is empty; give a value, or None for any")
+    return None if value is None else [value] if isinstance(value, str) else list(value)
 
 
 def _listed(ids: JobId | Iterable[JobId]) -> list[JobId]:

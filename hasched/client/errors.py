@@ -2,7 +2,7 @@
 
 
 class ClientError(Exception):
-    """The base of them all. The message names the cause and, where there is one, the mend."""
+    """The base of them all. The message names the cause and, where there is one, the fix."""
 
     submitted: tuple[int, ...] = ()
     """Where many jobs were submitted in batches: the ids of those that went before the failure."""

@@ -1,15 +1,22 @@
-"""Listing jobs and waiting for them, as plain JSON, for both the commands and `Client`."""
+"""Listing jobs, acting on them and waiting for them, for both the commands and `Client`."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
+from hasched.client import routes
 from hasched.client.transport import LONG_PATIENCE, Transport
 
-Json = dict[str, Any]
+if TYPE_CHECKING:
+    from hasched.client.answers import Controlled, JobPage, JobView, Waited
+    from hasched.client.requests import ControlRequest, JobIds, JobsQuery, PageQuery
+
+    Listing = routes.Route[JobsQuery, None, JobPage]
+
+T = TypeVar("T")
 
 WAITING = ("pending", "held")
 LIVE = ("running", "suspended")
@@ -22,58 +29,90 @@ _POLL = 20.0
 _POLL_MARGIN = 15.0
 
 
-def paged(
-    transport: Transport, path: str, query: Mapping[str, object], limit: int | None = None, field: str = "jobs"
-) -> Iterator[Json]:
-    """The rows of a listing, up to `limit`. A page may be empty and yet not the last."""
+def paged(fetch: Callable[[PageQuery], tuple[Sequence[T], str | None]], limit: int | None) -> Iterator[T]:
+    """Rows up to `limit`. `fetch` gives a page's rows and its `next`. A page may be empty and yet not the last."""
     cursor = None
     while limit is None or limit > 0:
-        page = transport.json("GET", path, query={**query, "limit": min(limit or MAX_PAGE, MAX_PAGE), "cursor": cursor})
-        yield from page[field]
-        limit = None if limit is None else limit - len(page[field])
-        if not (cursor := page["next"]):
+        rows, cursor = fetch({"limit": min(limit or MAX_PAGE, MAX_PAGE), "cursor": cursor})
+        yield from rows
+        limit = None if limit is None else limit - len(rows)
+        if not cursor:
             return
 
 
-def by_id(transport: Transport, path: str, query: Mapping[str, object], ids: Sequence[int | str]) -> Iterator[Json]:
-    """The rows of a listing for these jobs. Many go in several requests, since a request line is bounded."""
+def matching(
+    transport: Transport, query: JobsQuery, limit: int | None = None, route: Listing = routes.JOBS
+) -> Iterator[JobView]:
+    def fetch(part: PageQuery) -> tuple[list[JobView], str | None]:
+        page = route.call(transport, query={**query, **part})
+        return page["jobs"], page["next"]
+
+    return paged(fetch, limit)
+
+
+def by_id(transport: Transport, query: JobsQuery, ids: JobIds, route: Listing = routes.JOBS) -> Iterator[JobView]:
+    """Those of these jobs that match. Many go in several requests, since a request line is bounded."""
     for chunk in _chunks(ids, _IDS_IN_A_QUERY):
-        yield from paged(transport, path, {**query, "ids": chunk})
+        yield from matching(transport, {**query, "ids": chunk}, route=route)
 
 
-def control(transport: Transport, action: str, ids: Sequence[int | str] | None, conditions: Json | None = None) -> Json:
-    """Cancels, holds or otherwise acts on the jobs among `ids` that meet `conditions`. None stands for any id."""
-    result: Json = {"ids": [], "count": 0, "skipped": {}, "more": False}
-    for named in [{}] if ids is None else [{"ids": chunk} for chunk in _chunks(ids)]:
-        answer = transport.json("POST", f"/v1/jobs/{action}", (conditions or {}) | named)
+def names_of(job: JobView) -> set[str]:
+    """The ids by which a command line may have named this job: its own, its `ID_INDEX`, and its array's."""
+    return {str(job["id"]), job["label"], str(job["parent"] or job["id"])}
+
+
+def conditions(user: str | None, name: str | None, queue: str | None, states: Sequence[str]) -> ControlRequest:
+    """Without the empty ones, which the cluster refuses."""
+    given: ControlRequest = {"states": states} if states else {}
+    if user:
+        given["user"] = user
+    if name:
+        given["name"] = name
+    if queue:
+        given["queue"] = queue
+    return given
+
+
+def control(transport: Transport, action: str, ids: JobIds | None, body: ControlRequest | None = None) -> Controlled:
+    """Cancels, holds or otherwise acts on the jobs among `ids` that match `body`. None stands for any id."""
+    result: Controlled = {"ids": [], "count": 0, "skipped": {}, "skipped_codes": {}, "more": False}
+    body = body or {}
+    for chunk in [None] if ids is None else _chunks(ids):
+        answer = routes.CONTROL.at(action).call(transport, {**body, "ids": chunk} if chunk else body)
         result["ids"] += answer["ids"]
         result["count"] += answer["count"]
         result["skipped"] |= answer["skipped"]
-        result["more"] |= answer.get("more", False)
+        result["skipped_codes"] |= answer.get("skipped_codes", {})
+        result["more"] |= answer["more"]
     return result
 
 
-def _chunks(ids: Sequence[int | str], size: int = MAX_IDS) -> list[list[int | str]]:
+def skips(result: Controlled) -> Iterator[tuple[str, str, str]]:
+    """The id, the code and the sentence of each job that was skipped. The code is empty where none came."""
+    for id_, why in result["skipped"].items():
+        yield id_, result.get("skipped_codes", {}).get(id_, ""), why
+
+
+def _chunks(ids: JobIds, size: int = MAX_IDS) -> list[list[int | str]]:
     return [list(ids[start : start + size]) for start in range(0, len(ids), size)]
 
 
-def poll(transport: Transport, ids: Sequence[int | str], seconds: float, patience: float = LONG_PATIENCE) -> Json:
+def poll(transport: Transport, ids: JobIds, seconds: float, patience: float = LONG_PATIENCE) -> Waited:
     """One long poll, which ends early once all these jobs have ended."""
-    body = {"ids": list(ids), "timeout": seconds}
-    answer: Json = transport.json("POST", "/v1/jobs/wait", body, None, "", seconds + _POLL_MARGIN, patience)
-    return answer
+    timeout = seconds + _POLL_MARGIN
+    return routes.WAIT.call(transport, {"ids": list(ids), "timeout": seconds}, timeout=timeout, patience=patience)
 
 
 def wait(
     transport: Transport,
-    ids: Sequence[int | str],
+    ids: JobIds,
     timeout: float | None = None,
     progress: Callable[[Counter[str]], None] | None = None,
-) -> Json:
-    """`finished`, `counts` and `jobs`, once all have ended or at `timeout`. `progress` is told twice a second."""
+) -> Waited:
+    """Answers once all have ended, or at `timeout`. `progress` is told twice a second."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     chunks = _chunks(ids)
-    answers: list[Json] = [{"finished": False} for _ in chunks]
+    answers: list[Waited] = [{"finished": False, "counts": {}, "jobs": []} for _ in chunks]
     while True:
         seconds = 0.5 if progress else _POLL
         for number, chunk in enumerate(chunks):

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal, TypedDict, TypeVar
 
-from hasched.client.jobs import ENDED, Json
+from hasched.client.answers import JobState, JobView, WhyView
+from hasched.client.jobs import ENDED
 from hasched.model.errors import Invalid, nearest
 from hasched.model.units import parse_duration, parse_moment, parse_size
 from hasched.options.table import job_ref
 
 JobId = int | str
 """An id, or `ID_INDEX` for an element of an array."""
-State = Literal["pending", "held", "running", "suspended", "done", "failed", "timeout", "cancelled", "lost"]
 Text = str | os.PathLike[str]
 Command = str | Sequence[Text]
 """A program and its arguments. One string is a line for `sh -c`."""
@@ -78,16 +78,16 @@ class JobOptions(TypedDict, total=False):
     mail_type: str
 
 
-_SIZES = ("mem", "mem_per_host", "gpu_mem")
-_LISTS = ("gpu_models", "only_hosts", "include_hosts", "exclude_hosts", "requests")
+_SIZES = {name for name, kind in JobOptions.__annotations__.items() if kind == Size}
+_LISTS = {name for name, kind in JobOptions.__annotations__.items() if kind == Sequence[str]}
 _KNOWN = frozenset({*JobOptions.__annotations__, "command", *(f"{size}_mb" for size in _SIZES)})
 
 
-def job_fields(options: Mapping[str, Any]) -> Json:
+def job_fields(options: Mapping[str, Any]) -> dict[str, object]:
     """The fields of a job spec, from `JobOptions` with a `command`."""
     if not options.get("command"):
         raise Invalid("a job needs a command, like ['echo', 'hello']")
-    fields: Json = {}
+    fields: dict[str, object] = {}
     for key, value in options.items():
         if key not in _KNOWN:
             raise Invalid(f"there is no job option {key!r}; {nearest(key, _KNOWN)}")
@@ -124,10 +124,12 @@ class Outcome:
     """How a job ended, or where it stands."""
 
     id: int
-    state: State
+    state: JobState
     exit_code: int | None
     signal: int | None
     reason: str
+    outcome_code: str = ""
+    """Like `exit_code` or `out_of_memory`. Empty until it has ended."""
 
     @property
     def ok(self) -> bool:
@@ -162,7 +164,7 @@ class Why:
     """Why a job waits. `code` and `text` are empty where it does not."""
 
     job: int
-    state: State
+    state: JobState
     code: str
     text: str
     details: Mapping[str, float | str]
@@ -170,14 +172,14 @@ class Why:
     estimated_start: float | None
 
 
-def record(kind: type[R], answer: Json) -> R:
-    """Fields that a later release adds to the answer are passed over."""
-    return kind(**{each.name: answer[each.name] for each in dataclasses.fields(kind)})
+def record(kind: type[R], answer: Mapping[str, Any]) -> R:
+    """Fields that a later release adds to the answer are passed over, and those that an earlier one lacks too."""
+    return kind(**{each.name: answer[each.name] for each in dataclasses.fields(kind) if each.name in answer})
 
 
-def job_of(answer: Json) -> Job:
-    return record(Job, answer | {"hosts": tuple(share["host"] for share in answer["allocation"]), "raw": answer})
+def job_of(answer: JobView) -> Job:
+    return record(Job, {**answer, "hosts": tuple(share["host"] for share in answer["allocation"]), "raw": answer})
 
 
-def why_of(answer: Json) -> Why:
-    return record(Why, answer | (answer["reason"] or {"code": "", "text": "", "details": {}}))
+def why_of(answer: WhyView) -> Why:
+    return record(Why, {**answer, **(answer["reason"] or {"code": "", "text": "", "details": {}})})

@@ -8,16 +8,21 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 from urllib.parse import unquote
 
+from hasched.client import routes
 from hasched.client.errors import NotFound
 from hasched.client.http import Response
-from hasched.client.jobs import ENDED, Json
-from hasched.client.submission import job_path, wire
-from hasched.client.transport import LONG_PATIENCE, Transport, decode
+from hasched.client.jobs import ENDED
+from hasched.client.submission import wire
+from hasched.client.transport import LONG_PATIENCE, Transport
+
+if TYPE_CHECKING:
+    from hasched.client.answers import Placement, StepView
+    from hasched.client.requests import InputQuery, LogsQuery, OutputQuery, StepControl, StepOptions, StepSpec, Where
 
 STREAMS = ("stdout", "stderr")
 MAIN_STEP = "main"
@@ -31,18 +36,18 @@ _RECHECK = 0.5
 
 def placement(
     transport: Transport, job: int | str, *, attempt: int | None = None, until: str = "started", wait: float = 0.0
-) -> Json:
+) -> Placement:
     """The job's `state` and outcome, and the `hosts` of an attempt, by default the last. Works inside the job too.
 
     With `wait` it first waits up to so long until the job has `started` or `ended`, and rides out an outage.
     """
-    query = {"attempt": attempt, "until": until, "wait": wait}
     timeout, patience = (wait + _POLL_MARGIN, LONG_PATIENCE) if wait else (None, None)
-    answer: Json = transport.json("GET", job_path(job, "/hosts"), None, query, None, timeout, patience)
-    return answer
+    return routes.HOSTS.at(job).call(
+        transport, query={"attempt": attempt, "until": until, "wait": wait}, timeout=timeout, patience=patience
+    )
 
 
-def attempts(transport: Transport, now: Json, first: int) -> Iterator[Json]:
+def attempts(transport: Transport, now: Placement, first: int) -> Iterator[Placement]:
     """The placement of each attempt from number `first` on, as it starts, until the job has ended.
 
     `now` is a placement of the job. It is kept up to date, so it has the outcome in the end.
@@ -50,7 +55,7 @@ def attempts(transport: Transport, now: Json, first: int) -> Iterator[Json]:
     number = max(first, 1)
     while number <= now["attempts"] or now["state"] not in ENDED:
         if number <= now["attempts"]:
-            yield dict(now) if number == now["attempt"] else placement(transport, now["job"], attempt=number)
+            yield now.copy() if number == now["attempt"] else placement(transport, now["job"], attempt=number)
             number += 1
         elif now["live"]:
             now.update(placement(transport, now["job"], until="ended", wait=_RECHECK))
@@ -76,18 +81,24 @@ class Reader:
     stream: str = "stdout"
     rank: int | None = None
     offset: int = 0
-    hold: bool = False
+    throttles: bool = False
     """Slows the job rather than miss output."""
     size: int = 0
     ended: bool = False
 
     def read(self, wait: float = 0.0) -> Chunk:
         """What follows, which may be nothing. With `wait` it waits so long for more, and rides out an outage."""
-        query = {name: getattr(self, name) for name in ("attempt", "host", "stream", "rank", "offset", "hold")}
+        query: LogsQuery = {
+            "attempt": self.attempt,
+            "host": self.host,
+            "stream": self.stream,
+            "rank": self.rank,
+            "offset": self.offset,
+            "hold": self.throttles,
+            "wait": wait,
+        }
         timeout, patience = wait + _POLL_MARGIN, LONG_PATIENCE if wait else None
-        answer = self.transport.raw(
-            "GET", job_path(self.job, "/logs"), None, query | {"wait": wait}, None, timeout, patience
-        )
+        answer = routes.LOGS.at(self.job).read(self.transport, query, timeout=timeout, patience=patience)
         start = int(_fact(answer, "offset"))
         chunk = Chunk(answer.body, start, max(start - self.offset, 0) if self.offset >= 0 else 0)
         self.offset, self.size = start + len(answer.body), int(_fact(answer, "size"))
@@ -106,11 +117,11 @@ class Reader:
                 return
 
 
-def readers(transport: Transport, place: Json, streams: Sequence[str] = STREAMS, host: str = "") -> list[Reader]:
+def readers(transport: Transport, place: Placement, streams: Sequence[str] = STREAMS, host: str = "") -> list[Reader]:
     """One for each place where the attempt writes one of `streams`, on `host` or on any."""
     found = []
     for stream in streams:
-        pattern = place[stream].replace("%%", "")
+        pattern = place["stdout" if stream == "stdout" else "stderr"].replace("%%", "")
         if stream == "stderr" and place["stdout"] and place["stderr"] in ("", place["stdout"]):
             if "stdout" not in streams:
                 found += readers(transport, place, ["stdout"], host)
@@ -146,7 +157,7 @@ class Step:
     """One command on one host of a running attempt. It ends with the job at the latest.
 
     `Step(...).start(command)` starts a new one; `Step(..., MAIN_STEP)` is the command of an interactive job. Its output
-    must be read, or it is held up.
+    must be read, or it blocks.
     """
 
     def __init__(self, transport: Transport, job: int, attempt: int, host: str, name: str = "") -> None:
@@ -158,20 +169,27 @@ class Step:
         self.reason = ""
         """Why it could not start."""
         self._transport = transport
-        self._path = job_path(job, f"/steps/{name or os.urandom(12).hex()}")
-        self._where = {"attempt": attempt, "host": host}
+        self._name = job, name or os.urandom(12).hex()
+        self._where: Where = {"attempt": attempt, "host": host}
         self._read = dict.fromkeys(STREAMS, 0)
         self._written = 0
         self._signals = itertools.count(1)
 
-    def start(self, command: Sequence[str], **fields: Any) -> Step:
-        """`fields` are those of `hasched.model.launch.StepSpec`, such as `env`, `cwd`, `rank`, `input` and `pty`."""
-        self._call("PUT", "", wire({"command": list(command), **fields}))
+    def start(self, command: Sequence[str], **options: Unpack[StepOptions]) -> Step:
+        spec: StepSpec = {"command": command, **options}
+        self._call(routes.STEP, wire(spec), self._where)
         return self
 
     def read(self, wait: float = POLL) -> tuple[bytes, bytes]:
         """The next stdout and stderr, perhaps both empty. Sets `ended` and the outcome with the last of them."""
-        answer = self._call("GET", "/output", None, self._read | {"wait": wait})
+        query: OutputQuery = {
+            **self._where,
+            "stdout": self._read["stdout"],
+            "stderr": self._read["stderr"],
+            "wait": wait,
+        }
+        route = routes.STEP_OUTPUT.at(*self._name)
+        answer = route.read(self._transport, query, timeout=POLL + _POLL_MARGIN, patience=LONG_PATIENCE)
         cut = int(_fact(answer, "stdout-length"))
         pieces = answer.body[:cut], answer.body[cut:]
         for stream, piece in zip(STREAMS, pieces, strict=True):
@@ -193,8 +211,8 @@ class Step:
         while True:
             piece = data[self._written - start :][:MAX_CHUNK]
             last = self._written + len(piece) == start + len(data)
-            query = {"offset": self._written, "close": close and last, "wait": POLL}
-            state = decode(self._call("POST", "/input", piece, query))
+            query: InputQuery = {**self._where, "offset": self._written, "close": close and last, "wait": POLL}
+            state = self._call(routes.STEP_INPUT, piece, query)
             if state["received"] > self._written + len(piece):
                 # Another client has written before this one, and none of `piece` counted as new.
                 start += state["received"] - self._written
@@ -203,15 +221,18 @@ class Step:
                 return not state["closed"]
 
     def resize(self, rows: int, columns: int) -> None:
-        self._call("POST", "/control", {"rows": rows, "columns": columns})
+        self._control({"rows": rows, "columns": columns})
 
     def send_signal(self, name: str) -> None:
         """To the step's process group."""
-        self._call("POST", "/control", {"signal": name, "number": next(self._signals)})
+        self._control({"signal": name, "number": next(self._signals)})
 
-    def _call(self, method: str, tail: str, body: object, query: Mapping[str, object] | None = None) -> Response:
-        target, query = self._path + tail, {**self._where, **(query or {})}
-        return self._transport.raw(method, target, body, query, "", POLL + _POLL_MARGIN, LONG_PATIENCE)
+    def _control(self, body: StepControl) -> None:
+        self._call(routes.STEP_CONTROL, body, self._where)
+
+    def _call(self, route: routes.Route[routes.Q, routes.B, StepView], body: routes.B, query: routes.Q) -> StepView:
+        timeout = POLL + _POLL_MARGIN
+        return route.at(*self._name).call(self._transport, body, query=query, timeout=timeout, patience=LONG_PATIENCE)
 
 
 def _fact(answer: Response, name: str) -> str:

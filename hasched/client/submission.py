@@ -6,24 +6,22 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
+from hasched.client import routes
 from hasched.client.errors import ClientError
-from hasched.client.http import quote
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.text import to_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
 
 MAX_BATCH_JOBS = 1000
 MAX_BATCH_BYTES = 7 << 20
 _LOGIN_VARIABLES = ("HOME", "LANG", "LOGNAME", "SHELL", "USER")
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
-
-
-def job_path(job: int | str, tail: str = "") -> str:
-    return f"/v1/jobs/{quote(str(job))}{tail}"
 
 
 def surroundings() -> dict[str, Any]:
@@ -63,20 +61,25 @@ def complete(fields: Mapping[str, Any], around: Mapping[str, Any]) -> dict[str, 
     return spec
 
 
-def wire(value: Any) -> Any:
+def wire(value: T) -> T:
     """A value with all its text and paths made fit for JSON."""
+    fit: T = _wire(value)
+    return fit
+
+
+def _wire(value: object) -> Any:
     if isinstance(value, str | os.PathLike):
         return to_wire(os.fsdecode(value))
     if isinstance(value, Mapping):
-        return {wire(key): wire(item) for key, item in value.items()}
-    return [wire(item) for item in value] if isinstance(value, list | tuple) else value
+        return {_wire(key): _wire(item) for key, item in value.items()}
+    return [_wire(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _resolve_elements(transport: Transport, spec: dict[str, Any]) -> None:
     """Turns each `ID_INDEX` among a job's dependencies into that element's own id."""
     for dependency in spec.get("after", ()):
         if isinstance(dependency.get("job"), str):
-            dependency["job"] = transport.json("GET", job_path(dependency["job"]))["id"]
+            dependency["job"] = routes.JOB.at(dependency["job"]).call(transport)["id"]
 
 
 def send(
@@ -91,14 +94,13 @@ def send(
     """The new ids, and the cluster's warnings. Each batch is all or none; an error's `submitted` names earlier ones."""
     ids: list[int] = []
     warnings: list[str] = []
-    query = {"strict": strict, "dry_run": dry_run}
     try:
         for number, batch in enumerate(_batches(transport, specs)):
             body = f'{{"user":{json.dumps(to_wire(user))},"jobs":[{",".join(batch)}]}}'.encode()
             batch_key = "" if dry_run else f"{key}/{number}" if key and number else key or None
-            answer = transport.json("POST", "/v1/jobs", body, query, batch_key)
+            answer = routes.SUBMIT.call(transport, body, query={"strict": strict, "dry_run": dry_run}, key=batch_key)
             ids += answer["ids"]
-            warnings += answer.get("warnings", ())
+            warnings += answer["warnings"]
     except (ClientError, Invalid) as error:
         if not ids:
             raise

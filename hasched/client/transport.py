@@ -41,6 +41,7 @@ _SILENCE = 2.0
 _SHUN = 10.0
 """For so long, a leader that could not be reached is spoken to through a follower."""
 _MAX_IDLE = 32
+HEALTH_PATH = "/healthz"
 _LEADER_HEADER = "x-hasched-leader"
 
 
@@ -69,7 +70,13 @@ class _Request:
 
 
 class Transport:
-    """Thread-safe, and safe across a fork. Connections are kept for the next request."""
+    """The way to a cluster's leader. Thread-safe, and safe across a fork. Commands call it through `routes`.
+
+    A request is made of rounds, and a round tries each endpoint once, beginning with the likeliest leader. Every answer
+    names the leader, which the next try goes to. A 503, a broken connection or a silence ends a try; any other answer
+    ends the request. The request remembers whether any try may have reached a leader, which `Unavailable` then tells.
+    Connections are kept for the next request.
+    """
 
     def __init__(self, config: ClientConfig | None = None, *, patience: float = PATIENCE) -> None:
         self._idle: dict[Endpoint, list[Connection]] = {}
@@ -169,7 +176,7 @@ class Transport:
                 file.seek(start)
                 file.truncate()
 
-    def ask(self, endpoint: Endpoint, path: str = "/healthz", timeout: float = _SILENCE) -> Response:
+    def ask(self, endpoint: Endpoint, path: str = HEALTH_PATH, timeout: float = _SILENCE) -> Response:
         """One GET to one controller, with no token and no retry, whatever the status. Raises `Unavailable`."""
         request = _Request("GET", path, {}, b"", None)
         request.overdue = timeout
@@ -260,8 +267,8 @@ class Transport:
                 time.sleep(request.allowance(0.05))
             raise _Retry(request.verdict)
         kind = NotFound if response.status == 404 else Refused
-        mend = f" (the client config is {self.config.source})" if response.status == 401 and self.config.source else ""
-        raise kind(error["message"] + mend, response.status, str(error.get("code", "")))
+        hint = f" (the client config is {self.config.source})" if response.status == 401 and self.config.source else ""
+        raise kind(error["message"] + hint, response.status, str(error.get("code", "")))
 
     def _exchange(
         self, request: _Request, endpoint: Endpoint, timeout: float, watch: Callable[[], float] | None

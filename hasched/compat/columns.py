@@ -6,24 +6,26 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from hasched.compat.line import Usage
+from hasched.compat.line import UsageError
 from hasched.model.errors import nearest
 from hasched.model.text import printable
+
+Row = TypeVar("Row")
 
 _LONG_WIDTH = 20
 
 
-class Field(NamedTuple):
+class Field(NamedTuple, Generic[Row]):
     letter: str
     """After `%`; empty where it has only a name."""
     title: str
-    value: Callable[[Any], object]
+    value: Callable[[Row], object]
 
 
-class Column(NamedTuple):
-    field: Field
+class Column(NamedTuple, Generic[Row]):
+    field: Field[Row]
     width: int = 0
     """Zero is as wide as each value."""
     right: bool = False
@@ -38,23 +40,25 @@ def fit(text: str, width: int, right: bool = False) -> str:
     return text.rjust(width) if right else text.ljust(width)
 
 
-def by_letters(text: str, fields: Mapping[str, Field]) -> list[Column]:
+def by_letters(text: str, fields: Mapping[str, Field[Row]]) -> list[Column[Row]]:
     """From a format like `%.18i %j`."""
     letters = {field.letter: field for field in fields.values() if field.letter}
     if text == "%all":
         text = "|".join(f"%{letter}" for letter in letters)
     before, *parts = re.split(r"%(\.?)-?([0-9]{0,4})([A-Za-z%])", text)
-    columns = [Column(Field("", "", lambda _: ""), after=before)] if before else []
+    columns: list[Column[Row]] = [Column(Field("", "", lambda _: ""), after=before)] if before else []
     for dot, width, letter, after in zip(*[iter(parts)] * 4, strict=True):
         if letter != "%" and letter not in letters:
-            raise Usage(f"%{letter} is not a field; choose from {' '.join(f'%{each}' for each in sorted(letters))}")
+            raise UsageError(
+                f"%{letter} is not a field; choose from {' '.join(f'%{each}' for each in sorted(letters))}"
+            )
         columns.append(Column(letters.get(letter, Field("", "%", lambda _: "%")), int(width or 0), bool(dot), after))
     return columns
 
 
-def by_names(text: str, fields: Mapping[str, Field]) -> list[Column]:
+def by_names(text: str, fields: Mapping[str, Field[Row]]) -> list[Column[Row]]:
     """From a format like `JobID,Name:.30|`. With no width given, a value is never cut or run into the next."""
-    columns = []
+    columns: list[Column[Row]] = []
     for word in filter(None, text.split(",")):
         name, colon, rest = word.partition(":")
         _, dot, width, after = re.split(r"^(\.?)([0-9]{0,4})", rest, maxsplit=1)
@@ -63,25 +67,25 @@ def by_names(text: str, fields: Mapping[str, Field]) -> list[Column]:
     return columns
 
 
-class _Roomy(Column):
+class _Roomy(Column[Row]):
     def cell(self, value: object) -> str:
         return f"{printable(str(value))} ".ljust(_LONG_WIDTH)
 
 
-def named(name: str, fields: Mapping[str, Field]) -> Field:
+def named(name: str, fields: Mapping[str, Field[Row]]) -> Field[Row]:
     for known, field in fields.items():
         if known.lower() == name.strip().lower():
             return field
-    raise Usage(f"{name!r} is not a field; {nearest(name, fields)}")
+    raise UsageError(f"{name!r} is not a field; {nearest(name, fields)}")
 
 
-def chosen(settings: Mapping[str, Any], fields: Mapping[str, Field], default: str) -> list[Column]:
+def chosen(settings: Mapping[str, Any], fields: Mapping[str, Field[Row]], default: str) -> list[Column[Row]]:
     if "by_names" in settings:
         return by_names(settings["by_names"], fields)
     return by_letters(settings.get("by_letters") or default, fields)
 
 
-def print_columns(columns: Sequence[Column], rows: Iterable[object], header: bool) -> None:
+def print_columns(columns: Sequence[Column[Row]], rows: Iterable[Row], header: bool) -> None:
     lines = ["".join(column.cell(column.field.title) for column in columns)] if header else []
     print_lines(lines + ["".join(column.cell(column.field.value(row)) for column in columns) for row in rows])
 

@@ -8,7 +8,7 @@ import os
 import sys
 
 from hasched.client.errors import ClientError
-from hasched.compat.line import Finished, Usage, complain
+from hasched.compat.line import Finished, UsageError, complain
 from hasched.console.errors import guarded
 from hasched.model.errors import Invalid
 
@@ -47,6 +47,6 @@ def run(name: str, argv: list[str]) -> int:
             return 0
         except (Invalid, ClientError) as error:
             complain(name, str(error))
-            return usage_code if isinstance(error, Usage) else failure_code
+            return usage_code if isinstance(error, UsageError) else failure_code
 
     return guarded(f"{name}: error", command, argv)

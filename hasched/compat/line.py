@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from hasched.client import routes
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.text import printable, to_wire
@@ -37,7 +38,7 @@ _ABOUT = {
 }
 
 
-class Usage(Invalid):
+class UsageError(Invalid):
     """A mistake in the options."""
 
 
@@ -63,7 +64,7 @@ class Line:
                 words.append(rest[0])
                 rest = self.dialect.scan(rest[1:], layer)
         except Invalid as error:
-            raise Usage(f"{error} (see '{self.name} --help')") from None
+            raise UsageError(f"{error} (see '{self.name} --help')") from None
         if layer.settings.get("help"):
             print(self._help())
         elif layer.settings.get("version"):
@@ -76,7 +77,7 @@ class Line:
         """For a command that takes nothing but options."""
         layer, words = self.read(argv)
         if words:
-            raise Usage(f"{words[0]!r} is not an option (see '{self.name} --help')")
+            raise UsageError(f"{words[0]!r} is not an option (see '{self.name} --help')")
         return layer
 
     def from_environment(self, variables: Mapping[str, str]) -> Layer:
@@ -90,7 +91,7 @@ class Line:
             try:
                 self.dialect.scan([name if name in flags else f"{name}={value}"], layer)
             except Invalid as error:
-                raise Usage(f"${variable}: {error}") from None
+                raise UsageError(f"${variable}: {error}") from None
         return layer
 
     def _help(self) -> str:
@@ -135,7 +136,7 @@ def connect() -> Transport:
 
 def own_name(transport: Transport) -> str:
     """As the cluster knows the caller, whose token may be in another name than the login."""
-    return str(transport.json("GET", "/v1/whoami")["user"])
+    return routes.WHOAMI.call(transport)["user"]
 
 
 def say(program: str, message: str) -> None:

@@ -10,19 +10,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 
-from hasched.client.jobs import ENDED, STATES, WAITING, Json, by_id, paged
-from hasched.client.submission import job_path
+from hasched.client import routes
+from hasched.client.answers import ArrayView, JobDetail, JobView
+from hasched.client.jobs import ENDED, STATES, WAITING, by_id, matching
+from hasched.client.requests import JobsQuery
 from hasched.client.transport import Transport
+from hasched.options.table import Settings
 
 _FILTERS = ("user", "queue", "name", "project", "states", "hosts")
 _FETCHED_WAITING = 2000
 """Of an array with more waiting elements, only the first is fetched, and stands for all from there on."""
 
 
-class Job:
+class ListedJob:
     """A row of a listing. What only the whole job tells is fetched when a column asks for it."""
 
-    def __init__(self, transport: Transport, row: Json, array: Json | None = None) -> None:
+    def __init__(self, transport: Transport, row: JobView, array: ArrayView | None = None) -> None:
         self._transport = transport
         self.row = row
         self.array = array
@@ -33,85 +36,104 @@ class Job:
         """It stands for the job's script, which Slurm counts as a step."""
 
     @cached_property
-    def detail(self) -> Json:
-        answer: Json = self._transport.json("GET", job_path(self.row["id"]))
-        return answer
+    def detail(self) -> JobDetail:
+        return routes.JOB.at(self.row["id"]).call(self._transport)
 
     @cached_property
     def start(self) -> float | None:
         """When it started, or when the scheduler expects it to."""
         if self.row["state"] == "pending":
-            expected: float | None = self._transport.json("GET", job_path(self.row["id"], "/why"))["estimated_start"]
-            return expected
-        return float(self.row["started"]) if self.row["started"] else None
+            return routes.WHY.at(self.row["id"]).call(self._transport)["estimated_start"]
+        return self.row["started"]
+
+    @property
+    def index(self) -> int:
+        """In its array; 0 for a plain job."""
+        return self.row["index"] or 0
 
     @property
     def hosts(self) -> list[str]:
         return [share["host"] for share in self.row["allocation"]]
 
 
-def picks_nothing(settings: Json) -> bool:
+def filters(settings: Settings) -> JobsQuery:
+    return {
+        "user": settings.get("user"),
+        "queue": settings.get("queue"),
+        "name": settings.get("name"),
+        "project": settings.get("project"),
+    }
+
+
+def picks_nothing(settings: Settings) -> bool:
     """Whether a filter is an empty list, as from an unset shell variable. In a query it would be no condition."""
     return any(settings.get(key) == [] for key in _FILTERS)
 
 
-def fetch(transport: Transport, query: Json, ids: Sequence[int | str] | None = None, *, fold: bool = True) -> list[Job]:
-    """`query` is that of `GET /v1/jobs`. With `ids`, only those jobs; an empty list names none."""
-    wanted = [state for state in STATES if state in query.get("state", STATES)]
+def fetch(
+    transport: Transport, query: JobsQuery, ids: Sequence[int | str] | None = None, *, fold: bool = True
+) -> list[ListedJob]:
+    """With `ids`, only those jobs; an empty list names none."""
+    wanted = [state for state in STATES if state in _states(query)]
     # An array is not listed under the states in which its elements ended, so these are sorted out here.
     outer = query | {"state": None if set(wanted) & set(ENDED) else wanted}
-    rows = paged(transport, "/v1/jobs", outer) if ids is None else by_id(transport, "/v1/jobs", outer, ids)
+    rows = matching(transport, outer) if ids is None else by_id(transport, outer, ids)
     found = {row["id"]: row for row in rows} if wanted else {}
     arrays = {id_: row["array"] for id_, row in found.items() if row["array"]}
-    jobs = [Job(transport, row) for row in found.values() if not row["array"] and row["parent"] not in arrays]
+    jobs = [ListedJob(transport, row) for row in found.values() if not row["array"] and row["parent"] not in arrays]
     long = {id_ for id_, array in arrays.items() if fold and _is_long(array)}
     inner = query | {"expand": True, "state": wanted}
     short = [id_ for id_ in arrays if id_ not in long]
-    elements = [Job(transport, row, arrays[row["parent"]]) for row in by_id(transport, "/v1/jobs", inner, short)]
+    elements = [ListedJob(transport, row, arrays[row["parent"] or 0]) for row in by_id(transport, inner, short)]
     jobs += _folded(elements) if fold else elements
     for id_ in long:
         jobs += _of_long_array(transport, inner, id_, arrays[id_])
     return sorted((job for job in jobs if job.row["state"] in wanted), key=lambda job: job.row["id"])
 
 
-def _is_long(array: Json) -> bool:
+def _states(query: JobsQuery) -> Sequence[str]:
+    """An empty list names none, as with ids."""
+    return STATES if (states := query.get("state")) is None else states
+
+
+def _is_long(array: ArrayView) -> bool:
     counts = array["counts"]
     return max(counts["pending"], counts["held"]) > _FETCHED_WAITING and not counts["cancelled"]
 
 
-def _of_long_array(transport: Transport, query: Json, id_: int, array: Json) -> list[Job]:
+def _of_long_array(transport: Transport, query: JobsQuery, id_: int, array: ArrayView) -> list[ListedJob]:
     from hasched.model.arrays import parse_array
 
-    def elements(states: Iterable[str], limit: int | None = None) -> list[Job]:
-        chosen = [state for state in states if state in query["state"]]
-        rows = paged(transport, "/v1/jobs", query | {"ids": [id_], "state": chosen}, limit) if chosen else ()
-        return [Job(transport, row, array) for row in rows]
+    def elements(states: Iterable[str], limit: int | None = None) -> list[ListedJob]:
+        chosen = [state for state in states if state in _states(query)]
+        rows = matching(transport, query | {"ids": [id_], "state": chosen}, limit) if chosen else ()
+        return [ListedJob(transport, row, array) for row in rows]
 
     bulk = max(WAITING, key=lambda state: array["counts"][state])
     apart = [state for state in STATES if state != bulk]
     first, others = elements([bulk], 1), elements(apart)
     for job in first:
-        rest = {each for each in parse_array(array["indexes"]).values() if each >= job.row["index"]}
-        rest -= {other.row["index"] for other in others}
+        rest = {each for each in parse_array(array["indexes"]).values() if each >= job.index}
+        rest -= {other.index for other in others}
         if len(rest) > array["counts"][bulk]:
             # Some have overtaken the first, and the query leaves them out. Any that starts meanwhile must be listed.
-            ahead = paged(transport, "/v1/jobs", {"ids": [id_], "expand": True, "state": apart})
-            rest -= {row["index"] for row in ahead}
+            ahead = matching(transport, {"ids": [id_], "expand": True, "state": apart})
+            rest -= {row["index"] or 0 for row in ahead}
             others = elements(apart)
-            rest -= {other.row["index"] for other in others}
+            rest -= {other.index for other in others}
         job.folded = _ranges(sorted(rest))
     return first + others
 
 
-def _folded(elements: list[Job]) -> Iterator[Job]:
-    alike: dict[tuple[int, str], list[Job]] = {}
+def _folded(elements: list[ListedJob]) -> Iterator[ListedJob]:
+    alike: dict[tuple[int | None, str], list[ListedJob]] = {}
     for job in elements:
         if job.row["state"] in WAITING and not job.row["attempt"]:
             alike.setdefault((job.row["parent"], job.row["state"]), []).append(job)
         else:
             yield job
     for first, *rest in alike.values():
-        first.folded = _ranges([job.row["index"] for job in (first, *rest)]) if rest else ""
+        first.folded = _ranges([job.index for job in (first, *rest)]) if rest else ""
         yield first
 
 

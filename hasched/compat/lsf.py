@@ -7,13 +7,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from hasched.client.jobs import ENDED, LIVE, STATES, WAITING, Json, by_id, control, paged
-from hasched.client.submission import job_path
+from hasched.client import routes
+from hasched.client.answers import JobView
+from hasched.client.jobs import ENDED, LIVE, STATES, WAITING, by_id, control, matching, names_of
+from hasched.client.requests import ControlRequest, JobsQuery
 from hasched.client.transport import Transport
 from hasched.compat import words
 from hasched.compat.columns import fit, print_lines
-from hasched.compat.line import Line, Usage, connect, job_refs, listed, own_name
-from hasched.compat.listing import Job, fetch, picks_nothing
+from hasched.compat.line import Line, UsageError, connect, job_refs, listed, own_name
+from hasched.compat.listing import ListedJob, fetch, picks_nothing
 from hasched.compat.submitting import exit_code, interactive, script_layers, submit, understand, wait_for
 from hasched.model.errors import nearest
 from hasched.model.text import decode, printable
@@ -45,7 +47,7 @@ def bsub(argv: list[str]) -> int:
         if not (job := submit("bsub", transport, spec, switches)):
             return 0
         queue = spec.get("queue", "")
-        taken = queue if queue and "," not in queue else transport.json("GET", job_path(job))["queue"]
+        taken = queue if queue and "," not in queue else routes.JOB.at(job).call(transport)["queue"]
         print(f"Job <{job}> is submitted to {'queue' if queue else 'default queue'} <{taken}>.", flush=True)
         if not (mode or switches.get("wait")):
             return 0
@@ -83,16 +85,16 @@ def _moment(seconds: float | None) -> str:
     return time.strftime("%b %e %H:%M", time.localtime(seconds)) if seconds else ""
 
 
-def _name(job: Job) -> str:
+def _name(job: ListedJob) -> str:
     return words.name(job) + (f"[{job.row['index']}]" if job.row["parent"] else "")
 
 
-def _hosts(job: Job) -> str:
+def _hosts(job: ListedJob) -> str:
     shares = job.row["allocation"]
     return ":".join(f"{share['tasks']}*{share['host']}" if share["tasks"] > 1 else share["host"] for share in shares)
 
 
-_FIELDS: dict[str, Callable[[Job], object]] = {
+_FIELDS: dict[str, Callable[[ListedJob], object]] = {
     "jobid": lambda job: job.row["parent"] or job.row["id"],
     "user": lambda job: job.row["user"],
     "stat": lambda job: _STATES.get(job.row["state"], "EXIT"),
@@ -101,7 +103,7 @@ _FIELDS: dict[str, Callable[[Job], object]] = {
     "exec_host": _hosts,
     "job_name": _name,
     "submit_time": lambda job: _moment(job.row["submitted"]),
-    "jobindex": lambda job: job.row["index"] or 0,
+    "jobindex": lambda job: job.index,
     "first_host": lambda job: next(iter(job.hosts), ""),
     "proj_name": lambda job: job.row["project"] or "default",
     "job_description": lambda job: job.row["comment"],
@@ -147,17 +149,21 @@ _BJOBS = Line("bjobs [OPTIONS] [ID...]", "bjobs -w -u all", BJOBS_OPTIONS, flavo
 _BKILL = Line("bkill [OPTIONS] (ID... | 0)", "bkill 42 '43[1-5]'", BKILL_OPTIONS, flavor="lsf", mixed=True)
 
 
-def _query(settings: Settings, me: Callable[[], str], by_ids: bool) -> Json:
+def _query(settings: Settings, me: Callable[[], str], by_ids: bool) -> JobsQuery:
     users = settings.get("user") or (["all"] if by_ids else [me()])
-    return {"user": None if "all" in users else users} | {key: settings.get(key) for key in ("queue", "project")}
+    return {
+        "user": None if "all" in users else users,
+        "queue": settings.get("queue"),
+        "project": settings.get("project"),
+    }
 
 
-def _is_named(row: Json, settings: Settings) -> bool:
+def _is_named(row: JobView, settings: Settings) -> bool:
     return bool(re.fullmatch(".*".join(map(re.escape, settings.get("name", "*").split("*"))), row["name"], re.DOTALL))
 
 
-def _missing(ids: Sequence[int | str], rows: Sequence[Json]) -> list[str]:
-    seen = {str(row[key]) for row in rows for key in ("id", "label", "parent")}
+def _missing(ids: Sequence[int | str], rows: Sequence[JobView]) -> list[str]:
+    seen = {name for row in rows for name in names_of(row)}
     return [_reference(str(each)) for each in ids if str(each) not in seen]
 
 
@@ -165,7 +171,7 @@ def _complain_of_queues(transport: Transport, settings: Settings) -> bool:
     """Whether `-q` names an unknown queue. Asked only where no job fits: jobs may outlast their queue."""
     if not settings.get("queue"):
         return False
-    known = {queue["name"] for queue in transport.json("GET", "/v1/queues")["queues"]}
+    known = {queue["name"] for queue in routes.QUEUES.call(transport)["queues"]}
     unknown = [name for name in settings["queue"] if name not in known]
     for name in unknown:
         print(printable(f"{name}: No such queue"), file=sys.stderr)
@@ -199,7 +205,7 @@ def bjobs(argv: list[str]) -> int:
     return FAILURE if missing else 0
 
 
-def _usual(jobs: Sequence[Job], settings: Settings) -> list[str]:
+def _usual(jobs: Sequence[ListedJob], settings: Settings) -> list[str]:
     def cell(name: str, text: str) -> str:
         width = _USUAL.get(name, 0)
         if settings.get("wide") or name == "jobid" or not 0 < width < len(text):
@@ -213,13 +219,13 @@ def _usual(jobs: Sequence[Job], settings: Settings) -> list[str]:
     return [" ".join(map(cell, names, row)) for row in rows]
 
 
-def _formatted(jobs: Sequence[Job], settings: Settings) -> list[str]:
+def _formatted(jobs: Sequence[ListedJob], settings: Settings) -> list[str]:
     text, _, delimiter = settings["format"].partition("delimiter=")
     columns = []
     for word in text.lower().split():
         found = re.fullmatch(r"(\w+)(?::(-?)([0-9]{0,4}))?", word)
         if not found or (name := _ALIASES.get(found[1], found[1])) not in _FIELDS:
-            raise Usage(f"{word!r} is not a field; {nearest(word, _FIELDS)}")
+            raise UsageError(f"{word!r} is not a field; {nearest(word, _FIELDS)}")
         columns.append((name, int(found[3] or 0), bool(found[2])))
     if settings.get("as_json"):
         records = [{name.upper(): str(_FIELDS[name](job)) for name, _, _ in columns} for job in jobs]
@@ -238,21 +244,17 @@ def bkill(argv: list[str]) -> int:
     layer, given = _BKILL.read(argv)
     settings, ids = layer.settings, [] if given == ["0"] else job_refs(" ".join(given))
     if not (ids or given == ["0"] or (not given and any(settings.get(key) for key in ("user", "queue", "name")))):
-        raise Usage("Job ID or one of '-u', '-q' and '-J' must be specified")
+        raise UsageError("Job ID or one of '-u', '-q' and '-J' must be specified")
     signal = settings.get("signal", "KILL")
     action = {"KILL": "cancel", "STOP": "suspend", "CONT": "resume"}.get(signal, "signal")
     with connect() as transport:
         query = _query(settings, lambda: own_name(transport), bool(ids))
-        found = (
-            by_id(transport, "/v1/jobs", query, ids)
-            if ids
-            else paged(transport, "/v1/jobs", query | {"state": "active"})
-        )
+        found = by_id(transport, query, ids) if ids else matching(transport, query | {"state": ["active"]})
         rows = [] if picks_nothing(settings) else [row for row in found if _is_named(row, settings)]
         if not rows and _complain_of_queues(transport, settings):
             return FAILURE
         rows = rows if given or "name" in settings else rows[-1:]
-        body = {"signal": signal} if action == "signal" else {}
+        body: ControlRequest = {"signal": signal} if action == "signal" else {}
         skipped = control(transport, action, [row["id"] for row in rows], body)["skipped"]
     failures = [f"Job <{each}>: No matching job found" for each in _missing(ids, rows)]
     for row in rows:

@@ -1,8 +1,10 @@
-"""`sbatch` and `salloc`, and what `srun` and `bsub` share with them.
+"""What `sbatch`, `salloc`, `srun` and `bsub` share.
 
 The command line goes before the `SBATCH_*` variables, and those before the script's directives. A job that no host
 could ever fit is refused, since a workflow would wait for it for good.
 """
+
+from __future__ import annotations
 
 import os
 import sys
@@ -12,11 +14,15 @@ from hasched.client.errors import Refused
 from hasched.client.submission import complete, send, surroundings
 from hasched.client.transport import Transport
 from hasched.compat import line
-from hasched.compat.line import Usage, say, warn
+from hasched.compat.line import UsageError, say, warn
 from hasched.model.text import printable, to_wire
 from hasched.options.slurm import SLURM
 from hasched.options.table import Layer, Settings, refused
 from hasched.options.translate import translate
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hasched.client.answers import JobOutcome
 
 NOT_IN_BATCH = refused("use sbatch", "-a --array INDEXES", "--wrap COMMAND", "--parsable")
 
@@ -50,7 +56,7 @@ def understand(program: str, layers: Sequence[Layer]) -> tuple[Settings, Setting
     """The job's spec and the command's switches."""
     fields, switches, warnings = translate(layers)
     if "wrap" in switches:
-        raise Usage("--wrap stands in place of a script, so a script cannot hold it")
+        raise UsageError("--wrap stands in place of a script, so a script cannot hold it")
     warn(program, warnings)
     if not fields.get("inherit_env", True):
         # With a variable named, the job gets a PATH from here, to which these commands can be added.
@@ -69,7 +75,8 @@ def submit(program: str, transport: Transport, spec: Settings, switches: Setting
     try:
         ids, warnings = send(transport, [spec], strict=True, dry_run=testing)
     except Refused as error:
-        raise Refused(f"{'Batch job' if program == 'sbatch' else 'Job'} submission failed: {error}") from None
+        what = "Batch job" if program == "sbatch" else "Job"
+        raise Refused(f"{what} submission failed: {error}", error.status, error.code) from None
     warn(program, warnings)
     if testing:
         say(program, "the job would be accepted; nothing was submitted")
@@ -101,13 +108,12 @@ def await_start(transport: Transport, job: int, while_waiting: str) -> bool:
     return supervise(wait, dict.fromkeys((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), cancel))
 
 
-def wait_for(transport: Transport, job: int) -> Settings:
+def wait_for(transport: Transport, job: int) -> JobOutcome:
     from hasched.client.jobs import wait
 
-    outcome: Settings = wait(transport, [job])["jobs"][0]
-    return outcome
+    return wait(transport, [job])["jobs"][0]
 
 
-def exit_code(outcome: Settings) -> int:
+def exit_code(outcome: JobOutcome) -> int:
     """An array has the highest code of its elements."""
-    return 0 if outcome["state"] == "done" else int(outcome["exit_code"] or 1)
+    return 0 if outcome["state"] == "done" else outcome["exit_code"] or 1

@@ -6,7 +6,7 @@ from functools import cache
 from hasched.client.jobs import ENDED, LIVE, STATES
 from hasched.compat.columns import size
 from hasched.compat.line import names
-from hasched.compat.listing import Job
+from hasched.compat.listing import ListedJob
 from hasched.model.errors import Invalid, nearest
 from hasched.model.hostnames import short_hosts
 
@@ -67,25 +67,27 @@ def our_states(slurm_states: list[str]) -> list[str]:
     return [ours for ours in STATES if any(ours in SLURM_STATES[name][1] for name in slurm_states)]
 
 
-def recorded_state(job: Job) -> str:
+def recorded_state(job: ListedJob) -> str:
     """As the accounting has it, which knows no COMPLETING."""
-    if job.row["state"] == "failed" and "its memory" in job.row["reason"]:
+    if job.row.get("outcome_code") == "out_of_memory":
         return "OUT_OF_MEMORY"
     return _USUAL[job.row["state"]]
 
 
-def state(job: Job) -> str:
+def state(job: ListedJob) -> str:
     return "COMPLETING" if job.row["stopping"] else recorded_state(job)
 
 
-def reason(job: Job) -> str:
+def reason(job: ListedJob) -> str:
     row = job.row
+    if row.get("outcome_code") == "dependency_failed":
+        return "DependencyNeverSatisfied"
     if row["state"] == "failed" and (row["signal"] or row["exit_code"] is None):
         return "JobLaunchFailure"
     return _ENDED_REASONS.get(row["state"]) or _WAITING_REASONS.get(row["reason_code"], "None")
 
 
-def exit_code(job: Job) -> str:
+def exit_code(job: ListedJob) -> str:
     """`CODE:SIGNAL`. The signal that stopped a job shows only in its batch step."""
     row = job.row
     if row["state"] not in ENDED or (row["state"] in ("cancelled", "timeout") and not job.batch):
@@ -95,58 +97,58 @@ def exit_code(job: Job) -> str:
     return f"{row['exit_code'] or int(row['state'] in ('failed', 'lost'))}:0"
 
 
-def label(job: Job) -> str:
-    return f"{job.row['parent']}_[{indexes(job)}]" if job.folded else str(job.row["label"])
+def label(job: ListedJob) -> str:
+    return f"{job.row['parent']}_[{indexes(job)}]" if job.folded else job.row["label"]
 
 
-def indexes(job: Job) -> str:
+def indexes(job: ListedJob) -> str:
     if job.folded and job.array:
         return job.folded + (f"%{job.array['throttle']}" if job.array["throttle"] else "")
     return "N/A" if job.row["index"] is None else str(job.row["index"])
 
 
-def raw_id(job: Job) -> int:
-    return int(job.row["parent" if job.folded else "id"])
+def raw_id(job: ListedJob) -> int:
+    return (job.folded and job.row["parent"]) or job.row["id"]
 
 
-def name(job: Job) -> str:
-    return str(job.row["name"] or job.row["command"][0].rpartition("/")[2])
+def name(job: ListedJob) -> str:
+    return job.row["name"] or job.row["command"][0].rpartition("/")[2]
 
 
-def node_list(job: Job) -> str:
+def node_list(job: ListedJob) -> str:
     return short_hosts(job.hosts)
 
 
-def node_count(job: Job) -> int:
-    return int(job.row["hosts"])
+def node_count(job: ListedJob) -> int:
+    return job.row["hosts"]
 
 
-def memory(job: Job) -> str:
+def memory(job: ListedJob) -> str:
     """On each host."""
     return size(job.row["mem_mb"] // node_count(job))
 
 
-def gres(job: Job) -> str:
+def gres(job: ListedJob) -> str:
     return f"gres:gpu:{job.row['gpus'] // node_count(job)}" if job.row["gpus"] else "N/A"
 
 
-def resources(job: Job) -> str:
+def resources(job: ListedJob) -> str:
     row = job.row
     amounts = {"cpu": row["cpus"], "mem": row["mem_mb"] and size(row["mem_mb"]), "node": node_count(job)}
     return ",".join(f"{key}={value}" for key, value in (amounts | {"gres/gpu": row["gpus"]}).items() if value)
 
 
-def dependency(job: Job) -> str:
+def dependency(job: ListedJob) -> str:
     waits = job.detail["waits_for"] if job.row["reason_code"] in ("dependency", "held") else ()
     kinds = (("aftercorr" if each["each"] else _CONDITIONS[each["on"]], each["job"]) for each in waits)
     return ",".join(f"{kind}:{other}(unfulfilled)" for kind, other in kinds) or NULL
 
 
-def end(job: Job) -> float | None:
+def end(job: ListedJob) -> float | None:
     """When it ended, or will at the latest."""
     row = job.row
     planned = row["started"] + row["time_limit"] if row["started"] and row["time_limit"] else None
-    return float(row["ended"]) if row["ended"] else planned
+    return row["ended"] or planned
 
 
 @cache

@@ -12,11 +12,12 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 
+from hasched.client import routes
+from hasched.client.answers import Placement
 from hasched.client.config import ClientConfig
 from hasched.client.errors import ClientError, NotFound
-from hasched.client.jobs import WAITING, Json, control
+from hasched.client.jobs import WAITING, control
 from hasched.client.streams import MAIN_STEP, POLL, STREAMS, Chunk, Reader, Step, attempts, placement, readers
-from hasched.client.submission import job_path
 from hasched.client.transport import Transport
 from hasched.console.terminal import DESCRIPTORS, Console, in_background, kept_terminal, remark, supervise, write_all
 
@@ -28,11 +29,11 @@ QUIET_START = 1.0
 """A job that starts within so many seconds is not said to wait."""
 LAST_WORD_SECONDS = 2.0
 LOST_STEP = 255
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}"']
 
 
-class _Printer:
+class Printer:
     """Writes what one reader reads. Beside other readers of the same stream, it keeps lines whole."""
 
     def __init__(self, reader: Reader, descriptor: int, *, by_line: bool, as_json: bool = False, tail: int = 0) -> None:
@@ -63,18 +64,20 @@ class _Printer:
         return bool(self._partial)
 
 
-def _printers(found: Sequence[Reader], *, merged: bool = False, as_json: bool = False, tail: int = 0) -> list[_Printer]:
+def printers_of(
+    found: Sequence[Reader], *, merged: bool = False, as_json: bool = False, tail: int = 0
+) -> list[Printer]:
     """With `merged`, all goes to standard output."""
     several = len(found) > len({reader.stream for reader in found})
     return [
-        _Printer(reader, 1 if merged else DESCRIPTORS[reader.stream], by_line=several, as_json=as_json, tail=tail)
+        Printer(reader, 1 if merged else DESCRIPTORS[reader.stream], by_line=several, as_json=as_json, tail=tail)
         for reader in found
     ]
 
 
-def _follow(printers: Sequence[_Printer]) -> None:
+def follow(printers: Sequence[Printer]) -> None:
     """Prints all these streams side by side, until each has ended."""
-    turns: queue.SimpleQueue[_Printer | None] = queue.SimpleQueue()
+    turns: queue.SimpleQueue[Printer | None] = queue.SimpleQueue()
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
     crowded, missed = len(printers) > MAX_THREADS, set[str]()
 
@@ -111,24 +114,30 @@ def _follow(printers: Sequence[_Printer]) -> None:
         turns.put(None)
 
 
-def _remark_on_outage(transport: Transport) -> None:
+def remark_on_outage(transport: Transport) -> None:
     transport.on_outage = lambda reason: remark(f"{reason}; still trying")
 
 
 def attach(transport: Transport, job: int) -> int:
     """Shows a job that was just submitted as if it ran here, and returns its exit code. Ctrl-C cancels it."""
-    _remark_on_outage(transport)
+    remark_on_outage(transport)
     return _Attachment(transport, job).run()
 
 
 class _Attachment:
+    """Follows one job through its attempts in a thread, while the main thread takes the signals.
+
+    The first signal that ends processes cancels the job, and the output is still shown to its end. A second one gives
+    up waiting. If nobody reads the output any more, the job is cancelled too.
+    """
+
     def __init__(self, transport: Transport, job: int) -> None:
         self._transport, self._job = transport, job
         self._console: Console | None = None
         self._ended_by: signal.Signals | None = None
 
     def run(self) -> int:
-        handlers: dict[signal.Signals, Callable[[signal.Signals], None]] = dict.fromkeys(_ENDING_SIGNALS, self._cancel)
+        handlers: dict[signal.Signals, Callable[[signal.Signals], None]] = dict.fromkeys(ENDING_SIGNALS, self._cancel)
         handlers[signal.SIGWINCH] = lambda _: self._console.resized() if self._console else None
         try:
             with kept_terminal():
@@ -151,13 +160,12 @@ class _Attachment:
         in_background(self._send_cancel)
 
     def _send_cancel(self) -> None:
-        body = {"ids": [self._job]}
         try:
-            self._transport.json("POST", "/v1/jobs/cancel", body, patience=float("inf"))
+            routes.CONTROL.at("cancel").call(self._transport, {"ids": [self._job]}, patience=float("inf"))
         except ClientError as error:
             remark(f"job {self._job} could not be cancelled: {error}")
 
-    def _show(self) -> Json:
+    def _show(self) -> Placement:
         now = placement(self._transport, self._job, wait=QUIET_START)
         if now["state"] in WAITING and not now["attempt"]:
             remark(f"job {self._job} is waiting{self._why()}")
@@ -171,35 +179,31 @@ class _Attachment:
             shown = [] if place["stdout"] else ["stdout"] if place["stderr"] else STREAMS
             found = readers(self._transport, place, shown)
             for reader in found:
-                reader.hold = True
-            _follow(_printers(found))
+                reader.throttles = True
+            follow(printers_of(found))
         return now
 
     def _why(self) -> str:
         with contextlib.suppress(ClientError):
-            if reason := self._transport.json("GET", job_path(self._job, "/why"))["reason"]:
+            if reason := routes.WHY.at(self._job).call(self._transport)["reason"]:
                 return f": {reason['text']}"
         return ""
 
-    def _converse(self, place: Json) -> None:
+    def _converse(self, place: Placement) -> None:
         self._console = Console(pty=place["interactive"] == "pty")
         # Where it never started or its host was lost, the job's own end says so.
         with contextlib.suppress(NotFound):
             host = place["hosts"][0]["host"]
             self._console.converse(Step(self._transport, self._job, place["attempt"], host, MAIN_STEP))
 
-    def _exit_code(self, job: Json) -> int:
+    def _exit_code(self, job: Placement) -> int:
         if job["state"] == "done":
             return 0
         if job["state"] == "cancelled" and self._ended_by:
             return 128 + self._ended_by
-        plain_failure = job["state"] == "failed" and job["reason"].partition(" on ")[0] in (
-            "",
-            f"exit code {job['exit_code']}",
-        )
-        if not plain_failure:
+        if job.get("outcome_code") != "exit_code":
             remark(f"job {self._job} ended {job['state']}" + (f": {job['reason']}" if job["reason"] else ""))
-        return int(job["exit_code"] or 1)
+        return job["exit_code"] or 1
 
 
 def job_transport() -> Transport:
@@ -208,7 +212,7 @@ def job_transport() -> Transport:
     return Transport(ClientConfig([f"unix:{socket}"], source=socket) if socket.startswith("/") else None)
 
 
-def live_placement(transport: Transport, job: int | str, inside: bool) -> Json:
+def live_placement(transport: Transport, job: int | str, inside: bool) -> Placement:
     # An attempt that was given up must not reach into its successor.
     attempt = os.environ.get("HASCHED_ATTEMPT", "") if inside else ""
     place = placement(transport, job, attempt=int(attempt) if attempt.isdecimal() else None, wait=0.001 * inside)

@@ -12,7 +12,7 @@ Command = Callable[[list[str]], int]
 
 
 def guarded(program: str, command: Command, argv: list[str]) -> int:
-    """Runs a command, and turns what users can mend into a message and an exit code."""
+    """Runs a command, and turns what users can fix into a message and an exit code."""
     _open_closed_streams()
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")  # A terminal in a narrow locale still gets every row.

@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from hasched.client import routes
 from hasched.client.config import ClientConfig, Endpoint
 from hasched.client.errors import Unavailable
 from hasched.client.http import Connection
@@ -31,7 +32,9 @@ def join(folder: Path, name: str, endpoints: Sequence[str], token: str, settings
     secret_hash = pki.token_hash(config.token)
     unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
-    trust = _ask_any(config.endpoints, unverified, "GET", f"/v1/join?token_id={pki.token_id(secret_hash)}")
+    trust = _ask_any(
+        config.endpoints, unverified, routes.TRUST.method, f"{routes.TRUST.path}?token_id={pki.token_id(secret_hash)}"
+    )
     ca = str(trust.get("ca"))
     if not hmac.compare_digest(str(trust.get("proof")).encode(), pki.trust_proof(secret_hash, ca).encode()):
         raise Invalid("what answered does not know this token, so it may not be the cluster; check both")
@@ -43,7 +46,7 @@ def join(folder: Path, name: str, endpoints: Sequence[str], token: str, settings
         write_file(draft_key, key_pem(new_key()))
     write_file(draft_ca, ca, 0o644)
     with Transport(ClientConfig(endpoints, token, str(draft_ca))) as transport:
-        answer = transport.json("POST", "/v1/join", {"name": name, "public_key": _public_pem(draft_key)})
+        answer = routes.JOIN.call(transport, {"name": name, "public_key": _public_pem(draft_key)})
 
     path = folder / "worker.toml"
     kept = read_document(path) if path.exists() else {}
@@ -64,7 +67,7 @@ def renew(folder: Path, hosts: Sequence[str] = ()) -> None:
         raise Invalid("only a controller's certificate holds host names")
     links = [Endpoint(f"https://{link}") for link in read_document(folder / "worker.toml").get("controllers", [])]
     body = {"public_key": _public_pem(folder / pki.KEY_FILE)}
-    answer = _ask_any(links, pki.client_context(folder), "POST", "/v1/renew", body)
+    answer = _ask_any(links, pki.client_context(folder), routes.RENEW.method, routes.RENEW.path, body)
     _replace_certificate(folder, answer["certificate"])
 
 

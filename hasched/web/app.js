@@ -76,7 +76,7 @@ function explain(error) {
     const own = error.body?.controllers?.[0];
     const view = own && h("div", {}, `This page comes from ${own.name} (${own.role}, term ${own.term}).`);
     const effect = "Running jobs go on. Nothing can be read or changed, and what is shown below may be out of date.";
-    const banner = notice("red", own ? "No quorum" : "Unavailable", error.message.replace(/^no quorum: /, ""), view, h("div.dim", {}, own && effect));
+    const banner = notice("red", own ? "No quorum" : "Unavailable", error.message, view, h("div.dim", {}, own && effect));
     return report(h("span.badge.red", {}, own ? "no quorum" : "unavailable"), banner, true);
   }
   if (error.status === 0) {

@@ -196,7 +196,7 @@ def test_signal_suspend_resume_requeue_and_cancel(cli, cluster, tmp_path):
     lingered = cli("cancel", job)
     assert cluster.job(job)["state"] == "cancelled" or "still being stopped" in lingered.err
     assert cluster.wait_for(job)["attempt"] == 2
-    story = cli("show", job).out.partition("Story:")[2].lower()
+    story = cli("show", job).out.partition("Events:")[2].lower()
     assert all(word in story for word in ("submitted", "suspended", "requeue", "cancel"))
 
 

@@ -56,6 +56,7 @@ def test_a_jobs_life(client, tmp_path):
     assert b"".join(client.read_logs(job, "stderr", follow=True)) == b"\xff"
     outcome = client.wait(job)
     assert (outcome.id, outcome.state, outcome.exit_code, outcome.ok) == (job, "failed", 4, False)
+    assert outcome.outcome_code == "exit_code"
     assert client.logs(job) == f"{tmp_path}\n"
     assert client.list(name="life", state="ended") == [client.get(job)]
     assert client.get(job).hosts in (("w1",), ("w2",))

@@ -224,7 +224,9 @@ def test_tls_needs_the_right_authority_and_the_right_name(make, tmp_path):
 
 def test_many_jobs_go_in_bounded_batches_and_a_failure_names_those_that_went(make):
     controller = make()
-    controller.reply = in_turn((200, {"ids": [1]}), (200, {"ids": [2]}), (400, {"error": {"message": "no"}}))
+    controller.reply = in_turn(
+        (200, {"ids": [1], "warnings": []}), (200, {"ids": [2], "warnings": []}), (400, {"error": {"message": "no"}})
+    )
     small, large = {"command": ["true"]}, {"command": ["x" * 2**22]}
     with pytest.raises(Refused, match="were submitted") as caught:
         send(connect(controller), [*[small] * 1001, large, large], key="k")

@@ -1,11 +1,13 @@
 """The formats, states and exit codes that scripts parse, on a live cluster."""
 
+import json
 import os
 import re
 import socket
 
 import pytest
 
+from hasched import Client
 from hasched.compat import line
 from tests.support.cluster import wait_until
 
@@ -105,6 +107,35 @@ def test_a_job_that_ran_out_of_memory(call, cluster):
     job = call.sbatch("""--mem=20M --wrap 'python -c "import time; a = b\\"x\\" * 10**8; time.sleep(99)"'""")
     cluster.wait_for(job)
     assert call(f"sacct -nXPj {job} -o state").lines == ["OUT_OF_MEMORY"]
+
+
+def test_a_users_words_do_not_change_the_state_that_is_shown(call, cluster):
+    job = call.sbatch("-o '/dev/null/its memory/out' --wrap true")
+    follower = call.sbatch(f"-d afterok:{job} --wrap true")
+    ended = cluster.wait_for(job)
+    assert "its memory" in ended["reason"] and ended["outcome_code"] == "launch_failed"
+    cluster.wait_for(follower)
+    assert call(f"sacct -nXPj {job},{follower} -o state,reason").lines == [
+        "FAILED|JobLaunchFailure",
+        "CANCELLED|DependencyNeverSatisfied",
+    ]
+
+
+def test_a_controller_that_gives_no_codes_is_understood(call, cluster, monkeypatch):
+    """As one of 0.1.0 does, in a rolling upgrade."""
+    codes = ("outcome_code", "cancelled_by", "skipped_codes")
+
+    def decode(response):
+        return json.loads(response.body, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k not in codes})
+
+    monkeypatch.setattr("hasched.client.transport.decode", decode)
+    failed, held = call.sbatch("--wrap 'exit 3'"), call.sbatch("-H --wrap true")
+    assert "outcome_code" not in cluster.wait_for(failed)
+    call(f"scancel {failed} {held}")
+    assert call(f"sacct -nXPj {failed},{held} -o state,reason").lines == ["FAILED|NonZeroExitCode", "CANCELLED|None"]
+    assert "it has ended failed" in call(f"scontrol hold {failed}", 1).err
+    with Client(cluster.config_file) as client:
+        assert (client.wait(failed).exit_code, client.get(failed).outcome_code) == (3, "")
 
 
 def test_every_field_can_be_shown_for_every_kind_of_job(call, cluster):

@@ -126,7 +126,9 @@ def test_mpi_goes_through_mpiexec(batch, tmp_path):
 
 
 def test_more_tasks_than_threads_all_run_at_once(batch):
-    few_threads = "from hasched.compat.commands import main, tasks; tasks.MAX_THREADS = 2; main('srun')"
+    few_threads = (
+        "import hasched.compat.commands as c, hasched.compat.slurm.tasks as t; t.MAX_THREADS = 2; c.main('srun')"
+    )
     meet = "touch here-$SLURM_PROCID; until [ $(ls | grep -c ^here-) = 7 ]; do sleep 0.05; done; cat"
     lines = batch("-t2", f"""echo hi | python -c "{few_threads}" -O -n7 -l sh -c '{meet}'""")
     assert sorted(lines) == [f"{rank}: hi" for rank in range(7)]

@@ -92,7 +92,7 @@ def test_logs_by_stream_attempt_and_tail(cluster):
     records = [json.loads(line) for line in cluster.run("logs", job, "--json").stdout.splitlines()]
     assert [(each["stream"], each["attempt"]) for each in records] == [("stdout", 2), ("stderr", 2)]
     assert "no attempt 3" in cluster.run("logs", job, "--attempt", 3, check=False).stderr
-    assert "no share on 'w9'" in cluster.run("logs", job, "--host", "w9", check=False).stderr
+    assert "does not run on 'w9'" in cluster.run("logs", job, "--host", "w9", check=False).stderr
 
 
 def test_follow_waits_for_the_start_and_goes_on_through_a_requeue(cluster, tmp_path):

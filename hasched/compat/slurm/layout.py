@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hasched.client.jobs import Json
+from hasched.client.answers import ShareView
 from hasched.model.errors import Invalid
 from hasched.options.table import Settings
 
@@ -50,7 +50,7 @@ class Shape(NamedTuple):
     cards_per_host: int = 0
 
 
-def rooms_of(shares: Sequence[Json], settings: Settings) -> list[Room]:
+def rooms_of(shares: Sequence[ShareView], settings: Settings) -> list[Room]:
     rooms = [
         Room(share["host"], share["tasks"], share["cpus"], tuple(dict.fromkeys(gpu["index"] for gpu in share["gpus"])))
         for share in shares
@@ -120,7 +120,7 @@ def _capacity(room: Room, shape: Shape) -> int:
 class Ledger:
     """What this process has taken stays so until it ends. The file's length counts the steps so far."""
 
-    def __init__(self, path: str, shares: Sequence[Json]) -> None:
+    def __init__(self, path: str, shares: Sequence[ShareView]) -> None:
         self._file = os.open(path, os.O_RDWR)
         self._cpus: dict[str, range] = {}
         self._cards: dict[str, dict[int, int]] = {}

@@ -3,14 +3,15 @@
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from hasched.client.jobs import ENDED
+from hasched.client import routes
+from hasched.client.jobs import ENDED, names_of
 from hasched.client.transport import Transport
 from hasched.compat import words
 from hasched.compat.columns import Column, Field, fit, moment, named, print_lines, size, span
-from hasched.compat.line import JOB_WORD, ONE_CLUSTER, Line, Usage, connect, job_refs, listed
-from hasched.compat.listing import Job, fetch, picks_nothing
+from hasched.compat.line import JOB_WORD, ONE_CLUSTER, Line, UsageError, connect, job_refs, listed
+from hasched.compat.listing import ListedJob, fetch, filters, picks_nothing
 from hasched.model.errors import Invalid
 from hasched.model.text import printable
 from hasched.model.units import parse_moment
@@ -20,20 +21,20 @@ _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,AveCPU,NTasks,AllocCPUS,Elapsed,State,ExitCode,ReqMem,AllocTRES"
 
 
-def _state(job: Job) -> str:
+def _state(job: ListedJob) -> str:
     row = job.row
     if job.batch and row["state"] in ENDED and row["signal"] and words.recorded_state(job) != "OUT_OF_MEMORY":
         return "CANCELLED"
-    by = re.fullmatch(r"cancelled by (.+)", row["reason"]) if row["state"] == "cancelled" and not job.batch else None
-    return f"CANCELLED by {words.uid(by[1])}" if by else words.recorded_state(job)
+    by = row.get("cancelled_by")
+    return f"CANCELLED by {words.uid(by)}" if by and not job.batch else words.recorded_state(job)
 
 
-def _cpu_time(job: Job) -> str:
+def _cpu_time(job: ListedJob) -> str:
     seconds = job.row["cpu_seconds"]
     return span(seconds) if seconds >= 3600 else f"{span(seconds)[3:]}.{int(seconds % 1 * 1000):03}"
 
 
-_VALUES = {
+_VALUES: dict[str, tuple[int, Callable[[ListedJob], object]]] = {
     "JobID": (-12, lambda job: words.label(job) + ".batch" * job.batch),
     "JobIDRaw": (-12, lambda job: f"{words.raw_id(job)}{'.batch' * job.batch}"),
     "JobName": (10, lambda job: "batch" if job.batch else words.name(job)),
@@ -142,10 +143,10 @@ def sacct(argv: list[str]) -> int:
     return 0
 
 
-def _select(transport: Transport, settings: Settings) -> Iterator[Job]:
+def _select(transport: Transport, settings: Settings) -> Iterator[ListedJob]:
     if picks_nothing(settings):
         return
-    query = {key: settings.get(key) for key in ("user", "queue", "name", "project", "since", "until")}
+    query = filters(settings) | {"since": settings.get("since"), "until": settings.get("until")}
     ids, states, hosts = settings.get("ids"), settings.get("states"), set(settings.get("hosts", ()))
     whole = set(map(str, settings.get("whole", ())))
     if states:
@@ -153,12 +154,12 @@ def _select(transport: Transport, settings: Settings) -> Iterator[Job]:
     if ids is None:
         query["since"] = settings.get("since", _past("today"))
         if not (query["user"] or settings.get("everybody")):
-            caller = transport.json("GET", "/v1/whoami")
+            caller = routes.WHOAMI.call(transport)
             query["user"] = None if caller["role"] == "admin" else [caller["user"]]
     for job in fetch(transport, query, ids, fold=not settings.get("unfold")):
         if (states and words.recorded_state(job) not in states) or (hosts and not hosts & set(job.hosts)):
             continue
-        if not settings.get("batch") or whole & {str(job.row[key]) for key in ("id", "label", "parent")}:
+        if not settings.get("batch") or whole & names_of(job.row):
             yield job
         if job.hosts and settings.get("steps", True):
             step = copy.copy(job)
@@ -166,10 +167,10 @@ def _select(transport: Transport, settings: Settings) -> Iterator[Job]:
             yield step
 
 
-def _column(word: str) -> Column:
+def _column(word: str) -> Column[ListedJob]:
     name, percent, width = word.partition("%")
     if percent and not re.fullmatch(r"-?[0-9]{1,4}", width):
-        raise Usage(f"{word!r} is not FIELD or FIELD%WIDTH")
+        raise UsageError(f"{word!r} is not FIELD or FIELD%WIDTH")
     # A name may be cut short, as in `start,end,ncpu`.
     fitting = sorted((known for known in FIELDS if name and known.lower().startswith(name.lower())), key=len)
     found = named(fitting[0] if fitting else name, FIELDS)
@@ -177,12 +178,12 @@ def _column(word: str) -> Column:
     return Column(found, abs(signed), signed > 0)
 
 
-def _value(column: Column, job: Job) -> str:
+def _value(column: Column[ListedJob], job: ListedJob) -> str:
     blank = column.field.title in (_OF_THE_JOB if job.batch else _OF_THE_STEP)
     return "" if blank else printable(str(column.field.value(job)))
 
 
-def _cell(column: Column, text: str) -> str:
+def _cell(column: Column[ListedJob], text: str) -> str:
     return fit(text if len(text) <= column.width else f"{text[: column.width - 1]}+", column.width, column.right) + " "
 
 

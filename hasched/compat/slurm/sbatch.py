@@ -2,7 +2,7 @@
 
 import os
 
-from hasched.compat.line import Line, Usage, connect, say
+from hasched.compat.line import Line, UsageError, connect, say
 from hasched.compat.submitting import (
     NOT_IN_BATCH,
     await_start,
@@ -62,7 +62,7 @@ def sbatch(argv: list[str]) -> int:
     if "wrap" not in given.settings:
         layers = script_layers(words or ["-"], "sbatch")
     elif words:
-        raise Usage(f"--wrap stands in place of a script, so {words[0]!r} is one word too many; quote the command")
+        raise UsageError(f"--wrap stands in place of a script, so {words[0]!r} is one word too many; quote the command")
     else:
         script = f"#!/bin/sh\n{given.settings.pop('wrap')}\n"
         layers = [Layer({"command": ["wrap"], "name": "wrap", "script": script, "flavor": "slurm"})]

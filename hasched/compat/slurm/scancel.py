@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
-from hasched.client.jobs import LIVE, WAITING, Json, by_id, control
+from hasched.client import routes
+from hasched.client.jobs import LIVE, WAITING, by_id, conditions, control, skips
 from hasched.client.transport import Transport
 from hasched.compat import words
-from hasched.compat.line import ONE_CLUSTER, Line, Usage, complain, connect, job_refs, listed, own_name
+from hasched.compat.line import ONE_CLUSTER, Line, UsageError, complain, connect, job_refs, listed, own_name
 from hasched.compat.listing import picks_nothing
 from hasched.model.units import parse_signal
 from hasched.options.table import Option, field, fixed, refused
@@ -34,41 +35,36 @@ def scancel(argv: list[str]) -> int:
     layer, given = _LINE.read(argv)
     settings = layer.settings
     if any("." in word for word in given):
-        raise Usage("a step cannot be named; signal the srun that runs it, or the whole job")
+        raise UsageError("a step cannot be named; signal the srun that runs it, or the whole job")
     ids = job_refs(" ".join(given)) if given else None
     if not (ids or any(settings.get(key) for key in (*_CONDITIONS, "states", "me"))):
-        raise Usage("No job identification provided")
+        raise UsageError("No job identification provided")
     signal, to = settings.get("signal", "KILL"), settings.get("to", "steps")
     ends = signal == "KILL" and to != "main"
-    body: Json = {} if ends else {"signal": signal, "to": to}
-    if "states" in settings:
-        body["states"] = [state for state in words.our_states(settings["states"]) if state in (*WAITING, *LIVE)]
-    if body.get("states") == [] or picks_nothing(settings):
+    states = [state for state in words.our_states(settings.get("states", [])) if state in (*WAITING, *LIVE)]
+    if ("states" in settings and not states) or picks_nothing(settings):
         return 0
-    skipped: Json = {}
+    failures: dict[str, str] = {}
     with connect() as transport:
         if settings.get("me") or not (ids or "user" in settings or _is_admin(transport)):
             settings["user"] = [own_name(transport)]
         known = None if ids is None else resolved(transport, ids)
-        keys = [key for key in _CONDITIONS if key in settings]
-        for values in itertools.product(*(settings[key] for key in keys)):
-            conditions = body | dict(zip(keys, values, strict=True))
-            skipped |= control(transport, "cancel" if ends else "signal", known, conditions)["skipped"]
-    failures = {id_: why for id_, why in skipped.items() if is_forbidden(why) or why in ("it is pending", "it is held")}
+        for user, name, queue in itertools.product(*(settings.get(key, [None]) for key in _CONDITIONS)):
+            body = conditions(user, name, queue, states)
+            if not ends:
+                body |= {"signal": signal, "to": to}
+            result = control(transport, "cancel" if ends else "signal", known, body)
+            failures |= {id_: why for id_, code, why in skips(result) if code in WAITING}
     for id_, why in failures.items():
         complain("scancel", f"Kill job error on job id {id_}: {why}")
     return int(bool(failures))
 
 
 def _is_admin(transport: Transport) -> bool:
-    return bool(transport.json("GET", "/v1/whoami")["role"] == "admin")
-
-
-def is_forbidden(why_skipped: str) -> bool:
-    return " belongs to " in why_skipped
+    return routes.WHOAMI.call(transport)["role"] == "admin"
 
 
 def resolved(transport: Transport, ids: Sequence[int | str]) -> list[int | str]:
     """Without the elements that do not exist, one of which would make the cluster refuse the whole request."""
-    elements = by_id(transport, "/v1/jobs", {}, [each for each in ids if isinstance(each, str)])
+    elements = by_id(transport, {}, [each for each in ids if isinstance(each, str)])
     return [*(each for each in ids if isinstance(each, int)), *(row["id"] for row in elements)]

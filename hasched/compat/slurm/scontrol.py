@@ -4,16 +4,19 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from hasched.client.jobs import LIVE, WAITING, Json, control
-from hasched.client.submission import job_path, wire
+from hasched.client import routes
+from hasched.client.answers import QueueView, WorkerView
+from hasched.client.jobs import LIVE, WAITING, control, skips
+from hasched.client.requests import JobsQuery
+from hasched.client.submission import wire
 from hasched.compat import words
 from hasched.compat.columns import moment, print_lines, span
-from hasched.compat.line import ONE_CLUSTER, SLURM_VERSION, Line, Usage, complain, connect, job_refs
-from hasched.compat.listing import Job, fetch
-from hasched.compat.slurm.scancel import is_forbidden, resolved
+from hasched.compat.line import ONE_CLUSTER, SLURM_VERSION, Line, UsageError, complain, connect, job_refs
+from hasched.compat.listing import ListedJob, fetch
+from hasched.compat.slurm.scancel import resolved
 from hasched.compat.slurm.sinfo import node_gres, node_state
 from hasched.compat.slurm.squeue import MIN_JOB_AGE
 from hasched.compat.words import NULL
@@ -22,7 +25,7 @@ from hasched.model.hostnames import short_hosts
 from hasched.model.text import printable
 from hasched.options.table import Layer, Option, fixed, host_list
 
-Record = list[dict[str, object]]
+Pairs = list[Mapping[str, object]]
 """The `Key=value` pairs of each line."""
 
 _MAX_ARRAY_SIZE = 1_000_001
@@ -55,7 +58,7 @@ _LINE = Line(
 def scontrol(argv: list[str]) -> int:
     layer, given = _LINE.read(argv)
     if not given:
-        raise Usage("give a command, like 'scontrol show job 42' (see 'scontrol --help')")
+        raise UsageError("give a command, like 'scontrol show job 42' (see 'scontrol --help')")
     verb, *rest = given
     if verb.lower() != "show":
         return _CHANGES[_choose(verb, _CHANGES, "show")](rest)
@@ -66,7 +69,7 @@ def scontrol(argv: list[str]) -> int:
         print_lines(map(printable, _LINES[entity](target)))
         return 0
     if not target and (rest[1:] or "=" in rest[0]):
-        raise Usage(f"the name of the {entity} is empty; leave it out to show all")
+        raise UsageError(f"the name of the {entity} is empty; leave it out to show all")
     records = _RECORDS[entity](target)
     if target and not records:
         missing = (
@@ -82,23 +85,23 @@ def scontrol(argv: list[str]) -> int:
 def _choose(word: str, known: Iterable[str], *also: str) -> str:
     fitting = [name for name in known if word and name.startswith(word.lower())]
     if len(fitting) != 1:
-        raise Usage(f"{word!r} is not supported; {nearest(word, [*known, *also])}")
+        raise UsageError(f"{word!r} is not supported; {nearest(word, [*known, *also])}")
     return fitting[0]
 
 
-def _pairs(line: dict[str, object]) -> str:
+def _pairs(line: Mapping[str, object]) -> str:
     return " ".join(printable(f"{key}={NULL if value == '' else value}") for key, value in line.items())
 
 
-def _jobs(target: str) -> list[Record]:
-    query: Json = {"reasons": True} if target else {"reasons": True, "state": [*WAITING, *LIVE]}
+def _jobs(target: str) -> list[Pairs]:
+    query: JobsQuery = {"reasons": True} if target else {"reasons": True, "state": [*WAITING, *LIVE]}
     with connect() as transport:
         return [_job(job) for job in fetch(transport, query, job_refs(target) if target else None)]
 
 
-def _job(job: Job) -> Record:
+def _job(job: ListedJob) -> Pairs:
     row, spec = job.row, job.detail["spec"]
-    array = {"ArrayJobId": row["parent"], "ArrayTaskId": words.indexes(job)} if row["parent"] else {}
+    array: dict[str, object] = {"ArrayJobId": row["parent"], "ArrayTaskId": words.indexes(job)} if row["parent"] else {}
     return [
         {"JobId": words.raw_id(job), **array, "JobName": words.name(job)},
         {"UserId": f"{row['user']}({words.uid(row['user'])})"},
@@ -109,7 +112,7 @@ def _job(job: Job) -> Record:
         {"RunTime": span(row["elapsed"]), "TimeLimit": span(row["time_limit"]), "TimeMin": "N/A"},
         {"SubmitTime": moment(row["submitted"]), "EligibleTime": moment(spec["begin"] or row["submitted"])},
         {"StartTime": moment(job.start), "EndTime": moment(words.end(job)), "Deadline": "N/A"},
-        {"Partition": row["queue"], "AllocNode:Sid": f"{spec['submit_host']}:0"},
+        {"Partition": row["queue"], "AllocNode:Sid": f"{row['submit_host']}:0"},
         {"ReqNodeList": short_hosts(spec["include_hosts"]), "ExcNodeList": short_hosts(spec["exclude_hosts"])},
         {"NodeList": words.node_list(job)},
         *({"BatchHost": host} for host in job.hosts[:1]),
@@ -126,10 +129,17 @@ def _job(job: Job) -> Record:
     ]
 
 
-def _file(job: Job, pattern: str) -> str:
+def _file(job: ListedJob, pattern: str) -> str:
     """What only the start settles, such as the host of a waiting job, stays as it is written."""
     row = job.row
-    values = {"j": row["id"], "J": row["id"], "A": row["parent"] or row["id"], "a": row["index"], "t": 0, "n": 0}
+    values: dict[str, int | str | None] = {
+        "j": row["id"],
+        "J": row["id"],
+        "A": row["parent"] or row["id"],
+        "a": row["index"],
+        "t": 0,
+        "n": 0,
+    }
     values |= {"x": words.name(job).replace("/", "_"), "u": row["user"], "N": next(iter(job.hosts), None), "%": "%"}
 
     def fill(found: re.Match[str]) -> str:
@@ -139,10 +149,10 @@ def _file(job: Job, pattern: str) -> str:
     return pattern and os.path.join(row["cwd"], re.sub(r"%([0-9]{0,2})(.)", fill, pattern))
 
 
-def _nodes(target: str) -> list[Record]:
+def _nodes(target: str) -> list[Pairs]:
     wanted = host_list(target)
     with connect() as transport:
-        workers = transport.json("GET", "/v1/workers")["workers"]
+        workers = routes.WORKERS.call(transport)["workers"]
     return [
         [
             {"NodeName": worker["name"]},
@@ -160,15 +170,15 @@ def _nodes(target: str) -> list[Record]:
     ]
 
 
-def _partitions(target: str) -> list[Record]:
+def _partitions(target: str) -> list[Pairs]:
     with connect() as transport:
-        queues = transport.json("GET", "/v1/queues")["queues"]
-        workers = transport.json("GET", "/v1/workers")["workers"]
+        queues = routes.QUEUES.call(transport)["queues"]
+        workers = routes.WORKERS.call(transport)["workers"]
     members = {queue["name"]: [each for each in workers if queue["name"] in each["queues"]] for queue in queues}
     return [_partition(queue, members[queue["name"]]) for queue in queues if target in ("", queue["name"])]
 
 
-def _partition(queue: Json, workers: list[Json]) -> Record:
+def _partition(queue: QueueView, workers: list[WorkerView]) -> Pairs:
     return [
         {"PartitionName": queue["name"]},
         {"Default": "YES" if queue["default"] else "NO"},
@@ -181,7 +191,7 @@ def _partition(queue: Json, workers: list[Json]) -> Record:
 
 def _config(_: str) -> list[str]:
     with connect() as transport:
-        answer = transport.json("GET", "/v1/config")
+        answer = routes.CONFIG.call(transport)
     cluster = answer["config"]["cluster"]
     values = {
         "ClusterName": cluster["name"],
@@ -207,19 +217,16 @@ def _host_names(target: str) -> list[str]:
 def _act(action: str, given: list[str]) -> int:
     ids = job_refs(re.sub(r"(?i)\bjob(id)?[= ]", "", " ".join(given)))
     if not ids:
-        raise Usage(f"give the ids of the jobs to {action}")
+        raise UsageError(f"give the ids of the jobs to {action}")
     if action == "requeue":
         # A job that requeues itself is stopped at once, and its caller must still see this succeed.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with connect() as transport:
         known = resolved(transport, ids)
-        skipped = control(transport, action, known)["skipped"]
+        result = control(transport, action, known)
     # In Slurm it is no error to hold a job that is held or runs, or to release one that is not held.
-    failures = [
-        f"job {id_}: {why}"
-        for id_, why in skipped.items()
-        if action not in ("hold", "release") or is_forbidden(why) or not why.startswith(("it is ", "it has no "))
-    ]
+    harmless = (*WAITING, *LIVE, "no_elements") if action in ("hold", "release") else ()
+    failures = [f"job {id_}: {why}" for id_, code, why in skips(result) if code not in harmless]
     failures += ["Invalid job id specified"] * (len(known) < len(set(ids)))
     for failure in failures:
         complain("scontrol", failure)
@@ -232,34 +239,34 @@ def _update(given: list[str]) -> int:
     pairs = {key.lower(): value for key, _, value in (word.partition("=") for word in given)}
     ids, layer = job_refs(pairs.pop("jobid", "") or pairs.pop("job", "")), Layer()
     if not ids or not pairs:
-        raise Usage(
+        raise UsageError(
             "only jobs can be updated, as in 'scontrol update JobId=42 TimeLimit=60'; see also 'hasched workers'"
         )
     if bare := [word for word in given if "=" not in word]:
-        raise Usage(f"{bare[0]!r} has no value; write KEY=VALUE")
+        raise UsageError(f"{bare[0]!r} has no value; write KEY=VALUE")
     shift = re.match(r"[+-](?=[0-9])(?!1$)", pairs.get("timelimit", ""))
     if shift:
         pairs["timelimit"] = pairs["timelimit"][1:]
     for key, value in pairs.items():
         if key not in _UPDATES:
-            raise Usage(f"{key!r} cannot be updated here; {nearest(key, _UPDATES)}, or use 'hasched update'")
+            raise UsageError(f"{key!r} cannot be updated here; {nearest(key, _UPDATES)}, or use 'hasched update'")
         SLURM.scan([f"{_UPDATES[key]}={value}"], layer)
     with connect() as transport:
         for id_ in ids:
             changes = wire(layer.settings)
             if shift:
-                if not (limit := transport.json("GET", job_path(id_))["time_limit"]):
+                if not (limit := routes.JOB.at(id_).call(transport)["time_limit"]):
                     raise Invalid(f"job {id_} has no time limit to add to or take from; give a whole one")
                 changes["time_limit"] = limit + (changes["time_limit"] or 0) * (1 if shift[0] == "+" else -1)
                 if changes["time_limit"] <= 0:
                     raise Invalid(f"job {id_} has a time limit of {span(limit)}, so that would leave it no time")
-            transport.json("PATCH", job_path(id_), {"changes": changes})
+            routes.UPDATE.at(id_).call(transport, {"changes": changes})
     return 0
 
 
 def _ping(_: list[str]) -> int:
     with connect() as transport:
-        print(f"Slurmctld(primary) at {transport.json('GET', '/v1/status')['leader']} is UP")
+        print(f"Slurmctld(primary) at {routes.STATUS.call(transport)['leader']} is UP")
     return 0
 
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hasched.client.jobs import Json
+from hasched.client import routes
+from hasched.client.answers import QueueView, WorkerView
 from hasched.compat.columns import Column, Field, chosen, moment, print_columns, span
 from hasched.compat.line import ONE_CLUSTER, Line, connect, listed, names
 from hasched.compat.words import NULL
@@ -31,19 +32,19 @@ _STATES = (
 
 
 class Group(NamedTuple):
-    queue: Json
-    workers: list[Json]
+    queue: QueueView
+    workers: list[WorkerView]
 
 
-def node_state(worker: Json) -> str:
+def node_state(worker: WorkerView) -> str:
     """A star marks a host that does not answer."""
     if worker["state"] in ("draining", "drained", "lost"):
-        return "down*" if worker["state"] == "lost" else str(worker["state"])
+        return "down*" if worker["state"] == "lost" else worker["state"]
     use = "idle" if not worker["used_cpus"] else "mixed" if worker["used_cpus"] < worker["cpus"] else "allocated"
     return use + ("*" if worker["state"] == "silent" else "")
 
 
-def _short_state(worker: Json) -> str:
+def _short_state(worker: WorkerView) -> str:
     state = node_state(worker)
     return _SHORT.get(state.rstrip("*"), state.rstrip("*")) + "*" * state.endswith("*")
 
@@ -58,11 +59,11 @@ def _parse_states(text: str) -> list[str]:
     return states
 
 
-def node_gres(worker: Json) -> str:
+def node_gres(worker: WorkerView) -> str:
     return f"gpu:{len(worker['gpus'])}" if worker["gpus"] else NULL
 
 
-def _tally(group: Group, total: Callable[[Json], int], used: Callable[[Json], int]) -> str:
+def _tally(group: Group, total: Callable[[WorkerView], int], used: Callable[[WorkerView], int]) -> str:
     """Allocated, idle, other and all."""
     everything, taken = sum(map(total, group.workers)), sum(map(used, group.workers))
     idle = sum(max(total(worker) - used(worker), 0) for worker in group.workers if worker["state"] == "up")
@@ -73,11 +74,11 @@ def _node_tally(group: Group) -> str:
     return _tally(group, lambda _: 1, lambda worker: int(worker["jobs"] > 0))
 
 
-def _of_host(letter: str, title: str, value: Callable[[Json], object]) -> Field:
+def _of_host(letter: str, title: str, value: Callable[[WorkerView], object]) -> Field[Group]:
     return Field(letter, title, lambda group: value(group.workers[0]) if group.workers else "n/a")
 
 
-_SUMMED = {
+_SUMMED: dict[str, Field[Group]] = {
     "Nodes": Field("D", "NODES", lambda group: len(group.workers)),
     "NodeList": Field("N", "NODELIST", lambda group: short_hosts(worker["name"] for worker in group.workers)),
     "NodeAIOT": Field("F", "NODES(A/I/O/T)", _node_tally),
@@ -86,7 +87,8 @@ _SUMMED = {
         "C", "CPUS(A/I/O/T)", lambda group: _tally(group, lambda each: each["cpus"], lambda each: each["used_cpus"])
     ),
 }
-FIELDS = _SUMMED | {
+FIELDS: dict[str, Field[Group]] = {
+    **_SUMMED,
     "Partition": Field("P", "PARTITION", lambda group: group.queue["name"] + "*" * group.queue["default"]),
     "PartitionName": Field("R", "PARTITION", lambda group: group.queue["name"]),
     "Available": Field("a", "AVAIL", lambda group: "up" if group.queue["open"] else "down"),
@@ -131,8 +133,8 @@ _LINE = Line("sinfo [OPTIONS]", "sinfo -N -o '%N %t %C %G'", OPTIONS)
 def sinfo(argv: list[str]) -> int:
     settings = _LINE.read_alone(argv).settings
     with connect() as transport:
-        queues = transport.json("GET", "/v1/queues")["queues"]
-        workers = transport.json("GET", "/v1/workers")["workers"]
+        queues = routes.QUEUES.call(transport)["queues"]
+        workers = routes.WORKERS.call(transport)["workers"]
     view = "nodes" * settings.get("nodes", False) + settings.get("view", "")
     widths = {
         "queue": max([9, *(len(queue["name"]) + 1 for queue in queues)]),
@@ -145,7 +147,7 @@ def sinfo(argv: list[str]) -> int:
     return 0
 
 
-def _wanted(worker: Json, settings: Settings) -> bool:
+def _wanted(worker: WorkerView, settings: Settings) -> bool:
     states = set(settings.get("states", ["all"]))
     words = {node_state(worker).rstrip("*"), _short_state(worker).rstrip("*"), "drain" * bool(worker["drain"]), "all"}
     if node_state(worker).endswith("*"):
@@ -155,10 +157,12 @@ def _wanted(worker: Json, settings: Settings) -> bool:
     return worker["name"] in settings.get("hosts", [worker["name"]]) and bool(states & words)
 
 
-def _groups(queues: list[Json], workers: list[Json], columns: list[Column], settings: Settings) -> list[Group]:
+def _groups(
+    queues: list[QueueView], workers: list[WorkerView], columns: list[Column[Group]], settings: Settings
+) -> list[Group]:
     telling = [column.field for column in columns if column.field not in _SUMMED.values()]
     narrowed = "hosts" in settings or "states" in settings or "nodes" in settings or settings.get("view") == "reasons"
-    groups: dict[tuple[object, ...], tuple[Json, dict[str, Json]]] = {}
+    groups: dict[tuple[object, ...], tuple[QueueView, dict[str, WorkerView]]] = {}
     for queue in queues:
         members = [[worker] for worker in workers if queue["name"] in worker["queues"] and _wanted(worker, settings)]
         for member in members or ([] if narrowed else [[]]):

@@ -11,7 +11,7 @@ from hasched.client.jobs import ENDED, LIVE, WAITING, by_id
 from hasched.compat import words
 from hasched.compat.columns import Field, by_letters, chosen, moment, print_columns, span
 from hasched.compat.line import ONE_CLUSTER, Line, connect, job_refs, listed, own_name
-from hasched.compat.listing import Job, fetch, picks_nothing
+from hasched.compat.listing import ListedJob, fetch, filters, picks_nothing
 from hasched.compat.words import NULL, SLURM_STATES
 from hasched.options.table import Option, Settings, field, fixed, host_list, refused
 
@@ -23,16 +23,16 @@ _START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %R"
 _ACTIVE = ["PENDING", "RUNNING", "SUSPENDED", "COMPLETING"]
 
 
-def _where_or_why(job: Job) -> str:
+def _where_or_why(job: ListedJob) -> str:
     return f"({words.reason(job)})" if job.row["state"] in (*WAITING, "failed", "timeout") else words.node_list(job)
 
 
-def _time_left(job: Job) -> str:
+def _time_left(job: ListedJob) -> str:
     limit = job.row["time_limit"]
     return span(limit and max(limit - job.row["elapsed"], 0), short=True)
 
 
-FIELDS = {
+FIELDS: dict[str, Field[ListedJob]] = {
     "JobArrayID": Field("i", "JOBID", words.label),
     "JobID": Field("A", "JOBID", words.raw_id),
     "ArrayJobID": Field("F", "ARRAY_JOB_ID", lambda job: job.row["parent"] or job.row["id"]),
@@ -72,9 +72,9 @@ FIELDS = {
     "Comment": Field("k", "COMMENT", lambda job: job.row["comment"] or NULL),
     "RestartCnt": Field("", "RESTART_COUNT", lambda job: max(job.row["attempt"] - 1, 0)),
 }
-_SORTED_BY_NUMBER: dict[str, Callable[[Job], float]] = {
+_SORTED_BY_NUMBER: dict[str, Callable[[ListedJob], float]] = {
     "i": lambda job: job.row["id"],
-    "K": lambda job: job.row["index"] or 0,
+    "K": lambda job: job.index,
     "M": lambda job: job.row["elapsed"],
     "l": lambda job: job.row["time_limit"] or math.inf,
     "L": lambda job: (job.row["time_limit"] or math.inf) - job.row["elapsed"],
@@ -116,18 +116,15 @@ def squeue(argv: list[str]) -> int:
     columns = chosen(settings, FIELDS, default)
     states = settings.get("states") or (["PENDING"] if default == _START else _ACTIVE)
     ids = settings.get("ids")
-    query: Settings = {key: settings.get(key) for key in ("user", "queue", "name", "project")}
-    query |= {
-        "state": words.our_states(states),
-        "reasons": any(column.field.letter in ("r", "R") for column in columns),
-    }
-    if ids is None and set(query["state"]) - {*WAITING, *LIVE}:
+    ours = words.our_states(states)
+    query = filters(settings) | {"state": ours, "reasons": any(column.field.letter in ("r", "R") for column in columns)}
+    if ids is None and set(ours) - {*WAITING, *LIVE}:
         query["since"] = time.time() - MIN_JOB_AGE
     with connect() as transport:
         if settings.get("me"):
             query["user"] = [own_name(transport)]
         jobs = [] if picks_nothing(settings) else fetch(transport, query, ids, fold=not settings.get("unfold"))
-        if not jobs and ids and len(ids) == 1 and not any(by_id(transport, "/v1/jobs", {}, ids)):
+        if not jobs and ids and len(ids) == 1 and not any(by_id(transport, {}, ids)):
             print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
             return 1
         hosts = set(settings.get("hosts", ()))
@@ -136,7 +133,7 @@ def squeue(argv: list[str]) -> int:
     return 0
 
 
-def _sorted(jobs: list[Job], settings: Settings) -> list[Job]:
+def _sorted(jobs: list[ListedJob], settings: Settings) -> list[ListedJob]:
     jobs.sort(key=lambda job: (job.row["queue"], job.row["state"] in ENDED, job.row["state"] in LIVE))
     for sign, letter in reversed(re.findall(r"([+-]?)([A-Za-z])", settings.get("sort", ""))):
         if key := _SORTED_BY_NUMBER.get(letter):

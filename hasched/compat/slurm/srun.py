@@ -9,11 +9,12 @@ import re
 import stat
 from collections.abc import Iterator, Sequence
 
-from hasched.client.jobs import Json
+from hasched.client.answers import Placement, ShareView
+from hasched.client.requests import StepOptions
 from hasched.client.streams import Step
 from hasched.client.submission import complete, surroundings
 from hasched.client.transport import Transport
-from hasched.compat.line import Line, Usage, connect, say, warn
+from hasched.compat.line import Line, UsageError, connect, say, warn
 from hasched.compat.slurm.layout import Ledger, Part, Shape, lay_out, rooms_of, shape_of
 from hasched.compat.slurm.tasks import Lines, Task, Tasks
 from hasched.compat.submitting import NOT_IN_BATCH, interactive, submit, understand
@@ -84,7 +85,7 @@ _OF_THE_STEP = {
 def srun(argv: list[str]) -> int:
     given, command = _LINE.read(argv)
     if not command:
-        raise Usage("No command given to execute")
+        raise UsageError("No command given to execute")
     layer = merge([_LINE.from_environment(_VARIABLES), given])
     own = os.environ.get("HASCHED_JOB_ID", "")
     job = layer.settings.pop("job", None) or os.environ.get("SLURM_JOB_ID") or own
@@ -99,7 +100,7 @@ def srun(argv: list[str]) -> int:
 def _as_job(layer: Layer, command: list[str]) -> int:
     settings = layer.settings
     if any(settings.pop(key, None) for key in ("relative", "overcommit")):
-        raise Usage("--relative and --overcommit work only inside a job")
+        raise UsageError("--relative and --overcommit work only inside a job")
     settings.pop("overlap", None)
     handed = [option.format(value) for key, option in _OF_THE_STEP.items() if (value := settings.pop(key, None))]
     handed += [f"--gpus-per-task={settings['gpus']}"] if settings.get("gpus") else []
@@ -135,7 +136,7 @@ def _as_step(transport: Transport, job: int | str, inside: bool, settings: Setti
     return _run(transport, place, parts, shape, ledger.next_number() if ledger else 0, settings, command)
 
 
-def _check_mpi_layout(parts: Sequence[Part], shares: Sequence[Json], settings: Settings) -> None:
+def _check_mpi_layout(parts: Sequence[Part], shares: Sequence[ShareView], settings: Settings) -> None:
     placed = settings.keys() & {"hosts", "tasks_per_host", "include_hosts", "exclude_hosts", "relative"}
     if placed and [part[:2] for part in parts] != [(share["host"], share["tasks"]) for share in shares]:
         raise Invalid("with --mpi, ranks lie as the job's tasks do; to place them otherwise, use mpiexec's own options")
@@ -152,16 +153,16 @@ def _through_mpiexec(
 
 def _run(
     transport: Transport,
-    place: Json,
+    place: Placement,
     parts: Sequence[Part],
     shape: Shape,
     number: int,
     settings: Settings,
     command: list[str],
 ) -> int:
-    given: Json = {key: settings[key] for key in ("inherit_env", "variables", "chdir") if key in settings}
+    given: Settings = {key: settings[key] for key in ("inherit_env", "variables", "chdir") if key in settings}
     around = complete(given, surroundings())
-    common = {"env": around["env"] or {}, "cwd": around.get("chdir") or around["cwd"], "size": shape.tasks}
+    common: StepOptions = {"env": around["env"] or {}, "cwd": around.get("chdir") or around["cwd"], "size": shape.tasks}
     if "chdir" in around and not os.path.isdir(around["chdir"]):
         raise Invalid(f"--chdir: there is no folder {around['chdir']}")
     files, sinks = _outputs(settings, place["job"], number, common["cwd"])
@@ -185,7 +186,7 @@ def _variables(
 ) -> Iterator[tuple[str, int, dict[str, str]]]:
     """For each task in order of rank: its host, its rank there, and the variables that describe the step."""
     layout = short_counts(part.tasks for part in parts)
-    step: Json = {"SLURM_JOB_ID": job, "SLURM_JOBID": job, "SLURM_STEP_ID": number, "SLURM_STEPID": number}
+    step: dict[str, object] = {"SLURM_JOB_ID": job, "SLURM_JOBID": job, "SLURM_STEP_ID": number, "SLURM_STEPID": number}
     step |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"), shape.tasks)
     step |= dict.fromkeys(("SLURM_NNODES", "SLURM_STEP_NUM_NODES"), len(parts))
     step |= {"SLURM_TASKS_PER_NODE": layout, "SLURM_STEP_TASKS_PER_NODE": layout}
@@ -204,13 +205,13 @@ def _variables(
             yield part.host, local_rank, {name: str(value) for name, value in own.items()}
 
 
-def _outputs(settings: Settings, job: int, number: int, folder: str) -> tuple[Json, tuple[int, int]]:
+def _outputs(settings: Settings, job: int, number: int, folder: str) -> tuple[StepOptions, tuple[int, int]]:
     """The files that the hosts write, and the descriptors for what comes here.
 
     A file with a plain name is written here, so that it is emptied once, has labels, and needs no shared folder.
     """
     append = settings.get("append", False)
-    files: Json = {"append": append}
+    files: StepOptions = {"append": append}
     opened: dict[str, int] = {}
     sinks = []
     for stream, descriptor in (("stdout", 1), ("stderr", 2)):
@@ -218,10 +219,11 @@ def _outputs(settings: Settings, job: int, number: int, folder: str) -> tuple[Js
         path = re.sub(r"%([0-9]?)(.)", lambda found: _filled(found, job, number), pattern)
         path = os.devnull if path == "none" else path
         if "%" in path or (stream == "stderr" and "stdout" in files and path != "all"):
-            files[stream] = path
+            files |= {"stdout": path} if stream == "stdout" else {"stderr": path}
         elif path != "all" and path not in opened:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC)
-            opened[path] = os.open(os.path.join(folder, path), flags, 0o666)
+            os.makedirs(os.path.dirname(whole := os.path.join(folder, path)) or ".", exist_ok=True)
+            opened[path] = os.open(whole, flags, 0o666)
         sinks.append(opened.get(path, descriptor))
     return files, (sinks[0], sinks[1])
 

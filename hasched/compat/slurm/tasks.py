@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from hasched.client.errors import NotFound
-from hasched.client.jobs import Json
+from hasched.client.requests import StepOptions
 from hasched.client.streams import POLL, Step
 from hasched.compat.line import complain
 from hasched.console.attach import LAST_WORD_SECONDS, LOST_STEP, MAX_PARTIAL_LINE, TURN_SECONDS
@@ -46,9 +46,7 @@ class Lines:
 
 
 class Task:
-    """`fields` are those of a step's spec."""
-
-    def __init__(self, step: Step, command: Sequence[str], fields: Json, streams: tuple[Lines, Lines]) -> None:
+    def __init__(self, step: Step, command: Sequence[str], fields: StepOptions, streams: tuple[Lines, Lines]) -> None:
         self.step, self.command, self.fields = step, command, fields
         self.started = threading.Event()
         self.streams = streams

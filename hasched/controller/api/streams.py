@@ -246,7 +246,7 @@ def _place(job: Job, where: Where) -> tuple[Attempt, str]:
     attempt = _attempt(job, where.attempt)
     names = [share.host for share in attempt.allocation.shares]
     if where.host and where.host not in names:
-        raise Refused("not_found", f"job {job.id} has no share on {where.host!r}; {nearest(where.host, names)}")
+        raise Refused("not_found", f"job {job.id} does not run on {where.host!r}; {nearest(where.host, names)}")
     return attempt, where.host or names[0]
 
 

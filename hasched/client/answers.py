@@ -1,0 +1,422 @@
+"""The API's answers, as far as the client reads them.
+
+Each is the JSON as it came, so `--json` prints what the controller said, with fields of later releases too. A test
+holds every field here to the type of the same name in `hasched.model.api`, which says what it means. A field that an
+earlier release's controller does not send is `NotRequired`, since clients are upgraded before and after controllers.
+"""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from hasched.model.codes import OutcomeCode, SkipCode
+
+JobState = Literal["pending", "held", "running", "suspended", "done", "failed", "timeout", "cancelled", "lost"]
+Counts = dict[str, int]
+"""By state."""
+
+
+class Acknowledged(TypedDict):
+    names: list[str]
+
+
+class Submitted(TypedDict):
+    ids: list[int]
+    warnings: list[str]
+
+
+class GpuUseView(TypedDict):
+    index: int
+    percent: int
+
+
+class ShareView(TypedDict):
+    host: str
+    tasks: int
+    cpus: int
+    mem_mb: int
+    gpus: list[GpuUseView]
+    cores: list[int]
+    amounts: dict[str, float]
+
+
+class DependencyView(TypedDict):
+    job: int
+    on: str
+    each: bool
+
+
+class SpecView(TypedDict):
+    """A new job option needs a line here only if a command reads it by name."""
+
+    cpus: int | None
+    include_hosts: list[str]
+    exclude_hosts: list[str]
+    reservation: str
+    qos: str
+    begin: float | None
+    on_lost: str
+    stdin: str
+    stdout: str
+    stderr: str
+    interactive: str
+
+
+class ArrayView(TypedDict):
+    indexes: str
+    throttle: int
+    counts: Counts
+
+
+class Ending(TypedDict):
+    """How a job ended, in every answer that tells."""
+
+    state: JobState
+    exit_code: int | None
+    signal: int | None
+    reason: str
+    outcome_code: NotRequired[OutcomeCode]
+
+
+class JobOutcome(Ending):
+    id: int
+
+
+class JobView(JobOutcome):
+    label: str
+    name: str
+    user: str
+    queue: str
+    project: str
+    reason_code: str
+    cancelled_by: NotRequired[str]
+    attempt: int
+    allocation: list[ShareView]
+    stopping: bool
+    submitted: float
+    started: float | None
+    ended: float | None
+    elapsed: float
+    time_limit: float | None
+    priority: int
+    tasks: int
+    cpus: int
+    mem_mb: int
+    gpus: int
+    hosts: int
+    peak_mem_mb: int
+    cpu_seconds: float
+    command: list[str]
+    cwd: str
+    submit_host: str
+    comment: str
+    array: ArrayView | None
+    parent: int | None
+    index: int | None
+
+
+class Note(TypedDict):
+    time: float
+    text: str
+
+
+class JobDetail(JobView):
+    spec: SpecView
+    waits_for: list[DependencyView]
+    story: list[Note]
+
+
+class UpdatedJob(JobDetail):
+    warnings: list[str]
+
+
+class JobPage(TypedDict):
+    jobs: list[JobView]
+    next: str | None
+
+
+class ReasonView(TypedDict):
+    code: str
+    text: str
+    details: dict[str, float | str]
+
+
+class WhyView(TypedDict):
+    job: int
+    state: JobState
+    queue: str
+    reason: ReasonView | None
+    position: int | None
+    estimated_start: float | None
+
+
+class ScriptView(TypedDict):
+    script: str | None
+    env: dict[str, str] | None
+
+
+class Controlled(TypedDict):
+    ids: list[int]
+    count: int
+    skipped: dict[str, str]
+    """By the job's id, which JSON makes text."""
+    skipped_codes: NotRequired[dict[str, SkipCode]]
+    more: bool
+
+
+class Waited(TypedDict):
+    finished: bool
+    counts: Counts
+    jobs: list[JobOutcome]
+
+
+class Placement(Ending):
+    job: int
+    attempts: int
+    attempt: int
+    live: bool
+    hosts: list[ShareView]
+    launch: str
+    interactive: str
+    stdout: str
+    stderr: str
+
+
+class StepView(TypedDict):
+    received: int
+    closed: bool
+
+
+class JobEvent(JobOutcome):
+    name: str
+    user: str
+    parent: int | None
+    index: int | None
+    counts: Counts | None
+
+
+class WorkerEvent(TypedDict):
+    name: str
+    state: str
+    drain: str
+
+
+class ConfigEvent(TypedDict):
+    version: int
+
+
+class ControllerView(TypedDict):
+    name: str
+    role: str
+    term: int
+    applied: int
+    url: str
+    lag: int | None
+    version: str
+    clock_skew: float | None
+
+
+class WorkerBrief(TypedDict):
+    name: str
+    state: str
+
+
+class SchedulerView(TypedDict):
+    last_round_age: float | None
+    restarts: int
+
+
+class Status(TypedDict):
+    cluster: str
+    leader: str
+    controllers: list[ControllerView]
+    workers: list[WorkerBrief]
+    jobs: Counts
+    scheduler: SchedulerView
+    config_version: int
+    epoch: int
+    warnings: list[str]
+
+
+class Health(TypedDict):
+    name: str
+    role: str
+    problem: str
+
+
+class Transferred(TypedDict):
+    leader: str
+
+
+class GpuView(TypedDict):
+    index: int
+
+
+class WorkerView(WorkerBrief):
+    drain: str
+    drained_by: str
+    since: float
+    cpus: int
+    used_cpus: int
+    mem_mb: int
+    used_mem_mb: int
+    gpus: list[GpuView]
+    used_gpus: int
+    jobs: int
+    queues: list[str]
+    tags: list[str]
+    resources: dict[str, float]
+    used_resources: dict[str, float]
+    address: str
+    isolation: str
+    version: str
+    connected: bool
+
+
+class Workers(TypedDict):
+    workers: list[WorkerView]
+
+
+class QueueView(TypedDict):
+    name: str
+    default: bool
+    description: str
+    priority: int
+    open: bool
+    users: list[str]
+    hosts: list[str]
+    default_time: float | None
+    max_time: float | None
+    min_tasks: int
+    max_tasks: int | None
+    jobs: Counts
+
+
+class Queues(TypedDict):
+    queues: list[QueueView]
+
+
+class LimitUse(TypedDict):
+    limit: str
+    instance: dict[str, str]
+    resource: str
+    used: float
+    cap: float
+    percent: float | None
+
+
+class Limits(TypedDict):
+    limits: list[LimitUse]
+
+
+class ResourceView(TypedDict):
+    name: str
+    kind: str
+    scope: str
+    description: str
+    total: float | None
+    used: float
+
+
+class Resources(TypedDict):
+    resources: list[ResourceView]
+
+
+class ReservationView(TypedDict):
+    name: str
+    start: float
+    end: float
+    hosts: list[str]
+    users: list[str]
+    created_by: str
+
+
+class Reservations(TypedDict):
+    reservations: list[ReservationView]
+
+
+class ConfigBrief(TypedDict):
+    version: int
+    time: float
+    user: str
+    note: str
+
+
+class ConfigView(ConfigBrief):
+    text: str
+    config: dict[str, Any]
+
+
+class ConfigHistory(TypedDict):
+    versions: list[ConfigBrief]
+
+
+class ConfigResult(TypedDict):
+    version: int
+    changed: bool
+    diff: list[str]
+    warnings: list[str]
+
+
+class WhoAmI(TypedDict):
+    user: str
+    role: str
+    token: str | None
+    expires: float | None
+    host: str | None
+
+
+class TokenView(TypedDict):
+    id: str
+    user: str
+    role: str
+    created: float
+    expires: float | None
+    note: str
+    vouch: bool
+
+
+class NewToken(TokenView):
+    secret: str
+
+
+class Tokens(TypedDict):
+    tokens: list[TokenView]
+
+
+class AuditView(TypedDict):
+    time: float
+    user: str
+    action: str
+    detail: str
+
+
+class AuditPage(TypedDict):
+    entries: list[AuditView]
+    next: str | None
+
+
+class Trust(TypedDict):
+    ca: str
+    proof: str
+
+
+class Certified(TypedDict):
+    certificate: str
+    controllers: list[str]
+
+
+Period = TypedDict("Period", {"from": int, "to": int})
+
+
+class UsageRow(Period):
+    user: str | None
+    project: str | None
+    queue: str | None
+    cpu_hours: float
+    gpu_hours: float
+
+
+class UsageReport(Period):
+    by: list[Literal["user", "project", "queue"]]
+    rows: list[UsageRow]
+    cpu_hours: float
+    gpu_hours: float
