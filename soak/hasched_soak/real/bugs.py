@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from hasched_soak.evidence import Promise
 
 POISON = "a record that cannot apply"
+MISAPPLIED = "a job that one replica misapplies"
 EARLY_ARCHIVE = 20
 
 
@@ -93,6 +94,17 @@ def _poisoned_dispatch() -> None:
     _wrap(dispatch, "_dispatch", apply)
 
 
+def _misapply() -> None:
+    from msgspec.structs import replace
+
+    from hasched.state import submit
+
+    def admit(original: Any, spec: Any, *rest: Any) -> Any:
+        return original(replace(spec, comment="planted") if spec.name == MISAPPLIED else spec, *rest)
+
+    _wrap(submit, "admit", admit)
+
+
 def _release_before_reservations() -> None:
     """Takes one command out of every level so far."""
     from hasched.model import levels, schema
@@ -129,6 +141,7 @@ BUGS = {
     "unrecorded-policy": Bug("P9", "scheduler", _unrecorded_policy),
     "archive-early": Bug(None, "controller", _archive_early),
     "poison": Bug(None, "controller", _poisoned_dispatch),
+    "misapply": Bug(None, "controller", _misapply),
     "old-release": Bug(None, "controller", _release_before_reservations),
     "new-release": Bug(None, "controller", _release_with_reservations),
 }

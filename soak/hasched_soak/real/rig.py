@@ -46,6 +46,7 @@ PATIENCE = 90.0
 CLIENT_TIMEOUT = 4.0
 OBSERVER_TIMEOUT = 30.0
 POLL_SECONDS = 0.1
+MISMATCH = "differs from this controller"
 _TRACEBACK = "Traceback (most recent call last)"
 
 
@@ -83,7 +84,7 @@ class Rig:
         """Laid over the rig's own at a node's next start."""
         self.bugs = {name: list(bugs) for name in self.nodes}
         self.expected_errors: list[str] = []
-        """A traceback that ends in one of these is no finding."""
+        """A traceback that ends in one of these is no finding, nor is a mismatch if `MISMATCH` is here."""
         self._findings: list[Violation] = []
         self._daemons: dict[str, tuple[int, asyncio.Future[int]]] = {}
         self._may_end: set[int] = set()
@@ -303,7 +304,11 @@ class Rig:
         for worker in self.site.workers:
             self._collect_keeper_log(worker)
         for path in sorted((self.folder / "logs").glob("*.log")):
-            for trace in self._unread(path).decode(errors="replace").split(_TRACEBACK)[1:]:
+            text = self._unread(path).decode(errors="replace")
+            # The odd one out resyncs by itself, after which the digests would show nothing.
+            if MISMATCH in text and MISMATCH not in self.expected_errors:
+                self._findings.append(Violation("P6", "mismatch", f"logs/{path.name} tells of replicas that differ"))
+            for trace in text.split(_TRACEBACK)[1:]:
                 # One that is part of a log message has its line ends escaped.
                 lines = trace.replace("\\n", "\n").splitlines()[1:]
                 error = next((line for line in lines if not line.startswith(" ")), "")

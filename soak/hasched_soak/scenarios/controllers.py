@@ -10,11 +10,11 @@ from pathlib import Path
 
 from hasched.deploy.local import LocalCluster
 from hasched.node import pki
-from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
+from hasched.persistence.disk import DAMAGED, LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.clients import Json
 from hasched_soak.evidence import Call, Step
-from hasched_soak.real.bugs import POISON
-from hasched_soak.real.rig import CLIENT, Broken, until
+from hasched_soak.real.bugs import MISAPPLIED, POISON
+from hasched_soak.real.rig import CLIENT, MISMATCH, Broken, until
 from hasched_soak.scenarios.stage import Stage, scenario
 from hasched_soak.workload import CAPPED_USER
 
@@ -290,6 +290,30 @@ async def mixed_versions(stage: Stage) -> None:
     await stage.serves(stage.site.workers[0])
 
 
+async def replica_diverges(stage: Stage) -> None:
+    """The leader applies one entry differently: that is reported, and it hands over and resyncs from the others."""
+    rig, odd = stage.rig, stage.site.controllers[0]
+    rig.expected_errors.append(MISMATCH)
+    async with stage.faults.kill(odd, number=signal.SIGTERM):
+        rig.bugs[odd].append("misapply")
+    await stage.make_leader(odd)
+
+    async def resynced() -> bool:
+        return (rig.home(odd) / DAMAGED).exists()
+
+    with stage.faults.recorded("corrupt", odd, control=True):
+        job = await stage.submit_spec({"command": ["true"], "name": MISAPPLIED, "hold": True})
+        await until(f"{odd} to set its files aside", resynced, "P6")
+        await rig.rejoined(odd)
+    await stage.make_leader(odd)
+    stage.expect(not (await stage.show(job))["spec"]["comment"], "P6", f"{odd} kept the job that it misapplied")
+    said = f"the state of {odd} differed"
+    stage.expect(said in str((await rig.ask("GET", "/v1/status"))["warnings"]), "P6", "the status is silent")
+    stage.expect(said in (await rig.ask("GET", "/healthz"))["mismatch"], "P6", "/healthz is silent")
+    await rig.ask("POST", "/v1/jobs/cancel", {"ids": [job]})
+    await stage.serves(stage.site.workers[0])
+
+
 async def old_backup_restored(stage: Stage) -> None:
     """An old backup is restored: new ids are new, and old workers' reports attach to nothing."""
     rig, worker, backup = stage.rig, stage.site.workers[0], stage.rig.folder / "backup.db"
@@ -344,5 +368,6 @@ SCENARIOS = [
     *map(scenario, (wipe_while_another_lags, leader_disk_fills, newer_snapshot_format, an_hour_off, rolling_restart)),
     scenario(deposed_leader_is_asked),
     scenario(mixed_versions, alone=True),
+    scenario(replica_diverges, alone=True),
     scenario(old_backup_restored, alone=True),
 ]

@@ -21,7 +21,7 @@ Moment = Literal["entry", "election", "load", "start", "end", "peril"]
 
 VALIDATE_EVERY = 100
 """Entries."""
-_ALARMS = ("failed and was undone", "the log did not take", "repeats a decision")
+_ALARMS = ("failed and was undone", "the log did not take", "repeats a decision", "differs from this controller")
 """In a log line, these show a fault of the product's own, though they come without a traceback."""
 
 
