@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import pairwise
 
+import msgspec
+
 from hasched.model import arrays
 from hasched.model.jobs import ENDED, LIVE, Job
 from hasched.state.elements import compact_counts, last_id
 from hasched.state.rows import TABLES, Changes
 from hasched.state.store import State
 
+_encode = msgspec.json.Encoder().encode
 _INDEXES = (
     *("ids", "array_ids", "counts", "queue_counts", "waiting", "live", "on_worker", "used", "shared", "finished"),
     *("waiters", "followers", "work_order", "blob_users", "token_by_hash", "namesakes"),
@@ -22,10 +25,10 @@ def digest(state: State | Changes) -> str:
     rows = state.capture() if isinstance(state, State) else state
     total = 0
     for table in TABLES:
-        # Summed, so that the order of rows does not matter. Unlike JSON, `ascii` shows defaults and all.
+        # Summed, so that the order of rows does not matter. As stored, so that a release with more fields agrees.
         for key, row in getattr(rows, table).items():
-            total += int.from_bytes(blake2b(ascii((table, key, row)).encode(), digest_size=16).digest())
-    return blake2b(ascii((rows.header, total)).encode(), digest_size=16).hexdigest()
+            total += int.from_bytes(blake2b(_encode((table, key, row)), digest_size=16).digest())
+    return blake2b(_encode((rows.header, str(total))), digest_size=16).hexdigest()
 
 
 def validate_state(state: State) -> None:

@@ -107,6 +107,13 @@ def test_a_short_sequence(tmp_path):
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
+def test_replicas_of_two_levels_agree_and_one_that_diverges_resyncs(tmp_path):
+    code, report = soak(tmp_path, "sequential", "--seed", "1", "--only", "mixed-versions,replica-diverges")
+    assert (code, violations(report)) == (0, [])
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
 def test_short_chaos(tmp_path):
     code, report = soak(tmp_path, "chaos", "--seed", "1", "--duration", "60s")
     assert (code, violations(report)) == (0, [])

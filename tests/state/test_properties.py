@@ -14,6 +14,7 @@ import hasched
 from hasched.model.events import JobChanged, JobEnded
 from hasched.persistence.snapshots import Snapshots
 from hasched.state import Changes, State, apply, digest, events_of, snapshot_events, validate_state
+from hasched.state.rows import TABLES
 from tests.state.harness import Machine
 from tests.state.walk import Walk, small_bounds
 
@@ -26,6 +27,12 @@ def bounds():
         for patch in small_bounds():
             stack.enter_context(patch)
         yield
+
+
+def contents(state):
+    """`repr` also tells a tuple from a list, which are stored alike."""
+    rows = [repr(sorted(getattr(state, table).items())) for table in TABLES]
+    return digest(state), state.checksum, repr(state.header), rows
 
 
 def jobs_seen(events, jobs):
@@ -54,12 +61,12 @@ def test_a_replica_loaded_at_any_point_stays_equal_to_the_live_one(seed, tmp_pat
                 assert m.state.shared.get("lic", 0) <= 10**6
             for entry in m.log[index:]:
                 apply(loaded, entry)
-            assert (digest(loaded), loaded.checksum) == (digest(m.state), m.state.checksum)
+            assert contents(loaded) == contents(m.state)
             assert followed == jobs_seen(snapshot_events(m.state), {})
             snapshots.write(m.unsaved, len(m.log), 1)
             m.unsaved = Changes()
             loaded, index, _ = snapshots.load()
-            assert (digest(loaded), loaded.checksum) == (digest(m.state), m.state.checksum)
+            assert contents(loaded) == contents(m.state)
             validate_state(loaded)
     assert m.state.header.archived
 

@@ -305,6 +305,7 @@ async def replica_diverges(stage: Stage) -> None:
         job = await stage.submit_spec({"command": ["true"], "name": MISAPPLIED, "hold": True})
         await until(f"{odd} to set its files aside", resynced, "P6")
         await rig.rejoined(odd)
+    healed = (await rig.ask("GET", "/healthz"))["applied"]
     await stage.make_leader(odd)
     stage.expect(not (await stage.show(job))["spec"]["comment"], "P6", f"{odd} kept the job that it misapplied")
     said = f"the state of {odd} differed"
@@ -312,6 +313,9 @@ async def replica_diverges(stage: Stage) -> None:
     stage.expect(said in (await rig.ask("GET", "/healthz"))["mismatch"], "P6", "/healthz is silent")
     await rig.ask("POST", "/v1/jobs/cancel", {"ids": [job]})
     await stage.serves(stage.site.workers[0])
+    # Until it had resynced, its digests were meant to differ.
+    digests = stage.evidence.digests
+    digests[:] = [each for each in digests if each.controller != odd or each.applied > healed]
 
 
 async def old_backup_restored(stage: Stage) -> None:
