@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 COMPILE := $(BIN)/python -m compileall -q hasched raft storage soak
 PYTEST := $(COMPILE) && $(BIN)/python -m pytest
 
-.PHONY: run install test lint test-slow test-soak test-clients test-compose test-browser test-mpi
+.PHONY: run install test lint test-slow test-soak test-clients test-compose test-browser test-mpi test-vm
 
 run: install
 	@$(BIN)/hasched up
@@ -36,7 +36,7 @@ test: .venv/.extra-dev
 test-slow: .venv/.extra-dev
 	$(PYTEST) -q $(PARALLEL) -m slow
 
-test-soak test-compose: test-%: .venv/.extra-dev
+test-soak test-compose test-vm: test-%: .venv/.extra-dev
 	$(PYTEST) -q -m $*
 
 test-clients test-browser test-mpi: test-%: .venv/.extra-dev .venv/.extra-%

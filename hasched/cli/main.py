@@ -66,6 +66,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "cert": ("cli.deploy:cert", "show or renew certificates"),
         "controller": ("controller.daemon:main", "run a controller"),
         "worker": ("cli.worker:main", "run a worker"),
+        "service": ("cli.service:main", "write the systemd units of a controller or a worker"),
         "compat": ("cli.compat:main", "install the Slurm and LSF commands"),
         "completion": ("cli.completion:main", "print the completion script for bash, zsh or fish"),
     },

@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Protocol
 
@@ -87,11 +88,8 @@ class SocketLink:
                 reader, writer, hello = await self._greet()
                 if (hello.version != __version__ or hello.stale) and all(held.exit for held in hello.held):
                     # An idle keeper can be replaced, since its journal keeps the exits.
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(hello.pid, signal.SIGTERM)
                     writer.close()
-                    while running_pid(self._folder, PID_FILE) == hello.pid:
-                        await asyncio.sleep(0.02)
+                    await end_keeper(self._folder)
                     reader, writer, hello = await self._greet()
         except TimeoutError:
             raise KeeperGone(f"the keeper does not answer; see {self._folder / LOG_FILE}") from None
@@ -196,6 +194,19 @@ def start_keeper(folder: Path, settings: KeeperSettings) -> None:
         raise KeeperGone(f"cannot start a keeper in {folder}: {error}") from None
     if (said := started.stdout.decode(errors="replace").strip()) != "ready" and not running_pid(folder, PID_FILE):
         raise KeeperGone(f"the keeper could not start: {said or f'see {path}'}")
+
+
+async def end_keeper(folder: Path) -> None:
+    """Returns once the folder's keeper, if it has one, has killed its jobs, journalled them as lost, and gone."""
+    if not (pid := running_pid(folder, PID_FILE)):
+        return
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+    deadline = time.monotonic() + START_TIMEOUT
+    while running_pid(folder, PID_FILE) == pid:
+        if time.monotonic() > deadline:
+            raise KeeperGone(f"the keeper does not end; see {folder / LOG_FILE}")
+        await asyncio.sleep(0.02)
 
 
 def _dial(folder: Path) -> socket.socket:

@@ -15,6 +15,7 @@ from hasched.model.errors import Invalid
 from hasched.model.units import parse_duration, parse_size
 from hasched.node.logs import LogFormat, LogLevel
 from hasched.node.settings import split_address
+from hasched.node.systemd import jobs_cgroup
 from hasched.worker import facts
 from hasched.worker.keeper.protocol import KeeperSettings
 
@@ -140,7 +141,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             run_as=self.run_as,
             allow_root=self.allow_root,
             socket=str(self.socket_path(folder) or ""),
-            cgroup=self.cgroup,
+            cgroup=str(jobs_cgroup() or "auto") if self.cgroup == "auto" else self.cgroup,
             scratch_dir=self.scratch_dir and str(folder / self.scratch_dir),
             prolog=words(self.prolog),
             epilog=words(self.epilog),
