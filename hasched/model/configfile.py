@@ -15,7 +15,7 @@ from hasched.model.config import Cap, Config, Limit, Queue
 from hasched.model.configcheck import BUILT_IN_CAPS, LIMIT_KEYS, cappable, check_references
 from hasched.model.errors import Invalid, nearest
 from hasched.model.tomlfile import Document, Key, key_path, load_document, naming, refuse, spell, table, typed_value
-from hasched.model.tomlrecords import MAX_NUMBER, from_document, tidy, to_document, write_size
+from hasched.model.tomlrecords import MAX_NUMBER, from_document, tidy, to_document, unquoted, write_size
 from hasched.model.units import parse_size
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -79,6 +79,7 @@ def _read_cap(value: object, key: Key) -> Cap:
             return Cap(float(parse_size(value)))
         except Invalid as error:
             raise refuse(key, str(error)) from None
+    value = unquoted(value, float)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= MAX_NUMBER:
         raise refuse(key, f'expected a number from 0 up, or a percentage such as "50%", not {value!r:.80}')
     return Cap(float(value))

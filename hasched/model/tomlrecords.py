@@ -57,9 +57,9 @@ def read_value(value: object, kind: inspect.Type, key: Key) -> Any:
     if isinstance(kind, inspect.LiteralType):
         return _read_word(value, [str(word) for word in kind.values], key)
     if isinstance(kind, inspect.IntType | inspect.FloatType):
-        return _read_number(_unquoted(value, float), kind, key)
+        return _read_number(unquoted(value, float), kind, key)
     if isinstance(kind, inspect.BoolType):
-        return expect(_unquoted(value, bool), bool, "true or false", key)
+        return expect(unquoted(value, bool), bool, "true or false", key)
     if isinstance(kind, inspect.StrType):
         return string(value, key)
     return _read_any(value, key)
@@ -70,14 +70,15 @@ def _choose(value: object, kind: inspect.UnionType, key: Key) -> inspect.Type:
     if len(choices) == 1:
         return choices[0]
     forms = [_FORMS[type(choice.type if isinstance(choice, inspect.Metadata) else choice)] for choice in choices]
-    for reading in (value, _unquoted(value, float)):
+    for reading in (value, unquoted(value, float)):
         for choice, (types, _) in zip(choices, forms, strict=True):
             if type(reading) in types:
                 return choice
     raise refuse(key, f"expected {' or '.join(words for _, words in forms)}, not {describe(value)}")
 
 
-def _unquoted(value: object, kind: type) -> object:
+def unquoted(value: object, kind: type) -> object:
+    """The number or truth value that the value stands for, else the value."""
     if isinstance(value, str) or kind is bool:
         with suppress(msgspec.ValidationError):
             return tidy(msgspec.convert(value, kind, strict=False))

@@ -1,4 +1,5 @@
 import codecs
+import re
 from pathlib import Path
 
 import msgspec
@@ -35,9 +36,10 @@ def test_an_empty_file_is_the_default_and_a_sole_queue_is_the_default_queue():
         "\ufeff" + EXAMPLE,
         EXAMPLE.replace("\n", "\r\n"),
         EXAMPLE.replace("\n", "\r"),
+        re.sub(r"(?m)= (-?[0-9]+|true)$", r'= "\1"', EXAMPLE),
         EXAMPLE.replace("\n", " \t\r\n").encode("utf-16"),
     ],
-    ids=["bom", "bom in text", "crlf", "cr", "utf-16"],
+    ids=["bom", "bom in text", "crlf", "cr", "all in quotes", "utf-16"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(saved):
     assert parse_config(saved) == parse_config(EXAMPLE)
