@@ -19,6 +19,7 @@ from hasched.cli.parsing import duration, names
 from hasched.model.errors import Invalid, nearest
 from hasched_soak.command import progress, suite_parser
 from hasched_soak.evidence import Demands
+from hasched_soak.real import release
 from hasched_soak.real.rig import Rig
 from hasched_soak.real.suite import add_options, case_of, repeat_command, run_suite
 from hasched_soak.real.trial import verify_recordings
@@ -45,8 +46,16 @@ class _Sequence:
         for number in count(1):
             if not self._goes_on():
                 break
+            released = None
+            if self._left[0].from_release:
+                if reason := release.why_unavailable():
+                    cases.append(Case(name=self._left.popleft().name, seconds=0, skipped=True, note=reason))
+                    progress(f"{cases[-1].name} is skipped: {reason}")
+                    continue
+                progress(f"installing release {release.VERSION}")
+                released = await release.install(folder / f"release{number}")
             (home := folder / f"cluster{number}").mkdir()
-            async with Rig.running(home, SITE, self._options.plant) as rig:
+            async with Rig.running(home, SITE, self._options.plant, released) as rig:
                 played = await self._play_on(rig, cases)
                 cases.append(await self._replay(rig, f"recordings-{number}", played))
         cases += [Case(name=each.name, seconds=0, skipped=True, note="--duration was over") for each in self._left]

@@ -12,6 +12,7 @@ import pytest
 from hasched.cli.main import main
 from hasched_soak import chaos
 from hasched_soak.evidence import SIGNAL, Plan
+from hasched_soak.real import release
 from hasched_soak.real.jobs import LONG, Jobs
 from tests.soak.processes import lives
 from tests.support.cluster import wait_until
@@ -110,6 +111,24 @@ def test_a_short_sequence(tmp_path):
 def test_replicas_of_two_levels_agree_and_one_that_diverges_resyncs(tmp_path):
     code, report = soak(tmp_path, "sequential", "--seed", "1", "--only", "mixed-versions,replica-diverges")
     assert (code, violations(report)) == (0, [])
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_the_last_release_is_upgraded_under_load(tmp_path):
+    if reason := release.why_unavailable():
+        pytest.skip(reason)
+    code, report = soak(tmp_path, "sequential", "--seed", "1", "--only", "rolling-upgrade")
+    assert (code, violations(report)) == (0, [])
+    assert [(case["name"], case["skipped"]) for case in report["cases"]] == [
+        ("rolling-upgrade", False),
+        ("recordings-1", False),
+    ]
+
+
+def test_without_the_history_the_upgrade_has_a_reason_to_be_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(release, "CHECKOUT", tmp_path)
+    assert "takes release 0.1.0 from the history" in release.why_unavailable()
 
 
 @pytest.mark.soak

@@ -26,7 +26,7 @@ import tomli_w
 
 from hasched.deploy.local import HOST, LocalCluster
 from hasched.model.tomlfile import read_document
-from hasched.node.datadir import running_pid
+from hasched.node.datadir import running_pid, write_file
 from hasched.scheduler import recording
 from hasched_soak.clients import Json, NoAnswer, Request
 from hasched_soak.evidence import Promise, Site, Violation
@@ -70,11 +70,23 @@ async def until(
     raise Broken(promise, "waited_in_vain", f"{seconds:g} s were not enough for {what}")
 
 
+def clean_environment(*, released: bool = False) -> dict[str, str]:
+    """Nothing in it leads to another cluster, nor the last release's interpreter to this tree."""
+    prefixes = ("HASCHED_", "PYTHONPATH") if released else ("HASCHED_",)
+    return {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+
+
 class Rig:
+    """The nodes of one cluster, with the means to start, stop and observe each.
+
+    A node is started through a script that stands for its host's Python, and so are its scheduler and its keeper. The
+    script decides which release they run, so writing it again is what an install is on a real host.
+    """
+
     _stack: AsyncExitStack
     processes: Processes
 
-    def __init__(self, folder: Path, site: Site, bugs: Sequence[str]) -> None:
+    def __init__(self, folder: Path, site: Site, bugs: Sequence[str], released: Path | None) -> None:
         self.folder, self.site = folder, site
         self.nodes = (*site.controllers, *site.workers)
         self.network = Network()
@@ -90,30 +102,50 @@ class Rig:
         self._may_end: set[int] = set()
         self._logs_read: dict[Path, int] = {}
         self._numbers = count(1)
-        for name in ("logs", "clocks", "recordings", "cluster", "commands"):
+        self._released = set(self.nodes if released else ())
+        self._released_segments: set[Path] = set()
+        for name in ("logs", "clocks", "pythons", "recordings", "cluster", "commands"):
             (folder / name).mkdir(mode=0o700)
-        self._python = folder / "python"
-        self._python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m {launcher.__name__} "$@"\n')
-        self._python.chmod(0o700)
         for name in self.nodes:
             (folder / "clocks" / name).write_bytes(launcher.SKEW.pack(0))
+            self._write_python(name, str(released or sys.executable))
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, folder: Path, site: Site, bugs: Sequence[str] = ()) -> AsyncIterator["Rig"]:
-        """Bootstraps and starts a cluster in an empty folder. However it is left, no process stays."""
-        rig = cls(folder, site, bugs)
+    async def running(
+        cls, folder: Path, site: Site, bugs: Sequence[str] = (), released: Path | None = None
+    ) -> AsyncIterator["Rig"]:
+        """Bootstraps and starts a cluster in an empty folder. However it is left, no process stays.
+
+        With `released`, the interpreter of the last release, that release makes the cluster and runs every node.
+        """
+        rig = cls(folder, site, bugs, released)
         async with AsyncExitStack() as rig._stack:
             rig._stack.push_async_callback(rig.network.close)
             rig.processes = Processes()
             try:
-                await rig.adopt(LocalCluster.bootstrap(folder / "cluster", None, config_text(site), "the soak config"))
+                await rig.adopt(await rig._bootstrap(released))
                 await asyncio.gather(*map(rig.start, rig.nodes))
                 await rig.settled()
                 yield rig
             finally:
                 rig._may_end.update(pid for pid, _ in rig._daemons.values())
                 rig.processes.close()
+
+    async def _bootstrap(self, released: Path | None) -> LocalCluster:
+        folder, config = self.folder / "cluster", self.folder / "config.toml"
+        if released is None:
+            return LocalCluster.bootstrap(folder, None, config_text(self.site), "the soak config")
+        config.write_text(config_text(self.site))
+        for words in (("up", "--workers", "0", "--config", str(config)), ("down",)):
+            argv = [str(released), "-P", "-m", "hasched", *words, "--dir", str(folder)]
+            out = self.folder / "commands" / f"{words[0]}.out"
+            code, errors = await self.processes.run(argv, clean_environment(released=True), out)
+            if code:
+                raise Broken("run", "cannot_start", f"`hasched {words[0]}` of the last release failed: {errors}")
+        cluster = LocalCluster.open(folder)
+        assert cluster is not None
+        return cluster
 
     async def adopt(self, cluster: LocalCluster) -> None:
         """From now on the controllers are those of this cluster. The workers keep their folders."""
@@ -169,15 +201,27 @@ class Rig:
         settings = await (self._controller_settings if role == "controller" else self._worker_settings)(node)
         common = {"name": node, "pin_addresses": True}
         (self.home(node) / f"{role}.toml").write_text(tomli_w.dumps(common | settings | self.settings[node]))
-        env = self._environment() | {
+        python, released = str(self.folder / "pythons" / node), node in self._released
+        env = clean_environment(released=released) | {
             launcher.CLOCK: str(self.folder / "clocks" / node),
-            launcher.PYTHON: str(self._python),
-            launcher.BUGS: ",".join(self.bugs[node]),
+            launcher.PYTHON: python,
+            launcher.BUGS: "" if released else ",".join(self.bugs[node]),
         }
-        argv = [str(self._python), "-P", "-m", "hasched", role, "--dir", str(self.home(node))]
+        argv = [python, "-P", "-m", "hasched", role, "--dir", str(self.home(node))]
         pid, ended = self._daemons[node] = self.processes.start(argv, env, partial(self._log, node))
         ended.add_done_callback(lambda _: self._ended(node, pid, ended.result()))
         return ended
+
+    def install_checkout(self, node: str) -> None:
+        """What the node starts from now on is of this tree. What it is running goes on."""
+        if node in self._released:
+            self._released.remove(node)
+            self._released_segments.update(recording.segments(self.home(node) / recording.FOLDER))
+            self._write_python(node, sys.executable)
+
+    def _write_python(self, node: str, python: str) -> None:
+        script = f'#!/bin/sh\nexec {shlex.quote(python)} -P -m {launcher.__name__} "$@"\n'
+        write_file(self.folder / "pythons" / node, script, 0o700)
 
     def let_end(self, node: str) -> "asyncio.Future[int]":
         """The end of the node's present process is expected."""
@@ -200,13 +244,10 @@ class Rig:
 
     async def command(self, *words: str) -> tuple[int, str, str]:
         """Runs `hasched WORDS` as an admin would. Returns its exit code, output and errors."""
-        env = self._environment() | {"HASCHED_CONFIG": str(self.cluster.folder / "client.toml")}
+        env = clean_environment() | {"HASCHED_CONFIG": str(self.cluster.folder / "client.toml")}
         out = self.folder / "commands" / f"{next(self._numbers)}.out"
         code, errors = await self.processes.run([sys.executable, "-P", "-m", "hasched", *words], env, out)
         return code, out.read_text(errors="replace"), errors
-
-    def _environment(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if not name.startswith("HASCHED_")}
 
     async def _controller_settings(self, node: str) -> Json:
         members = {}
@@ -233,13 +274,16 @@ class Rig:
 
     def wipe(self, node: str) -> None:
         self.save_recording(node)
+        self._released_segments -= set(recording.segments(self.home(node) / recording.FOLDER))
         self._collect_keeper_log(node)
         self._logs_read.pop(self.home(node) / "keeper.log", None)
         doomed = self.home(node).rename(self.folder / f"wiped{next(self._numbers)}")
         shutil.rmtree(doomed, ignore_errors=True)
 
     def save_recording(self, node: str) -> None:
-        if segments := recording.segments(self.home(node) / recording.FOLDER):
+        """But for what the last release recorded, since no promise says that this tree decides as that did."""
+        found = [] if node in self._released else recording.segments(self.home(node) / recording.FOLDER)
+        if segments := [each for each in found if each not in self._released_segments]:
             path = self.folder / "recordings" / f"{node}-{next(self._numbers)}.rec"
             path.write_bytes(b"".join(segment.read_bytes() for segment in segments))
 

@@ -176,8 +176,11 @@ class Scenario(NamedTuple):
     body: Body
     alone: bool = False
     """It needs a new cluster, and leaves one that no other can use."""
+    from_release: bool = False
+    """Its cluster is made and started by the last release. It must be alone too."""
 
 
-def scenario(body: Body, *, alone: bool = False) -> Scenario:
+def scenario(body: Body, *, alone: bool = False, from_release: bool = False) -> Scenario:
     """Named after the function, and summed up by the first line of its docstring."""
-    return Scenario(body.__name__.replace("_", "-"), (inspect.getdoc(body) or "").partition("\n")[0], body, alone)
+    summary = (inspect.getdoc(body) or "").partition("\n")[0]
+    return Scenario(body.__name__.replace("_", "-"), summary, body, alone, from_release)
