@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from hasched.client import routes
 from hasched.client.errors import ClientError
 from hasched.client.transport import Transport
+from hasched.model import rlimits
 from hasched.model.errors import Invalid
 from hasched.model.text import to_wire
 
@@ -32,6 +33,7 @@ def surroundings() -> dict[str, Any]:
         folder = ""
     # The environment is stored with the job, and the cluster keeps no token in the clear.
     env = {to_wire(name): to_wire(value) for name, value in os.environ.items() if name not in ("", "HASCHED_TOKEN")}
+    env[rlimits.VARIABLE] = rlimits.of_this_process()
     fields = {"cwd": to_wire(folder), "env": env, "submit_host": to_wire(os.uname().nodename)}
     return fields | _umask()
 
@@ -51,14 +53,28 @@ def complete(fields: Mapping[str, Any], around: Mapping[str, Any]) -> dict[str, 
     inherit, variables = spec.pop("inherit_env", True), spec.pop("variables", [])
     if variables or not inherit:
         ours = spec["env"]
-        login = {"PATH": _LOGIN_PATH} | {name: ours[name] for name in _LOGIN_VARIABLES if name in ours}
-        spec["env"] = dict(ours) if inherit else login if variables else None
+        spec["env"] = dict(ours) if inherit else _login(ours) if variables else None
         for name, equals, value in (variable.partition("=") for variable in variables):
             if equals or name in ours:
                 spec["env"][name] = value if equals else ours[name]
+    if "propagate" in spec:
+        spec["env"] = (spec["env"] or {}) | {rlimits.VARIABLE: rlimits.of_this_process(tuple(spec.pop("propagate")))}
+    elif limits := around["env"].get(rlimits.VARIABLE):
+        spec["env"] = _with_limits(spec["env"], limits, around["env"])
     if spec.get("chdir"):
         spec["chdir"] = os.path.join(spec["cwd"], spec["chdir"])
     return spec
+
+
+def _login(ours: Mapping[str, str]) -> dict[str, str]:
+    return {"PATH": _LOGIN_PATH} | {name: ours[name] for name in _LOGIN_VARIABLES if name in ours}
+
+
+def _with_limits(env: Any, limits: str, ours: Mapping[str, str]) -> Any:
+    """The limits follow the user, whichever variables do. What is no environment is left for the cluster to refuse."""
+    if env is None:
+        env = _login(ours) | {rlimits.LOGIN: "1"}
+    return env | {rlimits.VARIABLE: limits} if isinstance(env, dict) and rlimits.VARIABLE not in env else env
 
 
 def wire(value: T) -> T:

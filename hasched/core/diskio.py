@@ -1,9 +1,11 @@
 """Disk bandwidth as a resource: `rusage[diskio.read=20:diskio.write=30:diskio.block=4k]`.
 
 Small blocks cost a disk more than their bandwidth, so a profile gives a coefficient for each direction and block
-size, and budgets for weighted reads, weighted writes and their sum.
+size, and budgets for weighted reads, weighted writes and their sum. The scheduler charges the weighted amounts; the
+worker holds the job to the plain rates, which `reserved_rates` finds.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -11,9 +13,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hasched.core.interfaces import ResourceKind
-from hasched.core.request import quantity
+from hasched.core.request import Rusage, combine, quantity
 from hasched.model.cluster import Facts
+from hasched.model.config import Config
 from hasched.model.errors import Invalid
+from hasched.model.jobs import JobSpec, Share
 
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
@@ -78,3 +82,34 @@ class DiskIO(ResourceKind):
         read, write = request.get("read", 0) * rate.read, request.get("write", 0) * rate.write
         costs = {"read": read, "write": write, "total": read + write}
         return {name: costs[name] for name in profile.budgets()}
+
+
+def reserved_rates(config: Config, spec: JobSpec, host: Facts, share: Share) -> tuple[float, float]:
+    """The MB/s of reads and of writes that the job was given on this host. Zero where it reserved none."""
+    read = write = 0.0
+    for name, resource in config.resources.items():
+        charged = {key: share.amounts.get(f"{name}.{key}", 0.0) for key in ("read", "write", "total")}
+        if resource.kind == "diskio" and any(charged.values()):
+            queue = config.queues.get(spec.queue)
+            texts = (queue.request, *spec.requests) if queue and queue.request else spec.requests
+            pieces = [piece for alternative in combine(texts) for piece in alternative.pieces]
+            asked = [[each for each in piece.usages if each.name.rpartition(".")[0] == name] for piece in pieces]
+            rates = _plain_rates(DiskIO(resource.options), host, asked, charged, share.tasks)
+            read, write = read + rates.get("read", 0), write + rates.get("write", 0)
+    return read, write
+
+
+def _plain_rates(
+    kind: DiskIO, host: Facts, asked: list[list[Rusage]], charged: dict[str, float], tasks: int
+) -> dict[str, float]:
+    """An allocation does not say which alternative or part it stands for, so this goes by the cost that matches."""
+    best, least = {}, math.inf
+    for usages in asked:
+        request = {each.name.rpartition(".")[2]: each.amount.value for each in usages}
+        cost = kind.cost(host, request)
+        times = tasks if any(each.per == "task" for each in usages) else 1
+        error = sum(abs(times * amount - charged[key]) for key, amount in cost.items())
+        if any(cost.values()) and error < least:
+            scale = sum(charged.values()) / sum(cost.values())
+            best, least = {key: round(scale * amount, 6) for key, amount in request.items()}, error
+    return best

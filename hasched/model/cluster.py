@@ -42,6 +42,8 @@ class Facts(Record, frozen=True):
     """It runs a prolog, for which the other hosts of an attempt must wait."""
     level: int = 1
     """The lower of its agent's and its keeper's, and never above the cluster's. It gets no job that needs more."""
+    unenforced: tuple[str, ...] = ()
+    """What the kernel does not enforce here, and why."""
 
 
 class Worker(Record, frozen=True):

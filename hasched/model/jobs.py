@@ -211,6 +211,9 @@ class Exit(Record, frozen=True):
     cpu_seconds: float = 0.0
     passing: bool = False
     """With `host_failed`: the worker takes no work until the trouble has passed, so it needs no drain."""
+    read_mb: int = 0
+    written_mb: int = 0
+    """From and to the host's disks, in MB of a million bytes."""
 
 
 class Stop(Record, frozen=True):

@@ -85,6 +85,9 @@ class Assignment(Record, frozen=True, kw_only=True):
     element: Element | None = None
     cpus_per_task: int = 0
     """Zero where the job did not say."""
+    read_rate: float = 0.0
+    write_rate: float = 0.0
+    """The disk bandwidth that it has reserved on this host, in MB/s. Zero is not limited."""
     name: str = ""
     queue: str = ""
     project: str = ""
@@ -279,7 +282,7 @@ class StepOutput(_Reply, frozen=True, tag="step_output"):
     """As a shell reports it, 126 and 127 included."""
     signal: int | None = None
     reason: str = ""
-    """Why it could not start."""
+    """Why it could not start, or that it was killed for memory."""
 
 
 class Output(_Reply, frozen=True, tag="output"):
@@ -311,3 +314,6 @@ class Usage(Record, frozen=True):
     mem_mb: int = 0
     peak_mem_mb: int = 0
     cpu_seconds: float = 0.0
+    read_rate: float = 0.0
+    write_rate: float = 0.0
+    """From and to disks over the last few seconds, in MB/s."""

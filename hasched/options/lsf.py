@@ -159,7 +159,7 @@ _IGNORED = [
     Option("-Ne", MAIL_NOTE, fixed(mail_events=["FAIL"]), adds=True, treatment=IGNORED),
     *ignored("there is no such accounting", "-G GROUP", "-g GROUP", "-Lp PROJECT", "-sla CLASS"),
     *ignored("backfill goes by the time limit", "-We TIME"),
-    *ignored("jobs get the submitter's variables and the worker's limits", "-L SHELL", "-ul"),
+    *ignored("jobs get the submitter's variables and limits", "-L SHELL", "-ul"),
     *ignored(
         "only run time and memory are limited",
         *("-c TIME", "-C SIZE", "-D SIZE", "-F SIZE", "-S SIZE", "-v SIZE", "-p N", "-T N", "-hl"),

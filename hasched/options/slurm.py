@@ -6,6 +6,7 @@ Slurm states memory and GPUs by host, CPU or card, and a time like `10:00` is mi
 
 import re
 
+from hasched.model import rlimits
 from hasched.model.errors import Invalid, nearest
 from hasched.model.units import parse_moment, parse_signal, parse_size
 from hasched.options.table import (
@@ -153,6 +154,11 @@ def _hosts(text: str) -> list[str]:
     return host_list(text)
 
 
+def _propagate(text: str) -> Settings:
+    names = set(map(one_of("all", "none", *map(str.lower, rlimits.NAMES)), (text or "all").lower().split(",")))
+    return {"propagate": tuple(name for name in rlimits.NAMES if names & {"all", name.lower()})}
+
+
 def _export(text: str) -> Settings:
     words = re.findall(r"""(?:[^,"']|"[^"]*"|'[^']*'|["'])+""", text)
     return exports(re.sub(r"""^([^=]*=)(["'])(.*)\2$""", r"\1\3", word) for word in words or ["ALL"])
@@ -208,6 +214,7 @@ _WORKING = [
         field("append", lambda text: one_of("append", "truncate")(text) == "append"),
     ),
     Option("--export LIST", "`ALL`, `NONE`, `NAME` and `NAME=VALUE`", _export),
+    Option("--propagate [=LIMITS]", "`ALL` (the default), `NONE`, or names such as `STACK,NOFILE`", _propagate),
     Option("--wrap COMMAND", "a shell line in place of a script", field("wrap")),
     Option("-W --wait", "waits for the job to end", fixed(wait=True)),
     Option("--parsable", "prints the id alone", fixed(parsable=True)),
@@ -230,9 +237,7 @@ _IGNORED = [
     *ignored("it is a wish, and the job may run without it", "--prefer TAGS", "--switches N", "--use-min-nodes"),
     *ignored("jobs share hosts, but never CPUs", "-s --oversubscribe --share"),
     *ignored("a job starts on all its hosts and ends when one is lost", "--wait-all-nodes N", "-k --no-kill [=off]"),
-    *ignored(
-        "jobs get the submitter's variables and the worker's limits", "--get-user-env [=MODE]", "--propagate [=LIMITS]"
-    ),
+    *ignored("jobs get the submitter's variables", "--get-user-env [=MODE]"),
     *ignored("there is nothing more to tell or to skip", "-v --verbose", "--ignore-pbs"),
 ]
 _REFUSED = [

@@ -36,7 +36,8 @@ def merge(layers: Iterable[Layer]) -> Layer:
 def translate(layers: Iterable[Layer]) -> tuple[Settings, Settings, list[str]]:
     """The job's fields, the command's switches, and the warnings.
 
-    Besides fields of a job spec, the first may hold `inherit_env` and `variables`, which `client.submission` resolves.
+    Besides fields of a job spec, the first may hold `inherit_env`, `variables` and `propagate`, which
+    `client.submission` resolves.
     """
     merged = merge(layers)
     fields, warnings = merged.settings, merged.warnings

@@ -284,6 +284,7 @@ class Agent:
             facts = replace(
                 self._facts,
                 isolation=said.isolation,
+                unenforced=said.unenforced,
                 only_user=said.only_user,
                 refuses_root=said.refuses_root,
                 prolog=said.prolog,
@@ -347,6 +348,8 @@ def _is_news(told: Usage | None, now: Usage) -> bool:
         told is None
         or abs(now.mem_mb - told.mem_mb) >= max(USAGE_STEP * told.mem_mb, 8)
         or now.cpu_seconds - told.cpu_seconds >= max(USAGE_STEP * told.cpu_seconds, 5)
+        or abs(now.read_rate - told.read_rate) >= max(USAGE_STEP * told.read_rate, 0.1)
+        or abs(now.write_rate - told.write_rate) >= max(USAGE_STEP * told.write_rate, 0.1)
     )
 
 

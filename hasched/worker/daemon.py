@@ -20,6 +20,7 @@ from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, recall_addresses, remember_addresses
 from hasched.worker.finder import Finder
+from hasched.worker.keeper.process.isolation import protect_self
 from hasched.worker.keeper_link import KeeperGone, SocketLink
 from hasched.worker.monitor import Monitor
 from hasched.worker.relay import Relay, listening
@@ -38,6 +39,8 @@ async def run_worker(folder: Path, settings: WorkerSettings) -> None:
     lock = lock_folder(folder)
     set_up_logging(name, settings.log_format, settings.log_level)
     _raise_descriptor_limit()
+    if settings.run_as == "submitter":
+        protect_self()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

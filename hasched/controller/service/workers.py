@@ -69,6 +69,7 @@ class WorkerViews:
             gauges=link.gauges,
             address=facts.address,
             isolation=facts.isolation,
+            unenforced=facts.unenforced,
             version=facts.version,
             clock_skew=link.skew,
             connected=link.connected,

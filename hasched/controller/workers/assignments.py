@@ -5,12 +5,17 @@ blobs that it has cached. `Orders.refresh` compares only the jobs that changed w
 sends the difference.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from hasched.controller.replication.replica import Replica
 from hasched.controller.workers.liveness import Host
+from hasched.core.diskio import reserved_rates
 from hasched.model.arrays import parse_array
+from hasched.model.errors import Invalid
 from hasched.model.jobs import Attempt, Job
 from hasched.model.launch import Assignment, Element, Key, Wanted, assignment_of
 from hasched.model.link import Holding, Work
@@ -214,7 +219,7 @@ def assign(
 ) -> Assignment:
     """The host's share of the job's attempt `number`, by default the last, with what the cluster adds to it."""
     first = state.workers.get(job.attempts[-1].allocation.shares[0].host)
-    return assignment_of(
+    assignment = assignment_of(
         job,
         host,
         epoch=state.epoch,
@@ -226,6 +231,12 @@ def assign(
         port=port,
         gathering=gathering,
     )
+    if assignment.share.amounts and (worker := state.workers.get(host)):
+        # The config may have changed since the job was placed, to one under which its request means nothing.
+        with contextlib.suppress(Invalid):
+            read, write = reserved_rates(state.config, job.spec, worker.facts, assignment.share)
+            return replace(assignment, read_rate=read, write_rate=write)
+    return assignment
 
 
 def _element(state: State, job: Job) -> Element | None:

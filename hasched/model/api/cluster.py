@@ -110,6 +110,8 @@ class WorkerView(WorkerBrief, frozen=True):
     gauges: dict[str, Value]
     address: str
     isolation: str
+    unenforced: tuple[str, ...]
+    """What the kernel does not enforce on this host: for each cause, `WHAT: WHY`."""
     version: str
     clock_skew: float | None
     connected: bool

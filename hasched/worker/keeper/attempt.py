@@ -8,16 +8,20 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from hasched.model.errors import Invalid
+from hasched.model.jobs import Share
 from hasched.model.launch import MAIN_STEP, StepSpec, Stream
-from hasched.model.units import format_size
 from hasched.worker.keeper.launch.flavors import cards
 from hasched.worker.keeper.launch.host import Host, likeliest_port
 from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import Launcher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.launch.notices import notice
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
+from hasched.worker.keeper.process import memory
 from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.cores import Cores
 from hasched.worker.keeper.process.spawn import Child
 from hasched.worker.keeper.process.tracking import ProcessTree, send
 from hasched.worker.keeper.protocol import boot_time
@@ -53,6 +57,12 @@ class Run:
         self.started = False
         self.ending = False
         self.paused = False
+        self.frozen = False
+        """It is paused by its cgroup, and not by a signal that its owner could undo."""
+        self.polled_kills = 0
+        """How often the sampler has killed for memory."""
+        self._was_paused = False
+        self._aborted = ""
         self._host = host
         self._machine = machine
         self._launch = launch
@@ -70,6 +80,11 @@ class Run:
     @property
     def live_steps(self) -> int:
         return len(self._stepping)
+
+    @property
+    def share(self) -> Share:
+        """Its allocation as it stands: all that a suspended borrower has in use is borrowed."""
+        return replace(self.job.share, assured_mb=0) if self.paused else self.job.share
 
     async def carry_out(self) -> Result:
         result, prepared = Result(), False
@@ -115,7 +130,22 @@ class Run:
 
     def pause(self, paused: bool) -> None:
         self.paused = paused
-        self._signal_all(signal.SIGSTOP if paused else signal.SIGCONT)
+        self._was_paused |= paused
+        if not paused:
+            self._host.isolation.resume(self.tree)
+        by_cgroup = bool(self.tree.cgroup and self.tree.cgroup.freeze(paused))
+        if paused and not by_cgroup:
+            self._signal_all(signal.SIGSTOP)
+        elif not (paused or self.frozen):
+            self._signal_all(signal.SIGCONT)
+        self.frozen = paused and by_cgroup
+        if paused:
+            self._host.isolation.suspend(self.tree)
+
+    def abort(self, reason: str) -> None:
+        """Kills it for a fault of its own that has no outcome but failure."""
+        self._aborted = reason
+        self._machine.kill(self.job.key, Result(), boot_time())
 
     def start_step(self, name: str, spec: StepSpec) -> Step:
         step = self.steps[name] = Step()
@@ -145,8 +175,20 @@ class Run:
         stuck = time.monotonic() - self._killed_at > UNKILLABLE_AFTER
         return f"processes of job {self.job.job} cannot be killed: {sorted(self.tree.roots)[:8]}" if stuck else ""
 
-    def over_memory(self) -> Result:
-        return Result("memory", reason=f"it used more than its memory limit of {format_size(self.job.share.mem_mb)}")
+    def memory_verdict(self) -> Result | None:
+        """What it is reported as once any of its processes has been killed for memory, however the rest end."""
+        share, cgroup = self.share, self.tree.cgroup
+        if not self._memory_kills():
+            return None
+        if cgroup and not self.polled_kills:
+            most = cgroup.most_memory()
+            borrowed = self._was_paused or most is None or most > share.assured_mb << 20
+            if not (cgroup.reached_memory_limit() if share.mem_mb else borrowed):
+                return Result("lost", reason=memory.HOST_RAN_OUT)
+        return Result("memory", reason=memory.out_of_memory(share))
+
+    def _memory_kills(self) -> int:
+        return self.polled_kills + (self.tree.cgroup.oom_kills() if self.tree.cgroup else 0)
 
     async def _hook(self, kind: str, argv: tuple[str, ...], more: dict[str, str] | None = None) -> str:
         if not argv:
@@ -207,9 +249,7 @@ class Run:
             port = self._port = host.take_port(job)
         else:
             port = max(self._machine.wanted(job.key).port, 0) or likeliest_port(job)
-        if host.hierarchy:
-            name, cores = f"{job.epoch}.{job.job}.{job.attempt}", host.real_cores(job.share.cores)
-            self.tree.cgroup = host.hierarchy.create(name, job.share.mem_mb, job.share.cpus, cores)
+        host.isolation.confine(job, self.tree)
         self._launcher = Launcher(host, self._launch, self._files, self._account, self.tree, port)
         self.ready = True
         if count := job.share.tasks if job.launch == "each" else int(job.host_rank == 0):
@@ -227,8 +267,9 @@ class Run:
             for local_rank in range(count):
                 if self.ending:
                     return
+                cores = self.tree.cores
                 self._tasks.append(child := await launcher.start_task(local_rank, streams))
-                self._catch_up(child)
+                self._catch_up(child, cores)
                 if local_rank == 0 and main:
                     main.attach(child)
                 streams = Streams(self._host.nothing, streams.stdout, streams.stderr)
@@ -252,9 +293,12 @@ class Run:
         self._readers.append(PipeReader(ours, [self.output[stream]], self.condition))
         return theirs
 
-    def _catch_up(self, child: Child) -> None:
-        """Gives a new process the order that came while it was being started."""
-        if child.status is None and (number := self._halt or (signal.SIGSTOP if self.paused else None)):
+    def _catch_up(self, child: Child, cores: Cores) -> None:
+        """Gives a new process the order that came while it was being started, and the cores if they have changed."""
+        if cores != self.tree.cores:
+            self.tree.move(self.tree.cores, cores)
+        stop = signal.SIGSTOP if self.paused and not self.frozen else None
+        if child.status is None and (number := self._halt or stop):
             send([-child.pid], number)
 
     async def _wait(self) -> Result:
@@ -296,14 +340,24 @@ class Run:
         await self._files.clear()
 
     def _measured(self, result: Result) -> Result:
-        tree = self.tree
-        if cgroup := tree.cgroup:
-            tree.cpu_seconds = max(tree.cpu_seconds, cgroup.cpu_seconds())
-            if result.outcome != "launch_failed" and cgroup.ran_out_of_memory():
-                result.outcome, result.reason = "memory", self.over_memory().reason
-                tree.note_memory(self.job.share.mem_mb << 20)
-            cgroup.remove()
+        tree, share, isolation = self.tree, self.job.share, self._host.isolation
+        tree.count()
+        killed = result.exit_code == 128 + signal.SIGKILL and not self._aborted
+        if killed and not (share.mem_mb or "memory" in isolation.controllers) and isolation.kernel_killed_lately():
+            # The kernel came before the sampler, and takes a borrower first.
+            self.polled_kills += tree.peak_memory > share.assured_mb << 20
+        if verdict := self.memory_verdict():
+            result.outcome, result.reason = verdict.outcome, verdict.reason
+            if verdict.outcome == "memory":
+                tree.note_memory(share.mem_mb << 20)
+        elif self._aborted:
+            result.reason = self._aborted
+        elif result.exit_code and not result.reason and tree.cgroup and tree.cgroup.was_refused_a_process():
+            most = isolation.most_processes(self.job)
+            result.reason = f"exit code {result.exit_code}, after it had reached its bound of {most} processes"
+        isolation.release(tree)
         result.peak_mem_mb, result.cpu_seconds = mebibytes(tree.peak_memory), round(tree.cpu_seconds, 3)
+        result.read_mb, result.written_mb = round(tree.read / 1e6), round(tree.written / 1e6)
         return result
 
     def _is_empty(self) -> bool:
@@ -324,6 +378,7 @@ class Run:
             self.tree.signal(signal.SIGKILL)
 
     async def _run_step(self, name: str, spec: StepSpec, step: Step) -> None:
+        cores, kills = self.tree.cores, self._memory_kills()
         try:
             if self.ending or not self._launcher:
                 raise Invalid("the job is ending")
@@ -336,11 +391,14 @@ class Run:
             failure = _failure(error)
             step.finish(failure.exit_code or 126, reason=failure.reason)
         else:
-            self._catch_up(child)
+            self._catch_up(child, cores)
             step.attach(child)
             await step.condition.until(lambda: child.status is not None)
             await step.condition.within(STRAGGLERS, lambda: all(reader.finished for reader in step.readers))
-            step.finish(child.exit_code, child.signal)
+            starved = child.signal == signal.SIGKILL and self._memory_kills() > kills
+            step.finish(child.exit_code, child.signal, "it ran out of memory" if starved else "")
+        if self._launcher:
+            self._launcher.forget_step(name)
         step.close_readers(only_finished=True)
 
 

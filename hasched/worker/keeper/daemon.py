@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from hasched.model.launch import LAUNCH_FORMAT, Failure, Key, Usage
+from hasched.model.launch import LAUNCH_FORMAT, Failure, Key
 from hasched.version import __version__
-from hasched.worker.keeper.attempt import Run, hook_variables, mebibytes
+from hasched.worker.keeper.attempt import Run, hook_variables
 from hasched.worker.keeper.journal.file import Journal, load_ledger
 from hasched.worker.keeper.journal.records import Accepted
 from hasched.worker.keeper.launch.host import Host
@@ -41,12 +41,12 @@ from hasched.worker.keeper.protocol import (
     read_frame,
 )
 from hasched.worker.keeper.requests import Requests
+from hasched.worker.keeper.sampler import Sampler
 from hasched.worker.waiting import Condition, Threads
 
 log = logging.getLogger(__name__)
 
 WATCH_EVERY = 1.0
-SAMPLE_EVERY = 0.5
 TIDY_EVERY = 60.0
 KILL_PATIENCE = 10.0
 REPEAT_SICK_AFTER = 30.0
@@ -71,18 +71,19 @@ class Keeper:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
         self._told_sick: dict[str, float] = {}
-        self._threads = Threads(2, ready=2)
+        self._threads = Threads(1, ready=1)
         self._ending: asyncio.Future[str] = self._loop.create_future()
         self._sick_at_start = ""
         self._told_shortage = ""
         ledger = load_ledger(folder)
         self._host = host = Host(folder, settings, ledger.id, self._spawned)
         self._lost = [line for line in ledger.accepted.values() if line.boot == self._boot]
-        survivors = kill_leftovers(ledger, self._boot, host.token, host.hierarchy, KILL_PATIENCE)
+        survivors = kill_leftovers(ledger, self._boot, host.token, host.isolation.hierarchy, KILL_PATIENCE)
         drain = f"processes of an earlier keeper cannot be killed: {survivors[:8]}" if survivors else ""
         self._machine = Machine(settings.name, self._boot, ledger, drain)
         self._journal = Journal(folder, ledger, self._synced, self._stalled)
         self._requests = Requests(host, self._machine, self._runs, self._condition)
+        self._sampler = Sampler(host, self._machine, self._runs, self._condition, self._changed)
 
     async def listen(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -97,12 +98,14 @@ class Keeper:
             "keeper %s started with journal %s; isolation: %s",
             __version__,
             self._machine.ledger.id,
-            self._host.isolation,
+            self._host.isolation.kind,
         )
+        for gap in self._host.isolation.unenforced:
+            log.info("not enforced by the kernel: %s", gap)
 
     async def run(self) -> None:
         """Returns when the keeper has ended its jobs."""
-        for duty in (self._watch, self._sample, self._tidy, self._check_health):
+        for duty in (self._watch, self._sampler.run, self._tidy, self._check_health):
             self._start(duty())
         reason = await asyncio.shield(self._ending)
         log.info("ending: %s", reason)
@@ -115,6 +118,7 @@ class Keeper:
         if self._agent:
             with contextlib.suppress(OSError):
                 await asyncio.wait_for(self._agent.drain(), 1.0)
+        self._host.isolation.close()
         if not self._host.workspace.root.is_relative_to(self._folder):
             self._host.workspace.dismantle()
 
@@ -256,7 +260,8 @@ class Keeper:
             held=self._machine.held(),
             epoch=ledger.epoch,
             term=ledger.term,
-            isolation=self._host.isolation,
+            isolation=self._host.isolation.kind,
+            unenforced=self._host.isolation.unenforced,
             only_user=accounts.only_user,
             refuses_root=accounts.switches and not settings.allow_root,
             sick=self._host.unhealthy or self._sick_at_start,
@@ -279,7 +284,7 @@ class Keeper:
                 log.exception("cannot answer a request about job %d", ask.request.job)
                 answer = Answer(ask.id, Failure("invalid", "the worker could not make sense of the request"))
         else:
-            answer = Answer(ask.id, usage=tuple(map(_usage, self._runs.values())))
+            answer = Answer(ask.id, usage=self._sampler.usage())
         if writer is self._agent:
             self._tell(answer)
 
@@ -323,28 +328,6 @@ class Keeper:
         live = [run.job for run in self._runs.values()]
         await self._threads.run(lambda: self._host.workspace.drop_empty_scratch(live))
 
-    async def _sample(self) -> None:
-        while True:
-            await self._condition.until(lambda: self._runs)
-            await asyncio.sleep(SAMPLE_EVERY)
-            for run in list(self._runs.values()):
-                if run.tree.roots and await self._is_over_memory(run) and self._runs.get(run.job.key) is run:
-                    self._machine.kill(run.job.key, run.over_memory(), boot_time())
-                    self._flush()
-                await asyncio.sleep(0)
-
-    async def _is_over_memory(self, run: Run) -> bool:
-        tree, limit = run.tree, run.job.share.mem_mb << 20
-        used = tree.look()
-        if tree.cgroup and tree.cgroup.limits_memory:
-            tree.note_memory(tree.cgroup.memory())
-            return tree.cgroup.ran_out_of_memory()
-        if limit and used > limit:
-            # Resident sets count mapped files, and shared pages once for each process.
-            used = await self._threads.run(lambda: sum(map(procfs.own_memory, tree.seen)))
-        tree.note_memory(used)
-        return 0 < limit < used
-
     async def _check_health(self) -> None:
         while True:
             if failure := await self._host.check_health():
@@ -355,11 +338,6 @@ class Keeper:
             self._reconfigured.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._reconfigured.wait(), self._host.settings.health_interval)
-
-
-def _usage(run: Run) -> Usage:
-    tree = run.tree
-    return Usage(*run.job.key, mebibytes(tree.memory), mebibytes(tree.peak_memory), round(tree.cpu_seconds, 2))
 
 
 def _bind(folder: Path) -> socket.socket:

@@ -101,6 +101,8 @@ class Result:
     cpu_seconds: float = 0.0
     drain: str = ""
     passing: bool = False
+    read_mb: int = 0
+    written_mb: int = 0
 
 
 def handed_back(trouble: str) -> Result:
@@ -264,8 +266,7 @@ class Machine:
 
     def task_failed(self, key: Key, now: float) -> None:
         """The other tasks might wait for it for good, so they are stopped. The driver still tells the outcome."""
-        live = self._live[key]
-        self._stop(live, Result(), "TERM", live.launch.assignment.grace, now)
+        self.terminate(key, Result(), now)
 
     def over(self, key: Key, now: float) -> None:
         """The command has ended, so nothing that happens during the clean-up changes the outcome."""
@@ -290,6 +291,8 @@ class Machine:
             result.peak_mem_mb,
             result.cpu_seconds,
             verdict.passing,
+            read_mb=result.read_mb,
+            written_mb=result.written_mb,
         )
         held = Held(*key, live.launch.assignment.epoch, report, live.port, result.drain or verdict.drain)
         youngest = next(reversed(self._live.values()), None)
@@ -301,6 +304,20 @@ class Machine:
     def kill(self, key: Key, verdict: Result, now: float) -> None:
         if live := self._live.get(key):
             self._stop(live, verdict, "KILL", 0.0, now)
+
+    def terminate(self, key: Key, verdict: Result, now: float) -> None:
+        """TERM, and KILL after the grace."""
+        live = self._live[key]
+        self._stop(live, verdict, "TERM", live.launch.assignment.grace, now)
+
+    def ran_while_paused(self, key: Key, seconds: float, now: float) -> None:
+        """Its owner has woken it. That time counts towards its limit, which can so be reached during a suspension."""
+        live = self._live[key]
+        if live.paused_at is not None and not live.verdict:
+            live.paused_for -= seconds
+            limit = live.wanted.time_limit
+            if limit is not None and live.paused_at - live.began - live.paused_for >= limit:
+                self.terminate(key, _timeout(live), now)
 
     def close(self, reason: str, now: float) -> None:
         """The keeper is ending. What is assigned from now on is left for the next one."""
@@ -387,8 +404,7 @@ class Machine:
         elif _fence(live) <= now:
             self._stop(live, Result("fenced", reason="its lease ran out with no controller in reach"), "KILL", 0.0, now)
         elif _deadline(live) <= now:
-            reason = f"it reached its time limit of {live.wanted.time_limit:g} s"
-            self._stop(live, Result("timeout", reason=reason), "TERM", live.launch.assignment.grace, now)
+            self._stop(live, _timeout(live), "TERM", live.launch.assignment.grace, now)
         elif stop := live.wanted.stop:
             self._stop(live, Result("stopped", reason=stop.reason), stop.signal, stop.grace, now)
         elif live.phase == "waiting":
@@ -444,6 +460,10 @@ class Machine:
 
 
 _UNSTARTED = ("syncing", "waiting", "preparing", "gathering")
+
+
+def _timeout(live: _Live) -> Result:
+    return Result("timeout", reason=f"it reached its time limit of {live.wanted.time_limit:g} s")
 
 
 def _has_port(live: _Live, now: float) -> bool:

@@ -168,6 +168,7 @@ class Hello(_Message, frozen=True, tag="hello"):
     epoch: int = 0
     term: int = 0
     isolation: str = ""
+    unenforced: tuple[str, ...] = ()
     only_user: str = ""
     refuses_root: bool = False
     sick: str = ""

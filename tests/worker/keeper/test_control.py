@@ -5,7 +5,7 @@ import sys
 
 import psutil
 
-from hasched.model.jobs import Share, Signal, Stop, TimeWarning
+from hasched.model.jobs import Signal, Stop, TimeWarning
 from hasched.model.launch import Peer, Wanted
 from hasched.worker.keeper.protocol import Renew, boot_time
 from tests.support.cluster import is_alive
@@ -115,23 +115,6 @@ async def test_a_host_with_no_command_holds_its_share_until_stopped(keeper):
     keeper.steer(job, stop=Stop("finish"))
     report = await keeper.exit(job)
     assert (report.outcome, report.exit_code) == ("stopped", None)
-
-
-async def test_memory_is_summed_over_processes(keeper):
-    hog = f"{PYTHON} 'import time; x = b\"x\" * (40 << 20); time.sleep(600)'"
-    report = await keeper.exit(keeper.shell(f"{hog} & (setsid {hog} &); wait", share=Share("w1", 1, 1, mem_mb=70)))
-    assert report.outcome == "memory" and "memory limit of 70" in report.reason
-    assert report.peak_mem_mb > 70
-
-
-async def test_pages_shared_after_a_fork_count_once(keeper):
-    code = "import os, time; x = b'x' * (40 << 20); os.fork(); os.fork(); os.write(1, b'\\n'); time.sleep(600)"
-    job = keeper.shell(f"exec {PYTHON} {shlex.quote(code)}", share=Share("w1", 1, 1, mem_mb=100))
-    await keeper.lines(job, 4)
-    await keeper.exit(keeper.start("sleep", "1.2"))
-    [usage] = await keeper.link.usage()
-    assert (usage.job, job.key in keeper.ended) == (job.job, False)
-    assert 40 <= usage.mem_mb <= 100
 
 
 async def test_peak_memory_and_cpu_time_of_short_jobs(keeper):

@@ -1,4 +1,4 @@
-"""Users and cgroups. Limits are checked against a tree of plain files, since few test hosts delegate a cgroup."""
+"""Users and cgroups, as far as any host allows. What needs the controllers of a real cgroup is in tests/vm."""
 
 import os
 import pwd
@@ -11,7 +11,7 @@ import pytest
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Stop
 from hasched.worker.keeper.process import accounts
-from hasched.worker.keeper.process.cgroups import Cgroup, Hierarchy
+from hasched.worker.keeper.process.cgroups import Bounds, Cgroup, Hierarchy
 from hasched.worker.keeper.process.delegation import open_hierarchy
 from hasched.worker.keeper.protocol import KeeperSettings
 from tests.support.cluster import is_alive
@@ -99,25 +99,23 @@ async def test_a_cgroup_finds_what_hides_from_everything_else(real_cgroup, tmp_p
         assert not [path for path in real_cgroup.iterdir() if path.is_dir()]
 
 
-def test_a_delegated_tree_gets_a_leaf_for_the_daemons_and_limits_for_each_attempt(tmp_path):
-    (tmp_path / "cgroup.controllers").write_text("cpuset cpu io memory\n")
+def test_a_delegated_tree_gets_a_leaf_for_the_daemons_a_pool_and_limits_for_each_attempt(tmp_path):
+    (tmp_path / "cgroup.controllers").write_text("cpuset cpu hugetlb memory pids\n")
     (tmp_path / "cgroup.procs").write_text("4242\n")
-    group = Hierarchy(tmp_path, "t").create("1.7.1", mem_mb=100, cpus=2, cores=(2, 3))
+    group = Hierarchy(tmp_path, "t").create("1.7.1", Bounds(100, 2, (2, 3), 50), Bounds(900))
     assert (tmp_path / "daemons" / "cgroup.procs").read_text() == "4242"
-    assert (tmp_path / "cgroup.subtree_control").read_text() == "+cpu +cpuset +memory"
+    assert (tmp_path / "cgroup.subtree_control").read_text() == "+cpu +cpuset +memory +pids"
+    assert (group.path.parent / "memory.max").read_text() == str(900 << 20)
     assert {path.name: path.read_text() for path in group.path.iterdir()} == {
         "memory.max": str(100 << 20),
         "memory.swap.max": "0",
-        "memory.oom.group": "1",
         "cpuset.cpus": "2,3",
         "cpu.weight": "20",
+        "pids.max": "50",
     }
     (group.path / "memory.stat").write_text("anon 4096\nfile 999999\nshmem 4096\n")
     (group.path / "cpu.stat").write_text("usage_usec 2500000\n")
     assert (group.memory(), group.cpu_seconds()) == (8192, 2.5)
-    for events, own_fault in [("max 9\noom 0\noom_kill 1\n", False), ("max 9\noom 1\noom_kill 1\n", True)]:
-        (group.path / "memory.events").write_text(events)
-        assert group.ran_out_of_memory() == own_fault
 
 
 def test_a_folder_that_is_no_cgroup_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 """The parts of a keeper that all its attempts share."""
 
-import contextlib
 import hashlib
 import os
 import socket
@@ -12,8 +11,7 @@ from hasched.worker.keeper.launch.hooks import Hooks
 from hasched.worker.keeper.launch.tmpdirs import TmpDirs
 from hasched.worker.keeper.launch.workspace import Workspace, choose_root
 from hasched.worker.keeper.process.accounts import Accounts
-from hasched.worker.keeper.process.cgroups import Hierarchy
-from hasched.worker.keeper.process.delegation import NoCgroup, open_hierarchy
+from hasched.worker.keeper.process.isolation import Isolation, protect_self
 from hasched.worker.keeper.process.spawn import Spawner
 from hasched.worker.keeper.process.tracking import Tracker
 from hasched.worker.keeper.protocol import KeeperSettings
@@ -31,9 +29,9 @@ class Host:
         self.token = hashlib.sha256(os.fsencode(place)).hexdigest()[:12]
         self.nothing = os.open(os.devnull, os.O_RDWR)
         self.accounts = Accounts(settings)
-        self.hierarchy: Hierarchy | None = None
-        with contextlib.suppress(NoCgroup):
-            self.hierarchy = open_hierarchy(settings.cgroup, self.token)
+        self.isolation = Isolation(settings, self.token)
+        if self.accounts.switches or self.isolation.hierarchy:
+            protect_self()
         self.tracker = Tracker(note)
         self.spawner = Spawner(self.tracker)
         self.hooks = Hooks(self.spawner, self.accounts.own, self.nothing)
@@ -45,13 +43,6 @@ class Host:
         self._passed: tuple[str, ...] = ()
         """The health check, if it passed the last time."""
         self.ports: set[int] = set()
-        self._allowed = tuple(sorted(os.sched_getaffinity(0)))
-
-    @property
-    def isolation(self) -> str:
-        if not self.hierarchy:
-            return "process groups"
-        return "cgroup v2" if "memory" in self.hierarchy.controllers else "cgroup v2, memory polled"
 
     @property
     def in_doubt(self) -> bool:
@@ -60,10 +51,7 @@ class Host:
 
     def configure(self, settings: KeeperSettings) -> None:
         self.settings = self.spool.settings = settings
-
-    def real_cores(self, offered: tuple[int, ...]) -> tuple[int, ...]:
-        real = self.settings.cores or self._allowed
-        return tuple(sorted({real[core % len(real)] for core in offered}))
+        self.isolation.configure(settings)
 
     def take_port(self, job: Assignment) -> int:
         """One that is free now, and that no other attempt here has been given."""

@@ -6,6 +6,7 @@ import re
 import sysconfig
 from dataclasses import dataclass
 
+from hasched.model import rlimits
 from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment, StepSpec
 from hasched.model.text import to_bytes, to_wire
@@ -16,12 +17,15 @@ from hasched.worker.keeper.launch.jobfiles import NOT_HERE, JobFiles
 from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Launch, Result
 from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.cores import least_used, slice_of
 from hasched.worker.keeper.process.procfs import MARKER
 from hasched.worker.keeper.process.spawn import Child, OutputFile, Plan, SpawnError, on_path
 from hasched.worker.keeper.process.tracking import ProcessTree
 from hasched.worker.waiting import Condition
 
 DEFAULT_SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+_LIMITS, _LOGIN = rlimits.VARIABLE.encode(), rlimits.LOGIN.encode()
+_WHOLE = re.compile("[1-9][0-9]{0,6}")
 _SCRIPTS = sysconfig.get_path("scripts")
 _INSTALLED_IN = os.fsencode(_SCRIPTS) if os.path.exists(f"{_SCRIPTS}/hasched") else None
 
@@ -60,11 +64,13 @@ class Launcher:
         self._job = job = launch.assignment
         self._account = account
         self._tree = tree
-        self._base = environment.login(account) if launch.env is None else environment.submitted(launch.env)
+        self._base = _base(None if launch.env is None else environment.submitted(launch.env), account)
         size = re.fullmatch(rb"([0-9]{1,4})x([0-9]{1,4})", self._base.get(environment.PTY_SIZE, b""))
         self.terminal_size = (int(size[1]), int(size[2])) if size else (24, 80)
         self._argv = _words(job.command)
         self._files = files
+        self._step_places: dict[str, list[int]] = {}
+        """Which of the job's cores each live step has, where it named its number of CPUs."""
         self.site = self._describe(port)
         self._write_files(launch.script)
 
@@ -89,14 +95,20 @@ class Launcher:
         job, ranked = self._job, spec.rank is not None
         rank = job.first_rank if spec.rank is None else spec.rank
         task = Task(job, self._account, rank, spec.local_rank, spec.size or job.tasks, ranked, name)
-        base = self._base if spec.env is None else environment.encoded(spec.env)
+        base = self._base if spec.env is None else _base(environment.encoded(spec.env), self._account)
         env = environment.of_task(base, task, self.site) | environment.encoded(spec.extra_env)
         plan = self._plan(_words(spec.command), env, task, streams)
+        if ranked and (cpus := _WHOLE.fullmatch(spec.extra_env.get("SLURM_CPUS_PER_TASK", ""))):
+            self._step_places[name] = least_used(len(self._tree.cores), self._step_places.values(), int(cpus[0]))
+            plan.cores = tuple(self._tree.cores[place] for place in self._step_places[name])
         if spec.stdout:
             plan.stdout = plan.stderr = _step_file(spec.stdout, spec, task)
         if spec.stderr and spec.stderr != spec.stdout:
             plan.stderr = _step_file(spec.stderr, spec, task)
         return await self._spawn(plan, condition, first_choice=spec.cwd)
+
+    def forget_step(self, name: str) -> None:
+        self._step_places.pop(name, None)
 
     def _describe(self, port: int) -> environment.Site:
         job, settings, workspace = self._job, self._host.settings, self._host.workspace
@@ -139,10 +151,11 @@ class Launcher:
             self._files.put(self._account, files)
 
     def _plan(self, argv: list[bytes], env: environment.Env, task: Task, streams: Streams) -> Plan:
-        cores, tasks = self._job.share.cores, self._job.share.tasks
-        if task.ranked and len(cores) >= tasks:
-            place = task.local_rank % tasks
-            cores = cores[place * len(cores) // tasks : (place + 1) * len(cores) // tasks]
+        share = self._job.share
+        cores = self._host.isolation.real_cores(share.cores) or self._tree.cores
+        if task.ranked and task.size == self._job.tasks:
+            cores = slice_of(cores, task.local_rank, share.tasks)
+        limits = env.pop(_LIMITS, self._base.get(_LIMITS, b"")).decode(errors="replace")
         return Plan(
             argv,
             env,
@@ -152,7 +165,8 @@ class Launcher:
             streams.stderr,
             self._account,
             umask=self._job.umask,
-            cores=self._host.real_cores(cores) if cores else (),
+            cores=cores,
+            limits=rlimits.changes(rlimits.parse(limits)),
             terminal=streams.terminal,
         )
 
@@ -180,6 +194,12 @@ class Launcher:
             else:
                 files.note_opened(plan.stdout, plan.stderr)
                 return child
+
+
+def _base(sent: environment.Env | None, account: Account) -> environment.Env:
+    if sent is None:
+        return environment.login(account)
+    return environment.login(account) | {_LIMITS: sent.get(_LIMITS, b"")} if _LOGIN in sent else sent
 
 
 def _may_use_srun(job: Assignment) -> bool:

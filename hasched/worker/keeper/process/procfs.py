@@ -26,6 +26,7 @@ class Stat(NamedTuple):
     started: float
     """On the boot-time clock, rounded down to a tick."""
     resident: int
+    threads: int = 1
 
 
 def keep_spares() -> None:
@@ -57,6 +58,38 @@ def read(path: str) -> bytes:
     return _attempt(_read, path) or b""
 
 
+def numbers(path: str) -> dict[str, int]:
+    """Of a file with a name and a number on each line."""
+    return {words[0].decode().rstrip(":"): int(words[1]) for words in map(bytes.split, read(path).splitlines())}
+
+
+def write(path: str, value: object) -> None:
+    """Raises `OSError`."""
+    with open(path, "wb", buffering=0) as file:
+        file.write(str(value).encode())
+
+
+def oom_score() -> int:
+    return int(read("/proc/self/oom_score_adj") or 0)
+
+
+def set_oom_score(pid: int | str, score: int) -> None:
+    """Only root may lower it."""
+    with contextlib.suppress(OSError):
+        write(f"/proc/{pid}/oom_score_adj", score)
+
+
+def oom_kills() -> int:
+    """By the kernel, on the whole host."""
+    return numbers("/proc/vmstat").get("oom_kill", 0)
+
+
+def disk_bytes(pid: int) -> tuple[int, int]:
+    """Read and written, with those of the children which it has reaped."""
+    found = numbers(f"/proc/{pid}/io")
+    return found.get("read_bytes", 0), found.get("write_bytes", 0)
+
+
 def threads(pid: int) -> list[str]:
     return _attempt(os.listdir, f"/proc/{pid}/task") or []
 
@@ -67,9 +100,8 @@ def stat(pid: int) -> Stat | None:
     if not words:
         return None
     cpu = sum(map(int, words[11:15])) / TICKS
-    return Stat(
-        pid, words[0].decode(), int(words[1]), int(words[3]), cpu, int(words[19]) / TICKS, int(words[21]) * PAGE
-    )
+    started, resident = int(words[19]) / TICKS, int(words[21]) * PAGE
+    return Stat(pid, words[0].decode(), int(words[1]), int(words[3]), cpu, started, resident, int(words[17]))
 
 
 def everything() -> Iterator[Stat]:

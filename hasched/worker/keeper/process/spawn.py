@@ -1,8 +1,9 @@
 """Starting and reaping processes, without ever touching a user's path on the keeper's loop.
 
-In general the keeper forks, and the child joins its cgroup, becomes the user, enters the folder, opens the files and
-execs, reporting a failure through a pipe that the exec closes. A process that needs nothing but a folder is started by
-vfork from a thread instead, at a third of the cost. Either way a hung file server holds up only the job that uses it.
+In general the keeper forks, and the child joins its cgroup and keyring, becomes the user, enters the folder, opens the
+files, sets its limits and execs, reporting a failure through a pipe that the exec closes. A process that needs only a
+folder, cores and a keyring is started by vfork from a thread instead, at a third of the cost. Either way a hung file
+server holds up only the job that uses it.
 """
 
 import asyncio
@@ -18,11 +19,11 @@ import sys
 import termios
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn, cast
 
-from hasched.worker.keeper.process import procfs
+from hasched.worker.keeper.process import keyring, procfs
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.tracking import ProcessTree, Tracker, send
 from hasched.worker.waiting import Threads
@@ -68,6 +69,8 @@ class Plan:
     """Tried in turn, in place of a search of PATH for the first word."""
     umask: int | None = None
     cores: tuple[int, ...] = ()
+    limits: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """The resource limits that differ from the keeper's."""
     terminal: bool = False
     """Standard input is a terminal, and becomes the controlling one."""
     note: bytes = b""
@@ -93,7 +96,7 @@ class Child:
 
 @dataclass(eq=False, slots=True)
 class _Vfork:
-    tree: ProcessTree | None
+    tree: ProcessTree
     since: float
     thread: int = 0
 
@@ -102,6 +105,7 @@ class Spawner:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._threads = Threads(MAX_THREADS)
+        self._oom_score = procfs.oom_score()
         self._children: dict[int, Child] = {}
         self._vforks: set[_Vfork] = set()
         self._early: dict[int, tuple[float, int, resource.struct_rusage]] = {}
@@ -110,10 +114,11 @@ class Spawner:
 
     async def spawn(self, plan: Plan, tree: ProcessTree | None, ended: Callable[[], None]) -> Child:
         """Returns once the command runs. Raises `SpawnError`."""
-        if _is_plain(plan, tree) and (child := await self._vfork(plan, tree, ended)):
+        if tree and self._oom_score >= 0 and _is_plain(plan, tree) and (child := await self._vfork(plan, tree, ended)):
             return child
+        score = self._score_for(tree)
         try:
-            child, report = self.fork(lambda pipe: _become(plan, tree, pipe), _descriptors(plan), tree, ended)
+            child, report = self.fork(lambda pipe: _become(plan, tree, score, pipe), _descriptors(plan), tree, ended)
         except OSError as error:
             raise SpawnError("start", error.errno) from None
         if failure := await read_to_end(report):
@@ -159,17 +164,22 @@ class Spawner:
         elif self._vforks:
             self._early[pid] = time.monotonic(), status, usage
 
+    def _score_for(self, tree: ProcessTree | None) -> int | None:
+        """None where the keeper's own OOM score will do. No child keeps the keeper's protection."""
+        score = tree.oom_score if tree else 0
+        return score if score > self._oom_score else None
+
     def _register(self, pid: int, tree: ProcessTree | None, ended: Callable[[], None]) -> Child:
         child = self._children[pid] = Child(pid, ended)
         self._tracker.own(pid, tree)
         return child
 
-    async def _vfork(self, plan: Plan, tree: ProcessTree | None, ended: Callable[[], None]) -> Child | None:
+    async def _vfork(self, plan: Plan, tree: ProcessTree, ended: Callable[[], None]) -> Child | None:
         """None where nothing was started: a fork will find out why, or do better."""
         vfork = _Vfork(tree, time.monotonic())
         self._vforks.add(vfork)
         try:
-            pid = await self._threads.run(lambda: _popen(plan, vfork))
+            pid = await self._threads.run(lambda: _popen(plan, vfork, self._score_for(tree)))
             child = self._register(pid, tree, ended)
             if (early := self._early.pop(pid, None)) and early[0] >= vfork.since:
                 self._reaped(pid, early[1], early[2])
@@ -185,8 +195,8 @@ class Spawner:
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-def _is_plain(plan: Plan, tree: ProcessTree | None) -> bool:
-    special = plan.cores or plan.terminal or plan.note or plan.programs or (tree and tree.cgroup)
+def _is_plain(plan: Plan, tree: ProcessTree) -> bool:
+    special = plan.limits or plan.terminal or plan.note or plan.programs or tree.cgroup
     return _VFORK_RELEASES_LOCK and not special and plan.account.groups is None and len(_descriptors(plan)) == 3
 
 
@@ -194,22 +204,40 @@ def _descriptors(plan: Plan) -> list[int]:
     return [each for each in (plan.stdin, plan.stdout, plan.stderr) if isinstance(each, int)]
 
 
-def _popen(plan: Plan, vfork: _Vfork) -> int:
+def _popen(plan: Plan, vfork: _Vfork, oom_score: int | None) -> int:
+    """The child inherits the keyring and the affinity of this thread, which are its own and not the keeper's."""
     vfork.thread = threading.get_native_id()
     stdin, stdout, stderr = _descriptors(plan)
-    process = subprocess.Popen(
-        plan.argv,
-        stdin=stdin,
-        stdout=stdout,
-        stderr=stderr,
-        cwd=plan.folder,
-        env=plan.env,
-        start_new_session=True,
-        umask=-1 if plan.umask is None else plan.umask,
-    )
+    if vfork.tree.keyring:
+        vfork.tree.keyring.join()
+        keyring.link_user_keys()
+    allowed = os.sched_getaffinity(0)
+    try:
+        _bind(plan.cores)
+        process = subprocess.Popen(
+            plan.argv,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            cwd=plan.folder,
+            env=plan.env,
+            start_new_session=True,
+            umask=-1 if plan.umask is None else plan.umask,
+        )
+    finally:
+        _bind(plan.cores and allowed)
+    if oom_score is not None:
+        procfs.set_oom_score(process.pid, oom_score)
     # The keeper reaps it, so the object must never wait for it.
     process.returncode = 0
     return process.pid
+
+
+def _bind(cores: Collection[int]) -> None:
+    # The attempt may have been moved to other cores meanwhile, and the process then follows it there.
+    with contextlib.suppress(OSError):
+        if cores:
+            os.sched_setaffinity(0, cores)
 
 
 async def read_to_end(descriptor: int) -> bytes:
@@ -259,14 +287,19 @@ def _run_child(work: Callable[[int], None], pipe: int, keep: Iterable[int]) -> N
         os._exit(127)
 
 
-def _become(plan: Plan, tree: ProcessTree | None, report: int) -> None:
+def _become(plan: Plan, tree: ProcessTree | None, oom_score: int | None, report: int) -> None:
     stage: Stage = "start"
     try:
         if tree and tree.cgroup:
-            (tree.cgroup.path / "cgroup.procs").write_text(str(os.getpid()))
-        if plan.cores:
-            os.sched_setaffinity(0, plan.cores)
+            tree.cgroup.enter()
+        _bind(plan.cores)
+        if oom_score is not None:
+            procfs.set_oom_score("self", oom_score)
+        if tree and tree.keyring:
+            tree.keyring.join()
         become_user(plan.account)
+        if tree and tree.keyring:
+            keyring.link_user_keys()
         if plan.umask is not None:
             os.umask(plan.umask)
         stage = "folder"
@@ -283,6 +316,9 @@ def _become(plan: Plan, tree: ProcessTree | None, report: int) -> None:
             with contextlib.suppress(OSError):
                 os.write(2, plan.note)
         stage = "command"
+        # Last of all, since the keeper's image may not fit within them.
+        for kind, limits in plan.limits.items():
+            resource.setrlimit(kind, limits)
         _exec(plan)
     except Exception as error:
         stage = error.stage if isinstance(error, SpawnError) else stage

@@ -11,13 +11,15 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hasched.model.launch import Key
 from hasched.worker.keeper.journal.records import Ledger
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.cgroups import Cgroup, Hierarchy
+from hasched.worker.keeper.process.cores import Cores, translate
+from hasched.worker.keeper.process.keyring import Keyring
 from hasched.worker.waiting import Condition
 
 HOOK_MARKER = "hook"
@@ -29,18 +31,29 @@ SECOND_LOOK_SECONDS = 5.0
 
 @dataclass(eq=False)
 class ProcessTree:
+    """The processes of one attempt: what each new one is confined to, and what they have used."""
+
     key: Key
     marker: str
     uid: int
     born: float
     condition: Condition
     cgroup: Cgroup | None = None
+    cores: Cores = ()
+    """Empty where it is not bound."""
+    keyring: Keyring | None = None
+    oom_score: int = 0
     roots: set[int] = field(default_factory=set)
     sessions: dict[int, None] = field(default_factory=dict)
     seen: dict[int, float] = field(default_factory=dict)
     """The start time of each member at the last look."""
     reaped_cpu: float = 0.0
     cpu_seconds: float = 0.0
+    reaped_read: int = 0
+    reaped_written: int = 0
+    read: int = 0
+    written: int = 0
+    """Bytes that came from disks, and went to them."""
     memory: int = 0
     peak_memory: int = 0
     gpus_filtered: bool = False
@@ -64,13 +77,39 @@ class ProcessTree:
             # A process that keeps forking and exiting can outrun the passes, but not a signal to its group.
             send((-group for root in self.roots if (group := _own_group(root))), number)
 
-    def look(self) -> int:
-        """Takes a sample. Returns the sum of the resident sets, which is no less than the memory in use."""
+    def look(self) -> list[procfs.Stat]:
+        """Takes a sample of CPU time and disk traffic, and returns the members."""
         members = [found for pid in self.members() if (found := procfs.stat(pid))]
         self.seen = {member.pid: member.started for member in members}
+        self.count(members)
+        return members
+
+    def count(self, members: Sequence[procfs.Stat] = ()) -> None:
         counted = self.cgroup.cpu_seconds() if self.cgroup else 0.0
         self.cpu_seconds = max(self.cpu_seconds, counted, self.reaped_cpu + sum(each.cpu_seconds for each in members))
-        return sum(member.resident for member in members)
+        if self.cgroup and "io" in self.cgroup.controllers:
+            traffic = self.cgroup.disk_bytes()
+        else:
+            traffic = [(self.reaped_read, self.reaped_written), *(procfs.disk_bytes(each.pid) for each in members)]
+        self.read = max(self.read, sum(read for read, _ in traffic))
+        self.written = max(self.written, sum(written for _, written in traffic))
+
+    def move(self, cores: Cores, old: Cores) -> None:
+        """Binds it to other cores. A child that is born meanwhile is caught by the next `keep_bound`."""
+        self.cores = cores
+        # Read first, since a new cpuset resets them.
+        threads = _affinities(self.members())
+        if self.cgroup:
+            with contextlib.suppress(OSError):
+                self.cgroup.bind(cores)
+        _set_affinities({thread: translate(allowed, old, cores) for thread, allowed in threads.items()})
+
+    def keep_bound(self, pids: Iterable[int]) -> None:
+        """Brings back the threads that have left its cores, which only a cpuset can prevent."""
+        if self.cores and not (self.cgroup and "cpuset" in self.cgroup.controllers):
+            cores = set(self.cores)
+            strayed = {thread: allowed for thread, allowed in _affinities(pids).items() if allowed - cores}
+            _set_affinities({thread: allowed & cores or cores for thread, allowed in strayed.items()})
 
     def note_memory(self, used: int) -> None:
         self.memory, self.peak_memory = used, max(self.peak_memory, used)
@@ -116,6 +155,8 @@ class Tracker:
             tree.roots.discard(pid)
             tree.reaped_cpu += usage.ru_utime + usage.ru_stime
             tree.cpu_seconds = max(tree.cpu_seconds, tree.reaped_cpu)
+            tree.reaped_read += usage.ru_inblock * 512
+            tree.reaped_written += usage.ru_oublock * 512
             # A child's peak starts at the size of the keeper that it was forked from.
             if usage.ru_maxrss > self._peak_floor:
                 self._peak_floor = 1.25 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -183,6 +224,20 @@ def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def _affinities(pids: Iterable[int]) -> dict[int, set[int]]:
+    found = {}
+    for thread in (int(name) for pid in pids for name in procfs.threads(pid)):
+        with contextlib.suppress(OSError):
+            found[thread] = os.sched_getaffinity(thread)
+    return found
+
+
+def _set_affinities(threads: dict[int, set[int]]) -> None:
+    for thread, allowed in threads.items():
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(thread, allowed)
 
 
 def _own_group(pid: int) -> int:
