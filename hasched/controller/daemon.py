@@ -56,6 +56,8 @@ def main(argv: list[str]) -> int:
 
 
 class _Daemon:
+    """Runs the parts as tasks. The end of any one ends the process, so no controller runs with a part missing."""
+
     def __init__(self, folder: Path, settings: ControllerSettings, lock: int) -> None:
         self._folder, self._settings, self._lock = folder, settings, lock
         self._server_tls, self._client_tls = pki.server_context(folder), pki.client_context(folder)

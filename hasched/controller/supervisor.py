@@ -3,7 +3,7 @@
 Each child gets a snapshot and then every later event, in order, through a `Feed`. On the leader the supervisor makes up
 an owner name, tells the child, and commits a claim under it; the child decides once that claim reaches it. The name is
 new after every restart, resync and election, so no earlier claim can wake the child. A claim also voids all that is
-tentative, so whenever the fate of a batch is in doubt the mend is the same: claim again.
+tentative, so whenever the fate of a batch is in doubt the fix is the same: claim again.
 """
 
 import asyncio
@@ -64,6 +64,12 @@ class _Failure(Exception):
 
 
 class Supervisor:
+    """At most one child at a time, which has heard every change since its snapshot, in order.
+
+    Whatever could break that (a crash, silence, a backlog, a reloaded state) is answered by a new snapshot, and on the
+    leader by a new claim, the fencing token that voids all that was decided before.
+    """
+
     def __init__(
         self,
         replica: Replica,

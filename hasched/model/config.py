@@ -33,7 +33,7 @@ class Scheduler(Section, frozen=True):
     """Of a bare size in a request."""
     half_life: Seconds = 7 * 86400.0
     weights: dict[str, float] = field(default_factory=lambda: {"cpus": 1.0, "gpus": 8.0})
-    """Fair-share usage for one second of a CPU (`cpus`), a card (`gpus`) or a GiB (`mem`)."""
+    """Fair-share usage for one second of a CPU (`cpus`), a GPU (`gpus`) or a GiB (`mem`)."""
     options: dict[str, Value] = {}
     """For a plugin picker."""
 
@@ -180,7 +180,7 @@ def covers(names: tuple[str, ...], groups: dict[str, tuple[str, ...]], name: str
 
 
 def host_capacities(worker: Worker, config: Config) -> dict[str, float]:
-    """The amounts, besides CPUs, memory and cards, that a host can never give out more of."""
+    """The amounts, besides CPUs, memory and GPUs, that a host can never give out more of."""
     configured = {
         name: resource.total
         for name, resource in config.resources.items()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class Invalid(ValueError):
-    """Input that cannot be used. The message names the cause and, where there is one, the mend."""
+    """Input that cannot be used. The message names the cause and, where there is one, the fix."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -125,7 +125,7 @@ class HistoryFilter:
             yield c.submitted <= self.until
 
 
-class Usage(NamedTuple):
+class UsageTotals(NamedTuple):
     edges: list[int]
     """Where the periods were really cut."""
     groups: dict[tuple[str, ...], list[tuple[float, float]]]
@@ -139,6 +139,8 @@ class _Unwritten(NamedTuple):
 
 
 class History:
+    """Every job that has left memory is either in the file or noted here, from `note` until a write has covered it."""
+
     def __init__(self, snapshots: Snapshots) -> None:
         self._snapshots = snapshots
         self._unwritten: deque[_Unwritten] = deque()
@@ -229,7 +231,7 @@ class History:
 
     async def usage(
         self, state: State, now: float, edges: Sequence[float], by: Sequence[str], only: Mapping[str, Sequence[str]]
-    ) -> Usage | None:
+    ) -> UsageTotals | None:
         """Between ascending edges, with live attempts counted up to `now`. Call on the loop.
 
         None where a write overtook the query, and so may hold some of those attempts as ended: ask again.
@@ -237,14 +239,14 @@ class History:
         live = list(map(state.jobs.__getitem__, state.live))
         unwritten, header = self._unwritten.copy(), state.header
 
-        def query() -> Usage | None:
+        def query() -> UsageTotals | None:
             with self._snapshots.file.reading() as reader:
                 if (written := header_of(reader).entries) > header.entries:
                     return None
                 spans = [span for each in unwritten if each.entries > written for span in each.spans]
                 spans += (span for job in live for span in spans_until(job, now))
                 cuts = usage.exact_edges(edges, header.steady_time)
-                return Usage(cuts, usage.totals(reader, cuts, by, only, spans))
+                return UsageTotals(cuts, usage.totals(reader, cuts, by, only, spans))
 
         return await asyncio.get_running_loop().run_in_executor(None, query)
 

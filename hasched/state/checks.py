@@ -62,8 +62,8 @@ def _cluster_problems(state: State) -> Iterator[str]:
     for host, used in state.used.items():
         if host not in state.workers:
             yield f"{host} is in use but is no worker"
-        if any(used.gpu_percent.get(card, 0) > 100 for card in used.gpu_users):
-            yield f"a card of {host} is given out beyond its whole"
+        if any(used.gpu_percent.get(gpu, 0) > 100 for gpu in used.gpu_users):
+            yield f"a GPU of {host} is given out beyond its whole"
 
 
 def _job_problems(state: State, job: Job) -> Iterator[str]:
@@ -94,9 +94,9 @@ def _attempt_problems(job: Job) -> Iterator[str]:
         if (each.ended is not None) != (len(each.exits) == len(each.allocation.shares)):
             yield f"attempt {each.number} has {len(each.exits)} exits, which does not match its end"
     times = [job.submitted, *(time for each in job.attempts for time in (each.started, each.ended)), job.ended]
-    for story in ([time for time in times if time is not None], [job.submitted, *(note.time for note in job.notes)]):
-        if any(earlier > later for earlier, later in pairwise(story)):
-            yield "its story runs backwards"
+    for moments in ([time for time in times if time is not None], [job.submitted, *(note.time for note in job.notes)]):
+        if any(earlier > later for earlier, later in pairwise(moments)):
+            yield "its event log runs backwards"
 
 
 def _array_problems(state: State, job: Job) -> Iterator[str]:

@@ -106,8 +106,8 @@ class KeyIndex:
 
     def expired_page(self, clock: float) -> int | None:
         for lasting, order in self.order.items():
-            life = LASTING_LIFETIME if lasting and self.size[True] <= MAX_LASTING_BYTES else LIFETIME
-            if order and clock >= self._pages[order[0]].opened + PAGE_SECONDS + life:
+            lifetime = LASTING_LIFETIME if lasting and self.size[True] <= MAX_LASTING_BYTES else LIFETIME
+            if order and clock >= self._pages[order[0]].opened + PAGE_SECONDS + lifetime:
                 return order[0]
         return None
 

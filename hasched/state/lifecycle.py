@@ -20,7 +20,7 @@ MAX_NOTES = 50
 
 
 def story_time(job: Job, now: float) -> float:
-    """`now`, or the latest time in the job's story where an earlier leader's clock was ahead."""
+    """`now`, or the latest time in the job's event log where an earlier leader's clock was ahead."""
     latest = max(now, job.submitted, job.ended or 0.0, job.notes[-1].time if job.notes else 0.0)
     if not job.attempts:
         return latest
@@ -29,7 +29,7 @@ def story_time(job: Job, now: float) -> float:
 
 
 def noted(job: Job, now: float, text: str, **fields: Any) -> Job:
-    """The job with one more line in its story, and with `fields` changed."""
+    """The job with one more line in its event log, and with `fields` changed."""
     return replace(job, notes=(*job.notes[1 - MAX_NOTES :], Note(story_time(job, now), clip(text))), **fields)
 
 

@@ -96,7 +96,7 @@ class KeyPage(Record, frozen=True):
 
 
 class Span(Record, frozen=True):
-    """CPUs and cards that were allocated for a time. A suspension takes its CPUs back with a negative span."""
+    """CPUs and GPUs that were allocated for a time. A suspension takes its CPUs back with a negative span."""
 
     start: float
     end: float
@@ -105,7 +105,7 @@ class Span(Record, frozen=True):
     queue: str
     cpus: int
     gpu_percent: int
-    """100 for each whole card."""
+    """100 for each whole GPU."""
 
 
 TABLES: dict[str, tuple[type, Any]] = {

@@ -32,6 +32,12 @@ _DEFAULT_CONFIG = Config()
 
 
 class State:
+    """A `Header` and the tables are all that is replicated. Every other attribute can be worked out from them.
+
+    The indexes and the checksum are right between any two calls of `put`. `validate_state` builds the indexes afresh
+    and compares, which tests do after every entry.
+    """
+
     def __init__(self, header: Header | None = None) -> None:
         self.header = header or Header()
         self.jobs: dict[int, Job] = {}

@@ -48,6 +48,11 @@ class Admitted(NamedTuple):
 
 
 class Txn:
+    """The writes of one entry. `atomically` nests, and each level undoes only its own.
+
+    `budget` is what the entry may still spend on bulk work; what does not fit is stored with `add_work`.
+    """
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.now = state.time

@@ -1,4 +1,10 @@
-"""A durable replicated log on pysyncobj. It knows nothing of what its entries mean."""
+"""A durable replicated log on pysyncobj. It knows nothing of what its entries mean.
+
+`RaftNode` is the application's handle. Behind it a `Driver` runs a `Member` on the event loop. The member has no I/O:
+messages and time go in, and writes and messages come out. It leaves Raft's own decisions to pysyncobj, in `library.py`,
+and adds what that lacks: pre-votes, reads, handovers, snapshots, rejoining, and an outbox that lets no promise leave
+before it is on disk. The disk, the network and the state machine are the interfaces of `protocols.py`.
+"""
 
 from hasched_raft.errors import (
     ApplyFailed,

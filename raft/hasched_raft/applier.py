@@ -6,13 +6,13 @@ from collections.abc import Callable
 from hasched_raft.errors import ApplyFailed, Halt
 from hasched_raft.member import Member
 from hasched_raft.protocols import Machine, Position, SnapshotSink
-from hasched_raft.requests import Proposals
+from hasched_raft.requests import InFlight
 
 log = logging.getLogger(__name__)
 
 
 class Applier:
-    def __init__(self, member: Member, machine: Machine, proposals: Proposals, applied: int) -> None:
+    def __init__(self, member: Member, machine: Machine, proposals: InFlight, applied: int) -> None:
         self._member = member
         self._machine = machine
         self._proposals = proposals

@@ -1,6 +1,6 @@
-"""One TLS connection between two members: frames, and the greeting.
+"""One TLS connection between two members: frames, and the handshake.
 
-A frame is a 4-byte length, a 1-byte kind and that many bytes. Each side opens with a greeting, and nothing else is
+A frame is a 4-byte length, a 1-byte kind and that many bytes. Each side opens with a handshake, and nothing else is
 accepted before it. Frames of an unknown kind are skipped, so that a later release can add some.
 """
 
@@ -34,7 +34,7 @@ class Hello(msgspec.Struct, frozen=True):
 
 class Owner(Protocol):
     def opened(self, connection: "Connection") -> None: ...
-    def greeted(self, connection: "Connection", hello: Hello) -> None: ...
+    def identified(self, connection: "Connection", hello: Hello) -> None: ...
     def frame(self, connection: "Connection", kind: int, body: bytes) -> None: ...
     def closed(self, connection: "Connection") -> None: ...
 
@@ -44,7 +44,7 @@ class Connection(asyncio.Protocol):
         self.dialled = dialled
         """The member that this side meant to reach, or None if the other side dialled."""
         self.hello: Hello | None = None
-        """Set by the owner when it accepts the greeting."""
+        """Set by the owner when it accepts the handshake."""
         self.silent_ticks = 0
         self.problem: str | None = None
         self.ended = asyncio.Event()
@@ -114,6 +114,6 @@ class Connection(asyncio.Protocol):
         try:
             hello = msgspec.json.decode(body, type=Hello)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            self.close("its greeting cannot be read")
+            self.close("its handshake cannot be read")
         else:
-            self._owner.greeted(self, hello)
+            self._owner.identified(self, hello)

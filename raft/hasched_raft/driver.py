@@ -19,13 +19,18 @@ from hasched_raft.journal import Write
 from hasched_raft.leading import Leadership
 from hasched_raft.member import Effects, Member
 from hasched_raft.protocols import LogStore, Machine, Network, Role
-from hasched_raft.requests import Proposals, Reads
+from hasched_raft.requests import InFlight, Reads
 from hasched_raft.snapshots import Receiver, Sender
 
 log = logging.getLogger(__name__)
 
 
 class Driver:
+    """Carries out a member's effects, with at most one write in flight, and tells it when each is on disk.
+
+    After `fail` it takes no input and sends nothing, so a member whose disk is in doubt makes no more promises.
+    """
+
     def __init__(
         self,
         member: Member,
@@ -37,7 +42,7 @@ class Driver:
         on_change: Callable[[], object] | None,
     ) -> None:
         self.member = member
-        self.proposals = Proposals()
+        self.proposals = InFlight()
         self.reads = Reads()
         self.applier = Applier(member, machine, self.proposals, applied)
         self.last_contact: dict[str, float] = {}

@@ -9,6 +9,8 @@ from hasched_raft.messages import PreVote, PreVoteReply, Vote, VoteRequest
 
 
 class Election:
+    """The election timer, and the two steps after it runs out: a pre-vote, and with a majority for that, the vote."""
+
     def __init__(self, context: Context, now: float) -> None:
         self._context = context
         self._supporters: set[str] = set()
@@ -23,7 +25,7 @@ class Election:
         """A leader spoke, or an election is under way: leave it in peace."""
         timing = self._context.timing
         self.deadline = now + self._context.rng.uniform(timing.election_min, timing.election_max)
-        # A beat short of the timeout, since the first to time out may have missed one that this member got.
+        # A heartbeat short of the timeout, since the first to time out may have missed one that this member got.
         self._loyal_until = now + timing.election_min - timing.heartbeat
         self._looked_again = False
         self._supporters.clear()
@@ -45,7 +47,7 @@ class Election:
         if now < self.deadline:
             return
         if context.library.leader is not None and not self._looked_again:
-            # If this process was not running, the leader's beats may be unread, or it may have been paused too.
+            # If this process was not running, the leader's heartbeats may be unread, or it may have been paused too.
             self._looked_again = True
             self.deadline = now + context.timing.stagger / 4 + min(now - self.deadline, 2 * context.timing.heartbeat)
         elif not context.journal.term_saved:

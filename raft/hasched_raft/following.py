@@ -5,7 +5,7 @@ shown only entries that are new or in conflict, and no commit index past what is
 """
 
 from hasched_raft.context import Context
-from hasched_raft.messages import Ack, Append, Beat, BeatAck
+from hasched_raft.messages import Ack, Append, Heartbeat, HeartbeatAck
 
 
 class Following:
@@ -25,14 +25,14 @@ class Following:
     def hear(self, leader: str, commit: int) -> None:
         self._context.library.follow(leader, self._context.journal.term, self._safe_commit(commit))
 
-    def on_beat(self, leader: str, beat: Beat) -> None:
-        self.hear(leader, beat.commit)
-        self.answer(leader, beat.round)
+    def on_heartbeat(self, leader: str, heartbeat: Heartbeat) -> None:
+        self.hear(leader, heartbeat.commit)
+        self.answer(leader, heartbeat.round)
 
     def answer(self, leader: str, round_number: int) -> None:
         context = self._context
         context.outbox.post(
-            leader, BeatAck(context.journal.term, round_number, context.boot, context.journal.rejoining)
+            leader, HeartbeatAck(context.journal.term, round_number, context.boot, context.journal.rejoining)
         )
 
     def on_append(self, leader: str, append: Append) -> None:

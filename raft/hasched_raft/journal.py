@@ -19,6 +19,11 @@ class Write:
 
 
 class Journal:
+    """The entries, term and vote as this member acts on them, which may be ahead of the disk.
+
+    `take_write` gives the difference, and `saved` says that it is durable. Only then may others be told of it.
+    """
+
     def __init__(self, state: LogState, entries: list[Entry]) -> None:
         self.entries: list[Entry] = [(b"", *state.base), *entries]
         self.size = sum(len(entry[0]) for entry in entries)

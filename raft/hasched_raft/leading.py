@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from hasched_raft.context import Context
-from hasched_raft.messages import Ack, Admit, Append, Beat, BeatAck
+from hasched_raft.messages import Ack, Admit, Append, Heartbeat, HeartbeatAck
 
 
 @dataclass(slots=True)
@@ -31,6 +31,11 @@ class Progress:
 
 
 class Leadership:
+    """Made when this member wins a term, and dropped when it no longer leads, so nothing here outlives the term.
+
+    A read asks for a round with `want_round`, and may be answered once `confirmed_round` has reached it.
+    """
+
     def __init__(self, context: Context, now: float) -> None:
         self._context = context
         self.term = context.journal.term
@@ -81,9 +86,9 @@ class Leadership:
             self.deadline = now + context.timing.heartbeat
             for progress in self.progress.values():
                 progress.missed += 1
-            self._beat()
+            self._send_heartbeats()
         elif self._round_wanted and self.confirmed_round == self._round:
-            self._beat()
+            self._send_heartbeats()
         # What is proposed during a write leaves with the next write, by when the batch may have grown.
         if context.outbox.writing_since is not None:
             return []
@@ -97,12 +102,12 @@ class Leadership:
         if held + 1 >= context.majority and journal.saved_index >= max(self.first_index, journal.commit + 1):
             context.library.advance_commit(journal.saved_index)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         context = self._context
         self._round += 1
         self._round_wanted = False
         for peer, progress in self.progress.items():
-            context.outbox.post(peer, Beat(self.term, context.journal.commit, self._round))
+            context.outbox.post(peer, Heartbeat(self.term, context.journal.commit, self._round))
             if progress.admit_index is not None and progress.boot is not None:
                 context.outbox.post(peer, Admit(self.term, progress.boot, progress.admit_index))
 
@@ -130,7 +135,7 @@ class Leadership:
         limits, in_flight = self._context.limits, progress.in_flight
         return len(in_flight) < limits.window_messages and sum(size for _, size in in_flight) < limits.window_bytes
 
-    def on_beat_ack(self, peer: str, ack: BeatAck) -> None:
+    def on_heartbeat_ack(self, peer: str, ack: HeartbeatAck) -> None:
         progress = self._heard(peer, ack)
         progress.round = max(progress.round, ack.round)
 
@@ -152,7 +157,7 @@ class Leadership:
         library.acknowledge(peer, index)
         library.set_next_index(peer, max(next_index, index + 1))
 
-    def _heard(self, peer: str, ack: Ack | BeatAck) -> Progress:
+    def _heard(self, peer: str, ack: Ack | HeartbeatAck) -> Progress:
         progress = self.progress[peer]
         progress.missed = 0
         if ack.boot != progress.boot:

@@ -119,6 +119,8 @@ class _JournalView:
 
 
 class Library:
+    """A pysyncobj node that is stepped by hand: each method hands it one input, and collects what it would send."""
+
     def __init__(self, name: str, peers: Sequence[str], journal: Journal, limits: Limits) -> None:
         if VERSION != SUPPORTED_VERSION:
             raise RuntimeError(f"pysyncobj {VERSION} is installed; install pysyncobj=={SUPPORTED_VERSION}")

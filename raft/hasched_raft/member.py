@@ -35,6 +35,12 @@ class Effects:
 
 
 class Member:
+    """The whole protocol of one member, as a function of its inputs.
+
+    Inputs such as `receive` and `saved` change only memory. `step` then gives the write to start and the messages that
+    may leave. `leadership` is set only while this member leads, and never outlasts its term.
+    """
+
     def __init__(
         self,
         name: str,
@@ -114,7 +120,7 @@ class Member:
             self.library.enter_term(message.term)
             self._settle(now)
         elif message.term < self.journal.term:
-            if isinstance(message, m.Beat):
+            if isinstance(message, m.Heartbeat):
                 # Round 0 confirms nothing, should the sender lead again by the time this arrives.
                 self._following.answer(peer, 0)
             # A supporter may be terms behind.
@@ -122,17 +128,17 @@ class Member:
         return True
 
     def _dispatch(self, peer: str, message: m.Message, now: float) -> None:
-        if isinstance(message, m.BeatAck):
+        if isinstance(message, m.HeartbeatAck):
             self.rejoin.note(peer, message.rejoining)
         match message:
             case m.Append():
                 self._following.on_append(peer, message)
             case m.Ack() if self.leadership is not None:
                 self.leadership.on_ack(peer, message, now)
-            case m.Beat():
-                self._following.on_beat(peer, message)
-            case m.BeatAck() if self.leadership is not None:
-                self.leadership.on_beat_ack(peer, message)
+            case m.Heartbeat():
+                self._following.on_heartbeat(peer, message)
+            case m.HeartbeatAck() if self.leadership is not None:
+                self.leadership.on_heartbeat_ack(peer, message)
             case m.PreVoteReply():
                 self.election.on_pre_vote_reply(peer, message, now)
             case m.VoteRequest():

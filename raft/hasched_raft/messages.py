@@ -15,14 +15,14 @@ class _Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
     term: int
 
 
-class Beat(_Message, tag=1, frozen=True):
+class Heartbeat(_Message, tag=1, frozen=True):
     """The leader is alive. Rounds count up within a term."""
 
     commit: int
     round: int
 
 
-class BeatAck(_Message, tag=2, frozen=True):
+class HeartbeatAck(_Message, tag=2, frozen=True):
     round: int
     boot: int
     """Differs with each start of the sender."""
@@ -119,8 +119,8 @@ class ChunkAck(_Message, tag=14, frozen=True):
 
 
 Message = (
-    Beat
-    | BeatAck
+    Heartbeat
+    | HeartbeatAck
     | Append
     | Ack
     | PreVote

@@ -12,13 +12,13 @@ if the leader loses its own copy. The leader thus syncs while its followers do, 
 from collections import deque
 
 from hasched_raft.journal import Journal, Write
-from hasched_raft.messages import Append, Beat, BeatAck, Chunk, ChunkAck, Message
+from hasched_raft.messages import Append, Chunk, ChunkAck, Heartbeat, HeartbeatAck, Message
 
 Addressed = tuple[str, Message]
 
 # Reached only while a disk hangs. The oldest go, as the network might have lost them.
 MAX_WAITING = 4096
-_TERM_ONLY = (Append, Beat, BeatAck, Chunk, ChunkAck)
+_TERM_ONLY = (Append, Heartbeat, HeartbeatAck, Chunk, ChunkAck)
 
 
 class Outbox:

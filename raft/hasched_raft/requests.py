@@ -28,7 +28,7 @@ class _Proposal(NamedTuple):
     future: Future[Any]
 
 
-class Proposals:
+class InFlight:
     def __init__(self) -> None:
         # One that is past its deadline stays here, since its entry still takes up room.
         self._by_index: dict[int, _Proposal] = {}

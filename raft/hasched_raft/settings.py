@@ -48,7 +48,7 @@ class Limits:
     """Nothing more is sent to a follower that has this much unacknowledged."""
     pending_entries: int = 100_000
     pending_bytes: int = 64 * MIB
-    """Proposals beyond this much waiting are refused."""
+    """InFlight beyond this much waiting are refused."""
     tail_entries: int = 5000
     tail_bytes: int = 8 * MIB
     """Compaction keeps this much before the snapshot, so that a slightly lagging follower needs no transfer."""

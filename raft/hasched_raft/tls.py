@@ -31,7 +31,7 @@ CONNECT_SECONDS = 3.0
 FIRST_PAUSE_SECONDS = 0.05
 MAX_PAUSE_SECONDS = 1.0
 MAX_INFO_BYTES = 64 * 1024
-MAX_UNGREETED = 64
+MAX_UNIDENTIFIED = 64
 
 
 @dataclass(slots=True)
@@ -185,14 +185,14 @@ class TlsNetwork:
 
     def opened(self, connection: Connection) -> None:
         self._open.append(connection)
-        ungreeted = [other for other in self._open if other.hello is None and other.problem is None]
-        if len(ungreeted) > MAX_UNGREETED:
-            ungreeted[0].close("too many connections have sent no greeting")
+        unidentified = [other for other in self._open if other.hello is None and other.problem is None]
+        if len(unidentified) > MAX_UNIDENTIFIED:
+            unidentified[0].close("too many connections have sent no handshake")
         if self._listener is None:
             connection.close("this member has stopped")
         connection.send(HELLO, msgspec.json.encode(self._hello))
 
-    def greeted(self, connection: Connection, hello: Hello) -> None:
+    def identified(self, connection: Connection, hello: Hello) -> None:
         refusal = self._refusal(connection, hello)
         if refusal is not None or self._listener is None:
             connection.close(refusal or "this member has stopped")

@@ -43,7 +43,7 @@ class Span(Protocol):
 
 
 def _edges(spans: Iterable[Span]) -> Iterator[tuple[Span, int, int, int]]:
-    """Each edge's span, its time in milliseconds, and its change in CPUs and in cards."""
+    """Each edge's span, its time in milliseconds, and its change in CPUs and in GPUs."""
     for span in spans:
         for time, sign in ((span.start, 1), (span.end, -1)):
             yield span, min(max(round(time * 1000), 0), _LAST_MS), sign * span.cpus, sign * span.gpu_percent
@@ -71,11 +71,11 @@ def record(writer: Writer, spans: Sequence[Span], now: float) -> None:
     """`now` must never go back."""
     for table, width in ((usage_by_quarter, QUARTER), (usage_by_second, 1)) if spans else ():
         buckets: dict[tuple[int, str, str, str], list[int]] = {}
-        for span, ms, cpus, cards in _edges(spans):
+        for span, ms, cpus, gpus in _edges(spans):
             start = ms // 1000 // width * width
             back = start * 1000 - ms
             sums = buckets.setdefault((start, span.user, span.project, span.queue), [0, 0, 0, 0])
-            _add(sums, cpus, cpus * back, cards, cards * back)
+            _add(sums, cpus, cpus * back, gpus, gpus * back)
         _merge(writer, table, buckets)
     key = usage_by_second.c.key
     writer.delete_first(usage_by_second, key, MAX_DROPPED, key < _prefix(_exact_since(now)))
@@ -104,10 +104,10 @@ def totals(
     """
     # Usage before time T is `base + level * T`. For each edge: what `more` adds to the two, from it on.
     onward: list[dict[Group, list[int]]] = [{} for _ in edges]
-    for span, ms, cpus, cards in _edges(each for each in more if all(getattr(each, n) in only[n] for n in only)):
+    for span, ms, cpus, gpus in _edges(each for each in more if all(getattr(each, n) in only[n] for n in only)):
         if (at := bisect_right(edges, ms // 1000)) < len(edges):
             sums = onward[at].setdefault(tuple(getattr(span, name) for name in by), [0, 0, 0, 0])
-            _add(sums, cpus, -cpus * ms, cards, -cards * ms)
+            _add(sums, cpus, -cpus * ms, gpus, -gpus * ms)
     running: dict[Group, list[int]] = {}
     before: list[dict[Group, tuple[int, int]]] = []
     for at, edge in enumerate(edges):
@@ -133,7 +133,7 @@ def _fold(into: dict[Group, list[int]], groups: Iterable[tuple[Group, list[int]]
 def _sums(
     reader: Reader, table: Table, by: Sequence[str], only: Mapping[str, Sequence[str]], first: int, end: int
 ) -> Iterator[tuple[Group, list[int]]]:
-    """Level and base, of CPUs and of cards, over the buckets from `first` to before `end`."""
+    """Level and base, of CPUs and of gpus, over the buckets from `first` to before `end`."""
     if first >= end:
         return
     c, groups = table.c, [table.c[name] for name in by]
@@ -141,5 +141,5 @@ def _sums(
     query = select(*groups, *(func.coalesce(func.sum(part), 0).label(f"s{n}") for n, part in enumerate(parts)))
     query = query.where(*(among(c[name], wanted) for name, wanted in only.items()))
     for row in reader.values(query.where(c.key >= _prefix(first), c.key < _prefix(end)).group_by(*groups)):
-        cpus, cpu_ms, cpu_starts, cards, card_ms, card_starts = row[len(by) :]
-        yield tuple(row[: len(by)]), [cpus, cpu_ms - cpu_starts * 1000, cards, card_ms - card_starts * 1000]
+        cpus, cpu_ms, cpu_starts, gpus, gpu_ms, gpu_starts = row[len(by) :]
+        yield tuple(row[: len(by)]), [cpus, cpu_ms - cpu_starts * 1000, gpus, gpu_ms - gpu_starts * 1000]

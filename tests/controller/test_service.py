@@ -28,7 +28,7 @@ from hasched.model.commands import Call, Claim, Continue, Control, Decide, Done,
 from hasched.model.decisions import Dispatch
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Allocation, JobSpec, Share
-from hasched.persistence.history import Usage
+from hasched.persistence.history import UsageTotals
 from hasched.state import State, apply_calls, store
 from hasched_soak.sim.loop import Loop
 
@@ -208,7 +208,7 @@ async def test_usage_reports_leave_threads_for_the_snapshot():
     async def slow_usage(*_):
         running.append(1)
         await free.wait()
-        return Usage([0, 1], {})
+        return UsageTotals([0, 1], {})
 
     replica.history.usage = slow_usage
     parts, services = SimpleNamespace(replica=replica), SimpleNamespace(jobs=Jobs(replica, None))

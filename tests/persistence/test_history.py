@@ -97,7 +97,7 @@ async def test_retention_drops_jobs_but_not_their_usage(m):
     m.snapshots.load()
 
 
-async def test_usage_counts_running_attempts_and_shares_of_cards_but_no_suspended_cpus(m, save):
+async def test_usage_counts_running_attempts_and_gpu_shares_but_no_suspended_cpus(m, save):
     m.start(m.submit(project="p"), on("w1", "w2", cpus=2, gpus=(GpuUse(0, 25, 1),)))
     start = m.time
     m.ok(m.batch(Preempt(1, 1, 0, "suspend")), elapsed=10)

@@ -9,7 +9,7 @@ from hasched_raft.applier import Applier
 from hasched_raft.driver import Driver
 from hasched_raft.journal import Journal
 from hasched_raft.leading import Leadership
-from hasched_raft.messages import Ack, Beat, Chunk, ChunkAck, Vote
+from hasched_raft.messages import Ack, Chunk, ChunkAck, Heartbeat, Vote
 from hasched_raft.outbox import Outbox
 from hasched_raft.snapshots import Receiver, Sender
 from tests.raft.cluster import require, simulated
@@ -261,9 +261,9 @@ def hold_beats_too(self, peer, message):
 @hazard((Outbox, "post", hold_beats_too), shows="slow sync|no progress")
 async def test_a_slow_sync_costs_no_election(cluster):
     await cluster.elect("a")
-    beats = cluster.watch(Beat, to="b")
+    heartbeats = cluster.watch(Heartbeat, to="b")
     asyncio.get_running_loop().work_delay = always(2.0)
     pending = cluster.propose("a")
     await asyncio.sleep(1.5)
-    require(len(beats) >= 9 and cluster["b"].leader == "a", "a slow sync held up the heartbeats")
+    require(len(heartbeats) >= 9 and cluster["b"].leader == "a", "a slow sync held up the heartbeats")
     await pending

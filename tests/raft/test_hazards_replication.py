@@ -11,7 +11,7 @@ from hasched_raft.driver import Driver
 from hasched_raft.following import Following
 from hasched_raft.leading import Leadership
 from hasched_raft.member import Member
-from hasched_raft.messages import Ack, Append, Beat, BeatAck
+from hasched_raft.messages import Ack, Append, Heartbeat, HeartbeatAck
 from hasched_raft.requests import Proposals
 from tests.raft.cluster import require
 from tests.raft.hazard import STUBBORN, always, hazard
@@ -30,7 +30,7 @@ def skip_nothing(self, append):
 async def test_a_repeated_append_drops_nothing(cluster):
     await cluster.elect("a")
     cluster.isolate("c")
-    cluster.watch(Beat, to="b", drop=True)
+    cluster.watch(Heartbeat, to="b", drop=True)
     appends = cluster.watch(Append, to="b")
     await cluster.commit("a", 20)
     cluster.deliver("a", "b", appends[0])
@@ -153,7 +153,7 @@ def ignore_old_terms(self, peer, message, now, check=Member._check_term):
 
 @hazard((Member, "_check_term", ignore_old_terms), shows="acknowledged on a minority")
 async def test_an_ack_from_an_earlier_term_counts_for_nothing(cluster):
-    answers = cluster.watch(BeatAck, sender="b")
+    answers = cluster.watch(HeartbeatAck, sender="b")
     await cluster.elect("c")
     await cluster.elect("a")
     cluster.isolate("a")

@@ -75,16 +75,16 @@ async def test_proposals_are_bounded_in_size_number_and_time(cluster):
 @simulated()
 async def test_reads_share_rounds_and_write_nothing(cluster):
     await cluster.elect("a")
-    beats, writes = cluster.watch(messages.Beat, to="b"), [disk.log.writes for disk in cluster.disks.values()]
+    heartbeats, writes = cluster.watch(messages.Heartbeat, to="b"), [disk.log.writes for disk in cluster.disks.values()]
     assert all(await asyncio.gather(*(cluster.read("a") for _ in range(100))))
-    assert len(beats) <= 2
+    assert len(heartbeats) <= 2
     assert [disk.log.writes for disk in cluster.disks.values()] == writes
 
 
 @simulated()
 async def test_a_round_that_began_before_a_read_does_not_confirm_it(cluster):
     await cluster.elect("a")
-    answers = cluster.watch(messages.BeatAck, sender="b", drop=True)
+    answers = cluster.watch(messages.HeartbeatAck, sender="b", drop=True)
     cluster.isolate("c")
     early = await cluster.until(lambda: answers and answers[0], "an answer")
     read = asyncio.create_task(cluster.read("a"))
@@ -99,7 +99,7 @@ async def test_a_round_that_began_before_a_read_does_not_confirm_it(cluster):
 @simulated()
 async def test_a_new_leader_serves_no_read_before_it_knows_what_is_committed(cluster):
     await cluster.elect("a")
-    cluster.watch(messages.Beat, sender="a", drop=True)
+    cluster.watch(messages.Heartbeat, sender="a", drop=True)
     await cluster.commit("a")
     cluster.crash("a")
     cluster.watch(messages.Append, drop=True)
@@ -181,7 +181,7 @@ async def test_an_idle_cluster_writes_nothing_and_only_beats(cluster):
     await asyncio.sleep(1)
     sent, writes = cluster.watch(messages.Message), [disk.log.writes for disk in cluster.disks.values()]
     await asyncio.sleep(15)
-    assert {type(message) for message in sent} == {messages.Beat, messages.BeatAck}
+    assert {type(message) for message in sent} == {messages.Heartbeat, messages.HeartbeatAck}
     assert len(sent) <= 4 * 101
     assert [disk.log.writes for disk in cluster.disks.values()] == writes
 
@@ -399,7 +399,7 @@ async def test_messages_that_cannot_be_read_are_ignored(cluster):
     listener = cluster.hub.attached["a"].listener
     for data in (b"", b"\xc1", b"\x92\x63\x01", b"\x92\x01\xa1x", pickle.dumps({"type": "apply_command"})):
         listener.received("b", data)
-    listener.received("stranger", messages.encode(messages.Beat(99, 0, 0)))
+    listener.received("stranger", messages.encode(messages.Heartbeat(99, 0, 0)))
     await cluster.commit("a")
 
 

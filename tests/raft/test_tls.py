@@ -158,12 +158,12 @@ async def test_a_peer_that_is_not_the_member_is_refused_with_a_reason(bench, tmp
 
 
 @pytest.mark.parametrize("remedy", ["in place", "removed"])
-@pytest.mark.parametrize("greeting", [{"cluster": "two"}, {"name": "c"}, {"versions": [2]}], ids=str)
-async def test_nothing_is_heard_before_the_caller_is_checked(bench, monkeypatch, greeting, remedy):
+@pytest.mark.parametrize("handshake", [{"cluster": "two"}, {"name": "c"}, {"versions": [2]}], ids=str)
+async def test_nothing_is_heard_before_the_caller_is_checked(bench, monkeypatch, handshake, remedy):
     if remedy == "removed":
         monkeypatch.setattr(TlsNetwork, "_refusal", lambda *args: None)
     _, heard = await bench.start("a", peers=bench.addresses | {"c": free_address()})
-    reader, writer = await bench.call_a(**greeting)
+    reader, writer = await bench.call_a(**handshake)
     writer.write(frame(connection.MESSAGE, b"unchecked"))
     if remedy == "removed":
         await eventually(lambda: heard.messages)
@@ -207,7 +207,7 @@ async def test_contexts_that_ask_for_no_certificate_are_refused(bench):
         (False, frame(connection.HELLO, b"{broken")),
         (True, struct.pack("!IB", MAX_MESSAGE_BYTES + 1, connection.MESSAGE)),
     ],
-    ids=["another protocol", "no greeting", "a broken greeting", "an oversized frame"],
+    ids=["another protocol", "no handshake", "a broken handshake", "an oversized frame"],
 )
 async def test_bad_framing_ends_the_connection(bench, monkeypatch, greet, data):
     monkeypatch.setattr(tls, "MAX_SILENT_TICKS", 1000)

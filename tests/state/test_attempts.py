@@ -54,7 +54,7 @@ def test_a_dispatch_is_checked_against_capacity(first, second, lacking):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "card", "starts"),
+    ("first", "second", "gpu", "starts"),
     [
         (GROUP, GROUP, 1, False),
         (GROUP, CARD_GROUP, 1, False),
@@ -64,9 +64,9 @@ def test_a_dispatch_is_checked_against_capacity(first, second, lacking):
         (GROUP, {"exclusion_group": "h"}, 0, True),
     ],
 )
-def test_exclusion_groups(m, first, second, card, starts):
+def test_exclusion_groups(m, first, second, gpu, starts):
     m.start(m.submit(**first), on("w1", gpus=(HALF,)))
-    m.call(m.batch(m.dispatch(m.submit(**second), on("w1", gpus=(GpuUse(card, 10, 0),)))))
+    m.call(m.batch(m.dispatch(m.submit(**second), on("w1", gpus=(GpuUse(gpu, 10, 0),)))))
     assert (m[2].state == "running") == starts
 
 
@@ -148,7 +148,7 @@ def test_retries_are_spent_by_failures_only_and_capped_by_the_cluster():
     assert "max_attempts" in m[job].reason
 
 
-def test_a_sick_host_is_drained_rather_than_eating_the_queue(m):
+def test_an_unhealthy_host_is_drained_rather_than_eating_the_queue(m):
     m.exit(m.start(m.submit()), None, outcome="host_failed", reason="the prolog failed")
     assert m.state.workers["w1"].drain == "job 1 could not start: the prolog failed"
     assert "takes no work" in m.refused(m.batch(m.dispatch(1)))
@@ -217,7 +217,7 @@ class TestSeveralHosts:
         assert (m[1].state, m[1].exit_code) == (state, None if state == "pending" else code)
 
     @pytest.mark.parametrize(
-        ("fields", "sick", "ran_for", "state"),
+        ("fields", "unhealthy", "ran_for", "state"),
         [
             ({}, "w2", 0.5, "failed"),
             ({}, "w2", None, "pending"),
@@ -227,10 +227,12 @@ class TestSeveralHosts:
             ({"retries": 1}, "w2", 0.5, "pending"),
         ],
     )
-    def test_a_sick_host_does_not_rerun_a_command_that_started_on_another(self, m, fields, sick, ran_for, state):
+    def test_an_unhealthy_host_does_not_rerun_a_command_that_started_on_another(
+        self, m, fields, unhealthy, ran_for, state
+    ):
         m.start(m.submit(**fields), on("w1", "w2"))
-        m.exit(1, None, sick, "host_failed")
-        m.exit(1, None, "w1" if sick == "w2" else "w2", "stopped", ran_for=ran_for)
+        m.exit(1, None, unhealthy, "host_failed")
+        m.exit(1, None, "w1" if unhealthy == "w2" else "w2", "stopped", ran_for=ran_for)
         assert m[1].state == state
 
 

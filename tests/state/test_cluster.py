@@ -73,7 +73,7 @@ def test_joining_takes_only_a_free_or_revoked_name(m):
 
 def test_a_health_check_never_overrides_a_persons_drain(m):
     m.ok(c.Drain(("w1",), "new fan"), "root", admin=True)
-    assert [m.ok(c.Drain(("w1",), reason)).count for reason in ("sick", "")] == [0, 0]
+    assert [m.ok(c.Drain(("w1",), reason)).count for reason in ("unhealthy", "")] == [0, 0]
     assert m.refused(c.Drain(("w2", "w7"), "x")).startswith("not_found")
     assert [worker.drain for worker in m.state.workers.values()] == ["new fan", "", ""]
 

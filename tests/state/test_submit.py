@@ -161,12 +161,12 @@ class TestRequestKeys:
         m.refused(submission(spec(queue="none")), "ann", key=self.KEY)
         assert m.state.known_result("ann", self.KEY) is None
 
-    @pytest.mark.parametrize(("lasting", "life"), [(False, 600), (True, 86_400)])
-    def test_age_is_summed_elapsed_time_not_the_wall_clock(self, m, lasting, life):
+    @pytest.mark.parametrize(("lasting", "lifetime"), [(False, 600), (True, 86_400)])
+    def test_age_is_summed_elapsed_time_not_the_wall_clock(self, m, lasting, lifetime):
         key = c.RequestKey("k", "digest", lasting)
         m.ok(submission(spec()), "ann", key=key)
         m.time += 10**7
-        assert m.ok(submission(spec()), "ann", key=key, elapsed=life).ids == (1,)
+        assert m.ok(submission(spec()), "ann", key=key, elapsed=lifetime).ids == (1,)
         assert m.ok(submission(spec()), "ann", key=key, elapsed=keys.PAGE_SECONDS).ids == (2,)
 
     def test_at_the_cap_calls_are_refused_rather_than_young_keys_dropped(self, m, monkeypatch):

@@ -11,7 +11,7 @@ from hasched.controller.replication.replica import Unavailable
 from hasched.model.api import Answer, Request
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Moment, Names
-from hasched.persistence.history import Usage
+from hasched.persistence.history import UsageTotals
 
 DEFAULT_SECONDS = 30 * 86400
 MAX_PERIODS = 400
@@ -89,7 +89,7 @@ def _edges(query: UsageQuery, now: float) -> list[float]:
     return [start, *sorted(cut for cut in cuts if start < cut < end), end]
 
 
-def _report(found: Usage, by: tuple[Dimension, ...]) -> UsageReport:
+def _report(found: UsageTotals, by: tuple[Dimension, ...]) -> UsageReport:
     rows = []
     for at, (start, end) in enumerate(pairwise(found.edges)):
         for group, periods in found.groups.items():

@@ -39,7 +39,13 @@ class Disk(Protocol):
         """Verifies and loads what was received, and only then makes it the snapshot."""
 
 
-class Machine:
+class StateMachine:
+    """The snapshot on disk, with `_unsaved` laid over it, is always the state at `position`.
+
+    Raft may drop entries only up to what is saved. Writes and installs take turns under one lock, and after a write has
+    failed none follows, since the changes that it held are in no later batch.
+    """
+
     def __init__(
         self,
         disk: Disk,

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from hasched.controller.replication.agreement import Agreement
-from hasched.controller.replication.fsm import Disk, Machine
+from hasched.controller.replication.fsm import Disk, StateMachine
 from hasched.controller.replication.proposals import Proposals, Unavailable, refused
 from hasched.model import levels
 from hasched.model.commands import Call, Command, Continue, Purge, RequestKey, Result
@@ -87,7 +87,7 @@ class Replica:
         self._snapshot_interval = snapshot_interval
         self._rng = rng or random.Random()
         self._listeners: list[Listener] = []
-        self._machine: Machine | None = None
+        self._machine: StateMachine | None = None
         self._proposals: Proposals | None = None
         self._leadership: asyncio.Task[None] | None = None
         self._leading_term = 0
@@ -216,7 +216,7 @@ class Replica:
         loop = asyncio.get_running_loop()
         try:
             store, state, position = await loop.run_in_executor(None, self.disk.open)
-            machine = Machine(self.disk, state, position, self._on_applied, self._on_loaded, self._on_damage)
+            machine = StateMachine(self.disk, state, position, self._on_applied, self._on_loaded, self._on_damage)
             self._on_loaded(state, position.index)
             node = RaftNode(
                 self.name,
@@ -233,7 +233,7 @@ class Replica:
         finally:
             await loop.run_in_executor(None, self.disk.close)
 
-    async def _take_part(self, node: RaftNode, machine: Machine) -> None:
+    async def _take_part(self, node: RaftNode, machine: StateMachine) -> None:
         tasks: list[asyncio.Task[BaseException]] = []
         try:
             await node.start()

@@ -27,6 +27,8 @@ MAX_WARNINGS = 20
 
 
 class StatusViews:
+    """Health is this member's own view, and needs no quorum. The status is the leader's, with what needs attention."""
+
     def __init__(self, parts: Parts, pacer: Pacer) -> None:
         self._parts = parts
         self._replica = parts.replica
