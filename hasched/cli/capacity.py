@@ -107,11 +107,12 @@ def _list_workers(argv: list[str]) -> int:
             "resources": [f"{name}={used.get(name, 0):g}/{total:g}" for name, total in worker["resources"].items()],
             "note": worker["drain"]
             and worker["drain"] + (f" ({worker['drained_by']})" if worker["drained_by"] else ""),
+            "unenforced": "; ".join(worker.get("unenforced", ())),
         }
 
     headers = ("name", "state", "jobs", "cpus", "mem", "gpus", "resources", "tags", "isolation", "version", "note")
     answer, as_json = _fetch("workers", "List the workers. Amounts are used/offered.", argv, routes.WORKERS)
-    print_listing(answer, answer["workers"], headers, row, as_json)
+    print_listing(answer, answer["workers"], (*headers, "unenforced"), row, as_json)
     return 0
 
 

@@ -117,6 +117,8 @@ def _facts(job: JobDetail, answer: WhyView | None) -> Iterator[tuple[str, object
     yield "run time", views.duration(job["elapsed"]) if job["started"] else ""
     yield "CPU time", views.duration(job["cpu_seconds"] or None)
     yield "peak memory", format_size(job["peak_mem_mb"]) if job["peak_mem_mb"] else ""
+    read, written = job.get("read_rate", 0), job.get("write_rate", 0)
+    yield "disk I/O", f"{read:g} MB/s read, {written:g} MB/s written" if read or written else ""
 
 
 def _share_row(share: ShareView) -> list[object]:

@@ -122,6 +122,8 @@ class JobDetail(JobView):
     spec: SpecView
     waits_for: list[DependencyView]
     story: list[Note]
+    read_rate: NotRequired[float]
+    write_rate: NotRequired[float]
 
 
 class UpdatedJob(JobDetail):
@@ -267,6 +269,7 @@ class WorkerView(WorkerBrief):
     used_resources: dict[str, float]
     address: str
     isolation: str
+    unenforced: NotRequired[list[str]]
     version: str
     connected: bool
 

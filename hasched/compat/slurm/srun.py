@@ -160,7 +160,7 @@ def _run(
     settings: Settings,
     command: list[str],
 ) -> int:
-    given = {key: settings[key] for key in ("inherit_env", "variables", "propagate", "chdir") if key in settings}
+    given = {key: value for key, value in settings.items() if key in ("inherit_env", "variables", "propagate", "chdir")}
     around = complete(given, surroundings())
     common: StepOptions = {"env": around["env"] or {}, "cwd": around.get("chdir") or around["cwd"], "size": shape.tasks}
     if "chdir" in around and not os.path.isdir(around["chdir"]):

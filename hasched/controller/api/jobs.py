@@ -59,7 +59,8 @@ async def history(ctx: Context) -> JobPage:
 async def show(ctx: Context) -> JobDetail:
     job = await ctx.job()
     reasons = await ctx.services.jobs.reasons([job])
-    return service_views.detail(job, ctx.caller, ctx.parts.replica.wall(), reasons.get(job.id))
+    live = ctx.parts.hub.usage(job.id).values()
+    return service_views.detail(job, ctx.caller, ctx.parts.replica.wall(), reasons.get(job.id), live)
 
 
 async def update(ctx: Context) -> UpdatedJob:

@@ -1,6 +1,7 @@
 """A stored job as clients see it: a row of a listing, the whole job with its story, or just its outcome."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -69,7 +70,11 @@ def row(job: Job, caller: Caller, now: float, why: Why | None = None) -> JobView
     return JobView(**_fields(job, now, why), command=command)
 
 
-def detail(job: Job, caller: Caller, now: float, why: Why | None = None) -> JobDetail:
+def detail(
+    job: Job, caller: Caller, now: float, why: Why | None = None, live: Iterable[Mapping[str, float]] = ()
+) -> JobDetail:
+    """`live` is what each of its hosts last measured."""
+    read_rate, write_rate = _throughput(job, now, list(live))
     command = job.spec.command if caller.may_read(job.user) else job.spec.command[:1]
     return JobDetail(
         **_fields(job, now, why),
@@ -79,7 +84,16 @@ def detail(job: Job, caller: Caller, now: float, why: Why | None = None) -> JobD
         waits_for=_twin(job.waits_for, tuple[DependencyView, ...]),
         story=tuple(sorted(_story(job), key=lambda note: note.time)),
         has_script=bool(job.script),
+        read_rate=round(read_rate, 1),
+        write_rate=round(write_rate, 1),
     )
+
+
+def _throughput(job: Job, now: float, live: list[Mapping[str, float]]) -> tuple[float, float]:
+    if job.live_attempt or not job.attempts:
+        return sum(each["read_rate"] for each in live), sum(each["write_rate"] for each in live)
+    exits, seconds = job.attempts[-1].exits, _elapsed(job.attempts[-1], now) or math.inf
+    return sum(each.read_mb for each in exits) / seconds, sum(each.written_mb for each in exits) / seconds
 
 
 def _twin(value: object, kind: Any) -> Any:

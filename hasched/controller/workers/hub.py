@@ -90,13 +90,14 @@ class Hub:
         return WorkerView(host.ready, silent, quiet, host.gauges, host.skew, paused, rival, host.cert_expires)
 
     def usage(self, job_id: int) -> dict[str, dict[str, float]]:
-        """What a running job was last seen to use on each host: `mem` and `peak_mem` in MiB, and `cpu_seconds`."""
+        """What a running job was last seen to use on each host: memory in MiB, CPU seconds, and disk rates in MB/s."""
         job = self._replica.state.jobs.get(job_id)
         if self._office is None or job is None or (attempt := job.live_attempt) is None:
             return {}
         seen = {share.host: self._office.hosts.get(share.host).usage.get(job_id) for share in attempt.allocation.shares}
         return {
             name: {"mem": each.mem_mb, "peak_mem": each.peak_mem_mb, "cpu_seconds": each.cpu_seconds}
+            | {"read_rate": each.read_rate, "write_rate": each.write_rate}
             for name, each in seen.items()
             if each and each.attempt == attempt.number
         }

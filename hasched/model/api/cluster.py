@@ -111,7 +111,7 @@ class WorkerView(WorkerBrief, frozen=True):
     address: str
     isolation: str
     unenforced: tuple[str, ...]
-    """What the kernel does not enforce on this host: for each cause, `WHAT: WHY`."""
+    """What the kernel does not enforce on this host, in words: one item for each cause."""
     version: str
     clock_skew: float | None
     connected: bool

@@ -170,6 +170,9 @@ class JobDetail(JobView, frozen=True):
     story: tuple[Note, ...]
     """Everything that happened to it, oldest first, in plain words."""
     has_script: bool
+    read_rate: float
+    write_rate: float
+    """Its real disk throughput in MB/s, over all its hosts: of late while it runs, and on average once it has ended."""
 
 
 class UpdatedJob(JobDetail, frozen=True):

@@ -122,8 +122,10 @@ async def test_tasks_and_steps_get_their_part_of_the_cores(keeper):
 
 async def test_a_worker_that_offers_more_cpus_than_it_has_binds_nothing_and_says_so(keeper):
     hello = await keeper.connect(cpus=3, cores=CORES)
-    assert hello.unenforced[0] == f"CPU binding: the worker offers 3 CPUs and has {len(CORES)}"
-    assert "memory limits (polled)" in hello.unenforced[1] and hello.unenforced[1].endswith('cgroup = "off"')
+    assert hello.unenforced == (
+        f"CPU binding (the worker offers 3 CPUs and has {len(CORES)})",
+        'diskio; only polled: memory, processes, suspension (the worker has cgroup = "off")',
+    )
     assert os.sched_getaffinity(*await keeper.pids(keeper.shell(IDLE))) == os.sched_getaffinity(0)
 
 

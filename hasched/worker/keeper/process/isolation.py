@@ -8,6 +8,7 @@ sampler enforces by polling where it can, and `unenforced` says so.
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 
 from hasched.model.launch import Assignment
@@ -25,12 +26,8 @@ JOBS_PART = 0.75
 LEAST_RATE = 4096
 LATELY = 5.0
 
-_WITHOUT = {
-    "memory": "memory limits (polled)",
-    "cpuset": "CPU binding (polled)",
-    "pids": "the bound on processes (polled)",
-    "io": "diskio",
-}
+_POLLED = {"memory": "memory", "cpuset": "CPU binding", "pids": "processes"}
+"""What the sampler takes over from a missing controller."""
 
 
 class Isolation:
@@ -65,19 +62,19 @@ class Isolation:
 
     @property
     def unenforced(self) -> tuple[str, ...]:
-        """For each cause, what it leaves to polling or to nothing, as `WHAT: WHY`."""
-        causes: dict[str, list[str]] = {}
+        """For each cause: what it leaves unenforced, what it leaves to polling, and the cause in brackets."""
+        causes: defaultdict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         if overbooked := self._settings.cpus > len(self._real):
-            causes[f"the worker offers {self._settings.cpus} CPUs and has {len(self._real)}"] = ["CPU binding"]
-        for name, what in _WITHOUT.items():
+            causes[f"the worker offers {self._settings.cpus} CPUs and has {len(self._real)}"][0].append("CPU binding")
+        for name in ("memory", "cpuset", "pids", "io"):
             if name not in self.controllers and not (name == "cpuset" and overbooked):
                 why = f"the worker's cgroup has no {name} controller" if self.hierarchy else self._no_cgroup
-                causes.setdefault(why, []).append(what)
+                causes[why][name in _POLLED].append(_POLLED.get(name, "diskio"))
         if not self.hierarchy:
-            causes[self._no_cgroup].append("suspension (polled)")
+            causes[self._no_cgroup][1].append("suspension")
         if self._settings.gpus and self._no_filter:
-            causes.setdefault(self._no_filter, []).append("access to GPUs")
-        return tuple(f"{', '.join(what)}: {why}" for why, what in causes.items())
+            causes[self._no_filter][0].append("GPU access")
+        return tuple(_gap(why, *lists) for why, lists in causes.items())
 
     @property
     def offer_mb(self) -> int:
@@ -168,6 +165,11 @@ class Isolation:
 def protect_self() -> None:
     """Makes this process the last that the kernel kills for want of memory. The spawner undoes that for children."""
     procfs.set_oom_score("self", min(procfs.oom_score(), memory.LAST_TO_GO))
+
+
+def _gap(why: str, unenforced: list[str], polled: list[str]) -> str:
+    parts = ", ".join(unenforced), "only polled: " * bool(polled) + ", ".join(polled)
+    return f"{'; '.join(filter(None, parts))} ({why})"
 
 
 def _bytes_a_second(megabytes: float) -> int:
