@@ -22,7 +22,7 @@ _hosts = typed(host_list)
 
 
 def _fetch(
-    command: str, description: str, argv: list[str], route: routes.Route[None, None, Answer]
+    command: str, description: str, argv: list[str], route: routes.ClientRoute[None, None, Answer]
 ) -> tuple[Answer, bool]:
     """The answer of a command whose one option is `--json`, and whether that was given."""
     args = Parser(command, description, f"hasched {command}\nhasched {command} --json", json=True).parse_args(argv)
@@ -143,7 +143,11 @@ def _flat(hosts: list[list[str]]) -> list[str]:
 
 
 def _set_drain(
-    route: routes.Route[None, DrainRequest, Acknowledged], done: str, hosts: list[list[str]], reason: str, as_json: bool
+    route: routes.ClientRoute[None, DrainRequest, Acknowledged],
+    done: str,
+    hosts: list[list[str]],
+    reason: str,
+    as_json: bool,
 ) -> int:
     body: DrainRequest = {"names": _flat(hosts), "reason": reason}
     with Transport() as transport:
@@ -164,7 +168,7 @@ def _revoke(argv: list[str]) -> int:
 
 
 def _each_worker(
-    route: routes.Route[None, None, Acknowledged], done: str, hosts: list[list[str]], as_json: bool
+    route: routes.ClientRoute[None, None, Acknowledged], done: str, hosts: list[list[str]], as_json: bool
 ) -> int:
     every = _flat(hosts)
     with Transport() as transport:

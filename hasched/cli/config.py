@@ -115,7 +115,7 @@ def blaming(file: str) -> Iterator[None]:
     except Refused as error:
         if error.code != "invalid":
             raise
-        raise Invalid(f"{file}: {str(error).removeprefix('the config: ')}") from None
+        raise Invalid(f"{file}: {error}") from None
 
 
 def _now_current(result: ConfigResult) -> str:

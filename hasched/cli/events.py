@@ -19,7 +19,7 @@ from hasched.model.text import printable
 _RECONNECT_PAUSE = 0.1
 
 
-class _Event(NamedTuple):
+class _StreamEvent(NamedTuple):
     kind: str
     position: str
     data: Any
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _follow(transport: Transport, query: EventsQuery, position: str) -> Iterator[_Event]:
+def _follow(transport: Transport, query: EventsQuery, position: str) -> Iterator[_StreamEvent]:
     patience = None
     while True:
         headers = {"Last-Event-ID": position} if position else {}
@@ -57,9 +57,9 @@ def _follow(transport: Transport, query: EventsQuery, position: str) -> Iterator
                 position = frame.get("id", position)
                 if patience is None:
                     patience = LONG_PATIENCE
-                    yield _Event("start", position, {})
+                    yield _StreamEvent("start", position, {})
                 if "event" in frame:
-                    yield _Event(frame["event"], position, json.loads(frame["data"]))
+                    yield _StreamEvent(frame["event"], position, json.loads(frame["data"]))
         time.sleep(_RECONNECT_PAUSE)
 
 
@@ -71,7 +71,7 @@ def _frames(pieces: Iterable[bytes]) -> Iterator[dict[str, str]]:
             yield dict(line.partition(": ")[::2] for line in frame.decode().split("\n"))
 
 
-def _words(event: _Event) -> str:
+def _words(event: _StreamEvent) -> str:
     match event.kind:
         case "start":
             return f"following from {event.position}"

@@ -127,7 +127,7 @@ def _query(transport: Transport, args: argparse.Namespace) -> JobsQuery:
 
 def _rows(
     transport: Transport,
-    route: routes.Route[JobsQuery, None, JobPage],
+    route: routes.ClientRoute[JobsQuery, None, JobPage],
     query: JobsQuery,
     args: argparse.Namespace,
     limit: int | None,

@@ -2,7 +2,7 @@
 
 One table names every command and the function that carries it out. A function takes the words after the command's
 name and returns the exit code; its module is imported only when it is called, so `submit` pays for nothing else.
-Errors that users can mend are printed here, once.
+Errors that users can fix are printed here, once.
 """
 
 import sys
@@ -21,7 +21,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "Look at jobs": {
         "jobs": ("cli.jobs:jobs", "list jobs"),
-        "show": ("cli.show:show", "tell a job's whole story"),
+        "show": ("cli.show:show", "show a job and its event log"),
         "why": ("cli.show:why", "say why a job waits"),
         "logs": ("cli.streams:logs", "print or follow a job's output"),
         "history": ("cli.jobs:history", "list ended jobs"),

@@ -87,7 +87,7 @@ def main(argv: list[str]) -> int:
     if args.report:
         compared = (Path(text) for text in args.compare if "=" not in text)
         _check_report_path(args.report, [args.file, args.config, *compared])
-    session = _Session(args)
+    session = _SimSession(args)
     return session.verify() if args.verify else session.converse() if args.interactive else session.measure()
 
 
@@ -128,7 +128,7 @@ class _Change:
         return policy
 
 
-class _Session:
+class _SimSession:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
         self._change = _Change(args.config, tuple(args.set))

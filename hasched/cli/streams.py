@@ -12,7 +12,7 @@ from hasched.cli.parsing import Parser, count, job_id
 from hasched.client.answers import Placement
 from hasched.client.jobs import ENDED
 from hasched.client.requests import StepOptions
-from hasched.client.streams import MAX_CHUNK, STREAMS, Chunk, Step, attempts, placement, readers
+from hasched.client.streams import MAX_CHUNK, STREAMS, OutputChunk, RemoteStep, attempts, placement, readers
 from hasched.client.submission import surroundings
 from hasched.client.transport import Transport
 from hasched.console.attach import (
@@ -87,7 +87,7 @@ def _print_logs(transport: Transport, options: argparse.Namespace) -> int:
         for printer in printers:
             for chunk in printer.reader.chunks():
                 printer.take(chunk)
-            printer.take(Chunk(b"", printer.reader.offset, 0))
+            printer.take(OutputChunk(b"", printer.reader.offset, 0))
     return 0
 
 
@@ -117,11 +117,11 @@ def exec_(argv: list[str]) -> int:
         return _run_step(step, command or SHELL, _step_fields(options.pty, inside), console)
 
 
-def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> Step:
+def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> RemoteStep:
     place = live_placement(transport, job, inside)
     host = host or (os.environ.get("HASCHED_HOST", "") if inside else "")
     _check_host(place, host)
-    return Step(transport, place["job"], place["attempt"], host or place["hosts"][0]["host"])
+    return RemoteStep(transport, place["job"], place["attempt"], host or place["hosts"][0]["host"])
 
 
 def _step_fields(pty: bool, inside: bool) -> StepOptions:
@@ -136,7 +136,7 @@ def _step_fields(pty: bool, inside: bool) -> StepOptions:
     return fields
 
 
-def _run_step(step: Step, command: list[str], fields: StepOptions, console: Console) -> int:
+def _run_step(step: RemoteStep, command: list[str], fields: StepOptions, console: Console) -> int:
     """Signals are passed on. A second one that ends processes kills the step, and is not waited for."""
     started, endings = threading.Event(), []
 

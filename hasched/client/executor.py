@@ -65,7 +65,8 @@ class JobFuture(Future[T]):
 class JobExecutor(Executor):
     """Runs each call as one job with `options`. `python` is the interpreter on the workers, by default this one's path.
 
-    Cancelling a future whose job has not started cancels the job.
+    Cancelling a future whose job has not started cancels the job. One thread polls for all open futures and is the only
+    one to settle them. It ends when none is left, and the next `submit` starts another.
     """
 
     def __init__(

@@ -59,7 +59,7 @@ class Response:
         self.body = body
 
 
-class Connection:
+class HttpConnection:
     """One socket, for one request at a time. `reusable` says that the last answer was read to its end."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:

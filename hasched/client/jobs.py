@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hasched.client.answers import Controlled, JobPage, JobView, Waited
     from hasched.client.requests import ControlRequest, JobIds, JobsQuery, PageQuery
 
-    Listing = routes.Route[JobsQuery, None, JobPage]
+    Listing = routes.ClientRoute[JobsQuery, None, JobPage]
 
 T = TypeVar("T")
 

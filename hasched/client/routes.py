@@ -35,8 +35,8 @@ else:
         __class_getitem__ = classmethod(GenericAlias)
 
 
-class Route(_Generic["Q", "B", "A"]):
-    """`Route[query, body, answer]`, where None is none and `bytes` is anything but JSON.
+class ClientRoute(_Generic["Q", "B", "A"]):
+    """`ClientRoute[query, body, answer]`, where None is none and `bytes` is anything but JSON.
 
     A route that `reads` changes nothing though it is no GET, and so takes no request key.
     """
@@ -74,58 +74,64 @@ class Route(_Generic["Q", "B", "A"]):
         return response.status, decode(response)
 
 
-SUBMIT: Route[requests.SubmitQuery, bytes, answers.Submitted] = Route("POST", "/v1/jobs")
-JOBS: Route[requests.JobsQuery, None, answers.JobPage] = Route("GET", "/v1/jobs")
-HISTORY: Route[requests.JobsQuery, None, answers.JobPage] = Route("GET", "/v1/history")
-WAIT: Route[None, requests.WaitRequest, answers.Waited] = Route("POST", "/v1/jobs/wait", reads=True)
-CONTROL: Route[None, requests.ControlRequest, answers.Controlled] = Route("POST", "/v1/jobs/{action}")
-JOB: Route[None, None, answers.JobDetail] = Route("GET", "/v1/jobs/{id}")
-UPDATE: Route[None, requests.UpdateRequest, answers.UpdatedJob] = Route("PATCH", "/v1/jobs/{id}")
-WHY: Route[None, None, answers.WhyView] = Route("GET", "/v1/jobs/{id}/why")
-SCRIPT: Route[None, None, answers.ScriptView] = Route("GET", "/v1/jobs/{id}/script")
-HOSTS: Route[requests.HostsQuery, None, answers.Placement] = Route("GET", "/v1/jobs/{id}/hosts")
-LOGS: Route[requests.LogsQuery, None, bytes] = Route("GET", "/v1/jobs/{id}/logs")
+SUBMIT: ClientRoute[requests.SubmitQuery, bytes, answers.Submitted] = ClientRoute("POST", "/v1/jobs")
+JOBS: ClientRoute[requests.JobsQuery, None, answers.JobPage] = ClientRoute("GET", "/v1/jobs")
+HISTORY: ClientRoute[requests.JobsQuery, None, answers.JobPage] = ClientRoute("GET", "/v1/history")
+WAIT: ClientRoute[None, requests.WaitRequest, answers.Waited] = ClientRoute("POST", "/v1/jobs/wait", reads=True)
+CONTROL: ClientRoute[None, requests.ControlRequest, answers.Controlled] = ClientRoute("POST", "/v1/jobs/{action}")
+JOB: ClientRoute[None, None, answers.JobDetail] = ClientRoute("GET", "/v1/jobs/{id}")
+UPDATE: ClientRoute[None, requests.UpdateRequest, answers.UpdatedJob] = ClientRoute("PATCH", "/v1/jobs/{id}")
+WHY: ClientRoute[None, None, answers.WhyView] = ClientRoute("GET", "/v1/jobs/{id}/why")
+SCRIPT: ClientRoute[None, None, answers.ScriptView] = ClientRoute("GET", "/v1/jobs/{id}/script")
+HOSTS: ClientRoute[requests.HostsQuery, None, answers.Placement] = ClientRoute("GET", "/v1/jobs/{id}/hosts")
+LOGS: ClientRoute[requests.LogsQuery, None, bytes] = ClientRoute("GET", "/v1/jobs/{id}/logs")
 
 _STEP = "/v1/jobs/{id}/steps/{step}"
-STEP: Route[requests.Where, requests.StepSpec, answers.StepView] = Route("PUT", _STEP, reads=True)
-STEP_OUTPUT: Route[requests.OutputQuery, None, bytes] = Route("GET", f"{_STEP}/output")
-STEP_INPUT: Route[requests.InputQuery, bytes, answers.StepView] = Route("POST", f"{_STEP}/input", reads=True)
-STEP_CONTROL: Route[requests.Where, requests.StepControl, answers.StepView] = Route(
+STEP: ClientRoute[requests.Where, requests.StepSpec, answers.StepView] = ClientRoute("PUT", _STEP, reads=True)
+STEP_OUTPUT: ClientRoute[requests.OutputQuery, None, bytes] = ClientRoute("GET", f"{_STEP}/output")
+STEP_INPUT: ClientRoute[requests.InputQuery, bytes, answers.StepView] = ClientRoute(
+    "POST", f"{_STEP}/input", reads=True
+)
+STEP_CONTROL: ClientRoute[requests.Where, requests.StepControl, answers.StepView] = ClientRoute(
     "POST", f"{_STEP}/control", reads=True
 )
 
-HEALTH: Route[None, None, answers.Health] = Route("GET", HEALTH_PATH)
-READY: Route[None, None, answers.Health] = Route("GET", "/readyz")
-STATUS: Route[None, None, answers.Status] = Route("GET", "/v1/status")
-TRANSFER: Route[None, requests.TransferRequest, answers.Transferred] = Route("POST", "/v1/leader/transfer")
-EVENTS: Route[requests.EventsQuery, None, bytes] = Route("GET", "/v1/events")
-USAGE: Route[requests.UsageQuery, None, answers.UsageReport] = Route("GET", "/v1/usage")
-BACKUP: Route[None, None, bytes] = Route("GET", "/v1/backup")
-RECORDING: Route[None, None, bytes] = Route("GET", "/v1/recording")
+HEALTH: ClientRoute[None, None, answers.Health] = ClientRoute("GET", HEALTH_PATH)
+READY: ClientRoute[None, None, answers.Health] = ClientRoute("GET", "/readyz")
+STATUS: ClientRoute[None, None, answers.Status] = ClientRoute("GET", "/v1/status")
+TRANSFER: ClientRoute[None, requests.TransferRequest, answers.Transferred] = ClientRoute("POST", "/v1/leader/transfer")
+EVENTS: ClientRoute[requests.EventsQuery, None, bytes] = ClientRoute("GET", "/v1/events")
+USAGE: ClientRoute[requests.UsageQuery, None, answers.UsageReport] = ClientRoute("GET", "/v1/usage")
+BACKUP: ClientRoute[None, None, bytes] = ClientRoute("GET", "/v1/backup")
+RECORDING: ClientRoute[None, None, bytes] = ClientRoute("GET", "/v1/recording")
 
-QUEUES: Route[None, None, answers.Queues] = Route("GET", "/v1/queues")
-LIMITS: Route[None, None, answers.Limits] = Route("GET", "/v1/limits")
-RESOURCES: Route[None, None, answers.Resources] = Route("GET", "/v1/resources")
-WORKERS: Route[None, None, answers.Workers] = Route("GET", "/v1/workers")
-DRAIN: Route[None, requests.DrainRequest, answers.Acknowledged] = Route("POST", "/v1/workers/drain")
-UNDRAIN: Route[None, requests.DrainRequest, answers.Acknowledged] = Route("POST", "/v1/workers/resume")
-REMOVE_WORKER: Route[None, None, answers.Acknowledged] = Route("DELETE", "/v1/workers/{name}")
-REVOKE_WORKER: Route[None, None, answers.Acknowledged] = Route("POST", "/v1/workers/{name}/revoke")
-RESERVATIONS: Route[None, None, answers.Reservations] = Route("GET", "/v1/reservations")
-RESERVE: Route[None, requests.ReservationRequest, answers.ReservationView] = Route("POST", "/v1/reservations")
-UNRESERVE: Route[None, None, answers.Acknowledged] = Route("DELETE", "/v1/reservations/{name}")
+QUEUES: ClientRoute[None, None, answers.Queues] = ClientRoute("GET", "/v1/queues")
+LIMITS: ClientRoute[None, None, answers.Limits] = ClientRoute("GET", "/v1/limits")
+RESOURCES: ClientRoute[None, None, answers.Resources] = ClientRoute("GET", "/v1/resources")
+WORKERS: ClientRoute[None, None, answers.Workers] = ClientRoute("GET", "/v1/workers")
+DRAIN: ClientRoute[None, requests.DrainRequest, answers.Acknowledged] = ClientRoute("POST", "/v1/workers/drain")
+UNDRAIN: ClientRoute[None, requests.DrainRequest, answers.Acknowledged] = ClientRoute("POST", "/v1/workers/resume")
+REMOVE_WORKER: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("DELETE", "/v1/workers/{name}")
+REVOKE_WORKER: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("POST", "/v1/workers/{name}/revoke")
+RESERVATIONS: ClientRoute[None, None, answers.Reservations] = ClientRoute("GET", "/v1/reservations")
+RESERVE: ClientRoute[None, requests.ReservationRequest, answers.ReservationView] = ClientRoute(
+    "POST", "/v1/reservations"
+)
+UNRESERVE: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("DELETE", "/v1/reservations/{name}")
 
-CONFIG: Route[requests.ConfigQuery, None, answers.ConfigView] = Route("GET", "/v1/config")
-CONFIG_HISTORY: Route[None, None, answers.ConfigHistory] = Route("GET", "/v1/config/history")
-CHECK_CONFIG: Route[None, requests.ConfigRequest, answers.ConfigResult] = Route("POST", "/v1/config/check", reads=True)
-APPLY_CONFIG: Route[None, requests.ConfigRequest, answers.ConfigResult] = Route("PUT", "/v1/config")
-ROLLBACK: Route[None, requests.RollbackRequest, answers.ConfigResult] = Route("POST", "/v1/config/rollback")
+CONFIG: ClientRoute[requests.ConfigQuery, None, answers.ConfigView] = ClientRoute("GET", "/v1/config")
+CONFIG_HISTORY: ClientRoute[None, None, answers.ConfigHistory] = ClientRoute("GET", "/v1/config/history")
+CHECK_CONFIG: ClientRoute[None, requests.ConfigRequest, answers.ConfigResult] = ClientRoute(
+    "POST", "/v1/config/check", reads=True
+)
+APPLY_CONFIG: ClientRoute[None, requests.ConfigRequest, answers.ConfigResult] = ClientRoute("PUT", "/v1/config")
+ROLLBACK: ClientRoute[None, requests.RollbackRequest, answers.ConfigResult] = ClientRoute("POST", "/v1/config/rollback")
 
-WHOAMI: Route[None, None, answers.WhoAmI] = Route("GET", "/v1/whoami")
-TOKENS: Route[None, None, answers.Tokens] = Route("GET", "/v1/tokens")
-CREATE_TOKEN: Route[None, requests.TokenRequest, answers.NewToken] = Route("POST", "/v1/tokens")
-REVOKE_TOKEN: Route[None, None, answers.Acknowledged] = Route("DELETE", "/v1/tokens/{token}")
-AUDIT: Route[requests.PageQuery, None, answers.AuditPage] = Route("GET", "/v1/audit")
-TRUST: Route[requests.TrustQuery, None, answers.Trust] = Route("GET", "/v1/join")
-JOIN: Route[None, requests.JoinRequest, answers.Certified] = Route("POST", "/v1/join")
-RENEW: Route[None, requests.RenewRequest, answers.Certified] = Route("POST", "/v1/renew")
+WHOAMI: ClientRoute[None, None, answers.WhoAmI] = ClientRoute("GET", "/v1/whoami")
+TOKENS: ClientRoute[None, None, answers.Tokens] = ClientRoute("GET", "/v1/tokens")
+CREATE_TOKEN: ClientRoute[None, requests.TokenRequest, answers.NewToken] = ClientRoute("POST", "/v1/tokens")
+REVOKE_TOKEN: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("DELETE", "/v1/tokens/{token}")
+AUDIT: ClientRoute[requests.PageQuery, None, answers.AuditPage] = ClientRoute("GET", "/v1/audit")
+TRUST: ClientRoute[requests.TrustQuery, None, answers.Trust] = ClientRoute("GET", "/v1/join")
+JOIN: ClientRoute[None, requests.JoinRequest, answers.Certified] = ClientRoute("POST", "/v1/join")
+RENEW: ClientRoute[None, requests.RenewRequest, answers.Certified] = ClientRoute("POST", "/v1/renew")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Unpack
@@ -63,7 +64,7 @@ def attempts(transport: Transport, now: Placement, first: int) -> Iterator[Place
             now.update(placement(transport, now["job"], wait=POLL))
 
 
-class Chunk(NamedTuple):
+class OutputChunk(NamedTuple):
     data: bytes
     offset: int
     dropped: int
@@ -71,7 +72,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class Reader:
+class OutputReader:
     """A place in one stream of one attempt on one host. A negative `offset` counts from the end."""
 
     transport: Transport
@@ -86,7 +87,7 @@ class Reader:
     size: int = 0
     ended: bool = False
 
-    def read(self, wait: float = 0.0) -> Chunk:
+    def read(self, wait: float = 0.0) -> OutputChunk:
         """What follows, which may be nothing. With `wait` it waits so long for more, and rides out an outage."""
         query: LogsQuery = {
             "attempt": self.attempt,
@@ -100,12 +101,12 @@ class Reader:
         timeout, patience = wait + _POLL_MARGIN, LONG_PATIENCE if wait else None
         answer = routes.LOGS.at(self.job).read(self.transport, query, timeout=timeout, patience=patience)
         start = int(_fact(answer, "offset"))
-        chunk = Chunk(answer.body, start, max(start - self.offset, 0) if self.offset >= 0 else 0)
+        chunk = OutputChunk(answer.body, start, max(start - self.offset, 0) if self.offset >= 0 else 0)
         self.offset, self.size = start + len(answer.body), int(_fact(answer, "size"))
         self.ended = _fact(answer, "ended") == "true"
         return chunk
 
-    def chunks(self, *, follow: bool = False) -> Iterator[Chunk]:
+    def chunks(self, *, follow: bool = False) -> Iterator[OutputChunk]:
         """Up to the stream's end with `follow`; otherwise up to where it had got at the first read."""
         goal = None
         while not self.ended and (follow or goal is None or self.offset < goal):
@@ -117,7 +118,9 @@ class Reader:
                 return
 
 
-def readers(transport: Transport, place: Placement, streams: Sequence[str] = STREAMS, host: str = "") -> list[Reader]:
+def readers(
+    transport: Transport, place: Placement, streams: Sequence[str] = STREAMS, host: str = ""
+) -> list[OutputReader]:
     """One for each place where the attempt writes one of `streams`, on `host` or on any."""
     found = []
     for stream in streams:
@@ -132,7 +135,9 @@ def readers(transport: Transport, place: Placement, streams: Sequence[str] = STR
         for order, (share, first) in enumerate(zip(place["hosts"], firsts, strict=False)):
             if share["host"] == host if host else everywhere or order == 0:
                 ranks = range(first, first + share["tasks"]) if each and by_task else (None,)
-                found += [Reader(transport, place["job"], place["attempt"], share["host"], stream, r) for r in ranks]
+                found += [
+                    OutputReader(transport, place["job"], place["attempt"], share["host"], stream, r) for r in ranks
+                ]
     return found
 
 
@@ -146,18 +151,23 @@ def read_output(transport: Transport, job: int | str, stream: str = "stdout", fo
     for place in attempts(transport, now, now["attempt"]) if follow else [now]:
         for reader in readers(transport, place, [stream]):
             try:
-                yield from (chunk.data for chunk in reader.chunks(follow=follow))
+                for chunk in reader.chunks(follow=follow):
+                    if chunk.dropped:
+                        gap = f"{chunk.dropped:,} bytes of {stream} before offset {chunk.offset:,}"
+                        warnings.warn(f"{reader.host} no longer has {gap}", RuntimeWarning, stacklevel=2)
+                    yield chunk.data
             except NotFound:
                 # Its host was lost, and the job may go on elsewhere.
                 if not follow:
                     raise
 
 
-class Step:
+class RemoteStep:
     """One command on one host of a running attempt. It ends with the job at the latest.
 
-    `Step(...).start(command)` starts a new one; `Step(..., MAIN_STEP)` is the command of an interactive job. Its output
-    must be read, or it blocks.
+    `start` starts a new one, and the name `MAIN_STEP` stands for the command of an interactive job. The client chooses
+    the name, and counts the bytes that it has read and written and the signals that it has sent. Each request carries
+    its count, so repeating one does nothing twice. The output must be read, or the step blocks.
     """
 
     def __init__(self, transport: Transport, job: int, attempt: int, host: str, name: str = "") -> None:
@@ -175,7 +185,7 @@ class Step:
         self._written = 0
         self._signals = itertools.count(1)
 
-    def start(self, command: Sequence[str], **options: Unpack[StepOptions]) -> Step:
+    def start(self, command: Sequence[str], **options: Unpack[StepOptions]) -> RemoteStep:
         spec: StepSpec = {"command": command, **options}
         self._call(routes.STEP, wire(spec), self._where)
         return self
@@ -230,7 +240,9 @@ class Step:
     def _control(self, body: StepControl) -> None:
         self._call(routes.STEP_CONTROL, body, self._where)
 
-    def _call(self, route: routes.Route[routes.Q, routes.B, StepView], body: routes.B, query: routes.Q) -> StepView:
+    def _call(
+        self, route: routes.ClientRoute[routes.Q, routes.B, StepView], body: routes.B, query: routes.Q
+    ) -> StepView:
         timeout = POLL + _POLL_MARGIN
         return route.at(*self._name).call(self._transport, body, query=query, timeout=timeout, patience=LONG_PATIENCE)
 

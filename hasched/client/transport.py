@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from hasched.client.config import ClientConfig, Endpoint, load_config
 from hasched.client.errors import ClientError, ConfigError, NotFound, Refused, Unavailable
-from hasched.client.http import Connection, Response, quote, tls_context
+from hasched.client.http import HttpConnection, Response, quote, tls_context
 from hasched.model.errors import Invalid
 
 TYPE_CHECKING = False
@@ -32,7 +32,7 @@ PATIENCE = 8.0
 LONG_PATIENCE = 3600.0
 """For those who wait for a job or follow its output."""
 _WRITE_PATIENCE = 300.0
-"""Half the life of a request key that the client made up."""
+"""Half the lifetime of a request key that the client made up."""
 _TIMEOUT = 60.0
 _OVERDUE = 0.2
 _LONG_POLL_OVERDUE = 1.0
@@ -49,7 +49,7 @@ class _Retry(Exception):
     """A controller cannot serve just now, or a whole round has failed."""
 
 
-class _Request:
+class _Call:
     """One request, over all its tries."""
 
     def __init__(self, method: str, target: str, headers: dict[str, str], body: bytes, timeout: float | None) -> None:
@@ -79,7 +79,7 @@ class Transport:
     """
 
     def __init__(self, config: ClientConfig | None = None, *, patience: float = PATIENCE) -> None:
-        self._idle: dict[Endpoint, list[Connection]] = {}
+        self._idle: dict[Endpoint, list[HttpConnection]] = {}
         self.config = config or load_config()
         self.patience = patience
         self.on_outage: Callable[[str], None] | None = None
@@ -178,7 +178,7 @@ class Transport:
 
     def ask(self, endpoint: Endpoint, path: str = HEALTH_PATH, timeout: float = _SILENCE) -> Response:
         """One GET to one controller, with no token and no retry, whatever the status. Raises `Unavailable`."""
-        request = _Request("GET", path, {}, b"", None)
+        request = _Call("GET", path, {}, b"", None)
         request.overdue = timeout
         try:
             connection, response = self._exchange(request, endpoint, timeout, None)
@@ -189,7 +189,7 @@ class Transport:
 
     def _request(
         self, method: str, path: str, body: object, query: Query | None, key: str | None, timeout: float | None
-    ) -> _Request:
+    ) -> _Call:
         headers = {"Authorization": f"Bearer {self.config.token}"} if self.config.token else {}
         if method != "GET" and key != "":
             headers["Idempotency-Key"] = _header_value(key or f"auto-{os.urandom(16).hex()}", "the request key")
@@ -197,9 +197,9 @@ class Transport:
         if body is not None:
             headers["Content-Type"] = "application/json"
             data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
-        return _Request(method, path + _encode_query(query or {}), headers, data, timeout)
+        return _Call(method, path + _encode_query(query or {}), headers, data, timeout)
 
-    def _perform(self, request: _Request, patience: float | None) -> tuple[Connection, Response]:
+    def _perform(self, request: _Call, patience: float | None) -> tuple[HttpConnection, Response]:
         patience = self.patience if patience is None else patience
         if "Idempotency-Key" in request.headers:
             patience = min(patience, _WRITE_PATIENCE)
@@ -231,7 +231,7 @@ class Transport:
         except tenacity.RetryError:
             raise self._unavailable(request) from None
 
-    def _round(self, request: _Request, patience: float) -> tuple[Connection, Response]:
+    def _round(self, request: _Call, patience: float) -> tuple[HttpConnection, Response]:
         """Tries each controller once at most, always the likeliest leader next."""
         untried = list(self.config.endpoints)
         while untried and (not request.rounds or time.monotonic() < request.deadline):
@@ -252,7 +252,7 @@ class Transport:
         request.rounds += 1
         raise _Retry
 
-    def _try(self, request: _Request, endpoint: Endpoint) -> tuple[Connection, Response]:
+    def _try(self, request: _Call, endpoint: Endpoint) -> tuple[HttpConnection, Response]:
         timeout = request.allowance(0.4) if len(self.config.endpoints) > 1 else _SILENCE
         connection, response = self._exchange(request, endpoint, timeout, self._watcher(request, endpoint))
         self._first = self._leader_in(response) or endpoint
@@ -271,10 +271,10 @@ class Transport:
         raise kind(error["message"] + hint, response.status, str(error.get("code", "")))
 
     def _exchange(
-        self, request: _Request, endpoint: Endpoint, timeout: float, watch: Callable[[], float] | None
-    ) -> tuple[Connection, Response]:
+        self, request: _Call, endpoint: Endpoint, timeout: float, watch: Callable[[], float] | None
+    ) -> tuple[HttpConnection, Response]:
         kept = self._kept(endpoint)
-        connection = kept or Connection(endpoint, timeout)
+        connection = kept or HttpConnection(endpoint, timeout)
         sent = False
         try:
             connection.watch(request.overdue, watch)
@@ -297,7 +297,7 @@ class Transport:
             stale.close()
         return self._exchange(request, endpoint, timeout, watch)
 
-    def _watcher(self, request: _Request, endpoint: Endpoint) -> Callable[[], float]:
+    def _watcher(self, request: _Call, endpoint: Endpoint) -> Callable[[], float]:
         """What to do each time that `endpoint` has been silent for a while: wait on, or raise."""
         began = alive = time.monotonic()
 
@@ -317,8 +317,8 @@ class Transport:
 
         return watch
 
-    def _worth_waiting_for(self, request: _Request, endpoint: Endpoint, urgent: bool) -> bool:
-        """Whether a silent controller shows a sign of life. Raises `TimeoutError` where another is the better bet."""
+    def _worth_waiting_for(self, request: _Call, endpoint: Endpoint, urgent: bool) -> bool:
+        """Whether a silent controller is alive. Raises `TimeoutError` where another is the better bet."""
         if not urgent and self._probe(request, endpoint):
             return True
         for other in self.config.endpoints:
@@ -331,7 +331,7 @@ class Transport:
             raise TimeoutError("no answer")
         return urgent and bool(self._probe(request, endpoint))
 
-    def _probe(self, request: _Request, endpoint: Endpoint) -> Response | None:
+    def _probe(self, request: _Call, endpoint: Endpoint) -> Response | None:
         try:
             return self.ask(endpoint, timeout=request.allowance(_PROBE_TIMEOUT))
         except ClientError:
@@ -343,7 +343,7 @@ class Transport:
         leader = next((endpoint for endpoint in self.config.endpoints if endpoint.url == url), None)
         return leader if leader and self._shunned.get(leader, 0.0) <= time.monotonic() else None
 
-    def _kept(self, endpoint: Endpoint) -> Connection | None:
+    def _kept(self, endpoint: Endpoint) -> HttpConnection | None:
         if self._pid != os.getpid():
             self._pid = os.getpid()
             self.close()
@@ -352,7 +352,7 @@ class Transport:
         except LookupError:
             return None
 
-    def _release(self, connection: Connection) -> None:
+    def _release(self, connection: HttpConnection) -> None:
         idle = self._idle.setdefault(connection.endpoint, [])
         if connection.reusable and len(idle) < _MAX_IDLE:
             connection.watch(_PROBE_TIMEOUT)  # The old watch would keep its request alive.
@@ -360,12 +360,12 @@ class Transport:
         else:
             connection.close()
 
-    def _reason(self, request: _Request) -> str:
+    def _reason(self, request: _Call) -> str:
         if request.verdict:
             return request.verdict.rstrip(".")
         return "no controller answers (" + "; ".join(f"{url}: {why}" for url, why in request.failures.items()) + ")"
 
-    def _unavailable(self, request: _Request) -> Unavailable:
+    def _unavailable(self, request: _Call) -> Unavailable:
         message = self._reason(request)
         if not request.verdict:
             message += ". Start the controllers ('hasched up' for a local cluster)"

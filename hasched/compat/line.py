@@ -46,7 +46,7 @@ class Finished(Exception):
     """The help or the version was asked for, and has been printed."""
 
 
-class Line:
+class CommandLine:
     """One command's options. With `mixed`, they may also follow its other words."""
 
     def __init__(

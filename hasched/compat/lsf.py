@@ -14,7 +14,7 @@ from hasched.client.requests import ControlRequest, JobsQuery
 from hasched.client.transport import Transport
 from hasched.compat import words
 from hasched.compat.columns import fit, print_lines
-from hasched.compat.line import Line, UsageError, connect, job_refs, listed, own_name
+from hasched.compat.line import CommandLine, UsageError, connect, job_refs, listed, own_name
 from hasched.compat.listing import ListedJob, fetch, picks_nothing
 from hasched.compat.submitting import exit_code, interactive, script_layers, submit, understand, wait_for
 from hasched.model.errors import nearest
@@ -33,7 +33,7 @@ BSUB_OPTIONS = [
     Option("-I", "shows the output here, and passes input on", fixed(interactive="pipe")),
     Option("-Ip -Is", "the same, on a terminal", fixed(interactive="pty")),
 ]
-_BSUB = Line(
+_BSUB = CommandLine(
     "bsub [OPTIONS] [COMMAND [ARG...]]", "bsub -n 4 -W 2:00 < job.sh", [*LSF.options, *BSUB_OPTIONS], flavor="lsf"
 )
 
@@ -145,8 +145,8 @@ BKILL_OPTIONS = [
     Option("-s SIGNAL", "sends it, and does not cancel", field("signal", parse_signal)),
     Option("-r -b", "accepted"),
 ]
-_BJOBS = Line("bjobs [OPTIONS] [ID...]", "bjobs -w -u all", BJOBS_OPTIONS, flavor="lsf", mixed=True)
-_BKILL = Line("bkill [OPTIONS] (ID... | 0)", "bkill 42 '43[1-5]'", BKILL_OPTIONS, flavor="lsf", mixed=True)
+_BJOBS = CommandLine("bjobs [OPTIONS] [ID...]", "bjobs -w -u all", BJOBS_OPTIONS, flavor="lsf", mixed=True)
+_BKILL = CommandLine("bkill [OPTIONS] (ID... | 0)", "bkill 42 '43[1-5]'", BKILL_OPTIONS, flavor="lsf", mixed=True)
 
 
 def _query(settings: Settings, me: Callable[[], str], by_ids: bool) -> JobsQuery:

@@ -17,7 +17,17 @@ from hasched.client.answers import Placement
 from hasched.client.config import ClientConfig
 from hasched.client.errors import ClientError, NotFound
 from hasched.client.jobs import WAITING, control
-from hasched.client.streams import MAIN_STEP, POLL, STREAMS, Chunk, Reader, Step, attempts, placement, readers
+from hasched.client.streams import (
+    MAIN_STEP,
+    POLL,
+    STREAMS,
+    OutputChunk,
+    OutputReader,
+    RemoteStep,
+    attempts,
+    placement,
+    readers,
+)
 from hasched.client.transport import Transport
 from hasched.console.terminal import DESCRIPTORS, Console, in_background, kept_terminal, remark, supervise, write_all
 
@@ -36,13 +46,15 @@ SHELL = ["/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}"']
 class Printer:
     """Writes what one reader reads. Beside other readers of the same stream, it keeps lines whole."""
 
-    def __init__(self, reader: Reader, descriptor: int, *, by_line: bool, as_json: bool = False, tail: int = 0) -> None:
+    def __init__(
+        self, reader: OutputReader, descriptor: int, *, by_line: bool, as_json: bool = False, tail: int = 0
+    ) -> None:
         self.reader = reader
         self._descriptor, self._by_line, self._tail = descriptor, by_line, tail
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if as_json else None
         self._partial = b""
 
-    def take(self, chunk: Chunk) -> None:
+    def take(self, chunk: OutputChunk) -> None:
         reader, data = self.reader, chunk.data
         if chunk.dropped:
             remark(f"{reader.host} no longer has {chunk.dropped:,} bytes of {reader.stream}; use -o to keep it all")
@@ -65,7 +77,7 @@ class Printer:
 
 
 def printers_of(
-    found: Sequence[Reader], *, merged: bool = False, as_json: bool = False, tail: int = 0
+    found: Sequence[OutputReader], *, merged: bool = False, as_json: bool = False, tail: int = 0
 ) -> list[Printer]:
     """With `merged`, all goes to standard output."""
     several = len(found) > len({reader.stream for reader in found})
@@ -90,7 +102,7 @@ def follow(printers: Sequence[Printer]) -> None:
                     missed.add(printer.reader.host)
                     remark(f"some output cannot be read: {error}")
                 printer.reader.ended = True
-                printer.take(Chunk(b"", printer.reader.offset, 0))
+                printer.take(OutputChunk(b"", printer.reader.offset, 0))
             if printer.reader.ended:
                 outcomes.put(None)
             else:
@@ -194,7 +206,7 @@ class _Attachment:
         # Where it never started or its host was lost, the job's own end says so.
         with contextlib.suppress(NotFound):
             host = place["hosts"][0]["host"]
-            self._console.converse(Step(self._transport, self._job, place["attempt"], host, MAIN_STEP))
+            self._console.converse(RemoteStep(self._transport, self._job, place["attempt"], host, MAIN_STEP))
 
     def _exit_code(self, job: Placement) -> int:
         if job["state"] == "done":

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from hasched.client.errors import ClientError
-from hasched.client.streams import Step
+from hasched.client.streams import RemoteStep
 from hasched.model.text import printable
 
 T = TypeVar("T")
@@ -129,12 +129,12 @@ class Console:
     """Joins this process's standard streams to a step, or to one after another."""
 
     def __init__(self, *, pty: bool, with_input: bool = True) -> None:
-        self.step: Step | None = None
+        self.step: RemoteStep | None = None
         self._pty = pty
         self._with_input = with_input and may_read_input()
         self._resizing = threading.Lock()
 
-    def converse(self, step: Step) -> None:
+    def converse(self, step: RemoteStep) -> None:
         """Returns when the step has ended and all its output is written. Call it inside `kept_terminal`."""
         self.step = step
         done, finish = os.pipe()
@@ -157,7 +157,7 @@ class Console:
             if self._pty and self.step and (size := terminal_size()):
                 self.step.resize(*size)
 
-    def _feed(self, step: Step, done: int) -> None:
+    def _feed(self, step: RemoteStep, done: int) -> None:
         """Until the input or the step ends. `done` becomes readable with the step's end."""
         try:
             self._resize()

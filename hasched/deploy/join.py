@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from hasched.client import routes
 from hasched.client.config import ClientConfig, Endpoint
 from hasched.client.errors import Unavailable
-from hasched.client.http import Connection
+from hasched.client.http import HttpConnection
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.tomlfile import read_document
@@ -103,7 +103,7 @@ def _ask_any(
 
 
 def _ask(endpoint: Endpoint, tls: ssl.SSLContext, method: str, target: str, body: bytes) -> tuple[int, dict[str, Any]]:
-    with closing(Connection(endpoint, TIMEOUT_SECONDS)) as connection:
+    with closing(HttpConnection(endpoint, TIMEOUT_SECONDS)) as connection:
         connection.watch(TIMEOUT_SECONDS)
         if endpoint.tls:
             connection.secure(tls)

@@ -94,7 +94,7 @@ def _gpu(text: str) -> Settings:
         raise Invalid(f"{unsupported[0]} is not supported; use num and gmodel")
     usual = {"mode": "exclusive_process", "j_exclusive": "yes", "mps": "no"}
     if dropped := [f"{key}={value}" for key, value in terms.items() if usual.get(key) != value.lower()]:
-        settings[WARNING] = f"{':'.join(dropped)} is ignored: the job gets whole cards, as they are set up"
+        settings[WARNING] = f"{':'.join(dropped)} is ignored: the job gets whole GPUs, as they are set up"
     return settings
 
 

@@ -1,6 +1,6 @@
 """The options of sbatch and of `#SBATCH` lines.
 
-Slurm states memory and GPUs by host, CPU or card, and a time like `10:00` is minutes and seconds. The settings
+Slurm states memory and GPUs by host, CPU or GPU, and a time like `10:00` is minutes and seconds. The settings
 `wrap`, `wait`, `parsable`, `quiet` and `dry_run` are switches for the command that reads them.
 """
 
@@ -60,12 +60,12 @@ def _nodes(text: str) -> Settings:
     return {"hosts": least} | ({WARNING: f"the job gets {least} of {text} hosts"} if least < most else {})
 
 
-def _cards(key: str) -> Effect:
+def _gpus(key: str) -> Effect:
     """For `[MODEL:]COUNT`."""
 
     def effect(text: str) -> Settings:
         if "," in text:
-            raise Invalid("cards of several models in one job are not supported; name one")
+            raise Invalid("GPUs of several models in one job are not supported; name one")
         model, _, number = text.rpartition(":")
         return {key: amount(number), "gpu_models": [model] if model else []}
 
@@ -169,15 +169,15 @@ _WORKING = [
     Option("-N --nodes MIN[-MAX]", "hosts; of a range, MIN", _nodes),
     Option("--ntasks-per-node --tasks-per-node N", "tasks on each host", field("tasks_per_host", count)),
     Option("-c --cpus-per-task N", "CPUs for each task", field("cpus", count)),
-    Option("--cpus-per-gpu N", "CPUs for each card", field("cpus_per_gpu", count)),
+    Option("--cpus-per-gpu N", "CPUs for each GPU", field("cpus_per_gpu", count)),
     Option("--mem SIZE", "memory on each host; 0 is all of it", field("mem_per_host_mb", parse_size)),
     Option("--mem-per-cpu SIZE", "memory for each CPU", field("mem_per_cpu", parse_size)),
-    Option("--mem-per-gpu SIZE", "memory for each card", field("mem_per_gpu", parse_size)),
+    Option("--mem-per-gpu SIZE", "memory for each GPU", field("mem_per_gpu", parse_size)),
     Option("--gres LIST", "`gpu[:MODEL][:N]` and counted resources, on each host", _gres),
-    Option("-G --gpus [MODEL:]N", "cards in all", _cards("total_gpus")),
-    Option("--gpus-per-node [MODEL:]N", "cards on each host", _cards("gpus_per_host")),
-    Option("--gpus-per-task [MODEL:]N", "cards for each task", _cards("gpus")),
-    Option("--ntasks-per-gpu N", "tasks for each card", field("tasks_per_gpu", count)),
+    Option("-G --gpus [MODEL:]N", "GPUs in all", _gpus("total_gpus")),
+    Option("--gpus-per-node [MODEL:]N", "GPUs on each host", _gpus("gpus_per_host")),
+    Option("--gpus-per-task [MODEL:]N", "GPUs for each task", _gpus("gpus")),
+    Option("--ntasks-per-gpu N", "tasks for each GPU", field("tasks_per_gpu", count)),
     Option("-L --licenses LIST", "shared resources, as `NAME[:N]`", field("licenses", _licenses)),
     Option("-C --constraint TAGS", "host tags, joined by and, or and round brackets", field("constraint", _constraint)),
     Option("--exclusive [=user]", "whole hosts; refused with a value", _exclusive),

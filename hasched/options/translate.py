@@ -87,12 +87,12 @@ def _gpus(fields: Settings) -> None:
     total = fields.pop("total_gpus", 0)
     per_task, per_host = fields.get("gpus", 0), fields.get("gpus_per_host", 0)
     if total and per_host and fields.setdefault("hosts", max(total // per_host, 1)) * per_host != total:
-        raise Invalid(f"--gpus asks for {total} cards in all, which is not {per_host} on each host")
+        raise Invalid(f"--gpus asks for {total} GPUs in all, which is not {per_host} on each host")
     if per_gpu := fields.pop("tasks_per_gpu", 0):
         if per_task:
             raise Invalid("--ntasks-per-gpu and --gpus-per-task exclude each other; keep one")
-        if cards := total or per_host * fields.get("hosts", 1):
-            fields.setdefault("tasks", cards * per_gpu)
+        if gpus := total or per_host * fields.get("hosts", 1):
+            fields.setdefault("tasks", gpus * per_gpu)
         else:
             total = _divide_up(_tasks(fields), per_gpu)
     if per_task and per_host and fields.get("flavor") == "slurm":
@@ -100,17 +100,17 @@ def _gpus(fields: Settings) -> None:
             fields.setdefault("tasks_per_host", max(per_host // per_task, 1))
         del fields["gpus"]
     if total and not per_host:
-        _spread_cards(fields, total)
+        _spread_gpus(fields, total)
 
 
-def _spread_cards(fields: Settings, total: int) -> None:
-    """A job asks for cards by task or by host, so a total has to divide evenly among one or the other."""
+def _spread_gpus(fields: Settings, total: int) -> None:
+    """A job asks for GPUs by task or by host, so a total has to divide evenly among one or the other."""
     hosts = _hosts(fields)
     if per_task := fields.get("gpus"):
         if "tasks_per_host" not in fields:
             fields.setdefault("tasks", max(total // per_task, 1))
         if _tasks(fields) * per_task != total:
-            raise Invalid(f"--gpus asks for {total} cards in all, which is not {per_task} for each task")
+            raise Invalid(f"--gpus asks for {total} GPUs in all, which is not {per_task} for each task")
     elif hosts and total % hosts == 0:
         fields["gpus_per_host"] = total // hosts
     elif total % _tasks(fields) == 0:
@@ -118,7 +118,7 @@ def _spread_cards(fields: Settings, total: int) -> None:
     elif hosts is None:
         fields |= {"hosts": 1, "gpus_per_host": total}
     else:
-        raise Invalid(f"--gpus: {total} cards do not divide among {hosts} hosts; use --gpus-per-node")
+        raise Invalid(f"--gpus: {total} GPUs do not divide among {hosts} hosts; use --gpus-per-node")
 
 
 def _cpus_and_memory(fields: Settings) -> None:
@@ -128,9 +128,9 @@ def _cpus_and_memory(fields: Settings) -> None:
             raise Invalid(f"{option} needs GPUs; ask for them with --gpus or --gres")
     for what, keys in (_RIVALS[0], _RIVALS[2]):
         if sum(key in fields for key in keys) > 1:
-            raise Invalid(f"the job's {what} is given in two ways (by task, host, CPU or card); keep one")
+            raise Invalid(f"the job's {what} is given in two ways (by task, host, CPU or GPU); keep one")
     if cpus := fields.pop("cpus_per_gpu", 0):
-        # Where the tasks may spread over any number of hosts, each could be alone with a host's cards.
+        # Where the tasks may spread over any number of hosts, each could be alone with a host's GPUs.
         sharing = _tasks(fields) // (_hosts(fields) or _tasks(fields))
         fields["cpus"] = cpus * per_task or _divide_up(cpus * per_host, max(sharing, 1))
     if "mem_per_cpu" in fields:

@@ -58,7 +58,7 @@ function signIn(why) {
   }
   const help = h("p.dim", {}, "Run ", h("code", {}, "hasched dashboard"), " and open its link, or paste a token here.");
   const form = h("form.row", { onsubmit }, input, h("button", {}, "Sign in"));
-  show({ node: h("div.card.stack.sign-in", {}, h("h1", {}, "Sign in"), why && notice("red", "Signed out", why), help, form) });
+  show({ node: h("div.panel.stack.sign-in", {}, h("h1", {}, "Sign in"), why && notice("red", "Signed out", why), help, form) });
   fill(element("who"));
   report(null);
 }

@@ -11,7 +11,7 @@ function build(node, attributes, children) {
 
 const present = (children) => children.flat(2).filter((child) => child != null && child !== false && child !== "");
 
-// `tag` may carry classes, as in "div.card".
+// `tag` may carry classes, as in "div.panel".
 export function h(tag, attributes = {}, ...children) {
   const [name, ...classes] = tag.split(".");
   return build(document.createElement(name), { class: classes.join(" ") || undefined, ...attributes }, children);
@@ -35,7 +35,7 @@ export function fill(parent, ...children) {
 
 export const dim = (text) => h("span.dim", {}, text);
 export const badge = (word) => h(`span.badge.${word}`, {}, word);
-export const card = (title, ...body) => h("section.card", {}, h("h2", {}, title), body);
+export const panel = (title, ...body) => h("section.panel", {}, h("h2", {}, title), body);
 export const empty = (text) => h("p.empty", {}, text);
 export const notice = (tone, title, ...body) => h(`div.notice.${tone}`, {}, h("strong", {}, title), body);
 export const jobsLink = (filter, text) => h("a", { href: `#/jobs?${new URLSearchParams(filter)}` }, text);

@@ -1,7 +1,7 @@
-// One job: what it asked for, its story, why it waits, its output, and a button to cancel it.
+// One job: what it asked for, its event log, why it waits, its output, and a button to cancel it.
 
 import { get, post, session } from "./client.js";
-import { badge, card, dim, duration, fill, h, moment, notice, number, size } from "./dom.js";
+import { badge, dim, duration, fill, h, moment, notice, number, panel, size } from "./dom.js";
 import { progress } from "./jobs.js";
 import { output } from "./output.js";
 
@@ -29,7 +29,7 @@ export function job(id, _, again) {
     const { user, role } = session.caller;
     const own = role === "admin" || (role === "user" && user === job.user);
     fill(title, h("h1", {}, dim(`${job.label} `), job.name), badge(job.state), job.stopping && dim("stopping"));
-    fill(body, why?.reason && waiting(why), h("div.pair", {}, card("Details", facts(job)), card("Story", story(job))));
+    fill(body, why?.reason && waiting(why), h("div.pair", {}, panel("Details", facts(job)), panel("Events", eventLog(job))));
     cancel.hidden = !own || !ACTIVE.includes(job.state);
     if (own && job.attempt > 0) log.follow(job.attempt);
   }
@@ -44,17 +44,17 @@ function waiting({ reason, position, queue, estimated_start }) {
   return notice("amber", "Why it waits", reason.text, h("div.dim", {}, place, start));
 }
 
-function story(job) {
-  return h("ol.story", {}, job.story.map(({ time, text }) => h("li", {}, h("time", {}, moment(time)), text)));
+function eventLog(job) {
+  return h("ol.events", {}, job.story.map(({ time, text }) => h("li", {}, h("time", {}, moment(time)), text)));
 }
 
 const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 const counted = (count, noun) => count > 0 && `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const link = (id) => h("a", { href: `#/jobs/${id}` }, `${id} `);
 
-function share({ host, tasks, gpus }) {
-  const cards = gpus.length ? `, GPU ${gpus.map(({ index }) => index).join(" ")}` : "";
-  return `${host} (${counted(tasks, "task")}${cards})`;
+function allocated({ host, tasks, gpus }) {
+  const used = gpus.length ? `, GPU ${gpus.map(({ index }) => index).join(" ")}` : "";
+  return `${host} (${counted(tasks, "task")}${used})`;
 }
 
 function facts(job) {
@@ -70,7 +70,7 @@ function facts(job) {
     Elements: job.array && h("a", { href: `#/jobs?ids=${job.id}&expand=1` }, progress(job.array)),
     Array: job.parent && link(job.parent),
     "Waits for": job.waits_for.length && job.waits_for.map((dependency) => link(dependency.job)),
-    Hosts: job.allocation.map(share).join("\n"),
+    Hosts: job.allocation.map(allocated).join("\n"),
     "Ran for": job.started !== null && duration(job.elapsed),
     "Time limit": job.time_limit && duration(job.time_limit),
     "Exit code": job.exit_code !== null && String(job.exit_code),

@@ -39,7 +39,7 @@ export function jobs(_, filter, again) {
   };
   const newer = h("button", { id: "newer", disabled: "", onclick: turn(() => cursors.pop()) }, "Newer");
   const older = h("button", { id: "older", disabled: "", onclick: turn(() => cursors.push(next)) }, "Older");
-  const [list, position] = [h("section.card"), h("span.dim.grow")];
+  const [list, position] = [h("section.panel"), h("span.dim.grow")];
 
   async function refresh() {
     const asked = () => `${filter} ${cursors}`;

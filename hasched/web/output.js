@@ -14,7 +14,7 @@ export function output(id) {
     stream = event.target.value;
     restart();
   });
-  const node = h("section.card", { hidden: "" }, h("div.row", {}, h("b", {}, "Output"), remark, streams), text);
+  const node = h("section.panel", { hidden: "" }, h("div.row", {}, h("b", {}, "Output"), remark, streams), text);
 
   function restart() {
     reading?.abort();

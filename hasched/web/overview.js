@@ -2,7 +2,7 @@
 
 import { lines } from "./charts.js";
 import { get } from "./client.js";
-import { badge, card, dim, duration, fill, h, jobsLink, meter, notice, number, sum, table } from "./dom.js";
+import { badge, dim, duration, fill, h, jobsLink, meter, notice, number, panel, sum, table } from "./dom.js";
 import { workerTable } from "./workers.js";
 
 const WORKERS_SHOWN = 8;
@@ -20,9 +20,9 @@ export function overview() {
       node,
       status.warnings.length > 0 && notice("amber", "Needs attention", status.warnings.map((text) => h("div", {}, text))),
       tiles(status.jobs, totals),
-      h("div.pair", {}, card(["Throughput ", dim("jobs a second")], chart(throughput)), controllers(status)),
-      card("Queues", queueTable(queues)),
-      card(["Workers", more], workerTable(workers)),
+      h("div.pair", {}, panel(["Throughput ", dim("jobs a second")], chart(throughput)), controllers(status)),
+      panel("Queues", queueTable(queues)),
+      panel(["Workers", more], workerTable(workers)),
     );
   }
   return { node, refresh };
@@ -31,11 +31,11 @@ export function overview() {
 function tiles(jobs, totals) {
   const count = (title, tone, ...states) => {
     const value = number(sum(states, (state) => jobs[state]));
-    return h(`a.card.tile.${tone}`, { href: `#/jobs?state=${states}` }, dim(title), h("b", {}, value));
+    return h(`a.panel.tile.${tone}`, { href: `#/jobs?state=${states}` }, dim(title), h("b", {}, value));
   };
   const load = (title, tone, used, total) => {
     const value = h("b", {}, number(used), dim(` / ${number(total)}`));
-    return h(`a.card.tile.${tone}`, { href: "#/workers" }, dim(title), value, meter(used, total, tone));
+    return h(`a.panel.tile.${tone}`, { href: "#/workers" }, dim(title), value, meter(used, total, tone));
   };
   return h(
     "div.tiles",
@@ -69,7 +69,7 @@ function controllers({ controllers, scheduler, config_version }) {
     Version: (member) => member.version,
   };
   const round = scheduler.last_round_age === null ? "No round yet" : `Last round ${duration(scheduler.last_round_age)} ago`;
-  return card("Controllers", table(columns, controllers), h("p.dim", {}, `${round} · config version ${config_version}`));
+  return panel("Controllers", table(columns, controllers), h("p.dim", {}, `${round} · config version ${config_version}`));
 }
 
 function queueTable(queues) {

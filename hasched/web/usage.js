@@ -2,7 +2,7 @@
 
 import { bars, lines } from "./charts.js";
 import { get } from "./client.js";
-import { card, choice, dim, fill, h, number } from "./dom.js";
+import { choice, dim, fill, h, number, panel } from "./dom.js";
 
 const [HOUR, DAY] = [3600, 86400];
 const PERIODS = {
@@ -45,7 +45,7 @@ export function usage(_, __, again) {
         const groups = byGroup.rows.map((row) => [row[by] || "(none)", row[field]]);
         const total = dim(` ${number(byGroup[field])} in all`);
         const curve = lines(name, ends, [{ name: `${name} each ${each}`, tone, values }]);
-        return h("div.stack", {}, card([name, total], curve), card(`${name} by ${by}`, bars(groups, tone)));
+        return h("div.stack", {}, panel([name, total], curve), panel(`${name} by ${by}`, bars(groups, tone)));
       }),
     );
   }

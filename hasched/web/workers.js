@@ -1,7 +1,7 @@
 // Workers, with what is allocated on each of them and on each GPU.
 
 import { get } from "./client.js";
-import { badge, card, dim, fill, h, jobsLink, meter, number, size, table } from "./dom.js";
+import { badge, dim, fill, h, jobsLink, meter, number, panel, size, table } from "./dom.js";
 
 const SHOWN = 200;
 
@@ -11,7 +11,7 @@ export function workers(_, __, again) {
   async function refresh() {
     const { workers, totals } = await get("workers", { search: search.value.trim(), limit: SHOWN });
     const cut = totals.workers > workers.length && dim(` the first ${SHOWN} of ${number(totals.workers)}`);
-    fill(list, card(["Workers", cut], workerTable(workers)));
+    fill(list, panel(["Workers", cut], workerTable(workers)));
   }
   return { node: h("div.stack", {}, h("div.row", {}, search), list), refresh };
 }

@@ -11,6 +11,7 @@ import pytest
 import hasched
 from hasched import Client, Invalid, JobFailed, JobOptions, NotFound, Refused
 from hasched.client.records import job_fields
+from hasched.client.streams import OutputChunk, OutputReader
 from hasched.model.jobs import JobSpec
 from tests.support.cluster import Cluster, wait_until
 
@@ -47,8 +48,8 @@ def test_friendly_forms():
         job_fields({"command": ["x"], "cpu": 2})
 
 
-def test_a_jobs_life(client, tmp_path):
-    job = client.submit(["sh", "-c", r"pwd; printf '\377' >&2; exit 4"], hold=True, chdir=tmp_path, name="life")
+def test_a_job_from_submit_to_end(client, tmp_path):
+    job = client.submit(["sh", "-c", r"pwd; printf '\377' >&2; exit 4"], hold=True, chdir=tmp_path, name="whole")
     assert (client.why(job).code, client.get(job).finished) == ("held", False)
     with pytest.raises(TimeoutError):
         client.wait(job, timeout=0.05)
@@ -58,7 +59,7 @@ def test_a_jobs_life(client, tmp_path):
     assert (outcome.id, outcome.state, outcome.exit_code, outcome.ok) == (job, "failed", 4, False)
     assert outcome.outcome_code == "exit_code"
     assert client.logs(job) == f"{tmp_path}\n"
-    assert client.list(name="life", state="ended") == [client.get(job)]
+    assert client.list(name="whole", state="ended") == [client.get(job)]
     assert client.get(job).hosts in (("w1",), ("w2",))
     assert client.why(job).code == ""
 
@@ -69,6 +70,15 @@ def test_many_jobs(client):
     assert (client.cancel([]), client.wait([]), client.submit_many([])) == (0, [], [])
     assert client.cancel(ids) == 1
     assert [job.state for job in client.list(name="many")] == ["done", "failed", "cancelled"]
+
+
+def test_a_gap_in_the_output_draws_a_warning(client, monkeypatch):
+    job = client.submit(["echo", "start and end"])
+    client.wait(job)
+    kept = [OutputChunk(b"start", 0, 0), OutputChunk(b"end", 2005, 2000)]
+    monkeypatch.setattr(OutputReader, "chunks", lambda self, follow: kept)
+    with pytest.warns(RuntimeWarning, match="no longer has 2,000 bytes of stdout before offset 2,005"):
+        assert client.logs(job) == "startend"
 
 
 def test_errors_and_warnings(client, cluster):

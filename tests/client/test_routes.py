@@ -17,7 +17,7 @@ from hasched.model.commands import Action
 PACKAGE = Path(hasched.__file__).parent
 SERVED = {(route.method, route.path): route for route in ROUTES}
 TYPES = get_type_hints(routes, localns={"answers": answers, "requests": requests})
-NAMES = [name for name, value in vars(routes).items() if isinstance(value, routes.Route)]
+NAMES = [name for name, value in vars(routes).items() if isinstance(value, routes.ClientRoute)]
 OBJECTS = (inspect.StructType, inspect.TypedDictType)
 LISTS = (inspect.ListType, inspect.VarTupleType)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hasched.compat.slurm.layout import lay_out, rooms_of, shape_of
-from hasched.compat.slurm.tasks import Lines
+from hasched.compat.slurm.tasks import LineBuffer
 from hasched.model.errors import Invalid
 
 SHARES = [
@@ -14,7 +14,7 @@ SHARES = [
 def laid_out(**settings):
     rooms = rooms_of(SHARES, settings)
     parts = lay_out(rooms, shape_of(rooms, settings, usual_cpus=2))
-    return " ".join(f"{part.host}{part.tasks}{list(part.cards) or ''}" for part in parts)
+    return " ".join(f"{part.host}{part.tasks}{list(part.gpus) or ''}" for part in parts)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,6 @@ def test_a_step_that_can_never_fit_is_refused(settings):
 
 
 def test_a_label_goes_before_whole_lines_however_they_arrive():
-    lines = Lines(b"3: ", whole=True)
+    lines = LineBuffer(b"3: ", whole=True)
     pieces = [lines.take(data, last) for data, last in ((b"a", False), (b"b\n\nc", False), (b"", True))]
     assert pieces == [b"", b"3: ab\n3: \n", b"3: c\n"]

@@ -85,7 +85,7 @@ def test_exit_codes(batch):
     assert "More processors requested than permitted" in last
 
 
-def test_steps_side_by_side_keep_off_each_others_cpus_and_cards(batch):
+def test_steps_side_by_side_keep_off_each_others_cpus_and_gpus(batch):
     script = f"""
     for i in 1 2 3 4; do
         srun -n1 --gres=gpu:1 sh -c 'touch on-$SLURMD_NODENAME-$CUDA_VISIBLE_DEVICES; {after("go")}' &
@@ -123,6 +123,10 @@ def test_mpi_goes_through_mpiexec(batch, tmp_path):
     started, refused = batch("-N2 -n3", script, code=1)
     assert started == "-n 3 ./solver x"
     assert "ranks lie as the job's tasks do" in refused
+
+
+def test_the_folder_of_a_steps_output_is_made(batch):
+    assert batch("", "srun -o logs/of/steps echo hi; cat logs/of/steps") == ["hi"]
 
 
 def test_more_tasks_than_threads_all_run_at_once(batch):

@@ -15,8 +15,8 @@ from hasched.controller.service import config as service_config
 from hasched.controller.service import events as service_events
 from hasched.controller.service import listing as service_listing
 from hasched.controller.service.base import Caller, Refused
-from hasched.controller.service.events import Feed
-from hasched.controller.service.jobs import HISTORY_THREADS, Jobs
+from hasched.controller.service.events import EventFeed
+from hasched.controller.service.jobs import HISTORY_THREADS, JobService
 from hasched.controller.service.listing import Listing
 from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.submit import Submitter
@@ -139,7 +139,7 @@ async def test_pages_hold_each_matching_job_once_and_in_order(keep_three, monkey
     if query.expand and any(job.array for job in replica.history.values()):
         return
 
-    listing, seen, cursor = Listing(replica, Jobs(replica, None), Pacer()), [], ""
+    listing, seen, cursor = Listing(replica, JobService(replica, None), Pacer()), [], ""
     for _ in range(200):
         page = await listing.page(ADMIN, msgspec.structs.replace(query, cursor=cursor))
         assert len(page.jobs) <= query.limit
@@ -153,7 +153,7 @@ async def test_a_page_that_finds_nothing_stops_at_its_bound(monkeypatch):
     monkeypatch.setattr(service_listing, "MAX_SCANNED", 10)
     replica = LoneReplica()
     await replica.submit(count=25)
-    page = await Listing(replica, Jobs(replica, None), Pacer()).page(ADMIN, JobsQuery(search="absent"))
+    page = await Listing(replica, JobService(replica, None), Pacer()).page(ADMIN, JobsQuery(search="absent"))
     assert (page.jobs, page.next) == ((), "10")
 
 
@@ -169,14 +169,14 @@ async def test_a_blob_that_leaves_memory_just_before_the_commit_is_sent_again(ke
 
     replica.before_commit = end_the_others
     (job,) = await replica.submit(script="shared")
-    assert Jobs(replica, None).script(replica.state.jobs[job]).script == "shared"
+    assert JobService(replica, None).script(replica.state.jobs[job]).script == "shared"
 
 
 async def test_a_bulk_command_that_outlives_its_leader_says_that_it_may_have_applied():
     replica = LoneReplica()
     for _ in range(5):
         await replica.submit(count=1000)
-    jobs = Jobs(replica, None)
+    jobs = JobService(replica, None)
     cancelling = asyncio.create_task(jobs.control(ADMIN, "cancel", ControlRequest(all=True)))
     await asyncio.sleep(0)
     replica.apply(Continue())
@@ -211,7 +211,7 @@ async def test_usage_reports_leave_threads_for_the_snapshot():
         return UsageTotals([0, 1], {})
 
     replica.history.usage = slow_usage
-    parts, services = SimpleNamespace(replica=replica), SimpleNamespace(jobs=Jobs(replica, None))
+    parts, services = SimpleNamespace(replica=replica), SimpleNamespace(jobs=JobService(replica, None))
     context = SimpleNamespace(parts=parts, services=services, query=usage.UsageQuery())
     reports = [asyncio.create_task(usage.usage(context)) for _ in range(10)]
     for _ in range(10):
@@ -235,7 +235,7 @@ async def test_a_plain_worker_relays_only_for_the_steps_of_its_own_jobs():
 async def test_the_feed_says_when_it_no_longer_reaches_back(monkeypatch):
     monkeypatch.setattr(service_events, "KEPT_EVENTS", 4)
     replica = LoneReplica()
-    feed = Feed(replica)
+    feed = EventFeed(replica)
     start = feed.end
     await replica.submit(count=4)
     (first, _), (second, _) = feed.after(start, 2)
@@ -250,7 +250,7 @@ async def test_the_feed_says_when_it_no_longer_reaches_back(monkeypatch):
 
 async def test_throughput_counts_elements_in_the_steps_that_have_closed():
     replica = LoneReplica()
-    feed = Feed(replica)
+    feed = EventFeed(replica)
     await replica.submit(array="1-10")
     replica.now += 10
     replica.apply(Control("cancel", Selector((2, 3))))
@@ -300,7 +300,7 @@ async def test_elements_that_are_named_beside_their_array_hide_none_of_the_other
     replica = LoneReplica()
     await replica.submit(array="1-4")
     query = JobsQuery(ids=(1, 2, 3), expand=True, order="desc", limit=1)
-    page = await Listing(replica, Jobs(replica, None), Pacer()).page(ADMIN, query)
+    page = await Listing(replica, JobService(replica, None), Pacer()).page(ADMIN, query)
     assert ([job.id for job in page.jobs], page.next) == ([5], "5")
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from hasched.controller.service.base import Caller
-from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.jobs import JobService
 from hasched.controller.service.listing import Listing
 from hasched.controller.service.pacing import Pacer
 from hasched.model import commands as c
@@ -142,7 +142,7 @@ async def test_old_edges_move_to_the_quarter_hour(m):
 
 def listing_of(m):
     replica = SimpleNamespace(state=m.state, history=m.history, listen=lambda _: None, wall=lambda: m.time)
-    return Listing(replica, Jobs(replica, None), Pacer())
+    return Listing(replica, JobService(replica, None), Pacer())
 
 
 async def pages(m, **query):

@@ -125,7 +125,7 @@ def test_markup_stays_text_and_output_is_live_until_the_job_is_cancelled(cluster
 
     page.find("#cancel").click()
     page.driver.switch_to.alert.accept()
-    page.shows("ended as cancelled", ".story")
+    page.shows("ended as cancelled", ".events")
     assert page.driver.execute_script("return window.ran") is None
     assert page.texts("main script, main img") == []
 

@@ -10,7 +10,7 @@ import termios
 import pytest
 
 from hasched.client.errors import NotFound, Refused
-from hasched.client.streams import Step, placement, read_output
+from hasched.client.streams import RemoteStep, placement, read_output
 from tests.support.cluster import HASCHED, is_alive, wait_until
 from tests.worker.terminals import Watched, after
 
@@ -148,12 +148,12 @@ def test_a_repeated_step_request_takes_effect_once(cluster, tmp_path):
         assert cluster.http("PUT", step, spec, to=cluster.followers()[0])[0] == 200
         assert cluster.http("POST", f"{step}/input?offset=0&wait=5", b"abc")[1]["received"] == 3
     cluster.http("POST", f"{step}/input?offset=3&close=1", b"")
-    reader = Step(cluster.transport, job, 1, "", "once")
+    reader = RemoteStep(cluster.transport, job, 1, "", "once")
     assert (b"".join(data for _, data in reader.output()), reader.exit_code) == (b"abc", 0)
     assert (tmp_path / "ran").read_text() == "x\n"
     assert cluster.http("PUT", f"/v1/jobs/{job}/steps/a%20b", {"command": ["true"]})[0] == 400
     with pytest.raises(NotFound, match="no step"):
-        Step(cluster.transport, job, 1, "", "other").read()
+        RemoteStep(cluster.transport, job, 1, "", "other").read()
 
 
 def test_exec_from_outside(cluster):

@@ -10,7 +10,7 @@ from hasched.client.jobs import ENDED, names_of
 from hasched.client.transport import Transport
 from hasched.compat import words
 from hasched.compat.columns import Column, Field, fit, moment, named, print_lines, size, span
-from hasched.compat.line import JOB_WORD, ONE_CLUSTER, Line, UsageError, connect, job_refs, listed
+from hasched.compat.line import JOB_WORD, ONE_CLUSTER, CommandLine, UsageError, connect, job_refs, listed
 from hasched.compat.listing import ListedJob, fetch, filters, picks_nothing
 from hasched.model.errors import Invalid
 from hasched.model.text import printable
@@ -122,7 +122,7 @@ OPTIONS = [
     *refused("use 'hasched history --json'", "--json", "--yaml"),
     *refused("use 'hasched usage'", "-T --truncate"),
 ]
-_LINE = Line("sacct [OPTIONS]", "sacct -X -j 42 -o JobID,State,ExitCode,Elapsed", OPTIONS)
+_LINE = CommandLine("sacct [OPTIONS]", "sacct -X -j 42 -o JobID,State,ExitCode,Elapsed", OPTIONS)
 
 
 def sacct(argv: list[str]) -> int:
@@ -205,13 +205,13 @@ def sshare(argv: list[str]) -> int:
 
 
 _PLAIN = [Option("-n --noheader -p --parsable -P --parsable2", "accepted: the list is always empty")]
-_ACCOUNTS = Line(
+_ACCOUNTS = CommandLine(
     "sacctmgr [OPTIONS] list (user | associations | accounts) ...",
     "sacctmgr -n list user $USER",
     [*_PLAIN, Option("-s --associations", "accepted")],
     mixed=True,
 )
-_SHARES = Line(
+_SHARES = CommandLine(
     "sshare [OPTIONS]",
     "sshare -U --noheader",
     [

@@ -2,7 +2,7 @@
 
 import os
 
-from hasched.compat.line import Line, UsageError, connect, say
+from hasched.compat.line import CommandLine, UsageError, connect, say
 from hasched.compat.submitting import (
     NOT_IN_BATCH,
     await_start,
@@ -52,8 +52,8 @@ SALLOC_OPTIONS = [
     *NOT_IN_BATCH,
     *refused("redirect the command instead", "-i --input FILE", "-o --output FILE", "-e --error FILE"),
 ]
-_SBATCH = Line("sbatch [OPTIONS] [SCRIPT [ARG...]]", "sbatch -c 4 --mem 8G -t 2:00:00 train.sh", SLURM.options)
-_SALLOC = Line("salloc [OPTIONS] [COMMAND [ARG...]]", "salloc -N 2 -t 30", [*SLURM.options, *SALLOC_OPTIONS])
+_SBATCH = CommandLine("sbatch [OPTIONS] [SCRIPT [ARG...]]", "sbatch -c 4 --mem 8G -t 2:00:00 train.sh", SLURM.options)
+_SALLOC = CommandLine("salloc [OPTIONS] [COMMAND [ARG...]]", "salloc -N 2 -t 30", [*SLURM.options, *SALLOC_OPTIONS])
 
 
 def sbatch(argv: list[str]) -> int:

@@ -7,7 +7,7 @@ from hasched.client import routes
 from hasched.client.jobs import LIVE, WAITING, by_id, conditions, control, skips
 from hasched.client.transport import Transport
 from hasched.compat import words
-from hasched.compat.line import ONE_CLUSTER, Line, UsageError, complain, connect, job_refs, listed, own_name
+from hasched.compat.line import ONE_CLUSTER, CommandLine, UsageError, complain, connect, job_refs, listed, own_name
 from hasched.compat.listing import picks_nothing
 from hasched.model.units import parse_signal
 from hasched.options.table import Option, field, fixed, refused
@@ -27,7 +27,7 @@ OPTIONS = [
         "pick the jobs with squeue", "-A --account NAME", "-w --nodelist HOSTS", "-q --qos NAME", "-i --interactive"
     ),
 ]
-_LINE = Line("scancel [OPTIONS] [ID...]", "scancel 42 43_[1-5]", OPTIONS, mixed=True)
+_LINE = CommandLine("scancel [OPTIONS] [ID...]", "scancel 42 43_[1-5]", OPTIONS, mixed=True)
 _CONDITIONS = ("user", "name", "queue")
 
 

@@ -14,7 +14,7 @@ from hasched.client.requests import JobsQuery
 from hasched.client.submission import wire
 from hasched.compat import words
 from hasched.compat.columns import moment, print_lines, span
-from hasched.compat.line import ONE_CLUSTER, SLURM_VERSION, Line, UsageError, complain, connect, job_refs
+from hasched.compat.line import ONE_CLUSTER, SLURM_VERSION, CommandLine, UsageError, complain, connect, job_refs
 from hasched.compat.listing import ListedJob, fetch
 from hasched.compat.slurm.scancel import resolved
 from hasched.compat.slurm.sinfo import node_gres, node_state
@@ -44,7 +44,7 @@ OPTIONS = [
     Option("-d --details -a --all -Q --quiet", "accepted"),
     ONE_CLUSTER,
 ]
-_LINE = Line(
+_LINE = CommandLine(
     "scontrol show (job [ID] | node [HOSTS] | partition [NAME] | config | hostnames [HOSTS] | hostlist HOSTS)\n"
     "       scontrol (hold | release | requeue | suspend | resume) ID...\n"
     "       scontrol update JobId=ID KEY=VALUE...\n"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hasched.client import routes
 from hasched.client.answers import QueueView, WorkerView
 from hasched.compat.columns import Column, Field, chosen, moment, print_columns, span
-from hasched.compat.line import ONE_CLUSTER, Line, connect, listed, names
+from hasched.compat.line import ONE_CLUSTER, CommandLine, connect, listed, names
 from hasched.compat.words import NULL
 from hasched.model.errors import Invalid, nearest
 from hasched.model.hostnames import short_hosts
@@ -31,7 +31,7 @@ _STATES = (
 )
 
 
-class Group(NamedTuple):
+class HostGroup(NamedTuple):
     queue: QueueView
     workers: list[WorkerView]
 
@@ -63,22 +63,22 @@ def node_gres(worker: WorkerView) -> str:
     return f"gpu:{len(worker['gpus'])}" if worker["gpus"] else NULL
 
 
-def _tally(group: Group, total: Callable[[WorkerView], int], used: Callable[[WorkerView], int]) -> str:
+def _tally(group: HostGroup, total: Callable[[WorkerView], int], used: Callable[[WorkerView], int]) -> str:
     """Allocated, idle, other and all."""
     everything, taken = sum(map(total, group.workers)), sum(map(used, group.workers))
     idle = sum(max(total(worker) - used(worker), 0) for worker in group.workers if worker["state"] == "up")
     return f"{taken}/{idle}/{max(everything - taken - idle, 0)}/{everything}"
 
 
-def _node_tally(group: Group) -> str:
+def _node_tally(group: HostGroup) -> str:
     return _tally(group, lambda _: 1, lambda worker: int(worker["jobs"] > 0))
 
 
-def _of_host(letter: str, title: str, value: Callable[[WorkerView], object]) -> Field[Group]:
+def _of_host(letter: str, title: str, value: Callable[[WorkerView], object]) -> Field[HostGroup]:
     return Field(letter, title, lambda group: value(group.workers[0]) if group.workers else "n/a")
 
 
-_SUMMED: dict[str, Field[Group]] = {
+_SUMMED: dict[str, Field[HostGroup]] = {
     "Nodes": Field("D", "NODES", lambda group: len(group.workers)),
     "NodeList": Field("N", "NODELIST", lambda group: short_hosts(worker["name"] for worker in group.workers)),
     "NodeAIOT": Field("F", "NODES(A/I/O/T)", _node_tally),
@@ -87,7 +87,7 @@ _SUMMED: dict[str, Field[Group]] = {
         "C", "CPUS(A/I/O/T)", lambda group: _tally(group, lambda each: each["cpus"], lambda each: each["used_cpus"])
     ),
 }
-FIELDS: dict[str, Field[Group]] = {
+FIELDS: dict[str, Field[HostGroup]] = {
     **_SUMMED,
     "Partition": Field("P", "PARTITION", lambda group: group.queue["name"] + "*" * group.queue["default"]),
     "PartitionName": Field("R", "PARTITION", lambda group: group.queue["name"]),
@@ -127,7 +127,7 @@ OPTIONS = [
     ONE_CLUSTER,
     *refused("use 'hasched workers --json'", "--json", "--yaml"),
 ]
-_LINE = Line("sinfo [OPTIONS]", "sinfo -N -o '%N %t %C %G'", OPTIONS)
+_LINE = CommandLine("sinfo [OPTIONS]", "sinfo -N -o '%N %t %C %G'", OPTIONS)
 
 
 def sinfo(argv: list[str]) -> int:
@@ -158,15 +158,15 @@ def _wanted(worker: WorkerView, settings: Settings) -> bool:
 
 
 def _groups(
-    queues: list[QueueView], workers: list[WorkerView], columns: list[Column[Group]], settings: Settings
-) -> list[Group]:
+    queues: list[QueueView], workers: list[WorkerView], columns: list[Column[HostGroup]], settings: Settings
+) -> list[HostGroup]:
     telling = [column.field for column in columns if column.field not in _SUMMED.values()]
     narrowed = "hosts" in settings or "states" in settings or "nodes" in settings or settings.get("view") == "reasons"
     groups: dict[tuple[object, ...], tuple[QueueView, dict[str, WorkerView]]] = {}
     for queue in queues:
         members = [[worker] for worker in workers if queue["name"] in worker["queues"] and _wanted(worker, settings)]
         for member in members or ([] if narrowed else [[]]):
-            key = tuple(each.value(Group(queue, member)) for each in telling)
+            key = tuple(each.value(HostGroup(queue, member)) for each in telling)
             key += (queue["name"], member[0]["name"]) if settings.get("nodes") else ()
             groups.setdefault(key, (queue, {}))[1].update({worker["name"]: worker for worker in member})
-    return [Group(queue, list(members.values())) for queue, members in groups.values()]
+    return [HostGroup(queue, list(members.values())) for queue, members in groups.values()]

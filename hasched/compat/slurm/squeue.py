@@ -10,7 +10,7 @@ from collections.abc import Callable
 from hasched.client.jobs import ENDED, LIVE, WAITING, by_id
 from hasched.compat import words
 from hasched.compat.columns import Field, by_letters, chosen, moment, print_columns, span
-from hasched.compat.line import ONE_CLUSTER, Line, connect, job_refs, listed, own_name
+from hasched.compat.line import ONE_CLUSTER, CommandLine, connect, job_refs, listed, own_name
 from hasched.compat.listing import ListedJob, fetch, filters, picks_nothing
 from hasched.compat.words import NULL, SLURM_STATES
 from hasched.options.table import Option, Settings, field, fixed, host_list, refused
@@ -103,7 +103,7 @@ OPTIONS = [
     *refused("steps are not listed", "-s --steps"),
     *refused("use watch", "-i --iterate SECONDS"),
 ]
-_LINE = Line("squeue [OPTIONS]", "squeue --me -o '%i %T %r'", OPTIONS)
+_LINE = CommandLine("squeue [OPTIONS]", "squeue --me -o '%i %T %r'", OPTIONS)
 
 
 def squeue(argv: list[str]) -> int:

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 from hasched.client.answers import Placement, ShareView
 from hasched.client.requests import StepOptions
-from hasched.client.streams import Step
+from hasched.client.streams import RemoteStep
 from hasched.client.submission import complete, surroundings
 from hasched.client.transport import Transport
-from hasched.compat.line import Line, UsageError, connect, say, warn
-from hasched.compat.slurm.layout import Ledger, Part, Shape, lay_out, rooms_of, shape_of
-from hasched.compat.slurm.tasks import Lines, Task, Tasks
+from hasched.compat.line import CommandLine, UsageError, connect, say, warn
+from hasched.compat.slurm.layout import StepLocks, StepPart, StepShape, lay_out, rooms_of, shape_of
+from hasched.compat.slurm.tasks import LineBuffer, SrunTask, SrunTasks
 from hasched.compat.submitting import NOT_IN_BATCH, interactive, submit, understand
 from hasched.console.attach import attach, job_transport, live_placement
 from hasched.console.terminal import may_read_input, terminal_size
@@ -46,7 +46,7 @@ OPTIONS = [
     Option("--pty", "gives the first task a terminal", fixed(pty=True)),
     Option("--jobid ID", "runs in this job", field("job", job_ref)),
     Option("-r --relative N", "leaves out the job's first N hosts", field("relative", amount)),
-    Option("--overlap", "shares CPUs and cards with other steps, and does not wait for them", fixed(overlap=True)),
+    Option("--overlap", "shares CPUs and GPUs with other steps, and does not wait for them", fixed(overlap=True)),
     Option("-O --overcommit", "inside a job, more tasks than CPUs", fixed(overcommit=True)),
     Option("--exact", "takes only the CPUs asked for (the default)"),
     Option("-K --kill-on-bad-exit [=0|1]", "ends all tasks when one fails", field("kill", lambda text: text != "0")),
@@ -61,7 +61,7 @@ OPTIONS = [
     *refused("a job waits until it can start", "-I --immediate [=SECONDS]"),
     *refused("use 'ssh -X' to the job's host", "--x11 [=WHERE]"),
 ]
-_LINE = Line("srun [OPTIONS] COMMAND [ARG...]", "srun -N 2 -l hostname", [*SLURM.options, *OPTIONS])
+_LINE = CommandLine("srun [OPTIONS] COMMAND [ARG...]", "srun -N 2 -l hostname", [*SLURM.options, *OPTIONS])
 _VARIABLES = {
     "SRUN_CPUS_PER_TASK": "--cpus-per-task",
     "SLURM_LABELIO": "--label",
@@ -123,39 +123,39 @@ def _as_step(transport: Transport, job: int | str, inside: bool, settings: Setti
     if settings.get("dry_run"):
         return 0
     folder = os.environ.get("HASCHED_JOB_DIR", "") if inside else ""
-    ledger = Ledger(f"{folder}/.steps", place["hosts"]) if folder and os.access(f"{folder}/.steps", os.W_OK) else None
-    # A step that starts another holds the CPUs that this one would wait for.
-    if ledger and not (settings.get("overlap") or "SLURM_STEP_ID" in os.environ):
+    locks = StepLocks(f"{folder}/.steps", place["hosts"]) if folder and os.access(f"{folder}/.steps", os.W_OK) else None
+    # A step that starts another has the CPUs that this one would wait for.
+    if locks and not (settings.get("overlap") or "SLURM_STEP_ID" in os.environ):
         waiting = f"Job {job} step creation temporarily disabled, retrying (Requested nodes are busy)"
-        parts = ledger.take(rooms, shape, lambda: None if settings.get("quiet") else say("srun", waiting))
+        parts = locks.take(rooms, shape, lambda: None if settings.get("quiet") else say("srun", waiting))
     else:
         parts = lay_out(rooms, shape)
     if settings.get("mpi"):
         _check_mpi_layout(parts, place["hosts"], settings)
         command, parts, shape = _through_mpiexec(command, parts, shape, settings)
-    return _run(transport, place, parts, shape, ledger.next_number() if ledger else 0, settings, command)
+    return _run(transport, place, parts, shape, locks.next_number() if locks else 0, settings, command)
 
 
-def _check_mpi_layout(parts: Sequence[Part], shares: Sequence[ShareView], settings: Settings) -> None:
+def _check_mpi_layout(parts: Sequence[StepPart], shares: Sequence[ShareView], settings: Settings) -> None:
     placed = settings.keys() & {"hosts", "tasks_per_host", "include_hosts", "exclude_hosts", "relative"}
     if placed and [part[:2] for part in parts] != [(share["host"], share["tasks"]) for share in shares]:
         raise Invalid("with --mpi, ranks lie as the job's tasks do; to place them otherwise, use mpiexec's own options")
 
 
 def _through_mpiexec(
-    command: list[str], parts: Sequence[Part], shape: Shape, settings: Settings
-) -> tuple[list[str], list[Part], Shape]:
+    command: list[str], parts: Sequence[StepPart], shape: StepShape, settings: Settings
+) -> tuple[list[str], list[StepPart], StepShape]:
     """One task, which starts the ranks by the job's own host file."""
     if settings.pop("label", False):
         warn("srun", ["--label is ignored with --mpi"])
-    return ["mpiexec", "-n", str(shape.tasks), *command], [Part(parts[0].host, 1, 0, ())], Shape(1)
+    return ["mpiexec", "-n", str(shape.tasks), *command], [StepPart(parts[0].host, 1, 0, ())], StepShape(1)
 
 
 def _run(
     transport: Transport,
     place: Placement,
-    parts: Sequence[Part],
-    shape: Shape,
+    parts: Sequence[StepPart],
+    shape: StepShape,
     number: int,
     settings: Settings,
     command: list[str],
@@ -176,13 +176,13 @@ def _run(
             fields |= {"pty": True, "input": True, "rows": rows, "columns": columns}
         label = b"%*d: " % (len(str(shape.tasks - 1)), rank) if settings.get("label") else b""
         whole = shape.tasks > 1 and not settings.get("unbuffered")
-        step = Step(transport, place["job"], place["attempt"], host)
-        tasks.append(Task(step, command, fields, (Lines(label, whole), Lines(label, whole))))
-    return Tasks(tasks, source, sinks, kill_on_failure=settings.get("kill", False)).run(settings.get("time_limit"))
+        step = RemoteStep(transport, place["job"], place["attempt"], host)
+        tasks.append(SrunTask(step, command, fields, (LineBuffer(label, whole), LineBuffer(label, whole))))
+    return SrunTasks(tasks, source, sinks, kill_on_failure=settings.get("kill", False)).run(settings.get("time_limit"))
 
 
 def _variables(
-    job: int, parts: Sequence[Part], shape: Shape, number: int, settings: Settings
+    job: int, parts: Sequence[StepPart], shape: StepShape, number: int, settings: Settings
 ) -> Iterator[tuple[str, int, dict[str, str]]]:
     """For each task in order of rank: its host, its rank there, and the variables that describe the step."""
     layout = short_counts(part.tasks for part in parts)
@@ -199,9 +199,9 @@ def _variables(
         here |= {"GROUP_RANK": order, "LOCAL_WORLD_SIZE": part.tasks, "HASCHED_LOCAL_NTASKS": part.tasks}
         for local_rank, rank in enumerate(ranks):
             own = here | {"SLURM_PROCID": rank, "SLURM_LOCALID": local_rank}
-            if cards := part.cards[local_rank * shape.cards_per_task :][: shape.cards_per_task or None]:
+            if gpus := part.gpus[local_rank * shape.gpus_per_task :][: shape.gpus_per_task or None]:
                 names = ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "HASCHED_TASK_GPUS")
-                own |= dict.fromkeys(names, ",".join(map(str, cards)))
+                own |= dict.fromkeys(names, ",".join(map(str, gpus)))
             yield part.host, local_rank, {name: str(value) for name, value in own.items()}
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from hasched.client.errors import NotFound
 from hasched.client.requests import StepOptions
-from hasched.client.streams import POLL, Step
+from hasched.client.streams import POLL, RemoteStep
 from hasched.compat.line import complain
 from hasched.console.attach import LAST_WORD_SECONDS, LOST_STEP, MAX_PARTIAL_LINE, TURN_SECONDS
 from hasched.console.terminal import Console, in_background, kept_terminal, supervise, write_all
@@ -26,7 +26,7 @@ _PASSED = (*_ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGA
 _INPUT_CHUNK = 256 << 10
 
 
-class Lines:
+class LineBuffer:
     """One stream of one task. With a label or beside other tasks, only whole lines are let through."""
 
     def __init__(self, label: bytes, whole: bool) -> None:
@@ -45,8 +45,10 @@ class Lines:
         return b"".join(self._label + line + b"\n" for line in data.removesuffix(b"\n").split(b"\n"))
 
 
-class Task:
-    def __init__(self, step: Step, command: Sequence[str], fields: StepOptions, streams: tuple[Lines, Lines]) -> None:
+class SrunTask:
+    def __init__(
+        self, step: RemoteStep, command: Sequence[str], fields: StepOptions, streams: tuple[LineBuffer, LineBuffer]
+    ) -> None:
         self.step, self.command, self.fields = step, command, fields
         self.started = threading.Event()
         self.streams = streams
@@ -64,15 +66,24 @@ class Task:
         return f"Exited with exit code {step.exit_code}" if step.exit_code else ""
 
 
-class Tasks:
-    """`source` is the descriptor to copy to those that take input, and `sinks` are those for stdout and stderr."""
+class SrunTasks:
+    """Runs the tasks of one `srun` to their end.
 
-    def __init__(self, tasks: Sequence[Task], source: int, sinks: tuple[int, int], *, kill_on_failure: bool) -> None:
+    A task that has not ended is either in the queue of turns or with one thread, which starts it or reads it once and
+    puts it back. So its output keeps its order, however few the threads. Ended tasks go to a second queue, whose reader
+    reports failures and stops the rest where they would wait for good.
+
+    `source` is the descriptor to copy to those that take input, and `sinks` are those for stdout and stderr.
+    """
+
+    def __init__(
+        self, tasks: Sequence[SrunTask], source: int, sinks: tuple[int, int], *, kill_on_failure: bool
+    ) -> None:
         self._tasks, self._source, self._sinks = tasks, source, sinks
         self._kill_on_failure = kill_on_failure
         self._console = Console(pty=True) if tasks[0].fields.get("pty") else None
-        self._turns: queue.SimpleQueue[Task] = queue.SimpleQueue()
-        self._endings: queue.SimpleQueue[Task | BaseException] = queue.SimpleQueue()
+        self._turns: queue.SimpleQueue[SrunTask] = queue.SimpleQueue()
+        self._endings: queue.SimpleQueue[SrunTask | BaseException] = queue.SimpleQueue()
         self._signalling, self._writing = threading.Lock(), threading.Lock()
         self._ended_by: list[signal.Signals] = []
         self._last_news = time.monotonic()
@@ -119,7 +130,7 @@ class Tasks:
         except BaseException as error:
             self._endings.put(error)
 
-    def _advance(self, task: Task) -> None:
+    def _advance(self, task: SrunTask) -> None:
         pieces = b"", b""
         try:
             if not task.started.is_set():
@@ -160,7 +171,7 @@ class Tasks:
                 data = b""
             takers = [task for task in takers if self._offer(task, data) and data]
 
-    def _offer(self, task: Task, data: bytes) -> bool:
+    def _offer(self, task: SrunTask, data: bytes) -> bool:
         task.started.wait()
         with contextlib.suppress(NotFound):
             return task.step.write(data, close=not data)

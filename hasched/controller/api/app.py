@@ -63,6 +63,14 @@ def _is_own_fault(record: logging.LogRecord) -> bool:
 
 
 class Server:
+    """Takes each request through four stages: admit, dispatch, serve and describe a failure.
+
+    `_admit` counts it against the bounds for as long as it lasts. `_dispatch` serves it here or forwards it, and tries
+    again during an election, but never once the answer has begun, nor a write without a key that may have applied.
+    `_serve` takes the barrier, checks the caller, decodes the request and calls the route's handler. Whatever is raised
+    becomes an error with a code, or cuts the connection if the answer has begun.
+    """
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._replica = parts.replica

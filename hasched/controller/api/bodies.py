@@ -1,4 +1,4 @@
-"""Requests in and answers out: bounded reading, strict decoding with errors that name the mend, and JSON responses."""
+"""Requests in and answers out: bounded reading, strict decoding with errors that name the fix, and JSON responses."""
 
 import asyncio
 import logging

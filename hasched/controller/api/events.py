@@ -9,7 +9,7 @@ from hasched.controller.api.bodies import encode
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.controller.replication.replica import Unavailable
 from hasched.controller.service.base import Refused
-from hasched.controller.service.events import Position, event_of, parse_position
+from hasched.controller.service.events import EventPosition, event_of, parse_position
 from hasched.model.api.events import EventsQuery, JobEvent
 
 EVENTS_A_TURN = 500
@@ -29,7 +29,7 @@ async def events(ctx: Context) -> web.StreamResponse:
     return response
 
 
-async def _follow(ctx: Context, response: web.StreamResponse, position: Position) -> None:
+async def _follow(ctx: Context, response: web.StreamResponse, position: EventPosition) -> None:
     feed, loop = ctx.services.feed, asyncio.get_running_loop()
     due = loop.time() + REAUTHORIZE_EVERY
     while ctx.parts.replica.leading:
@@ -52,7 +52,7 @@ async def _follow(ctx: Context, response: web.StreamResponse, position: Position
             await asyncio.sleep(TICK_SECONDS if "tick" in ctx.query.kinds else GATHER_SECONDS)
 
 
-def _next_events(ctx: Context, position: Position) -> tuple[bytes, Position]:
+def _next_events(ctx: Context, position: EventPosition) -> tuple[bytes, EventPosition]:
     feed, query = ctx.services.feed, ctx.query
     if set(query.kinds) == {"tick"}:
         return _frame(feed.end, "tick", b"{}"), feed.end
@@ -70,7 +70,7 @@ def _next_events(ctx: Context, position: Position) -> tuple[bytes, Position]:
     return b"".join(frames), feed.end
 
 
-def _frame(position: Position, kind: str, data: bytes) -> bytes:
+def _frame(position: EventPosition, kind: str, data: bytes) -> bytes:
     return f"id: {position}\nevent: {kind}\ndata: ".encode() + data + b"\n\n"
 
 

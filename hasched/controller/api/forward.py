@@ -1,7 +1,7 @@
 """A follower passes each request to the leader's link port, unchecked, and streams the answer back.
 
 The link port never forwards, so no request can go round in a loop. A request is given up soon after the member that it
-went to stops being the leader: that member may be frozen, and would hold it for good.
+went to stops being the leader: that member may be frozen, and would never answer.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ NOT_LEADER_HEADER = "X-Hasched-Not-Leader"
 
 CONNECT_SECONDS = 2.0
 MAX_DIALS = 2
-"""To one member at a time. Each costs it a TLS handshake, and a burst of those would hold up its heartbeats."""
+"""To one member at a time. Each costs it a TLS handshake, and a burst of those would delay its heartbeats."""
 # A leader that hands over still finishes the writes that it has taken.
 GRACE_SECONDS = 0.25
 _SMALL = 64 * 1024
@@ -54,6 +54,13 @@ def paced_dials() -> aiohttp.TraceConfig:
 
 
 class Forwarder:
+    """Passes requests on over one pool of connections, opened at the first of them.
+
+    A forwarded request has no time limit while its target leads, since it may be a long poll or a stream. One task
+    watches the leadership, and gives each request whose target has lost it `GRACE_SECONDS` to finish. A failure to
+    connect means that nothing was applied; any later one leaves that open.
+    """
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._session: aiohttp.ClientSession | None = None

@@ -145,7 +145,7 @@ ROUTES = [
         reads=True,
         slow=True,
     ),
-    Route("GET", "/v1/jobs/{id}", "viewer", show, "Show a job and its story", answer=JobDetail),
+    Route("GET", "/v1/jobs/{id}", "viewer", show, "Show a job and its event log", answer=JobDetail),
     Route("PATCH", "/v1/jobs/{id}", "user", update, "Change a job", UpdateRequest, answer=UpdatedJob),
     Route("GET", "/v1/jobs/{id}/why", "viewer", why, "Say why a job waits", answer=WhyView),
     Route("GET", "/v1/jobs/{id}/script", "user", script, "Show a job's script and environment", answer=ScriptView),

@@ -18,8 +18,8 @@ from hasched.controller.api.metrics import Metrics
 from hasched.controller.parts import Parts
 from hasched.controller.service import base as service
 from hasched.controller.service.base import Caller, Refused
-from hasched.controller.service.events import Feed
-from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.events import EventFeed
+from hasched.controller.service.jobs import JobService
 from hasched.controller.service.listing import Listing
 from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.status import StatusViews
@@ -39,23 +39,23 @@ class Services:
     """What outlasts a request, once for both ports."""
 
     submitter: Submitter
-    jobs: Jobs
+    jobs: JobService
     listing: Listing
     status: StatusViews
     workers: WorkerViews
-    feed: Feed
+    feed: EventFeed
     metrics: Metrics
     pacer: Pacer
     """For costly reads."""
     bulk: Pacer
     """For large bodies, which must not queue behind readers."""
     scrapes: Pacer
-    """For metrics, which need no token and so must not hold up those who have one."""
+    """For metrics, which need no token and so must not delay those who have one."""
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
         replica, pacer = parts.replica, Pacer(time.thread_time)
-        jobs = Jobs(replica, parts.supervisor)
+        jobs = JobService(replica, parts.supervisor)
         status, workers = StatusViews(parts, pacer), WorkerViews(parts, pacer)
         return cls(
             submitter=Submitter(replica, workers.gauge_names),
@@ -63,7 +63,7 @@ class Services:
             listing=Listing(replica, jobs, pacer),
             status=status,
             workers=workers,
-            feed=Feed(replica),
+            feed=EventFeed(replica),
             metrics=Metrics(parts, status),
             pacer=pacer,
             bulk=Pacer(time.thread_time),
@@ -73,6 +73,8 @@ class Services:
 
 @dataclass(slots=True)
 class Context:
+    """All that a handler is given for one request."""
+
     request: web.Request
     parts: Parts
     services: Services
@@ -102,6 +104,8 @@ class Context:
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """All that the router, the check of the caller and the OpenAPI document know of one route."""
+
     method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"]
     path: str
     """With parameters in braces. A job's is `{id}`."""
@@ -120,7 +124,7 @@ class Route:
     local: bool = False
     """Answered by the member that was asked, with no barrier."""
     steps: bool = False
-    """Any worker with a live share of job `{id}` may relay this for the job's owner."""
+    """Any worker that runs a part of job `{id}` may relay this for the job's owner."""
 
     @property
     def writes(self) -> bool:

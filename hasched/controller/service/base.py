@@ -46,6 +46,8 @@ class Refused(Exception):
 
 
 class Caller(Struct, frozen=True):
+    """Who made a request, as their token or the worker that vouches for them has proven."""
+
     user: str
     role: Role
     token: Token | None = None

@@ -20,8 +20,9 @@ from hasched.model.api.config import (
 )
 from hasched.model.commands import ApplyConfig, RequestKey
 from hasched.model.config import Config, ConfigVersion
-from hasched.model.configfile import diff_configs, parse_config, render_config
+from hasched.model.configfile import config_from_document, diff_configs, render_config
 from hasched.model.errors import Invalid
+from hasched.model.tomlfile import load_document
 from hasched.state import State
 
 _DEFAULTS = ConfigVersion(0, Config(), note="the built-in defaults")
@@ -87,8 +88,13 @@ async def rollback(parts: Parts, caller: Caller, request: RollbackRequest, key: 
 
 
 async def _parse(text: str) -> Config:
+    """A refusal names the key alone, since only the caller knows which file this is."""
+
+    def parse() -> Config:
+        return config_from_document(load_document(text, "the config"))
+
     # A large file takes long enough to cost heartbeats.
-    return await asyncio.get_running_loop().run_in_executor(None, parse_config, text)
+    return await asyncio.get_running_loop().run_in_executor(None, parse)
 
 
 async def _apply(parts: Parts, caller: Caller, command: ApplyConfig, key: RequestKey | None) -> ConfigResult:

@@ -28,7 +28,7 @@ _LEAST_STEPS = 24
 _WHOLE_ENTRY = 2**31
 
 
-class Position(NamedTuple):
+class EventPosition(NamedTuple):
     """Just after event number `item` of the log entry `entry`."""
 
     epoch: int
@@ -39,18 +39,25 @@ class Position(NamedTuple):
         return "-".join(map(str, self))
 
 
-def parse_position(text: str) -> Position:
+def parse_position(text: str) -> EventPosition:
     words = text.strip().split("-")
     if len(words) != 3 or not all(word.isascii() and word.isdigit() and len(word) < 20 for word in words):
         raise Invalid("Last-Event-ID: give the id of an event, as it came")
-    return Position(*map(int, words))
+    return EventPosition(*map(int, words))
 
 
 Row = Job | tuple[str, Worker | None] | int
 """A job, a worker by name, or the version of a config."""
 
 
-class Feed:
+class EventFeed:
+    """The last `KEPT_EVENTS` changes, in the order of the log, and running totals of jobs.
+
+    Every member numbers the rows of an entry alike, so a position means the same on all. The feed has every event
+    between its floor and its end. Old events raise the floor as they drop out, and a reload of the state raises it to
+    the end. A client whose position it does not `cover` has missed some, and must read the state afresh.
+    """
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._events: deque[tuple[int, int, Row]] = deque()
@@ -96,16 +103,16 @@ class Feed:
         await self._moved.wait()
 
     @property
-    def end(self) -> Position:
-        return Position(self._replica.state.epoch, self._replica.applied, _WHOLE_ENTRY)
+    def end(self) -> EventPosition:
+        return EventPosition(self._replica.state.epoch, self._replica.applied, _WHOLE_ENTRY)
 
-    def covers(self, position: Position) -> bool:
+    def covers(self, position: EventPosition) -> bool:
         return position.epoch == self._replica.state.epoch and self._floor <= position[1:] <= self.end[1:]
 
-    def after(self, position: Position, most: int) -> list[tuple[Position, Row]]:
+    def after(self, position: EventPosition, most: int) -> list[tuple[EventPosition, Row]]:
         first = bisect_left(self._events, (position.entry, position.item + 1), key=lambda event: event[:2])
         events = islice(self._events, first, first + most)
-        return [(Position(position.epoch, entry, item), row) for entry, item, row in events]
+        return [(EventPosition(position.epoch, entry, item), row) for entry, item, row in events]
 
     def throughput(self) -> Throughput:
         """The step that is still open is left out, since it would read as a drop."""

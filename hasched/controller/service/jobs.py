@@ -38,7 +38,14 @@ _BULK_WORK = 0
 """No job has this id, so those who wait for bulk work are filed under it."""
 
 
-class Jobs:
+class JobService:
+    """Finds jobs in memory or the history, commits actions on them, and lets requests wait for them.
+
+    A waiting request files an event under the ids that it cares about. An applied entry sets the events of the jobs
+    that it changed, and a reload or a change of leader sets all. The request then looks at the state again, so a
+    needless wake-up is harmless. At most `HISTORY_THREADS` queries of the history run at a time.
+    """
+
     def __init__(self, replica: Replica, supervisor: Supervisor) -> None:
         self._replica = replica
         self._supervisor = supervisor

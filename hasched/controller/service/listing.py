@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from hasched.controller.replication.replica import Replica
 from hasched.controller.service.base import Caller
-from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.jobs import JobService
 from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.views import row
 from hasched.model.api import MAX_PAGE
@@ -47,6 +47,8 @@ def parse_cursor(cursor: str) -> int | None:
 
 
 class _Search:
+    """One query: which jobs match, where the page starts, and how the finds of several sources join into it."""
+
     def __init__(self, query: JobsQuery, within: frozenset[JobState]) -> None:
         self.query = query
         self.limit = min(query.limit, MAX_PAGE)
@@ -130,7 +132,9 @@ def _ran_on(job: Job, host: str) -> bool:
 
 
 class Listing:
-    def __init__(self, replica: Replica, jobs: Jobs, pacer: Pacer) -> None:
+    """Runs a search over memory and then the history. All work on the loop is bounded, and waits for the pacer."""
+
+    def __init__(self, replica: Replica, jobs: JobService, pacer: Pacer) -> None:
         self._replica = replica
         self._jobs = jobs
         self._pacer = pacer

@@ -46,6 +46,14 @@ class _Judged(NamedTuple):
 
 
 class Submitter:
+    """Checks submits and updates against the config and the known hosts, and commits them.
+
+    It keeps the scheduler's admission check and the verdict on the last job, which stay valid until a worker or the
+    config changes. A submit leaves out the scripts and environments that the state has already, and names the outcomes
+    of dependencies that are in the history. If either has changed by the time it applies, it is refused as stale, and
+    built and sent again.
+    """
+
     def __init__(self, replica: Replica, gauges: Callable[[], set[str]] = set) -> None:
         """`gauges` gives the names that workers' sensors report just now."""
         self._replica = replica

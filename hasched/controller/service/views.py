@@ -1,4 +1,4 @@
-"""A stored job as clients see it: a row of a listing, the whole job with its story, or just its outcome."""
+"""A stored job as clients see it: a row of a listing, the whole job with its event log, or just its outcome."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -82,7 +82,7 @@ def detail(
         spec=_twin(msgspec.structs.replace(job.spec, command=command), SpecView),
         attempts=tuple(_attempt(attempt, now) for attempt in job.attempts),
         waits_for=_twin(job.waits_for, tuple[DependencyView, ...]),
-        story=tuple(sorted(_story(job), key=lambda note: note.time)),
+        story=tuple(sorted(_event_log(job), key=lambda note: note.time)),
         has_script=bool(job.script),
         read_rate=round(read_rate, 1),
         write_rate=round(write_rate, 1),
@@ -199,7 +199,7 @@ def _attempt(attempt: Attempt, now: float) -> AttemptView:
     )
 
 
-def _story(job: Job) -> Iterator[Note]:
+def _event_log(job: Job) -> Iterator[Note]:
     """In the order that holds among lines of the same moment."""
     yield Note(job.submitted, f"submitted by {job.user} to the queue {job.spec.queue}")
     for attempt in job.attempts:

@@ -26,6 +26,8 @@ _WORKERS_A_TURN = 200
 
 
 class WorkerViews:
+    """Joins what the log knows of each worker with what the leader has heard over its link."""
+
     def __init__(self, parts: Parts, pacer: Pacer) -> None:
         self._parts = parts
         self._replica = parts.replica

@@ -51,7 +51,7 @@ class JobsQuery(Request, frozen=True):
     project: Names = ()
     ids: JobRefs = ()
     host: Name = ""
-    """Jobs whose last attempt has a share there."""
+    """Jobs whose last attempt ran there."""
     search: Name = ""
     """Part of the name, user, queue or project, in any case, or the whole id."""
     since: Moment | None = None
@@ -168,7 +168,7 @@ class JobDetail(JobView, frozen=True):
     attempts: tuple[AttemptView, ...]
     waits_for: tuple[DependencyView, ...]
     story: tuple[Note, ...]
-    """Everything that happened to it, oldest first, in plain words."""
+    """Its event log: everything that happened to it, oldest first, in plain words."""
     has_script: bool
     read_rate: float
     write_rate: float

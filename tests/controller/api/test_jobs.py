@@ -15,7 +15,7 @@ def ids_of(cluster, path="/v1/jobs", **query):
     return [job["id"] for job in cluster.api("GET", path, query=query)["jobs"]]
 
 
-def test_a_job_through_a_follower_with_its_story(cluster):
+def test_a_job_through_a_follower_with_its_event_log(cluster):
     follower = cluster.followers()[0]
     status, answer, headers = cluster.http(
         "POST", "/v1/jobs", {"jobs": [{"command": ["sh", "-c", "exit 3"]}]}, to=follower
@@ -27,9 +27,9 @@ def test_a_job_through_a_follower_with_its_story(cluster):
     assert waited["finished"] and waited["counts"]["failed"] == 1 and waited["jobs"][0]["exit_code"] == 3
     job = cluster.http("GET", f"/v1/jobs/{answer['ids'][0]}", to=follower)[1]
     assert (job["state"], job["exit_code"], job["attempt"], job["allocation"][0]["tasks"]) == ("failed", 3, 1, 1)
-    story = [line["text"] for line in job["story"]]
-    assert [text.split()[0] for text in story] == ["submitted", "attempt", "attempt", "ended"]
-    assert "with code 3" in story[2]
+    events = [line["text"] for line in job["story"]]
+    assert [text.split()[0] for text in events] == ["submitted", "attempt", "attempt", "ended"]
+    assert "with code 3" in events[2]
     assert ids_of(cluster, "/v1/history", order="desc", limit=1) == answer["ids"]
 
 

@@ -12,7 +12,7 @@ from hasched.controller.replication import proposals
 from hasched.controller.replication.addresses import load_addresses
 from hasched.controller.replication.replica import Unavailable
 from hasched.controller.service.base import Caller
-from hasched.controller.service.jobs import Jobs
+from hasched.controller.service.jobs import JobService
 from hasched.controller.service.submit import Submitter
 from hasched.model.api.jobs import SubmitRequest
 from hasched.model.commands import Audit, Call, Control, Refusal, RequestKey, Selector
@@ -99,7 +99,7 @@ async def test_a_member_whose_snapshot_cannot_be_written_leaves_and_loses_nothin
     assert leader.history.job(id_).state == "cancelled" and not group.set_aside(leader.name)
 
 
-@pytest.mark.parametrize("read", [lambda replica, id_: Jobs(replica, None).find(id_), submit_after])
+@pytest.mark.parametrize("read", [lambda replica, id_: JobService(replica, None).find(id_), submit_after])
 @in_group
 async def test_damage_that_a_reader_finds_is_rebuilt_with_no_restart(group, read):
     old = await group.bootstrap()
@@ -118,7 +118,7 @@ async def test_a_damaged_member_hands_over_and_votes_until_it_can_be_spared(grou
     away, heir = group.others(old)
     await group.stop(away)
     with pytest.raises(Unavailable):
-        await Jobs(old, None).find(id_)
+        await JobService(old, None).find(id_)
     await asyncio.sleep(10)
     assert (await group.leader()).name == heir and not group.set_aside(old.name)
     assert [view.name for view in group.members[heir].views() if view.info and view.info.damaged] == [old.name]
@@ -147,7 +147,7 @@ async def test_the_only_member_keeps_its_damaged_files_and_serves(group):
     only = await group.bootstrap(("c1",))
     id_ = await damage_the_history(group, only)
     with pytest.raises(Unavailable):
-        await Jobs(only, None).find(id_)
+        await JobService(only, None).find(id_)
     await asyncio.sleep(10)
     assert only.damage and (await only.commit(ONE_JOB, "alice")).ids
 
