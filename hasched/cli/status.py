@@ -44,9 +44,10 @@ def _print_status(answer: Status) -> None:
     scheduler = answer["scheduler"]
     age = scheduler["last_round_age"]
     rounds = "no round yet" if age is None else f"last round {views.duration(age)} ago"
+    versions = f"epoch {answer['epoch']}, config version {answer['config_version']}, level {answer.get('level', 1)}"
     print_fields(
         [
-            ("cluster", f"{answer['cluster']} (epoch {answer['epoch']}, config version {answer['config_version']})"),
+            ("cluster", f"{answer['cluster']} ({versions})"),
             ("leader", answer["leader"]),
             ("scheduler", rounds + (f", {scheduler['restarts']} restarts" if scheduler["restarts"] else "")),
             ("workers", _workers(answer["workers"])),

@@ -236,6 +236,7 @@ class Status(TypedDict):
     config_version: int
     epoch: int
     warnings: list[str]
+    level: NotRequired[int]
 
 
 class Health(TypedDict):
