@@ -21,6 +21,8 @@ from hasched.worker.keeper.protocol import KeeperSettings
 
 SYSTEM_SOCKET = "/run/hasched/socket"
 MAX_GPUS = 1024
+MAX_TMP_DIR = 40
+"""Bytes. With a job's folder and the 32 that Python's multiprocessing adds, a socket's path stays within 107."""
 
 Command = str | tuple[str, ...]
 """A list of words, or one string that is split as a shell would split it. No shell runs it."""
@@ -67,6 +69,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
         int, Meta(ge=0, le=1 << 22, description="processes and threads that a job may have; 0 goes by its CPUs")
     ] = 0
     scratch_dir: Annotated[str, Meta(description="for jobs' scripts and scratch folders")] = ""
+    tmp_dir: Annotated[str, Meta(description="where each job gets its TMPDIR")] = "/tmp"
     prolog: Annotated[Command, Meta(description="a command to run before each attempt")] = ""
     epilog: Annotated[Command, Meta(description="a command to run after each attempt")] = ""
     health_check: Annotated[Command, Meta(description="a command whose failure drains the host")] = ""
@@ -96,6 +99,8 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 raise Invalid(f"{name} must be a finite number")
         if negative := [name for name, amount in self.resources.items() if amount < 0]:
             raise Invalid(f"the resource {negative[0]} cannot have a negative capacity")
+        if not self.tmp_dir.startswith("/") or len(os.fsencode(self.tmp_dir)) > MAX_TMP_DIR:
+            raise Invalid(f"tmp_dir must be an absolute path of at most {MAX_TMP_DIR} bytes, to leave room for sockets")
         self._declared_gpus()
 
     def seconds(self, name: str) -> float:
@@ -143,6 +148,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             socket=str(self.socket_path(folder) or ""),
             cgroup=str(jobs_cgroup() or "auto") if self.cgroup == "auto" else self.cgroup,
             scratch_dir=self.scratch_dir and str(folder / self.scratch_dir),
+            tmp_dir=self.tmp_dir,
             prolog=words(self.prolog),
             epilog=words(self.epilog),
             health_check=words(self.health_check),
@@ -150,6 +156,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             health_interval=self.seconds("health_interval"),
             output_mb=max(self.mebibytes("output_limit"), 1),
             total_output_mb=max(self.mebibytes("total_output_limit"), 1),
+            min_free_mb=self.mebibytes("min_free_disk"),
             output_retention=self.seconds("output_retention"),
             log_format=self.log_format,
         )

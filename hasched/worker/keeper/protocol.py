@@ -74,6 +74,8 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     output_mb: int = 64
     """Kept of each stream of an attempt."""
     total_output_mb: int = 4096
+    min_free_mb: int = 0
+    """Kept output gives way so that the disk has this much free."""
     output_retention: float = 7 * 86400.0
     log_format: Literal["plain", "json"] = "plain"
 

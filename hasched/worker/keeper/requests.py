@@ -64,6 +64,8 @@ class Requests:
 
     def retire(self, run: Run) -> None:
         """Keeps an ended attempt's steps for their readers."""
+        for stream in run.output.values():
+            stream.close()
         if run.steps:
             self._ended[run.job.key] = time.monotonic(), run
             if len(self._ended) > MAX_ENDED_RUNS:

@@ -1,4 +1,4 @@
-"""The journal's file, the spool and the scratch folders, within their bounds."""
+"""The journal's file and the scratch folders, within their bounds."""
 
 import asyncio
 import os
@@ -11,11 +11,7 @@ from hasched.worker.keeper.journal.records import Accepted, Obeyed
 from hasched.worker.keeper.launch.trees import remove_tree
 from hasched.worker.keeper.launch.workspace import Workspace
 from hasched.worker.keeper.process.accounts import Account
-from hasched.worker.keeper.protocol import KeeperSettings
-from hasched.worker.keeper.streams import spool
 from tests.worker.keeper.harness import assignment
-
-BLOCK = bytes(1 << 18)
 
 
 async def write_journal(folder, lines):
@@ -41,33 +37,6 @@ async def test_a_damaged_journal_takes_a_new_id_and_keeps_what_can_be_read(tmp_p
     path.write_bytes(path.read_bytes().replace(b"first", bytes(5)))
     after = journal.load_ledger(tmp_path)
     assert after.id != before.id and list(after.accepted) == [(2, 1)]
-
-
-def test_the_total_bound_drops_the_oldest_and_still_tells_how_much_there_was(tmp_path):
-    settings = KeeperSettings(name="w1", output_mb=1, total_output_mb=2)
-    kept = spool.Spool(tmp_path, settings)
-    for name in "abcde":
-        for block in range(3):
-            kept.append(name, block * len(BLOCK), BLOCK)
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 2 << 20
-    for each in (kept, spool.Spool(tmp_path, settings)):
-        dropped, newest = each.read("a", 0, 10), each.read("e", 0, 10)
-        assert (dropped.data, dropped.offset, dropped.size) == (b"", 3 * len(BLOCK), 3 * len(BLOCK))
-        assert (newest.data, newest.offset) == (bytes(10), 0)
-
-
-def test_output_expires_by_age_and_by_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "MAX_STREAMS", 2)
-    kept = spool.Spool(tmp_path, KeeperSettings(name="w1"))
-    for name in "abc":
-        kept.append(name, 0, b"x")
-    kept.expire()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["b.0", "c.0"]
-    kept.settings = KeeperSettings(name="w1", output_retention=0)
-    kept.expire()
-    assert not list(tmp_path.iterdir())
-    kept.append("c", 1, b"still running")
-    assert (kept.read("c", 0, 5).data, kept.read("c", 0, 5).offset) == (b"still", 1)
 
 
 def test_a_scratch_folder_goes_only_once_it_is_empty(tmp_path, monkeypatch):

@@ -14,15 +14,17 @@ from tests.worker.keeper.harness import assignment, until
 NUMBERS = b"".join(b"%d\n" % number for number in range(1, 500_001))
 
 
-async def test_only_the_newest_output_is_kept_at_true_offsets(keeper):
+async def test_the_start_and_the_end_are_kept_at_true_offsets(keeper):
     await keeper.connect(output_mb=1)
     job = keeper.start("seq", "500000")
     await keeper.read(job, offset=2**40, hold=True, wait=5)
     await keeper.exit(job)
     keeper.link.send(Forget((job.key,)))
-    first = await keeper.read(job)
-    assert first.size == len(NUMBERS) and 1 << 19 <= first.size - first.offset <= 1 << 20
-    assert await keeper.output(job) == NUMBERS[first.offset :]
+    head = await keeper.read(job)
+    tail = await keeper.read(job, offset=len(head.data))
+    assert (head.data, head.size, head.ended) == (NUMBERS[: 1 << 17], len(NUMBERS), False)
+    assert 3 << 18 <= tail.size - tail.offset <= 7 << 17
+    assert await keeper.output(job) == head.data + NUMBERS[tail.offset :]
     assert await keeper.output(job, offset=-7) == b"500000\n"
 
 
