@@ -20,6 +20,7 @@ from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, recall_addresses, remember_addresses
 from hasched.worker.finder import Finder
+from hasched.worker.gpus.watch import GpuWatch, OutdatedOffer
 from hasched.worker.keeper.process.isolation import protect_self
 from hasched.worker.keeper_link import KeeperGone, SocketLink
 from hasched.worker.monitor import Monitor
@@ -44,6 +45,14 @@ async def run_worker(folder: Path, settings: WorkerSettings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    while True:
+        try:
+            return await _serve(name, folder, settings, lock, stop)
+        except OutdatedOffer as reason:
+            log.info("starting afresh: %s", reason)
+
+
+async def _serve(name: str, folder: Path, settings: WorkerSettings, lock: int, stop: asyncio.Event) -> None:
     async with contextlib.AsyncExitStack() as stack:
         dialler = Dialler(folder)
         await stack.enter_async_context(dialler.http)
@@ -76,9 +85,13 @@ def _certified_name(folder: Path, settings: WorkerSettings) -> str:
 
 
 def _assemble(name: str, folder: Path, settings: WorkerSettings) -> tuple[Agent, list[Work]]:
-    offer = settings.offer()
-    agent = Agent(SocketLink(folder, settings.for_keeper(name, folder, offer)), offer)
-    return agent, [Monitor(agent, settings, folder, offer.gpus).run(), agent.run()]
+    gpus = settings.gpu_inventory()
+    offer = settings.offer(gpus)
+    agent = Agent(SocketLink(folder, settings.for_keeper(name, folder, offer, gpus)), offer)
+    works: list[Work] = [Monitor(agent, settings, folder).run(), agent.run()]
+    if gpus.trouble or any(gpu.uuid for gpu in gpus.gpus):
+        works.append(GpuWatch(agent, gpus, settings.seconds("script_timeout")).run())
+    return agent, works
 
 
 def _raise_descriptor_limit() -> None:

@@ -1,7 +1,6 @@
-"""Watches the host for the agent: gauges and sensors, room on the disks, descriptors, and cards that vanish.
+"""Watches the host for the agent: gauges and sensors, room on the disks, and descriptors.
 
-A shortage pauses the worker until it passes. A vanished card drains it until an operator resumes it. Whatever can
-hang on a sick disk or driver runs in a thread, so heartbeats go on.
+A shortage pauses the worker until it passes. Whatever can hang on a failing disk runs in a thread, so heartbeats go on.
 """
 
 import asyncio
@@ -13,10 +12,9 @@ import resource
 from collections.abc import Sequence
 from pathlib import Path
 
-from hasched.model.cluster import Gpu, Value
+from hasched.model.cluster import Value
 from hasched.model.errors import Invalid
 from hasched.worker.agent import Agent
-from hasched.worker.facts import missing_gpus
 from hasched.worker.sensors import Gauges, run_sensor
 from hasched.worker.settings import WorkerSettings, words
 from hasched.worker.waiting import Threads
@@ -24,7 +22,6 @@ from hasched.worker.waiting import Threads
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 2.0
-GPU_SECONDS = 15.0
 SPARE_DESCRIPTORS = 32
 SPARE_INODES = 100
 MEMORY_STEP = 0.02
@@ -33,11 +30,11 @@ UTILISATION_STEP = 0.05
 
 
 class Monitor:
-    def __init__(self, agent: Agent, settings: WorkerSettings, folder: Path, gpus: tuple[Gpu, ...]) -> None:
-        self._agent, self._settings, self._gpus = agent, settings, gpus
+    def __init__(self, agent: Agent, settings: WorkerSettings, folder: Path) -> None:
+        self._agent, self._settings = agent, settings
         self._folders = [folder, *([folder / settings.scratch_dir] if settings.scratch_dir else [])]
         # Started now, while there are processes to be had. One that hangs does not keep the agent from ending.
-        self._threads = Threads(2, ready=2)
+        self._threads = Threads(1, ready=1)
         self._gauges = Gauges()
         self._built_in = self._gauges.read()
         self._sensed: list[dict[str, Value]] = [{} for _ in settings.sensors]
@@ -48,8 +45,6 @@ class Monitor:
         async with asyncio.TaskGroup() as tasks:
             for place, command in enumerate(self._settings.sensors):
                 tasks.create_task(self._sense(place, words(command)))
-            if any(gpu.uuid for gpu in self._gpus):
-                tasks.create_task(self._watch_gpus())
             while True:
                 await asyncio.sleep(CHECK_SECONDS)
                 self._agent.pause("host", await self._threads.run(self._shortage))
@@ -83,15 +78,6 @@ class Monitor:
                 self._sensed[place] = values
                 self._publish()
             await asyncio.sleep(self._settings.seconds("sensor_interval"))
-
-    async def _watch_gpus(self) -> None:
-        while True:
-            await asyncio.sleep(GPU_SECONDS)
-            check = self._threads.run(lambda: missing_gpus(self._gpus))
-            while not (await asyncio.wait([check], timeout=self._settings.seconds("script_timeout")))[0]:
-                self._agent.condemn("the GPU driver does not answer")
-            if reason := check.result():
-                self._agent.condemn(reason)
 
 
 def moved(old: dict[str, Value], new: dict[str, Value]) -> bool:

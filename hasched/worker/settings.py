@@ -17,6 +17,8 @@ from hasched.node.logs import LogFormat, LogLevel
 from hasched.node.settings import split_address
 from hasched.node.systemd import jobs_cgroup
 from hasched.worker import facts
+from hasched.worker.gpus import inventory
+from hasched.worker.gpus.inventory import Inventory
 from hasched.worker.keeper.protocol import KeeperSettings
 
 SYSTEM_SOCKET = "/run/hasched/socket"
@@ -38,6 +40,7 @@ class DeclaredGpu(Struct, frozen=True, forbid_unknown_fields=True):
     mem_mb: Annotated[int, Meta(ge=0)] = 16_384
     numa: Annotated[int, Meta(ge=0)] | None = None
     links: tuple[int, ...] = ()
+    files: tuple[str, ...] = ()
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -51,7 +54,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cpus: Annotated[int, Meta(ge=0, le=1_000_000, description="CPUs to offer; 0 detects them")] = 0
     mem: Annotated[Size, Meta(description="memory to offer, as in 64G; 0 detects it")] = 0
     gpus: Annotated[
-        int | tuple[DeclaredGpu, ...] | None, Meta(description="a number or a list of cards, instead of those detected")
+        int | tuple[DeclaredGpu, ...] | None, Meta(description="a number or a list of GPUs, instead of those detected")
     ] = None
     numa: Annotated[int, Meta(ge=0, description="a number of equal NUMA nodes; 0 detects them")] = 0
     tags: Annotated[tuple[str, ...], Meta(description="words that a request can select")] = ()
@@ -129,24 +132,34 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return None if self.socket == "off" else folder / self.socket
         return Path(SYSTEM_SOCKET) if os.geteuid() == 0 and self.run_as == "submitter" else folder / "socket"
 
-    def offer(self) -> Facts:
+    def gpu_inventory(self) -> Inventory:
+        """Blocks."""
+        if self.gpus is None:
+            return inventory.detected()
+        return inventory.declared(*self._declared_gpus(), counted=isinstance(self.gpus, int))
+
+    def offer(self, gpus: Inventory) -> Facts:
         """What is declared, with the rest detected. Blocks."""
-        found = facts.detect(self.cpus or None, self.mebibytes("mem") or None, self._declared_gpus(), self.numa or None)
+        cgroup = self._jobs_cgroup()
+        limited = Path(cgroup) if cgroup not in ("auto", "off") else None
+        found = facts.detect(self.cpus or None, self.mebibytes("mem") or None, gpus.gpus, self.numa or None, limited)
         address = self.address or socket.gethostname()
         return replace(found, tags=self.tags, attributes=self.attributes, resources=self.resources, address=address)
 
-    def for_keeper(self, name: str, folder: Path, offer: Facts) -> KeeperSettings:
+    def for_keeper(self, name: str, folder: Path, offer: Facts, gpus: Inventory) -> KeeperSettings:
         return KeeperSettings(
             name=name,
             cores=facts.core_order(),
             gpus=len(offer.gpus),
+            gpu_devices=gpus.devices,
+            gpu_files=gpus.files,
             cpus=offer.cpus,
             mem_mb=offer.mem_mb,
             max_processes=self.max_processes,
             run_as=self.run_as,
             allow_root=self.allow_root,
             socket=str(self.socket_path(folder) or ""),
-            cgroup=str(jobs_cgroup() or "auto") if self.cgroup == "auto" else self.cgroup,
+            cgroup=self._jobs_cgroup(),
             scratch_dir=self.scratch_dir and str(folder / self.scratch_dir),
             tmp_dir=self.tmp_dir,
             prolog=words(self.prolog),
@@ -161,33 +174,33 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             log_format=self.log_format,
         )
 
-    def _declared_gpus(self) -> tuple[Gpu, ...] | None:
+    def _jobs_cgroup(self) -> str:
+        return str(jobs_cgroup() or "auto") if self.cgroup == "auto" else self.cgroup
+
+    def _declared_gpus(self) -> tuple[tuple[Gpu, ...], dict[int, tuple[str, ...]]]:
+        """And the device files of those that name any, by index."""
         if self.gpus is None:
-            return None
+            return (), {}
         count = self.gpus if isinstance(self.gpus, int) else len(self.gpus)
         if not 0 <= count <= MAX_GPUS:
             raise Invalid(f"gpus must be from 0 to {MAX_GPUS}")
         spread = facts.made_up_gpus(count, numa_nodes=self.numa)
         if isinstance(self.gpus, int):
-            return spread
-        cards = sorted(
-            (
-                Gpu(
-                    default.index if card.index is None else card.index,
-                    card.model,
-                    card.mem_mb,
-                    default.numa if card.numa is None else card.numa,
-                    links=card.links,
-                )
-                for card, default in zip(self.gpus, spread, strict=True)
-            ),
-            key=lambda card: card.index,
-        )
-        if len({card.index for card in cards}) < count:
+            return spread, {}
+        gpus: dict[int, Gpu] = {}
+        files: dict[int, tuple[str, ...]] = {}
+        for given, default in zip(self.gpus, spread, strict=True):
+            index = default.index if given.index is None else given.index
+            numa = default.numa if given.numa is None else given.numa
+            gpus[index] = Gpu(index, given.model, given.mem_mb, numa, links=given.links)
+            files |= {index: given.files} if given.files else {}
+        if not all(path.startswith("/") and "\0" not in path for paths in files.values() for path in paths):
+            raise Invalid("the files of a gpu must be absolute paths, such as /dev/dri/renderD128")
+        if len(gpus) < count:
             raise Invalid("two gpus have the same index")
-        if any(len(card.links) not in (0, count) for card in cards):
-            raise Invalid(f"the links of a gpu must have one number for each of the {count} cards")
-        return tuple(cards)
+        if any(len(gpu.links) not in (0, count) for gpu in gpus.values()):
+            raise Invalid(f"the links of a gpu must have one number for each of the {count} GPUs")
+        return tuple(gpus[index] for index in sorted(gpus)), files
 
 
 def words(command: Command) -> tuple[str, ...]:

@@ -1,98 +1,58 @@
-"""Detection against a made-up NVML and sysfs, and sensors."""
+"""Detection against a made-up sysfs, and sensors."""
 
-import sys
 from types import SimpleNamespace
 
 import pytest
 
 from hasched.model.errors import Invalid
-from hasched.worker import facts, sensors
+from hasched.worker import container, facts, sensors
+from tests.worker.sysfs import lay_out
+
+GIB = 1 << 30
+NO_V1_LIMIT = "9223372036854771712\n"
 
 
-class Nvml:
-    """Cards 0 and 1 share a switch and two NVLinks; card 2 is on the other socket."""
-
-    class NVMLError(Exception):
-        pass
-
-    def __init__(self):
-        self.fallen = set()
-        self.sessions = 0
-
-    def nvmlInit(self):
-        self.sessions += 1
-
-    def nvmlShutdown(self):
-        self.sessions -= 1
-
-    def nvmlDeviceGetCount(self):
-        return 3
-
-    def nvmlDeviceGetHandleByIndex(self, index):
-        if index in self.fallen:
-            raise self.NVMLError("GPU is lost")
-        return index
-
-    def nvmlDeviceGetUUID(self, card):
-        return f"GPU-{card}"
-
-    def nvmlDeviceGetName(self, card):
-        return b"NVIDIA A100"
-
-    def nvmlDeviceGetMemoryInfo(self, card):
-        return SimpleNamespace(total=40 << 30)
-
-    def nvmlDeviceGetPciInfo(self, card):
-        return SimpleNamespace(busId=f"00000000:A{card}:00.0")
-
-    def nvmlDeviceGetNvLinkState(self, card, link):
-        if card == 2 or link >= 2:
-            raise self.NVMLError("not supported")
-        return 1
-
-    def nvmlDeviceGetNvLinkRemotePciInfo(self, card, link):
-        return self.nvmlDeviceGetPciInfo(1 - card)
-
-    def nvmlDeviceGetTopologyCommonAncestor(self, card, other):
-        return 50 if 2 in (card, other) else 10
-
-
-@pytest.fixture
-def nvml(monkeypatch, tmp_path):
-    files = {"node0/cpulist": "0-1,4\n", "node1/cpulist": "\n", "node2/cpulist": "2-3,5\n"}
-    for name, text in (files | {"0000:a0:00.0/numa_node": "-1\n", "0000:a2:00.0/numa_node": "2\n"}).items():
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(facts, "NODES", tmp_path)
-    monkeypatch.setattr(facts, "PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(facts.os, "sched_getaffinity", lambda _: {1, 2, 3, 4})
-    monkeypatch.setitem(sys.modules, "pynvml", fake := Nvml())
-    return fake
-
-
-def test_cores_nodes_and_cards_are_detected(nvml):
+def test_cores_and_nodes_are_detected(two_nodes):
     found = facts.detect()
     assert (found.cpus, found.numa, facts.core_order()) == (4, ((0, 1), (2, 3)), (1, 4, 2, 3))
-    assert [(gpu.numa, gpu.links) for gpu in found.gpus] == [(0, (0, 25, 1)), (0, (25, 0, 1)), (1, (1, 1, 0))]
-    assert (found.gpus[0].model, found.gpus[0].mem_mb, nvml.sessions) == ("NVIDIA A100", 40_960, 0)
 
 
-def test_declared_facts_replace_detected_ones(nvml):
+def test_declared_facts_replace_detected_ones(two_nodes):
     found = facts.detect(cpus=5, mem_mb=10, gpus=facts.made_up_gpus(4, numa_nodes=2), numa=2)
     assert (found.mem_mb, found.numa, [gpu.numa for gpu in found.gpus]) == (10, ((0, 1), (2, 3, 4)), [0, 0, 1, 1])
     assert facts.detect(cpus=6).numa == ((0, 1, 4, 5), (2, 3))
-    assert facts.missing_gpus(found.gpus) == ""
 
 
-def test_a_card_that_vanishes_is_named(nvml, monkeypatch):
-    cards = facts.detect_gpus()
-    assert facts.missing_gpus(cards) == ""
-    nvml.fallen.add(1)
-    assert facts.missing_gpus(cards) == "GPU 1 (GPU-1) has vanished"
-    assert [gpu.index for gpu in facts.detect_gpus()] == [0, 2]
-    monkeypatch.setitem(sys.modules, "pynvml", None)
-    assert "no longer answer" in facts.missing_gpus(cards)
-    assert facts.detect_gpus() == ()
+@pytest.mark.parametrize(("total", "reserve"), [(1024, 256), (4096, 512), (65_536, 3276), (1 << 20, 8192)])
+def test_the_system_keeps_a_reserve(total, reserve):
+    assert facts.less_reserve(total) == total - reserve
+
+
+@pytest.mark.parametrize(
+    ("own", "root", "files", "offered"),
+    [
+        ("0::/", "/", {"memory.max": f"{4 * GIB}\n"}, 3584),
+        ("0::/a/b", "/", {"a/memory.max": f"{4 * GIB}\n", "a/b/memory.max": "max\n"}, 3584),
+        ("0::/a", "/", {"a/memory.max": "max\n", "b/memory.max": "1\n"}, 7680),
+        ("0::/", "/", {"memory.max": f"{64 * GIB}\n"}, 7680),
+        ("4:memory:/docker/x\n0::/", "/docker/x", {"memory.limit_in_bytes": f"{4 * GIB}\n"}, 3584),
+        ("4:memory:/a", "/", {"a/memory.limit_in_bytes": NO_V1_LIMIT}, 7680),
+        ("4:memory:/pod/x", "/pod/x", {"memory.stat": f"rss 1\nhierarchical_memory_limit {4 * GIB}\n"}, 3584),
+    ],
+)
+def test_a_containers_limit_bounds_the_memory(tmp_path, monkeypatch, own, root, files, offered):
+    kind = "cgroup cgroup rw,memory" if "memory" in own else "cgroup2 cgroup2 rw"
+    mounts = f"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 0:9 {root} {tmp_path}/cgroups rw shared:1 - {kind}\n"
+    lay_out(tmp_path, {"cgroup": own + "\n", "mountinfo": mounts})
+    lay_out(tmp_path / "cgroups", files)
+    monkeypatch.setattr(container, "PROC", tmp_path)
+    monkeypatch.setattr(facts.psutil, "virtual_memory", lambda: SimpleNamespace(total=8 * GIB))
+    assert facts.detect().mem_mb == offered
+
+
+def test_the_limit_of_the_jobs_own_cgroup_counts(tmp_path):
+    lay_out(tmp_path, {"jobs/memory.max": f"{GIB // 4}\n"})
+    assert facts.detect(jobs_cgroup=tmp_path / "jobs").mem_mb == 192
 
 
 def test_gauges():

@@ -33,18 +33,18 @@ def read(folder, text, **overrides):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_what_is_declared_is_offered(tmp_path, encoding):
     settings = read(tmp_path, FULL.replace("\n", "\r\n").encode(encoding))
-    offer = settings.offer()
+    offer = settings.offer(gpus := settings.gpu_inventory())
     assert (offer.cpus, offer.mem_mb, offer.numa) == (8, 2048, ((0, 1, 2, 3), (4, 5, 6, 7)))
     assert [(gpu.index, gpu.model, gpu.numa) for gpu in offer.gpus] == [(0, "A100", 0), (1, "T4", 1)]
     assert (offer.attributes, offer.resources) == ({"rack": "r1", "ssd": True, "speed": 3}, {"scratch": 500})
-    keeper = settings.for_keeper("w1", tmp_path, offer)
+    keeper = settings.for_keeper("w1", tmp_path, offer, gpus)
     assert (keeper.prolog, keeper.epilog) == (("/opt/my prolog", "--now", "a b"), ("/opt/epilog", "$HOME"))
     assert keeper.script_timeout == 120
 
 
 def test_flags_take_the_plain_forms(tmp_path):
     settings = read(tmp_path, FULL, gpus="4", mem="512", prolog="/bin/true -x", health_interval="30s", sensors="a 1,b")
-    assert (len(settings.offer().gpus), settings.offer().mem_mb) == (4, 512)
+    assert (len((offer := settings.offer(settings.gpu_inventory())).gpus), offer.mem_mb) == (4, 512)
     assert (settings.prolog, settings.seconds("health_interval")) == ("/bin/true -x", 30)
     assert settings.sensors == ("a 1", "b")
 
@@ -56,7 +56,10 @@ def test_flags_take_the_plain_forms(tmp_path):
         ('mem = "lots"', "mem: 'lots' is not a size"),
         ("gpus = -1", "gpus must be from 0"),
         ("gpus = [{index = 1}, {}]", "same index"),
-        ("gpus = [{links = [0]}, {}]", "each of the 2 cards"),
+        ("gpus = [{links = [0]}, {}]", "each of the 2 GPUs"),
+        ('gpus = [{files = ["nvidia0"]}]', "files"),
+        ('tmp_dir = "tmp"', "tmp_dir must be an absolute path"),
+        (f'tmp_dir = "/{"x" * 40}"', "at most 40 bytes"),
         ("health_interval = 0", "health_interval must be above zero"),
         ("resources = {a = nan}", "finite"),
         ("resources = {a = -1}", "negative"),

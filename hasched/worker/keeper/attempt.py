@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Share
 from hasched.model.launch import MAIN_STEP, StepSpec, Stream
-from hasched.worker.keeper.launch.flavors import cards
+from hasched.worker.keeper.launch.flavors import gpu_indexes
 from hasched.worker.keeper.launch.host import Host, likeliest_port
 from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import Launcher, LaunchError, Streams, host_failure
@@ -195,7 +195,7 @@ class Run:
             return ""
         job = self.job
         variables = hook_variables(job.share.host, job.job, job.attempt, job.user)
-        variables |= {"HASCHED_JOB_QUEUE": job.queue, "HASCHED_GPUS": cards(job), **(more or {})}
+        variables |= {"HASCHED_JOB_QUEUE": job.queue, "HASCHED_GPUS": gpu_indexes(job), **(more or {})}
         timeout = self._host.settings.script_timeout
         return await self._host.hooks.run(
             kind, argv, variables, timeout, self.condition, lambda: kind == "prolog" and self.ending

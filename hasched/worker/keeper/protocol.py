@@ -47,7 +47,7 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     cores: tuple[int, ...] = ()
     """The kernel's number for each offered core; further ones wrap around. Empty means the allowed ones in order."""
     gpus: int = 0
-    """How many GPUs the host offers. With any, a job that has none sees none."""
+    """How many GPUs the host offers, for a keeper that knows no `gpu_devices`."""
     gpu_devices: tuple[GpuDevice, ...] = ()
     gpu_files: tuple[str, ...] = ()
     """The device files of all the host's GPUs, offered or not. A job may open only those of its own."""

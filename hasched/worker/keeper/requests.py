@@ -53,6 +53,12 @@ _file_reply: msgspec.msgpack.Decoder[Output | Failure] = msgspec.msgpack.Decoder
 
 
 class Requests:
+    """Finds the attempt that a request is about, and checks that it is the asker's.
+
+    Any request may be repeated. One that comes too early fails as `unavailable`, the only failure worth a retry. An
+    ended attempt's steps stay for a while, so that their last output and exit codes can still be read.
+    """
+
     def __init__(self, host: Host, machine: Machine, runs: dict[Key, Run], condition: Condition) -> None:
         """`condition` is notified when an attempt comes or goes."""
         self._host = host

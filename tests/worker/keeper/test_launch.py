@@ -10,11 +10,12 @@ from hasched.model.jobs import GpuUse, Share, Stop
 from hasched.model.launch import Element, Peer, Wanted
 from hasched.model.text import to_wire
 from hasched.worker.keeper.launch.host import likeliest_port
-from hasched.worker.keeper.protocol import Started
+from hasched.worker.keeper.protocol import GpuDevice, Started
 from tests.worker.keeper.harness import assignment, until
 
 # A job with an input file is forked; one without is started by vfork.
 both_ways = pytest.mark.parametrize("way", [{}, {"stdin": os.devnull}], ids=["vfork", "fork"])
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 TWO_HOSTS = (Peer("w0", 3, 3), Peer("w1", 2, 2))
 
 
@@ -49,7 +50,7 @@ async def test_a_job_inherits_no_descriptor_signal_state_or_variable(keeper, way
     assert {line.split()[1] for line in status.splitlines()} == {b"0" * 16}
     assert (await keeper.output(keeper.start("ls", "/proc/self/fd", **way))).split() == [b"0", b"1", b"2", b"3"]
     found = await keeper.variables(keeper.start("env", "-0", **way))
-    inherited = {name for name in found if not name.startswith(("HASCHED_", "MASTER_"))}
+    inherited = {name for name in found if not name.startswith(("HASCHED_", "MASTER_"))} - set(GPU_VARIABLES)
     assert inherited == {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "PWD", "TMPDIR"}
 
 
@@ -148,6 +149,22 @@ async def test_variables_describe_this_job_and_not_its_parent(keeper):
     own = {"HASCHED_JOB_ID": str(job.job), "HASCHED_ATTEMPT": "2", "HASCHED_HOST": "w1", "HASCHED_NTASKS": "1"}
     own |= {"HASCHED_RANK": "0", "HASCHED_SOCKET": "/run/somewhere", "CUDA_VISIBLE_DEVICES": ""}
     assert found.items() >= (own | kept).items()
+
+
+async def test_the_submitters_gpu_variables_never_get_through(keeper):
+    found = await keeper.variables(keeper.start("env", "-0", env=dict.fromkeys(GPU_VARIABLES, "0")))
+    assert [found[name] for name in GPU_VARIABLES] == [""] * 4
+
+
+async def test_tasks_and_steps_know_their_gpus_by_uuid(keeper):
+    await keeper.connect(gpu_devices=tuple(GpuDevice(index, f"GPU-{index}") for index in range(4)))
+    share, say = Share("w1", 2, 2, gpus=(GpuUse(1, 100, 0), GpuUse(3, 100, 0))), "echo $HASCHED_TASK_GPUS $HASCHED_GPUS"
+    say += "".join(f" ${name}" for name in GPU_VARIABLES)
+    job = keeper.shell(f"{say}; sleep 600", share=share, launch="each")
+    assert sorted(await keeper.lines(job, 2)) == [f"GPU-{own} 1,3 GPU-1,GPU-3 1,3 0,1 0,1" for own in (1, 3)]
+    of_srun = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS", "HASCHED_TASK_GPUS"), "3")
+    await keeper.start_step(job, "a", "sh", "-c", say, extra_env=of_srun)
+    assert (await keeper.step_output(job, "a"))[0] == b"GPU-3 1,3 GPU-3 3 0 0\n"
 
 
 async def test_a_users_own_master_port_is_kept(keeper):

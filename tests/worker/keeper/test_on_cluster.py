@@ -29,14 +29,19 @@ while rank:
         time.sleep(0.02)
 """
 NVML = """
-import os, sys
-from tests.worker.test_facts import Nvml
+import os
+import pynvml
+from hasched.worker.gpus import watch
+from tests.worker.nvml import Driver
 
-class Failing(Nvml):
+class Failing(Driver):
     def nvmlInit(self):
-        self.fallen = {1} if os.path.exists(os.environ["FALLEN"]) else set()
+        self.fallen = {1} if os.path.exists(os.environ["FAULTS"] + "/fallen") else set()
+        if os.path.exists(os.environ["FAULTS"] + "/mismatch"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
 
-sys.modules["pynvml"] = Failing()
+Failing()
+watch.CHECK_SECONDS = 0.2
 """
 ALL_REDUCE = """
 import os
@@ -193,13 +198,19 @@ def test_a_root_worker_runs_a_job_as_its_submitter(own):
 
 
 @pytest.mark.slow
-def test_a_card_that_vanishes_under_a_running_worker_drains_it(own, tmp_path):
-    (tmp_path / "pynvml.py").write_text(NVML)
+def test_a_failing_gpu_driver_pauses_a_worker_and_a_gpu_that_vanishes_drains_it(own, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nif 'worker' in sys.orig_argv:\n    exec({NVML!r})")
+    (tmp_path / "mismatch").touch()
     paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[3]}"
-    restart_worker(own, "w1", {"PYTHONPATH": paths, "FALLEN": str(tmp_path / "fallen")})
-    running = own.wait_for(own.submit("--gpus", 1, "--", "sleep", 600), "running")["id"]
+    restart_worker(own, "w1", {"PYTHONPATH": paths, "FAULTS": str(tmp_path)})
+    wait_until(lambda: "version mismatch" in own.run("workers").stdout, "the pause")
+    (tmp_path / "mismatch").unlink()
+    wait_until(lambda: "version mismatch" not in own.run("workers").stdout, "the end of the pause")
+    running = own.submit("--gpus", 1, "--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES; exec sleep 600")
+    running = own.wait_for(running, "running")["id"]
+    assert wait_until(lambda: own.run("logs", running).stdout).startswith("GPU-")
     (tmp_path / "fallen").touch()
-    wait_until(lambda: "GPU 1 (GPU-1) has vanished" in own.run("workers").stdout, "the drain", pause=1)
+    wait_until(lambda: "GPU 1 (GPU-1abc) has vanished" in own.run("workers").stdout, "the drain")
     waiting = own.submit("--gpus", 1, "--", "true")
     assert own.wait_for(own.submit("--", "true"))["state"] == "done"
     assert [own.job(job)["state"] for job in (running, waiting)] == ["running", "pending"]

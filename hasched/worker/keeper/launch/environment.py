@@ -9,7 +9,8 @@ import msgspec
 from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment
 from hasched.model.text import to_bytes, to_wire
-from hasched.worker.keeper.launch.flavors import FLAVORS, LSF, SLURM, STALE_PREFIXES, Table, Task, bounded, cards
+from hasched.worker.keeper.launch.flavors import FLAVORS, LSF, SLURM, STALE_PREFIXES, Table, Task, bounded, gpu_indexes
+from hasched.worker.keeper.launch.gpus import JobGpus
 from hasched.worker.keeper.launch.mpi import LAUNCHER_VARIABLES
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.procfs import MARKER
@@ -27,17 +28,18 @@ class Site:
     fixed: dict[str, str]
     defaults: dict[str, str]
     """Set only where the user has not."""
+    gpus: JobGpus
     path: str = ""
     """A folder to append to PATH."""
     tmpdir: str = ""
 
 
-def _task_cards(task: Task) -> str | None:
-    gpus, tasks = task.job.share.gpus, task.job.share.tasks
-    if not task.ranked or not gpus or len(gpus) % tasks:
-        return None
-    each = len(gpus) // tasks
-    return ",".join(str(gpu.index) for gpu in gpus[task.local_rank % tasks * each :][:each])
+def _task_gpus(task: Task, gpus: JobGpus) -> str:
+    uses, tasks = task.job.share.gpus, task.job.share.tasks
+    if not task.ranked or len(uses) % tasks:
+        return ""
+    each = len(uses) // tasks
+    return gpus.names([use.index for use in uses[task.local_rank % tasks * each :][:each]])
 
 
 OWN: Table = {
@@ -61,8 +63,7 @@ OWN: Table = {
     "HASCHED_LOCAL_NTASKS": lambda task: task.job.share.tasks,
     "HASCHED_CPUS": lambda task: task.job.share.cpus,
     "HASCHED_MEM_MB": lambda task: task.job.share.mem_mb or None,
-    "HASCHED_GPUS": lambda task: cards(task.job) or None,
-    "HASCHED_TASK_GPUS": _task_cards,
+    "HASCHED_GPUS": lambda task: gpu_indexes(task.job) or None,
     "HASCHED_STEP": lambda task: task.step or None,
 }
 
@@ -74,8 +75,18 @@ RANKED: Table = {
     "GROUP_RANK": lambda task: task.job.host_rank,
 }
 
-_OF_A_JOB = {*OWN, *SLURM, *LSF, MARKER, "HASCHED_JOB_DIR", "HASCHED_WORK_DIR", "HASCHED_HOSTFILE", "HASCHED_TMPDIR"}
-_INSIDE_A_JOB = {*RANKED, *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"}
+_OF_A_JOB = {
+    *OWN,
+    *SLURM,
+    *LSF,
+    MARKER,
+    "HASCHED_JOB_DIR",
+    "HASCHED_WORK_DIR",
+    "HASCHED_HOSTFILE",
+    "HASCHED_TMPDIR",
+    "HASCHED_TASK_GPUS",
+}
+_INSIDE_A_JOB = {*RANKED, *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT"}
 """Names that users also set themselves, which are stale only where the submitter was a job."""
 
 
@@ -116,12 +127,13 @@ def _chose_tmpdir(base: Env, job: Assignment) -> bool:
 
 
 def of_task(base: Env, task: Task, site: Site) -> Env:
-    values = dict(site.fixed)
+    values = site.fixed | site.gpus.variables(site.gpus.indexes)
     env = encoded(site.defaults) | base
     values["HASCHED_TMPDIR"] = site.tmpdir
     if not _chose_tmpdir(base, task.job):
         values["TMPDIR"] = site.tmpdir
-    for table in (OWN, FLAVORS[task.job.flavor], RANKED if task.ranked else {}):
+    own = {"HASCHED_TASK_GPUS": lambda task: _task_gpus(task, site.gpus) or None}
+    for table in (OWN, own, FLAVORS[task.job.flavor], RANKED if task.ranked else {}):
         for name, rule in table.items():
             if (value := rule(task)) is not None:
                 values[name] = str(value)

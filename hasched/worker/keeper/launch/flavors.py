@@ -32,7 +32,7 @@ def bounded(text: str) -> str | None:
     return text if len(text) <= MAX_LIST else None
 
 
-def cards(job: Assignment) -> str:
+def gpu_indexes(job: Assignment) -> str:
     return ",".join(dict.fromkeys(str(gpu.index) for gpu in job.share.gpus))
 
 
@@ -75,7 +75,7 @@ SLURM: Table = {
     "SLURM_CPUS_ON_NODE": lambda task: task.job.share.cpus,
     "SLURM_CPUS_PER_TASK": lambda task: task.job.cpus_per_task or None,
     "SLURM_MEM_PER_NODE": lambda task: task.job.share.mem_mb or None,
-    "SLURM_JOB_GPUS": lambda task: cards(task.job) or None,
+    "SLURM_JOB_GPUS": lambda task: gpu_indexes(task.job) or None,
     "SLURM_GPUS_ON_NODE": lambda task: len({gpu.index for gpu in task.job.share.gpus}) or None,
     "SLURMD_NODENAME": lambda task: task.job.share.host,
     "SLURM_NODEID": lambda task: task.job.host_rank,

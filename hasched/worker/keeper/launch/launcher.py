@@ -11,7 +11,8 @@ from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment, StepSpec
 from hasched.model.text import to_bytes, to_wire
 from hasched.worker.keeper.launch import environment, mpi
-from hasched.worker.keeper.launch.flavors import Task, cards
+from hasched.worker.keeper.launch.flavors import Task
+from hasched.worker.keeper.launch.gpus import JobGpus
 from hasched.worker.keeper.launch.host import Host
 from hasched.worker.keeper.launch.jobfiles import NOT_HERE, JobFiles
 from hasched.worker.keeper.launch.patterns import expand
@@ -21,6 +22,7 @@ from hasched.worker.keeper.process.cores import least_used, slice_of
 from hasched.worker.keeper.process.procfs import MARKER
 from hasched.worker.keeper.process.spawn import Child, OutputFile, Plan, SpawnError, on_path
 from hasched.worker.keeper.process.tracking import ProcessTree
+from hasched.worker.keeper.protocol import KeeperSettings
 from hasched.worker.waiting import Condition
 
 DEFAULT_SHELL = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
@@ -96,7 +98,8 @@ class Launcher:
         rank = job.first_rank if spec.rank is None else spec.rank
         task = Task(job, self._account, rank, spec.local_rank, spec.size or job.tasks, ranked, name)
         base = self._base if spec.env is None else _base(environment.encoded(spec.env), self._account)
-        env = environment.of_task(base, task, self.site) | environment.encoded(spec.extra_env)
+        env = environment.of_task(base, task, self.site)
+        env |= environment.encoded(spec.extra_env | self.site.gpus.of_step(spec.extra_env))
         plan = self._plan(_words(spec.command), env, task, streams)
         if ranked and (cpus := _WHOLE.fullmatch(spec.extra_env.get("SLURM_CPUS_PER_TASK", ""))):
             self._step_places[name] = least_used(len(self._tree.cores), self._step_places.values(), int(cpus[0]))
@@ -113,13 +116,11 @@ class Launcher:
     def _describe(self, port: int) -> environment.Site:
         job, settings, workspace = self._job, self._host.settings, self._host.workspace
         defaults = {"MASTER_ADDR": job.address or job.peers[0].host, "MASTER_PORT": str(port)}
-        site = environment.Site({MARKER: self._tree.marker}, defaults)
+        gpus = JobGpus(job, settings.gpu_devices, self._tree.gpus_filtered and _gpus_have_files(job, settings))
+        site = environment.Site({MARKER: self._tree.marker}, defaults, gpus)
         site.tmpdir = self._files.make_tmpdir(self._account)
         if settings.socket:
             site.fixed["HASCHED_SOCKET"] = settings.socket
-        if job.share.gpus or settings.gpus:
-            # NVML numbers cards by bus, and CUDA only when told to.
-            site.fixed |= {"CUDA_VISIBLE_DEVICES": cards(job), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         if _INSTALLED_IN not in self._base.get(b"PATH", b"").split(b":"):
             # Were it gone from a shared temporary folder, anybody could put commands in its place.
             workspace.repair()
@@ -200,6 +201,12 @@ def _base(sent: environment.Env | None, account: Account) -> environment.Env:
     if sent is None:
         return environment.login(account)
     return environment.login(account) | {_LIMITS: sent.get(_LIMITS, b"")} if _LOGIN in sent else sent
+
+
+def _gpus_have_files(job: Assignment, settings: KeeperSettings) -> bool:
+    """Otherwise the files that are hidden are those of another maker's GPUs, and change no number."""
+    own = {use.index for use in job.share.gpus}
+    return all(any(map(os.path.exists, device.files)) for device in settings.gpu_devices if device.index in own)
 
 
 def _may_use_srun(job: Assignment) -> bool:

@@ -43,7 +43,7 @@ _DEFAULTS = {
     "HYDRA_RMK": "user",
     "OMPI_MCA_plm": "rsh",
     "PRTE_MCA_plm": "ssh",
-    # Hydra would otherwise give every rank the first host's variables, its cards among them.
+    # Hydra would otherwise give every rank the first host's variables, its GPUs among them.
     "HYDRA_ENV": "none",
     "I_MPI_HYDRA_BOOTSTRAP": "rsh",
     "OMPI_MCA_ras": "^slurm,lsf",

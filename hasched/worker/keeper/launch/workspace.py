@@ -35,6 +35,8 @@ def choose_root(node: Path, scratch_dir: str, journal: str, switches_user: bool)
 
 
 class Workspace:
+    """Others may pass through its folders but not list them. It is repaired before each use."""
+
     def __init__(self, root: Path) -> None:
         """Raises `OSError`."""
         self.root = root

@@ -48,6 +48,8 @@ class _Owner:
 
 
 class Spool:
+    """Every change to a stream's files happens within `_counting`, so each owner's size is the sum of its streams'."""
+
     def __init__(self, folder: Path, settings: KeeperSettings) -> None:
         self.settings = settings
         self.trouble = ""

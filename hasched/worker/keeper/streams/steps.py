@@ -22,6 +22,12 @@ def signal_number(name: str) -> int | None:
 
 
 class Step:
+    """It exists before its process does, and outlasts it.
+
+    Input and signals that come before `attach` wait for the process. Output stays in its window until a read names a
+    later offset. `finish` fixes the ending once, and a reader is given that only with the last of the output.
+    """
+
     def __init__(self) -> None:
         self.condition = Condition()
         self.stdout = Window()
