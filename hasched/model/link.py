@@ -1,6 +1,6 @@
 """What an agent and a controller say to each other, one MessagePack message to a WebSocket frame.
 
-An agent keeps a connection to every controller. Each controller sends a `Greeting`, and another whenever its standing
+An agent keeps a connection to every controller. Each controller sends a `Handshake`, and another whenever its standing
 changes, so the agent hears of an election from the winner, with no search and no new handshake. With the leader:
 
     agent                               leader
@@ -10,7 +10,7 @@ changes, so the agent hears of an election from the winner, with no search and n
                                    <-   Committed
     Ready      disowned are dead   ->
                                    <-   Work       new attempts, and changes to held ones
-    Beat                           ->
+    Heartbeat                      ->
                                    <-   Echo, and a Renewal where it holds leases
 
 Nothing is repaired in place: on any doubt either side hangs up, and the next `Hello` starts from the facts. A reader
@@ -37,7 +37,7 @@ class _Message(Record, frozen=True, tag_field="type"):
     pass
 
 
-class Greeting(_Message, frozen=True, tag="greeting"):
+class Handshake(_Message, frozen=True, tag="greeting"):
     format: int
     name: str
     leading: bool
@@ -53,7 +53,7 @@ class Rejection(_Message, frozen=True, tag="rejection"):
     reason: str
     retry_after: float
     lasting: bool = True
-    """False where waiting is likely to mend it."""
+    """False where waiting is likely to fix it."""
 
 
 class Welcome(_Message, frozen=True, tag="welcome"):
@@ -95,8 +95,8 @@ class Question(_Message, frozen=True, tag="question"):
     request: Request
 
 
-class Knock(_Message, frozen=True, tag="knock"):
-    """Asks for a `Greeting`, to learn that an idle connection still works."""
+class Ping(_Message, frozen=True, tag="knock"):
+    """Asks for a `Handshake`, to learn that an idle connection still works."""
 
 
 class Holding(Record, frozen=True):
@@ -147,7 +147,7 @@ class Prepared(_Message, frozen=True, tag="prepared"):
     attempt: int
 
 
-class Beat(_Message, frozen=True, tag="beat"):
+class Heartbeat(_Message, frozen=True, tag="beat"):
     sent: float
     """By the worker's boot-time clock."""
     wall: float
@@ -164,8 +164,8 @@ class Answer(_Message, frozen=True, tag="answer"):
     reply: Reply
 
 
-Down = Greeting | Rejection | Welcome | Work | Committed | Echo | Renewal | Question
-Up = Knock | Hello | Ready | Results | Port | Prepared | Beat | Answer
+Down = Handshake | Rejection | Welcome | Work | Committed | Echo | Renewal | Question
+Up = Ping | Hello | Ready | Results | Port | Prepared | Heartbeat | Answer
 
 
 class Closed(ConnectionError):

@@ -17,7 +17,7 @@ from hasched.model import link
 from hasched.model.cluster import Facts, Value
 from hasched.model.jobs import Exit
 from hasched.model.launch import Key, Usage, Wanted
-from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Greeting, Rejection
+from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Handshake, Rejection
 from hasched.worker.keeper import protocol as keeper
 from hasched.worker.keeper.protocol import Held, boot_time
 from hasched.worker.keeper_link import KeeperGone, KeeperLink
@@ -37,7 +37,7 @@ MAX_KEEPER_PAUSE = 10.0
 @dataclass(slots=True)
 class _Session:
     channel: AgentEnd
-    beat: float = 1.0
+    heartbeat_interval: float = 1.0
     quiet: float = 0.0
     """Counted in heartbeats, so that a pause of this process is not held against the leader."""
     epoch: int | None = None
@@ -99,7 +99,7 @@ class Agent:
             self._pauses[source] = reason
         else:
             log.info("no longer so: %s", self._pauses.pop(source))
-        self._beat()
+        self._send_heartbeat()
 
     def condemn(self, reason: str) -> None:
         """Has the host drained, and gives back the attempts whose command has not started."""
@@ -149,7 +149,7 @@ class Agent:
         match news:
             case keeper.Ended():
                 self._take_ended(news.held)
-            case keeper.Sick():
+            case keeper.Unhealthy():
                 self._report((), news.reason)
             case keeper.Shortage():
                 self.pause("journal", news.reason)
@@ -197,15 +197,15 @@ class Agent:
                 self._owners.pop(key[0], None)
         self._link.send(keeper.Forget(known))
 
-    async def serve(self, channel: AgentEnd, greeting: Greeting) -> Rejection:
+    async def serve(self, channel: AgentEnd, handshake: Handshake) -> Rejection:
         """One session with a controller that claims to lead. Raises `Closed`, unless either refuses the other."""
         while self.keeper is None:
             await self._has_keeper.wait()
-        if refusal := self._outdated(greeting.epoch, greeting.term):
+        if refusal := self._outdated(handshake.epoch, handshake.term):
             return refusal
         session = self._session = _Session(channel)
-        channel.send(self._hello(self.keeper, greeting))
-        tasks = {asyncio.create_task(self._keep_beating(session)): None}
+        channel.send(self._hello(self.keeper, handshake))
+        tasks = {asyncio.create_task(self._send_heartbeats(session)): None}
         try:
             while True:
                 message = await channel.receive()
@@ -226,14 +226,14 @@ class Agent:
         obeyed = f"epoch {self._obeyed[0]}, term {self._obeyed[1]}"
         return Rejection(f"it leads in epoch {epoch}, term {term}, and this worker has obeyed {obeyed}", 1.0)
 
-    def _hello(self, journal: keeper.Hello, greeting: Greeting) -> link.Hello:
+    def _hello(self, journal: keeper.Hello, handshake: Handshake) -> link.Hello:
         epoch, term = self._obeyed
         holdings = tuple(
             link.Holding(each.job, each.attempt, self._wanted.get(key), each.port)
             for key, each in self._held.items()
             if each.epoch == epoch
         )
-        spoken = min(LINK_FORMAT, greeting.format)
+        spoken = min(LINK_FORMAT, handshake.format)
         return link.Hello(spoken, self._instance, journal.journal, journal.boot, epoch, term, holdings)
 
     def _take(self, session: _Session, message: link.Down) -> Rejection | None:
@@ -252,7 +252,7 @@ class Agent:
                 self._forget(message.keys)
                 self._drain = "" if message.drain == self._drain else self._drain
             case link.Echo():
-                session.beat = message.beat
+                session.heartbeat_interval = message.beat
                 self._patience = max(PATIENCE, self._patience - message.beat / 4)
             case link.Renewal():
                 self._link.send(keeper.Renew(tuple((key, message.sent + length) for key, length in message.leases)))
@@ -263,12 +263,12 @@ class Agent:
             self._obeyed = welcome.epoch, welcome.term
             self._link.send(keeper.Obey(*self._obeyed))
         plan = reconcile(self._held.values(), welcome.epoch, welcome.expected)
-        session.epoch, session.beat, session.dying = welcome.epoch, welcome.beat, set(plan.kill)
+        session.epoch, session.heartbeat_interval, session.dying = welcome.epoch, welcome.beat, set(plan.kill)
         if plan.kill:
             log.warning("killing %d attempts that the cluster has given up", len(plan.kill))
             self._link.send(keeper.Disown(plan.kill))
         self._forget(plan.forget)
-        self._beat()
+        self._send_heartbeat()
         for each in self._held.values():
             if each.port and each.epoch == welcome.epoch:
                 self._send(link.Port(each.job, each.attempt, each.port))
@@ -305,27 +305,29 @@ class Agent:
         for name in work.evict:
             session.blobs.pop(name, None)
         if needs_lease:
-            self._beat()
+            self._send_heartbeat()
 
     async def _answer(self, channel: AgentEnd, question: link.Question) -> None:
         channel.send(link.Answer(question.id, await self._link.call(question.request)))
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         if (session := self._session) is None or session.epoch is None:
             return
         gauges = None if self.gauges is session.gauges else self.gauges
         told = {key: each for key, each in session.usage.items() if key in self._held}
         changed = tuple(each for each in self._usage if _is_news(told.get((each.job, each.attempt)), each))
         session.gauges, session.usage = self.gauges, told | {(each.job, each.attempt): each for each in changed}
-        session.channel.send(link.Beat(self._clock(), self._wall(), "; ".join(self._pauses.values()), gauges, changed))
+        session.channel.send(
+            link.Heartbeat(self._clock(), self._wall(), "; ".join(self._pauses.values()), gauges, changed)
+        )
 
-    async def _keep_beating(self, session: _Session) -> None:
+    async def _send_heartbeats(self, session: _Session) -> None:
         while True:
-            await asyncio.sleep(session.beat)
-            if session.quiet + session.beat > self._patience:
+            await asyncio.sleep(session.heartbeat_interval)
+            if session.quiet + session.heartbeat_interval > self._patience:
                 break
-            session.quiet += session.beat
-            self._beat()
+            session.quiet += session.heartbeat_interval
+            self._send_heartbeat()
         session.channel.close(f"the leader has been silent for {self._patience:.0f} s")
         # A leader that is only slow, or behind a slow network, must get through in the end.
         self._patience = min(2 * self._patience, MAX_PATIENCE)

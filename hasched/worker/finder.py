@@ -2,7 +2,7 @@
 
 There is a connection to every controller: those of the settings, those remembered, and those that any of them names.
 Whichever claims the lead in the latest epoch and term is served, and the one before it is hung up on. So a leader that
-freezes costs no timeout here; its successor speaks up. Idle connections are knocked on, briskly while none leads.
+freezes costs no timeout here; its successor speaks up. Idle connections are pinged, briskly while none leads.
 """
 
 import asyncio
@@ -12,37 +12,39 @@ import random
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 
-from hasched.model.link import AgentEnd, Closed, Down, Greeting, Knock, Rejection, Up
+from hasched.model.link import AgentEnd, Closed, Down, Handshake, Ping, Rejection, Up
 
 log = logging.getLogger(__name__)
 
 Dial = Callable[[str], AbstractAsyncContextManager[AgentEnd]]
 """Connects to a link address, or raises `OSError`."""
-Serve = Callable[[AgentEnd, Greeting], Awaitable[Rejection]]
+Serve = Callable[[AgentEnd, Handshake], Awaitable[Rejection]]
 
 MAX_ADDRESSES = 32
 DIAL_SECONDS = 2.0
 MAX_DIAL_SECONDS = 8.0
 FIRST_PAUSE = 0.02
 SEARCH_SECONDS = 1.0
-"""Between knocks, and at most between dials, while no leader is known."""
+"""Between pings, and at most between dials, while no leader is known."""
 CALM_SECONDS = 10.0
 """The same while one is."""
 MAX_MISSED = 2
 
 
 class _Line:
-    """A connection to one controller. As an `AgentEnd` it keeps the greetings to itself."""
+    """A connection to one controller. As an `AgentEnd` it keeps the handshakes to itself."""
 
-    def __init__(self, address: str, channel: AgentEnd, greeting: Greeting, greeted: Callable[["_Line"], None]) -> None:
-        self.address, self.channel, self.greeting = address, channel, greeting
+    def __init__(
+        self, address: str, channel: AgentEnd, handshake: Handshake, on_handshake: Callable[["_Line"], None]
+    ) -> None:
+        self.address, self.channel, self.handshake = address, channel, handshake
         self.missed = 0
         self.in_session = False
-        self._greeted = greeted
+        self._on_handshake = on_handshake
 
     @property
     def rank(self) -> tuple[int, int]:
-        return self.greeting.epoch, self.greeting.term
+        return self.handshake.epoch, self.handshake.term
 
     def send(self, message: Up, /) -> None:
         self.channel.send(message)
@@ -53,13 +55,13 @@ class _Line:
     async def next(self) -> Down:
         message = await self.channel.receive()
         self.missed = 0
-        if isinstance(message, Greeting):
-            self.greeting = message
-            self._greeted(self)
+        if isinstance(message, Handshake):
+            self.handshake = message
+            self._on_handshake(self)
         return message
 
     async def receive(self) -> Down:
-        while isinstance(message := await self.next(), Greeting):
+        while isinstance(message := await self.next(), Handshake):
             pass
         return message
 
@@ -113,15 +115,15 @@ class Finder:
                 if await self._sleep(CALM_SECONDS if self._leader else SEARCH_SECONDS) and self._leader:
                     continue
                 for line in list(self._lines.values()):
-                    self._knock(line)
+                    self._ping(line)
 
-    def _knock(self, line: _Line) -> None:
+    def _ping(self, line: _Line) -> None:
         if line.in_session:
             return
         if line.missed >= MAX_MISSED:
             line.close("it does not answer")
         line.missed += 1
-        line.send(Knock())
+        line.send(Ping())
 
     async def _sleep(self, seconds: float) -> bool:
         """Ends early, with True, when the leader changes."""
@@ -131,7 +133,7 @@ class Finder:
         return False
 
     def _wanted(self) -> list[str]:
-        hints = [address for line in self._lines.values() for address in line.greeting.controllers]
+        hints = [address for line in self._lines.values() for address in line.handshake.controllers]
         learned = (*self._remembered, *hints) if self._remember else ()
         return list(dict.fromkeys((*self._configured, *learned)))[:MAX_ADDRESSES]
 
@@ -164,47 +166,47 @@ class Finder:
 
     async def _connect(self, address: str, timeout: float) -> None:
         async with asyncio.timeout(timeout) as limit, self._dial(address) as channel:
-            greeting = await channel.receive()
-            if not isinstance(greeting, Greeting):
-                raise Closed("it did not greet")
+            handshake = await channel.receive()
+            if not isinstance(handshake, Handshake):
+                raise Closed("it sent no handshake")
             limit.reschedule(None)
             refusal = None
-            if greeting.name not in self._lines:
-                refusal = await self._attend(_Line(address, channel, greeting, self._greeted))
+            if handshake.name not in self._lines:
+                refusal = await self._attend(_Line(address, channel, handshake, self._on_handshake))
         if refusal:
             self._note(address, refusal.reason, expected=not refusal.lasting)
             await asyncio.sleep(min(refusal.retry_after, CALM_SECONDS))
-        while greeting.name in self._lines:
+        while handshake.name in self._lines:
             await self._sleep(CALM_SECONDS if self._leader else SEARCH_SECONDS)
 
     async def _attend(self, line: _Line) -> Rejection:
-        name = line.greeting.name
+        name = line.handshake.name
         self._lines[name] = line
         self._problems.pop(line.address, None)
         try:
-            self._greeted(line)
+            self._on_handshake(line)
             while self._serve is None or self._leader is not line:
                 await line.next()
             # The session before this one has been hung up on, but may not have seen that yet.
             async with self._turn:
                 line.in_session = True
-                return await self._serve(line, line.greeting)
+                return await self._serve(line, line.handshake)
         finally:
             del self._lines[name]
             if self._leader is line:
                 self._follow(None)
 
-    def _greeted(self, line: _Line) -> None:
-        greeting, leader = line.greeting, self._leader
-        if greeting.leading and (leader is None or line.rank > leader.rank):
+    def _on_handshake(self, line: _Line) -> None:
+        handshake, leader = line.handshake, self._leader
+        if handshake.leading and (leader is None or line.rank > leader.rank):
             if leader:
-                leader.close(f"{greeting.name} leads now")
-            log.info("%s at %s leads in term %d", greeting.name, line.address, greeting.term)
+                leader.close(f"{handshake.name} leads now")
+            log.info("%s at %s leads in term %d", handshake.name, line.address, handshake.term)
             self._follow(line)
-        elif line is leader and not greeting.leading:
+        elif line is leader and not handshake.leading:
             self._follow(None)
-        if self._remember and line is self._leader and greeting.controllers not in ((), self._remembered):
-            self._remembered = greeting.controllers
+        if self._remember and line is self._leader and handshake.controllers not in ((), self._remembered):
+            self._remembered = handshake.controllers
             self._remember(self._remembered)
         self._watch_new()
 

@@ -85,12 +85,12 @@ class SocketLink:
         self.close()
         try:
             async with asyncio.timeout(START_TIMEOUT):
-                reader, writer, hello = await self._greet()
+                reader, writer, hello = await self._handshake()
                 if (hello.version != __version__ or hello.stale) and all(held.exit for held in hello.held):
                     # An idle keeper can be replaced, since its journal keeps the exits.
                     writer.close()
                     await end_keeper(self._folder)
-                    reader, writer, hello = await self._greet()
+                    reader, writer, hello = await self._handshake()
         except TimeoutError:
             raise KeeperGone(f"the keeper does not answer; see {self._folder / LOG_FILE}") from None
         if hello.format != LAUNCH_FORMAT:
@@ -157,7 +157,7 @@ class SocketLink:
                     self._news.put_nowait(message)
         self.close()
 
-    async def _greet(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, Hello]:
+    async def _handshake(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, Hello]:
         while True:
             if running_pid(self._folder, PID_FILE) is None:
                 await asyncio.to_thread(start_keeper, self._folder, self._settings)

@@ -6,12 +6,12 @@ from hasched.model.cluster import Facts, Gpu
 from hasched.model.commands import Drain, Lose, Register, RemoveWorker, Report
 from hasched.model.events import JobUsage, ResourceValues
 from hasched.model.launch import Failure, Output, ReadOutput
-from hasched.worker.keeper.protocol import Shortage, Sick
+from hasched.worker.keeper.protocol import Shortage, Unhealthy
 from tests.worker.world import simulated, started, until
 
 
 @simulated()
-async def test_a_sick_host_is_drained_before_it_is_ever_usable(world):
+async def test_an_unhealthy_host_is_drained_before_it_is_ever_usable(world):
     worker = world.worker()
     worker.keeper.sick = "the health check failed"
     worker.start()
@@ -21,7 +21,7 @@ async def test_a_sick_host_is_drained_before_it_is_ever_usable(world):
     world.elect("c2")
     await asyncio.sleep(5)
     assert not world.state.workers["w1"].drain
-    worker.keeper.news.put_nowait(Sick("it failed again"))
+    worker.keeper.news.put_nowait(Unhealthy("it failed again"))
     await until(lambda: world.state.workers["w1"].drain == "it failed again")
 
 
@@ -45,11 +45,11 @@ async def test_a_failed_epilog_drains_before_its_exit_frees_the_host(world):
 
 
 @simulated()
-async def test_a_card_that_vanished_over_a_restart_drains(world):
-    cards = (Gpu(0, uuid="GPU-a"), Gpu(1, uuid="GPU-b"))
-    worker = await world.join(facts=Facts(4, 1024, cards))
+async def test_a_gpu_that_vanished_over_a_restart_drains(world):
+    gpus = (Gpu(0, uuid="GPU-a"), Gpu(1, uuid="GPU-b"))
+    worker = await world.join(facts=Facts(4, 1024, gpus))
     await worker.stop()
-    worker.facts = Facts(4, 1024, cards[:1])
+    worker.facts = Facts(4, 1024, gpus[:1])
     worker.start()
     await until(lambda: len(world.state.workers["w1"].facts.gpus) == 1)
     assert world.state.workers["w1"].drain == "GPU 1 (GPU-b) has vanished"

@@ -31,7 +31,9 @@ NO_PORT = -1
 
 
 @dataclass(slots=True)
-class Hold:
+class Mirrored:
+    """An attempt that an agent has."""
+
     attempt: int
     wanted: Wanted | None
     reported: bool = False
@@ -43,7 +45,7 @@ class Mirror:
     journal: str
     send: Callable[[Work], None]
     resync: Callable[[str], None]
-    holds: dict[int, Hold] = field(default_factory=dict)
+    attempts: dict[int, Mirrored] = field(default_factory=dict)
     """By job."""
     leases: dict[Key, float] = field(default_factory=dict)
     _cached: dict[str, int] = field(default_factory=dict)
@@ -53,9 +55,9 @@ class Mirror:
     _blobs: dict[str, str] = field(default_factory=dict)
     _batch_size: int = 0
 
-    def hold_of(self, job: int, attempt: int) -> Hold | None:
-        hold = self.holds.get(job)
-        return hold if hold and hold.attempt == attempt else None
+    def find(self, job: int, attempt: int) -> Mirrored | None:
+        known = self.attempts.get(job)
+        return known if known and known.attempt == attempt else None
 
     def add(self, assignment: Assignment, blobs: dict[str, str]) -> None:
         for name, text in blobs.items():
@@ -105,14 +107,14 @@ class Orders:
                 continue
             expected.append((id_, attempt.number))
             if holding := held.get(expected[-1]):
-                self._hold(mirror, id_, attempt, holding.wanted)
+                self._record(mirror, id_, attempt, holding.wanted)
                 self.set_port(id_, attempt.number, holding.port or (holding.wanted.port if holding.wanted else 0))
         return tuple(expected)
 
     def detach(self, mirror: Mirror) -> None:
         if self._mirrors.get(mirror.host.name) is mirror:
             del self._mirrors[mirror.host.name]
-        for id_ in list(mirror.holds):
+        for id_ in list(mirror.attempts):
             self._release(mirror, id_)
 
     def set_port(self, job: int, attempt: int, port: int) -> None:
@@ -159,26 +161,26 @@ class Orders:
 
     def _release_ended(self, state: State, id_: int, attempt: Attempt | None) -> None:
         for name, mirror in list(self._holders[id_].items()):
-            hold = mirror.holds[id_]
-            if attempt is None or attempt.number != hold.attempt or id_ not in state.on_worker[name]:
+            known = mirror.attempts[id_]
+            if attempt is None or attempt.number != known.attempt or id_ not in state.on_worker[name]:
                 self._release(mirror, id_)
-                mirror.host.leave((id_, hold.attempt))
-                if not hold.reported:
+                mirror.host.leave((id_, known.attempt))
+                if not known.reported:
                     # Its processes may live, on resources that the log has as free.
                     mirror.resync(f"it holds job {id_}, which the log has given up")
 
     def _offer(self, state: State, mirror: Mirror, job: Job, port: int, gathering: bool) -> None:
-        attempt, hold = job.attempts[-1], mirror.holds.get(job.id)
-        if hold:
+        attempt, known = job.attempts[-1], mirror.attempts.get(job.id)
+        if known:
             wanted = Wanted(
                 attempt.stop, bool(attempt.suspension), attempt.signals, job.spec.time_limit, port, gathering
             )
-            if hold.wanted != wanted and not hold.reported:
-                hold.wanted = wanted
+            if known.wanted != wanted and not known.reported:
+                known.wanted = wanted
                 mirror.add(assign(state, job, mirror.host.name, port=port, gathering=gathering), {})
         elif mirror.host.ready:
             assignment = assign(state, job, mirror.host.name, port=port, gathering=gathering)
-            self._hold(mirror, job.id, attempt, assignment.wanted)
+            self._record(mirror, job.id, attempt, assignment.wanted)
             mirror.add(assignment, {name: state.blobs[name] for name in (job.env, job.script) if name in state.blobs})
 
     def _awaited(self, state: State, job: Job) -> set[str]:
@@ -196,14 +198,14 @@ class Orders:
             return port
         return NO_PORT if any(each.host == attempt.allocation.shares[0].host for each in attempt.exits) else 0
 
-    def _hold(self, mirror: Mirror, id_: int, attempt: Attempt, wanted: Wanted | None) -> None:
-        mirror.holds[id_] = Hold(attempt.number, wanted)
+    def _record(self, mirror: Mirror, id_: int, attempt: Attempt, wanted: Wanted | None) -> None:
+        mirror.attempts[id_] = Mirrored(attempt.number, wanted)
         self._holders.setdefault(id_, {})[mirror.host.name] = mirror
         if attempt.lease is not None:
             mirror.leases[id_, attempt.number] = attempt.lease
 
     def _release(self, mirror: Mirror, id_: int) -> None:
-        mirror.leases.pop((id_, mirror.holds.pop(id_).attempt), None)
+        mirror.leases.pop((id_, mirror.attempts.pop(id_).attempt), None)
         del self._holders[id_][mirror.host.name]
         if not self._holders[id_]:
             del self._holders[id_]

@@ -1,8 +1,8 @@
 """A controller's connections to agents, and on the leader their sessions.
 
-Every controller greets every agent, and greets it again when it gains or loses the lead. Only the leader takes a
-`Hello`. What it then knows lasts for its term: `hub_hosts` has silence and leases, `hub_orders` what each worker holds,
-and `hub_session` the conversation. The hub reaches agents through `ControllerEnd` alone, so it runs on any network.
+Every controller sends every agent a `Handshake`, and another when it gains or loses the lead. Only the leader takes a
+`Hello`. What it then knows lasts for its term: `liveness` has silence and leases, `assignments` what each worker holds,
+and `session` the conversation. The hub reaches agents through `ControllerEnd` alone, so it runs on any network.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from hasched.controller.workers.session import RETRY_SECONDS, Session, reject
 from hasched.model.cluster import Value
 from hasched.model.events import Event
 from hasched.model.launch import Failure, Reply, Request
-from hasched.model.link import LINK_FORMAT, Closed, ControllerEnd, Greeting, Hello, Knock, Rejection
+from hasched.model.link import LINK_FORMAT, Closed, ControllerEnd, Handshake, Hello, Ping, Rejection
 from hasched.state import Changes
 
 __all__ = ["Hub", "Peer", "WorkerView", "barred"]
@@ -24,7 +24,7 @@ __all__ = ["Hub", "Peer", "WorkerView", "barred"]
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 120.0
-"""A connection that is silent for so long is dropped. Agents knock far more often."""
+"""A connection that is silent for so long is dropped. Agents ping far more often."""
 MAX_CONNECTIONS_PER_NAME = 16
 HEAD_START_SECONDS = 2.0
 """How long a name with running jobs is kept for the journal that has them, before another may lose them."""
@@ -48,7 +48,7 @@ class WorkerView:
 
 
 @dataclass(slots=True)
-class _Office:
+class _Term:
     """One term of leadership."""
 
     hosts: Hosts
@@ -67,19 +67,19 @@ class Hub:
         self._replica = replica
         self._feed = feed
         self._lines: dict[str, list[_Line]] = {}
-        self._office: _Office | None = None
+        self._term: _Term | None = None
         self._elected = asyncio.Event()
         self._closed = False
         replica.listen(self)
 
     @property
     def connected(self) -> int:
-        return sum(session.host.ready for session in self._office.sessions.values()) if self._office else 0
+        return sum(session.host.ready for session in self._term.sessions.values()) if self._term else 0
 
     def view(self, name: str) -> WorkerView:
-        if self._office is None:
+        if self._term is None:
             return WorkerView()
-        hosts = self._office.hosts
+        hosts = self._term.hosts
         host, now = hosts.known.get(name), hosts.now()
         quiet = now - (host.heard if host else hosts.since)
         silent = quiet > self._replica.state.config.cluster.silent_after
@@ -92,9 +92,9 @@ class Hub:
     def usage(self, job_id: int) -> dict[str, dict[str, float]]:
         """What a running job was last seen to use on each host: memory in MiB, CPU seconds, and disk rates in MB/s."""
         job = self._replica.state.jobs.get(job_id)
-        if self._office is None or job is None or (attempt := job.live_attempt) is None:
+        if self._term is None or job is None or (attempt := job.live_attempt) is None:
             return {}
-        seen = {share.host: self._office.hosts.get(share.host).usage.get(job_id) for share in attempt.allocation.shares}
+        seen = {share.host: self._term.hosts.get(share.host).usage.get(job_id) for share in attempt.allocation.shares}
         return {
             name: {"mem": each.mem_mb, "peak_mem": each.peak_mem_mb, "cpu_seconds": each.cpu_seconds}
             | {"read_rate": each.read_rate, "write_rate": each.write_rate}
@@ -103,11 +103,11 @@ class Hub:
         }
 
     def soft_state(self) -> list[Event]:
-        return self._office.hosts.soft_state() if self._office else []
+        return self._term.hosts.soft_state() if self._term else []
 
     async def call(self, worker: str, request: Request) -> Reply:
         """Asks a worker's keeper. With no connection to it, the reply is an `unavailable` failure."""
-        if self._office and (session := self._office.sessions.get(worker)):
+        if self._term and (session := self._term.sessions.get(worker)):
             return await session.call(request)
         return Failure("unavailable", f"the worker {worker} is not connected")
 
@@ -122,12 +122,12 @@ class Hub:
         lines.append(line)
         session, reason = None, "the controller is stopping"
         try:
-            channel.send(self._greeting())
+            channel.send(self._handshake())
             while True:
                 message = await channel.receive()
                 line.heard = now()
-                if isinstance(message, Knock):
-                    channel.send(self._greeting())
+                if isinstance(message, Ping):
+                    channel.send(self._handshake())
                 elif session:
                     session.take(message)
                 elif isinstance(message, Hello):
@@ -140,8 +140,8 @@ class Hub:
                 del self._lines[peer.name]
             if session:
                 session.end(reason)
-                if self._office and self._office.sessions.get(peer.name) is session:
-                    del self._office.sessions[peer.name]
+                if self._term and self._term.sessions.get(peer.name) is session:
+                    del self._term.sessions[peer.name]
 
     def close(self) -> None:
         """Hangs up on every agent, for good."""
@@ -153,8 +153,8 @@ class Hub:
         now = asyncio.get_running_loop().time
         sweep_at = now() + IDLE_SECONDS
         while True:
-            office, began = self._office, now()
-            pause = office.hosts.beat if office else IDLE_SECONDS / 2
+            term, began = self._term, now()
+            pause = term.hosts.heartbeat_interval if term else IDLE_SECONDS / 2
             self._elected.clear()
             try:
                 async with asyncio.timeout(pause):
@@ -162,9 +162,9 @@ class Hub:
             except TimeoutError:
                 if now() - began > 2 * pause:
                     # The silence may be this process's own: what the agents have sent is read first.
-                    await asyncio.sleep(office.hosts.beat if office else 1.0)
-                if office and office is self._office:
-                    self._watch(office)
+                    await asyncio.sleep(term.hosts.heartbeat_interval if term else 1.0)
+                if term and term is self._term:
+                    self._watch(term)
             if now() >= sweep_at:
                 sweep_at = now() + IDLE_SECONDS / 2
                 for line in self._all_lines():
@@ -172,89 +172,91 @@ class Hub:
                         line.channel.close("it is silent")
 
     def leadership(self, leading: bool) -> None:
-        office, self._office = self._office, None
-        for session in list(office.sessions.values()) if office else ():
+        term, self._term = self._term, None
+        for session in list(term.sessions.values()) if term else ():
             session.close(f"{self._replica.name} no longer leads")
         if leading:
-            self._office = _Office(Hosts(self._replica, self._feed), Orders(self._replica))
+            self._term = _Term(Hosts(self._replica, self._feed), Orders(self._replica))
             self._elected.set()
-        self._greet_all()
+        self._send_handshakes()
 
     def reloaded(self) -> None:
-        for session in list(self._office.sessions.values()) if self._office else ():
+        for session in list(self._term.sessions.values()) if self._term else ():
             session.close("the state was reloaded")
 
     def applied(self, index: int, changes: Changes) -> None:
         if changes.members:
-            self._greet_all()
-        if (office := self._office) is None:
+            self._send_handshakes()
+        if (term := self._term) is None:
             return
         for name in changes.enrollments:
-            if (session := office.sessions.get(name)) and (why := barred(self._replica.state, name, session.peer.key)):
+            if (session := term.sessions.get(name)) and (why := barred(self._replica.state, name, session.peer.key)):
                 session.reject(why)
         for name, worker in changes.workers.items():
-            if session := office.sessions.get(name):
+            if session := term.sessions.get(name):
                 session.check_record()
             if worker is None and not session:
-                office.hosts.known.pop(name, None)
-            elif worker and not (host := office.hosts.get(name)).usable:
+                term.hosts.known.pop(name, None)
+            elif worker and not (host := term.hosts.get(name)).usable:
                 # The scheduler takes a worker that is new to it as reachable.
-                asyncio.get_running_loop().call_soon(office.hosts.announce, host)
+                asyncio.get_running_loop().call_soon(term.hosts.announce, host)
         if changes.jobs:
-            office.orders.refresh(changes.jobs)
+            term.orders.refresh(changes.jobs)
 
     def _all_lines(self) -> list[_Line]:
         return [line for lines in self._lines.values() for line in lines]
 
-    def _greeting(self) -> Greeting:
+    def _handshake(self) -> Handshake:
         replica = self._replica
         links = tuple(sorted(member.link for member in replica.state.members.values() if member.link))
-        return Greeting(LINK_FORMAT, replica.name, self._office is not None, replica.state.epoch, replica.term, links)
+        return Handshake(LINK_FORMAT, replica.name, self._term is not None, replica.state.epoch, replica.term, links)
 
-    def _greet_all(self) -> None:
-        greeting = self._greeting()
+    def _send_handshakes(self) -> None:
+        handshake = self._handshake()
         for line in self._all_lines():
-            line.channel.send(greeting)
+            line.channel.send(handshake)
 
     def _admit(self, peer: Peer, channel: ControllerEnd, hello: Hello) -> Session | None:
-        if (office := self._office) is None:
+        if (term := self._term) is None:
             channel.close(f"{self._replica.name} does not lead")
             return None
-        if refusal := self._refusal(office, peer, hello):
+        if refusal := self._refusal(term, peer, hello):
             log.log(logging.WARNING if refusal.lasting else logging.DEBUG, "%s: %s", peer.name, refusal.reason)
             reject(channel, refusal.reason, refusal.retry_after, lasting=refusal.lasting)
             return None
-        if earlier := office.sessions.get(peer.name):
+        if earlier := term.sessions.get(peer.name):
             earlier.close("it has connected again")
-        session = office.sessions[peer.name] = Session(self._replica, office.hosts, office.orders, peer, channel, hello)
+        session = term.sessions[peer.name] = Session(self._replica, term.hosts, term.orders, peer, channel, hello)
         return session
 
-    def _refusal(self, office: _Office, peer: Peer, hello: Hello) -> Rejection | None:
-        state, now = self._replica.state, office.hosts.now()
+    def _refusal(self, term: _Term, peer: Peer, hello: Hello) -> Rejection | None:
+        state, now = self._replica.state, term.hosts.now()
         if hello.format != LINK_FORMAT:
             return Rejection(f"it speaks link format {hello.format}, not {LINK_FORMAT}; upgrade it", RETRY_SECONDS)
         if why := barred(state, peer.name, peer.key):
             return Rejection(why, RETRY_SECONDS)
-        host, holder = office.hosts.get(peer.name), office.sessions.get(peer.name)
+        host, holder = term.hosts.get(peer.name), term.sessions.get(peer.name)
         if holder and not holder.ended and holder.instance != hello.instance:
             # A host that lost power leaves its connection behind. Only one that goes on speaking is a rival.
-            if holder.challenged is not None and host.heard > holder.challenged + office.hosts.beat:
+            if holder.challenged is not None and host.heard > holder.challenged + term.hosts.heartbeat_interval:
                 host.rival_seen = now
                 return Rejection(RIVAL, RETRY_SECONDS)
             holder.challenged = now if holder.challenged is None else holder.challenged
-            return Rejection("an earlier connection under its name is still open", office.hosts.beat, lasting=False)
+            return Rejection(
+                "an earlier connection under its name is still open", term.hosts.heartbeat_interval, lasting=False
+            )
         worker = state.workers.get(peer.name)
         stranger = worker and worker.journal != hello.journal and state.on_worker[peer.name]
         if stranger and not host.connected and (left := host.heard + HEAD_START_SECONDS - now) > 0:
             return Rejection("the journal that has its jobs may be about to return", left, lasting=False)
         return None
 
-    def _watch(self, office: _Office) -> None:
-        cluster, now = self._replica.state.config.cluster, office.hosts.now()
-        patience = max(min(cluster.silent_after, cluster.lost_after), 3 * office.hosts.beat)
-        for session in list(office.sessions.values()):
+    def _watch(self, term: _Term) -> None:
+        cluster, now = self._replica.state.config.cluster, term.hosts.now()
+        patience = max(min(cluster.silent_after, cluster.lost_after), 3 * term.hosts.heartbeat_interval)
+        for session in list(term.sessions.values()):
             if now - session.host.heard > patience:
                 session.close(f"it has been silent for {now - session.host.heard:.0f} s")
             elif not session.ended:
                 session.expire_orphans()
-        office.hosts.judge()
+        term.hosts.judge()

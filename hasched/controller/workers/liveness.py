@@ -18,7 +18,7 @@ from hasched.model.cluster import Value
 from hasched.model.commands import Call, Command, Expire, Lose, Result
 from hasched.model.events import Event, JobUsage, ResourceValues, WorkerSilence
 from hasched.model.launch import Key, Usage
-from hasched.model.link import Beat
+from hasched.model.link import Heartbeat
 from hasched.state import State
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class Hosts:
         return host
 
     @property
-    def beat(self) -> float:
+    def heartbeat_interval(self) -> float:
         """Seconds between heartbeats: several fit into the shortest of the times that they hold off."""
         cluster = self._replica.state.config.cluster
         return max(0.1, min(1.0, min(cluster.silent_after, cluster.lost_after, cluster.lease) / 4))
@@ -123,14 +123,14 @@ class Hosts:
         values: list[Event] = [ResourceValues(wall, host.name, host.gauges, full=True)] if host.gauges else []
         return [*values, WorkerSilence(wall, host.name, not host.usable)]
 
-    def take_beat(self, host: Host, beat: Beat, usage: list[Usage]) -> None:
+    def take_heartbeat(self, host: Host, heartbeat: Heartbeat, usage: list[Usage]) -> None:
         wall = self._replica.wall()
-        host.skew = beat.wall - wall if math.isfinite(beat.wall) else None
-        changed = beat.gauges is not None
-        if beat.gauges is not None:
-            sound = [item for item in beat.gauges.items() if isinstance(item[1], str) or math.isfinite(item[1])]
+        host.skew = heartbeat.wall - wall if math.isfinite(heartbeat.wall) else None
+        changed = heartbeat.gauges is not None
+        if heartbeat.gauges is not None:
+            sound = [item for item in heartbeat.gauges.items() if isinstance(item[1], str) or math.isfinite(item[1])]
             host.gauges = dict(sound[:MAX_GAUGES])
-        if (paused := beat.paused[:MAX_REASON]) != host.paused:
+        if (paused := heartbeat.paused[:MAX_REASON]) != host.paused:
             log.warning("%s %s", host.name, f"takes no work: {paused}" if paused else "takes work again")
             host.paused, changed = paused, True
         if changed and host.ready:

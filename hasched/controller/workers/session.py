@@ -21,10 +21,10 @@ from hasched.model.launch import Failure, Key, Reply, Request
 from hasched.model.link import (
     MAX_EXITS,
     Answer,
-    Beat,
     Committed,
     ControllerEnd,
     Echo,
+    Heartbeat,
     Hello,
     Port,
     Prepared,
@@ -112,14 +112,14 @@ class Session:
         match message:
             case Results():
                 self._take_results(message)
-            case Beat():
-                self._take_beat(message)
+            case Heartbeat():
+                self._take_heartbeat(message)
             case Answer() if (answer := self._questions.get(message.id)) and not answer.done():
                 answer.set_result(message.reply)
-            case Port() if self._mirror.hold_of(message.job, message.attempt):
+            case Port() if self._mirror.find(message.job, message.attempt):
                 self._orders.set_port(message.job, message.attempt, message.port)
                 self._orders.refresh(())
-            case Prepared() if self._mirror.hold_of(message.job, message.attempt):
+            case Prepared() if self._mirror.find(message.job, message.attempt):
                 self._orders.set_prepared(message.job, message.attempt, self.host.name)
             case Ready():
                 self._spawn(self._register(message.facts))
@@ -139,7 +139,7 @@ class Session:
         if self.ended or not self._welcomed:
             return Failure("unavailable", f"the worker {name} is connecting")
         live = open_share(self._replica.state, request.job, request.attempt, name)
-        if live and not self._mirror.hold_of(request.job, request.attempt):
+        if live and not self._mirror.find(request.job, request.attempt):
             # To the keeper, an attempt that is yet to come looks like one that ended long ago.
             return Failure("unavailable", f"job {request.job} has not reached {name} yet")
         if len(self._questions) >= MAX_QUESTIONS:
@@ -180,8 +180,8 @@ class Session:
             return
         expected = self._orders.attach(self._mirror, hello.holdings if hello.epoch == epoch else ())
         self._welcomed, self.host.heard = True, self._hosts.now()
-        self._channel.send(Welcome(epoch, term, expected, self._hosts.beat))
-        self._orders.refresh(list(self._mirror.holds), only=self._mirror)
+        self._channel.send(Welcome(epoch, term, expected, self._hosts.heartbeat_interval))
+        self._orders.refresh(list(self._mirror.attempts), only=self._mirror)
 
     async def _register(self, facts: Facts) -> None:
         """A new boot loses every attempt that is still live, so the journalled exits must be in the log first."""
@@ -208,8 +208,8 @@ class Session:
         self._orphans = self._find_orphans()
         self.host.ready = True
         self._hosts.announce(self.host)
-        log.info("%s is connected, with %d attempts", name, len(self._mirror.holds))
-        missing = self._replica.state.on_worker[name].difference(self._mirror.holds)
+        log.info("%s is connected, with %d attempts", name, len(self._mirror.attempts))
+        missing = self._replica.state.on_worker[name].difference(self._mirror.attempts)
         self._orders.refresh(sorted(missing), only=self._mirror)
 
     def _is_registered(self) -> bool:
@@ -218,7 +218,7 @@ class Session:
 
     def _find_orphans(self) -> list[int]:
         state, name = self._replica.state, self.host.name
-        unheld = state.on_worker[name].difference(self._mirror.holds)
+        unheld = state.on_worker[name].difference(self._mirror.attempts)
         return [id_ for id_ in unheld if journal_of(state.jobs[id_].attempts[-1], name) != self._journal]
 
     def _forget_ended_leases(self) -> None:
@@ -240,8 +240,8 @@ class Session:
             self._take_drain(results.drain)
         exits, spent = [], []
         for each in results.exits:
-            if hold := self._mirror.hold_of(each.job, each.attempt):
-                hold.reported = True
+            if known := self._mirror.find(each.job, each.attempt):
+                known.reported = True
                 exits.append(replace(each, host=name, reason=each.reason[:MAX_REASON]))
             else:
                 spent.append((each.job, each.attempt))
@@ -269,18 +269,18 @@ class Session:
         del self._reports[outcome]
         if error := outcome.exception():
             self.close(str(error))
-        elif any(self._mirror.hold_of(*key) for key in receipt.keys):
+        elif any(self._mirror.find(*key) for key in receipt.keys):
             log.error("the log did not take a report of %s: %s", self.host.name, outcome.result())
             self.reject("the log did not take its report")
         elif not self.ended:
             self._channel.send(receipt)
 
-    def _take_beat(self, beat: Beat) -> None:
-        self._channel.send(Echo(self._hosts.beat))
-        usage = [each for each in beat.usage if self._mirror.hold_of(each.job, each.attempt)]
-        self._hosts.take_beat(self.host, beat, usage)
+    def _take_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._channel.send(Echo(self._hosts.heartbeat_interval))
+        usage = [each for each in heartbeat.usage if self._mirror.find(each.job, each.attempt)]
+        self._hosts.take_heartbeat(self.host, heartbeat, usage)
         if self._mirror.leases:
-            self._unrenewed = beat.sent
+            self._unrenewed = heartbeat.sent
             if not self._renewing:
                 self._renewing = True
                 self._spawn(self._renew())
@@ -297,7 +297,7 @@ class Session:
 
 
 def _vanished(before: Facts, now: Facts) -> str:
-    """A card may also drop out while no agent watches, as over a reboot."""
+    """A GPU may also drop out while no agent watches, as over a reboot."""
     present = {gpu.uuid for gpu in now.gpus}
     gone = [gpu for gpu in before.gpus if gpu.uuid and gpu.uuid not in present]
     return "; ".join(f"GPU {gpu.index} ({gpu.uuid}) has vanished" for gpu in gone)

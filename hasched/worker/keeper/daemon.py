@@ -35,7 +35,7 @@ from hasched.worker.keeper.protocol import (
     News,
     Order,
     Shortage,
-    Sick,
+    Unhealthy,
     boot_time,
     frame,
     read_frame,
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 WATCH_EVERY = 1.0
 TIDY_EVERY = 60.0
 KILL_PATIENCE = 10.0
-REPEAT_SICK_AFTER = 30.0
+REPEAT_UNHEALTHY_AFTER = 30.0
 
 _decoder: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Decoder(Configure | Order | Ask)
 
@@ -70,10 +70,10 @@ class Keeper:
         self._flush_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
-        self._told_sick: dict[str, float] = {}
+        self._told_unhealthy: dict[str, float] = {}
         self._threads = Threads(1, ready=1)
         self._ending: asyncio.Future[str] = self._loop.create_future()
-        self._sick_at_start = ""
+        self._unhealthy_at_start = ""
         self._told_shortage = ""
         ledger = load_ledger(folder)
         self._host = host = Host(folder, settings, ledger.id, self._spawned)
@@ -90,7 +90,7 @@ class Keeper:
             self._loop.add_signal_handler(number, self._end, "the worker was shut down")
         self._loop.add_signal_handler(signal.SIGHUP, lambda: None)
         epilogs = await asyncio.gather(*map(self._late_epilog, self._lost))
-        self._sick_at_start = next(filter(None, epilogs), "")
+        self._unhealthy_at_start = next(filter(None, epilogs), "")
         self._flush()
         await self._condition.within(KILL_PATIENCE, lambda: self._machine.settled)
         self._server = await asyncio.start_unix_server(self._serve, sock=_bind(self._folder), limit=1 << 20)
@@ -105,8 +105,8 @@ class Keeper:
 
     async def run(self) -> None:
         """Returns when the keeper has ended its jobs."""
-        for duty in (self._watch, self._sampler.run, self._tidy, self._check_health):
-            self._start(duty())
+        for task in (self._watch, self._sampler.run, self._tidy, self._check_health):
+            self._start(task())
         reason = await asyncio.shield(self._ending)
         log.info("ending: %s", reason)
         self._server.close()
@@ -215,13 +215,15 @@ class Keeper:
         if self._agent and not self._agent.is_closing():
             self._agent.write(frame(message))
 
-    def _tell_sick(self, reason: str) -> None:
+    def _tell_unhealthy(self, reason: str) -> None:
         now = boot_time()
-        self._told_sick = {said: at for said, at in self._told_sick.items() if now - at < REPEAT_SICK_AFTER}
-        if reason and reason not in self._told_sick:
+        self._told_unhealthy = {
+            said: at for said, at in self._told_unhealthy.items() if now - at < REPEAT_UNHEALTHY_AFTER
+        }
+        if reason and reason not in self._told_unhealthy:
             log.warning("the host is unfit: %s", reason)
-            self._told_sick[reason] = now
-            self._tell(Sick(reason))
+            self._told_unhealthy[reason] = now
+            self._tell(Unhealthy(reason))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -229,7 +231,7 @@ class Keeper:
                 body = await read_frame(reader)
                 message = _decoder.decode(body)
                 if isinstance(message, Configure):
-                    self._greet(message.settings, writer)
+                    self._handshake(message.settings, writer)
                 elif writer is not self._agent:
                     return
                 elif isinstance(message, Ask):
@@ -244,8 +246,8 @@ class Keeper:
         finally:
             writer.close()
 
-    def _greet(self, settings: KeeperSettings, writer: asyncio.StreamWriter) -> None:
-        # News from before the greeting is in the greeting.
+    def _handshake(self, settings: KeeperSettings, writer: asyncio.StreamWriter) -> None:
+        # News from before the handshake is in the handshake.
         self._flush()
         if self._agent and self._agent is not writer:
             self._agent.close()
@@ -264,7 +266,7 @@ class Keeper:
             unenforced=self._host.isolation.unenforced,
             only_user=accounts.only_user,
             refuses_root=accounts.switches and not settings.allow_root,
-            sick=self._host.unhealthy or self._sick_at_start,
+            sick=self._host.unhealthy or self._unhealthy_at_start,
             pid=os.getpid(),
             version=__version__,
             format=LAUNCH_FORMAT,
@@ -272,7 +274,7 @@ class Keeper:
             prolog=bool(settings.prolog),
             stale=tuple(name for name in READ_ONCE if getattr(settings, name) != getattr(self._first_settings, name)),
         )
-        self._sick_at_start = ""
+        self._unhealthy_at_start = ""
         self._tell(hello)
 
     async def _answer(self, ask: Ask, writer: asyncio.StreamWriter) -> None:
@@ -307,7 +309,7 @@ class Keeper:
                 self._machine.still_running(key, run.tree.roots)
             spool = self._host.spool
             for reason in [spool.trouble, *(run.tend() for run in self._runs.values())]:
-                self._tell_sick(reason)
+                self._tell_unhealthy(reason)
             spool.trouble = ""
             spool.expire()
             # The loop's timers stand still while the host sleeps, and leases do not.
@@ -331,8 +333,8 @@ class Keeper:
     async def _check_health(self) -> None:
         while True:
             if failure := await self._host.check_health():
-                self._told_sick.pop(failure, None)
-                self._tell_sick(failure)
+                self._told_unhealthy.pop(failure, None)
+                self._tell_unhealthy(failure)
                 self._machine.receive(Abort(failure), boot_time())
                 self._flush()
             self._reconfigured.clear()

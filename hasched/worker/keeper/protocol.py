@@ -206,7 +206,7 @@ class Prepared(_Message, frozen=True, tag="prepared"):
     attempt: int
 
 
-class Sick(_Message, frozen=True, tag="sick"):
+class Unhealthy(_Message, frozen=True, tag="sick"):
     """The host is to be drained. Repeated for as long as the cause lasts."""
 
     reason: str
@@ -224,7 +224,7 @@ class Answer(_Message, frozen=True, tag="answer"):
     usage: tuple[Usage, ...] = ()
 
 
-News = Ended | Started | Prepared | Sick | Shortage
+News = Ended | Started | Prepared | Unhealthy | Shortage
 
 _encoder = msgspec.msgpack.Encoder()
 

@@ -206,7 +206,7 @@ class Keeper:
             while True:
                 message = _ORDERS.decode(await read_frame(reader))
                 if isinstance(message, Configure):
-                    self._greet(writer)
+                    self._handshake(writer)
                 elif writer is not self._agent:
                     return
                 elif isinstance(message, Ask):
@@ -215,7 +215,7 @@ class Keeper:
                     self._machine.receive(message, self._host.clock())
                     self._flush()
 
-    def _greet(self, writer: asyncio.StreamWriter) -> None:
+    def _handshake(self, writer: asyncio.StreamWriter) -> None:
         self._flush()
         if self._agent:
             self._agent.close()

@@ -35,7 +35,7 @@ class _Link(SocketLink):
         super().__init__(Path("/", name), KeeperSettings(name=name))
         self._start_keeper = start_keeper
 
-    async def _greet(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, Hello]:
+    async def _handshake(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, Hello]:
         while True:
             self._start_keeper()
             with contextlib.suppress(ConnectionError):

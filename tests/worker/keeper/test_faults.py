@@ -17,7 +17,7 @@ import pytest
 from hasched.model.jobs import Stop
 from hasched.worker.keeper.journal.records import Accepted, Header, Ledger, Spawned, encode
 from hasched.worker.keeper.process.tracking import kill_leftovers
-from hasched.worker.keeper.protocol import Assign, Forget, Shortage, Sick, boot_time
+from hasched.worker.keeper.protocol import Assign, Forget, Shortage, Unhealthy, boot_time
 from hasched.worker.keeper_link import KeeperGone
 from tests.support.cluster import is_alive, wait_until
 from tests.worker.keeper.harness import Bench, until
@@ -170,8 +170,8 @@ async def test_a_stop_during_the_prolog_starts_nothing_and_drains_nothing(keeper
 
 async def test_a_sick_host_hands_jobs_back_until_it_is_well(keeper, tmp_path):
     await keeper.connect(health_check=hook(f"test -e {tmp_path}/well || {{ echo disk gone; exit 1; }}"))
-    sick = await until(lambda: next((news for news in keeper.news if isinstance(news, Sick)), None))
-    assert "health check" in sick.reason and "disk gone" in sick.reason
+    unhealthy = await until(lambda: next((news for news in keeper.news if isinstance(news, Unhealthy)), None))
+    assert "health check" in unhealthy.reason and "disk gone" in unhealthy.reason
     assert (await keeper.exit(keeper.start("true"))).outcome == "host_failed"
     (tmp_path / "well").touch()
     assert (await keeper.exit(keeper.start("true"))).exit_code == 0
@@ -285,7 +285,7 @@ async def test_a_journal_that_cannot_be_written_starts_nothing_and_loses_no_exit
         process.rlimit(resource.RLIMIT_FSIZE, limits)
         assert (await keeper.exit(running)).exit_code == 5
         await until(lambda: Shortage("") in keeper.news)
-        assert not any(isinstance(news, Sick) for news in keeper.news)
+        assert not any(isinstance(news, Unhealthy) for news in keeper.news)
         assert (await keeper.exit(keeper.start("true"))).exit_code == 0
 
 
