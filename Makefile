@@ -6,6 +6,7 @@ COMPILE := $(BIN)/python -m compileall -q hasched raft storage soak
 PYTEST := $(COMPILE) && $(BIN)/python -m pytest
 
 .PHONY: run install test lint test-slow test-soak test-clients test-compose test-browser test-mpi test-vm
+.PHONY: test-lowest test-newest
 
 run: install
 	@$(BIN)/hasched up
@@ -41,6 +42,9 @@ test-soak test-compose test-vm: test-%: .venv/.extra-dev
 
 test-clients test-browser test-mpi: test-%: .venv/.extra-dev .venv/.extra-%
 	$(PYTEST) -q -m $*
+
+test-lowest test-newest: test-%:
+	PYTHON=$(PYTHON) .ci/test-versions $* -q $(PARALLEL)
 
 lint: .venv/.extra-dev
 	$(BIN)/ruff check .
