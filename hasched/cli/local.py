@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from hasched.cli.config import blaming, read_config
-from hasched.cli.output import print_json
+from hasched.cli.output import print_json, warn
 from hasched.cli.parsing import Parser, absolute_path, count
 from hasched.client import routes
 from hasched.client.config import default_dir, load_config
@@ -17,6 +17,7 @@ from hasched.client.transport import Transport
 from hasched.deploy.local import CONTROLLERS, MAX_WORKERS, LocalCluster
 from hasched.model.errors import Invalid
 from hasched.node.datadir import lock_folder
+from hasched.version import __version__
 
 READY_SECONDS = 120.0
 Started = dict[str, "subprocess.Popen[bytes]"]
@@ -51,6 +52,7 @@ def up(argv: list[str]) -> int:
     started = _start(cluster)
     with Transport(load_config(folder / "client.toml"), patience=1.0) as transport:
         leader = _wait_until_ready(cluster, transport, started)
+        _warn_of_other_releases(transport)
         if found and args.config:
             with blaming(str(args.config)):
                 routes.APPLY_CONFIG.call(transport, {"text": config}, patience=10.0)
@@ -122,6 +124,18 @@ def _readiness(cluster: LocalCluster, transport: Transport) -> tuple[str, str]:
     waiting = [member["name"] for member in status["controllers"] if member["role"] not in ("leader", "follower")]
     waiting += [name for name in cluster.workers if name not in connected]
     return status["leader"], f"waiting for {', '.join(waiting)}" if waiting else ""
+
+
+def _warn_of_other_releases(transport: Transport) -> None:
+    controllers = routes.STATUS.call(transport, patience=10.0)["controllers"]
+    workers = routes.WORKERS.call(transport, patience=10.0)["workers"]
+    versions = {each["name"]: each["version"] for each in controllers}
+    versions |= {each["name"]: each["version"] for each in workers if each["connected"]}
+    if others := [name for name, version in versions.items() if version and version != __version__]:
+        warn(
+            f"{', '.join(others)} were started by another release than {__version__}; "
+            "to upgrade them, run `hasched down`, which ends running jobs, and then `hasched up`"
+        )
 
 
 def _report(cluster: LocalCluster, leader: str, started: list[str], args: argparse.Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -190,6 +191,14 @@ def test_a_stray_byte_in_a_controllers_name_is_just_a_wrong_name(cli):
 def test_init_names_a_bad_host_name_and_leaves_no_node(offline, tmp_path, words):
     assert "is not a host name" in offline("init", *words, "--dir", "new", code=2).err
     assert not list(tmp_path.glob("new/*"))
+
+
+def test_up_says_which_nodes_still_run_another_release(cluster):
+    assert "another release" not in cluster.run("up", "--dir", cluster.dir).stderr
+    program = "import sys, hasched.cli.local as local; local.__version__ = '99'; sys.exit(local.up(sys.argv[1:]))"
+    done = subprocess.run([sys.executable, "-c", program, "--dir", cluster.dir], capture_output=True, text=True)
+    assert done.returncode == 0
+    assert "c1, c2, c3, w1, w2 were started by another release than 99; to upgrade" in done.stderr
 
 
 def test_a_local_cluster_is_bootstrapped_for_a_uid_without_a_name(tmp_path, monkeypatch):
