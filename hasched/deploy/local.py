@@ -44,7 +44,7 @@ PORT_SECONDS = 4.0
 LOCAL_CERTIFICATE_DAYS = 20 * 365
 
 
-class Layout(msgspec.Struct, frozen=True):
+class LocalLayout(msgspec.Struct, frozen=True):
     cluster_id: str
     ports: dict[str, tuple[int, int, int]]
     """API, raft and link, for each controller."""
@@ -54,14 +54,20 @@ class Layout(msgspec.Struct, frozen=True):
 
 
 class LocalCluster:
-    def __init__(self, folder: Path, layout: Layout) -> None:
+    """A cluster's folder. It keeps no state of its own, so any process, of any release, can pick the cluster up.
+
+    The cluster exists once `cluster.toml` does, which is written last. A node is running while a process has locked
+    its `pid` file. What a node's folder lacks is written before its start, and what is there is left as it is.
+    """
+
+    def __init__(self, folder: Path, layout: LocalLayout) -> None:
         self.folder = folder
         self.layout = layout
 
     @classmethod
     def open(cls, folder: Path) -> "LocalCluster | None":
         path = folder / "cluster.toml"
-        return cls(folder, read_settings(Layout, path)) if path.exists() else None
+        return cls(folder, read_settings(LocalLayout, path)) if path.exists() else None
 
     @classmethod
     def bootstrap(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
@@ -78,7 +84,8 @@ class LocalCluster:
 
         ports = _choose_ports(first_port, 3 * len(CONTROLLERS))
         cluster = cls(
-            folder, Layout(new_cluster_id(), {name: (next(ports), next(ports), next(ports)) for name in CONTROLLERS})
+            folder,
+            LocalLayout(new_cluster_id(), {name: (next(ports), next(ports), next(ports)) for name in CONTROLLERS}),
         )
         unfinished = folder / UNFINISHED_FILE
         for name in (*CONTROLLERS, "ca"):

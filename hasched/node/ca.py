@@ -24,6 +24,8 @@ _NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 @dataclass(frozen=True)
 class Authority:
+    """Signs a node's role and name into its certificate, which is all that other nodes know of who it is."""
+
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 

@@ -21,6 +21,12 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class Channel(Generic[In]):
+    """An ordered stream of messages each way, which is open until its first fault and closed for good after it.
+
+    `send` never waits or fails: it queues, and a background task writes. Every fault, on either side, shows only
+    as `Closed` from `receive` with the first reason. Messages that were queued by then may be lost.
+    """
+
     def __init__(
         self, socket: ClientWebSocketResponse | web.WebSocketResponse, decoder: msgspec.msgpack.Decoder[In]
     ) -> None:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from hasched.cli.parsing import duration
 from hasched.model.errors import Invalid
 from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
-from hasched_soak.clients import NoAnswer, Request
+from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.command import progress, suite_parser
 from hasched_soak.evidence import Demands, Site
 from hasched_soak.real.bugs import EARLY_ARCHIVE
@@ -37,7 +37,7 @@ Role = Literal["controller", "worker", "all"]
 Strike = Callable[[Trial, str, random.Random], AbstractAsyncContextManager[None]]
 
 
-class Kind(NamedTuple):
+class FaultKind(NamedTuple):
     weight: float
     role: Role
     strike: Strike
@@ -46,7 +46,7 @@ class Kind(NamedTuple):
     longest: float = 8.0
 
 
-class Blow(NamedTuple):
+class ScheduledFault(NamedTuple):
     at: float
     kind: str
     seconds: float
@@ -56,7 +56,7 @@ class Blow(NamedTuple):
 @asynccontextmanager
 async def _hand_over(trial: Trial, node: str, rng: random.Random) -> AsyncIterator[None]:
     with trial.faults.recorded("hand-over", node, control=True), suppress(NoAnswer):
-        await trial.rig.gateway.send(node, Request("POST", "/v1/leader/transfer", {}))
+        await trial.rig.gateway.send(node, ApiRequest("POST", "/v1/leader/transfer", {}))
     yield
 
 
@@ -73,47 +73,49 @@ def _skew(trial: Trial, node: str, rng: random.Random) -> AbstractAsyncContextMa
 
 
 _PROCESS, _DISK = ("process",), ("disk", "process")
-KINDS: dict[str, Kind] = {
-    "kill controller": Kind(8, "controller", lambda t, node, _: t.faults.kill(node), _PROCESS, 5),
-    "stop controller": Kind(2, "controller", lambda t, n, _: t.faults.kill(n, number=signal.SIGTERM), _PROCESS, 3),
-    "pause controller": Kind(7, "controller", lambda t, node, _: t.faults.pause(node), _PROCESS),
-    "kill scheduler": Kind(4, "controller", lambda t, node, _: t.faults.kill_scheduler(node), _PROCESS, 1),
-    "pause scheduler": Kind(2, "controller", lambda t, node, _: t.faults.pause_scheduler(node), _PROCESS),
-    "hand over": Kind(2, "controller", _hand_over, (), 1),
-    "isolate controller": Kind(6, "controller", lambda t, node, _: t.faults.partition(node)),
-    "cut one link": Kind(4, "controller", lambda t, node, rng: t.faults.partition(node, _peer(t, node, rng))),
-    "one-way controller": Kind(6, "controller", _one_way),
-    "lose answers": Kind(3, "controller", lambda t, node, _: t.faults.partition(node, [CLIENT], "out"), (), 5),
-    "delay controller": Kind(4, "controller", lambda t, node, rng: t.faults.delay(node, rng.uniform(0.02, 0.4))),
-    "drop controller": Kind(4, "controller", lambda t, node, _: t.faults.drop(node), (), 5),
-    "wipe controller": Kind(3, "controller", lambda t, node, _: t.faults.wipe_controller(node), _DISK, 3),
-    "corrupt log": Kind(1.5, "controller", lambda t, node, _: t.faults.corrupt(node, LOG_FILE), _DISK, 2),
-    "corrupt snapshot": Kind(1.5, "controller", lambda t, node, _: t.faults.corrupt(node, SNAPSHOT_FILE), _DISK, 2),
-    "fill controller": Kind(3, "controller", lambda t, node, _: t.faults.fill_disk(node), _PROCESS),
-    "skew controller": Kind(3, "controller", _skew, ("clock",), 20),
-    "kill agent": Kind(5, "worker", lambda t, node, _: t.faults.kill(node), _PROCESS),
-    "pause agent": Kind(3, "worker", lambda t, node, _: t.faults.pause(node), _PROCESS, 24),
-    "kill keeper": Kind(2, "worker", lambda t, node, _: t.faults.kill_keeper(node), _PROCESS, 1),
-    "pause keeper": Kind(2, "worker", lambda t, node, _: t.faults.pause_keeper(node), _PROCESS),
-    "crash host": Kind(2, "worker", lambda t, node, _: t.faults.crash_host(node), _PROCESS, 20),
-    "corrupt journal": Kind(1, "worker", lambda t, n, _: t.faults.crash_host(n, damage_journal=True), _PROCESS, 2),
-    "wipe worker": Kind(1.5, "worker", lambda t, node, _: t.faults.wipe_worker(node), _PROCESS, 2),
-    "fill worker": Kind(2, "worker", lambda t, node, _: t.faults.fill_worker_disk(node), _PROCESS),
-    "isolate worker": Kind(5, "worker", lambda t, node, _: t.faults.partition(node), (), 28),
-    "one-way worker": Kind(3, "worker", _one_way, (), 24),
-    "delay worker": Kind(2, "worker", lambda t, node, rng: t.faults.delay(node, rng.uniform(0.05, 1.0))),
-    "drop worker": Kind(3, "worker", lambda t, node, _: t.faults.drop(node), (), 5),
-    "skew worker": Kind(2, "worker", _skew, ("clock",), 20),
-    "kill everything": Kind(1.5, "all", lambda t, _, __: t.faults.kill(*t.rig.nodes), _PROCESS, 4),
+KINDS: dict[str, FaultKind] = {
+    "kill controller": FaultKind(8, "controller", lambda t, node, _: t.faults.kill(node), _PROCESS, 5),
+    "stop controller": FaultKind(2, "controller", lambda t, n, _: t.faults.kill(n, number=signal.SIGTERM), _PROCESS, 3),
+    "pause controller": FaultKind(7, "controller", lambda t, node, _: t.faults.pause(node), _PROCESS),
+    "kill scheduler": FaultKind(4, "controller", lambda t, node, _: t.faults.kill_scheduler(node), _PROCESS, 1),
+    "pause scheduler": FaultKind(2, "controller", lambda t, node, _: t.faults.pause_scheduler(node), _PROCESS),
+    "hand over": FaultKind(2, "controller", _hand_over, (), 1),
+    "isolate controller": FaultKind(6, "controller", lambda t, node, _: t.faults.partition(node)),
+    "cut one link": FaultKind(4, "controller", lambda t, node, rng: t.faults.partition(node, _peer(t, node, rng))),
+    "one-way controller": FaultKind(6, "controller", _one_way),
+    "lose answers": FaultKind(3, "controller", lambda t, node, _: t.faults.partition(node, [CLIENT], "out"), (), 5),
+    "delay controller": FaultKind(4, "controller", lambda t, node, rng: t.faults.delay(node, rng.uniform(0.02, 0.4))),
+    "drop controller": FaultKind(4, "controller", lambda t, node, _: t.faults.drop(node), (), 5),
+    "wipe controller": FaultKind(3, "controller", lambda t, node, _: t.faults.wipe_controller(node), _DISK, 3),
+    "corrupt log": FaultKind(1.5, "controller", lambda t, node, _: t.faults.corrupt(node, LOG_FILE), _DISK, 2),
+    "corrupt snapshot": FaultKind(
+        1.5, "controller", lambda t, node, _: t.faults.corrupt(node, SNAPSHOT_FILE), _DISK, 2
+    ),
+    "fill controller": FaultKind(3, "controller", lambda t, node, _: t.faults.fill_disk(node), _PROCESS),
+    "skew controller": FaultKind(3, "controller", _skew, ("clock",), 20),
+    "kill agent": FaultKind(5, "worker", lambda t, node, _: t.faults.kill(node), _PROCESS),
+    "pause agent": FaultKind(3, "worker", lambda t, node, _: t.faults.pause(node), _PROCESS, 24),
+    "kill keeper": FaultKind(2, "worker", lambda t, node, _: t.faults.kill_keeper(node), _PROCESS, 1),
+    "pause keeper": FaultKind(2, "worker", lambda t, node, _: t.faults.pause_keeper(node), _PROCESS),
+    "crash host": FaultKind(2, "worker", lambda t, node, _: t.faults.crash_host(node), _PROCESS, 20),
+    "corrupt journal": FaultKind(1, "worker", lambda t, n, _: t.faults.crash_host(n, damage_journal=True), _PROCESS, 2),
+    "wipe worker": FaultKind(1.5, "worker", lambda t, node, _: t.faults.wipe_worker(node), _PROCESS, 2),
+    "fill worker": FaultKind(2, "worker", lambda t, node, _: t.faults.fill_worker_disk(node), _PROCESS),
+    "isolate worker": FaultKind(5, "worker", lambda t, node, _: t.faults.partition(node), (), 28),
+    "one-way worker": FaultKind(3, "worker", _one_way, (), 24),
+    "delay worker": FaultKind(2, "worker", lambda t, node, rng: t.faults.delay(node, rng.uniform(0.05, 1.0))),
+    "drop worker": FaultKind(3, "worker", lambda t, node, _: t.faults.drop(node), (), 5),
+    "skew worker": FaultKind(2, "worker", _skew, ("clock",), 20),
+    "kill everything": FaultKind(1.5, "all", lambda t, _, __: t.faults.kill(*t.rig.nodes), _PROCESS, 4),
 }
 
 
-def schedule(seed: int, seconds: float) -> list[Blow]:
+def schedule(seed: int, seconds: float) -> list[ScheduledFault]:
     """Some blows come hard on the heels of the last, to strike while the cluster recovers."""
     rng, blows, at = random.Random(f"chaos {seed}"), [], 2.0
     while at < seconds:
         (name,) = rng.choices(list(KINDS), [kind.weight for kind in KINDS.values()])
-        blows.append(Blow(at, name, rng.uniform(0.3, KINDS[name].longest), rng.getrandbits(32)))
+        blows.append(ScheduledFault(at, name, rng.uniform(0.3, KINDS[name].longest), rng.getrandbits(32)))
         gap = rng.uniform(0, 1) if rng.random() < 0.3 else rng.uniform(3, 9)
         # However the dice fall, the run gets the faults that it needs.
         at = min(at + gap, (len(blows) + 1) * MEAN_INTERVAL)
@@ -139,7 +141,7 @@ class _Chaos:
             reporter.cancel()
         progress("healed; draining")
 
-    async def _deal(self, blow: Blow) -> None:
+    async def _deal(self, blow: ScheduledFault) -> None:
         kind, rng = KINDS[blow.kind], random.Random(blow.seed)
         nodes = await self._targets(kind.role, rng)
         # One order for all, so that no two blows wait for each other.

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from hasched_soak.evidence import SIGNAL, Call, Evidence, Final, FinalAttempt, Plan, Reply, Seen, Site, Step
-from hasched_soak.workload import ASIDES, Workload, config_text, job_spec
+from hasched_soak.workload import ASIDES, MixedLoad, config_text, job_spec
 
 READS = ("read", "list")
 RETRY_SECONDS = 0.1
@@ -19,7 +19,7 @@ RETRY_SECONDS = 0.1
 Json = dict[str, Any]
 
 
-class Request(NamedTuple):
+class ApiRequest(NamedTuple):
     method: str
     path: str
     body: Json | None = None
@@ -27,7 +27,7 @@ class Request(NamedTuple):
     key: str = ""
 
 
-class Answer(NamedTuple):
+class ApiAnswer(NamedTuple):
     status: int
     body: Json
 
@@ -39,29 +39,29 @@ class NoAnswer(Exception):
 
 
 class Gateway(Protocol):
-    async def send(self, controller: str, request: Request) -> Answer:
+    async def send(self, controller: str, request: ApiRequest) -> ApiAnswer:
         """As an admin. Raises `NoAnswer` within a bounded time."""
 
 
-def request_of(step: Step, site: Site, command: Callable[[Plan], list[str]]) -> Request:
+def request_of(step: Step, site: Site, command: Callable[[Plan], list[str]]) -> ApiRequest:
     match step.op:
         case "submit":
             body = {"jobs": [job_spec(plan, command(plan)) for plan in step.plans], "user": step.plans[0].user}
-            return Request("POST", "/v1/jobs", body, key=step.key)
+            return ApiRequest("POST", "/v1/jobs", body, key=step.key)
         case "configure":
-            return Request("PUT", "/v1/config", {"text": config_text(site, step.value)}, key=step.key)
+            return ApiRequest("PUT", "/v1/config", {"text": config_text(site, step.value)}, key=step.key)
         case "write":
-            return Request("PATCH", f"/v1/jobs/{step.job}", {"changes": {"priority": step.value}}, key=step.key)
+            return ApiRequest("PATCH", f"/v1/jobs/{step.job}", {"changes": {"priority": step.value}}, key=step.key)
         case "read":
-            return Request("GET", f"/v1/jobs/{step.job}")
+            return ApiRequest("GET", f"/v1/jobs/{step.job}")
         case "list":
-            return Request("GET", "/v1/jobs", query={"name": step.name, "ids": str(step.job)})
+            return ApiRequest("GET", "/v1/jobs", query={"name": step.name, "ids": str(step.job)})
         case "signal":
-            return Request("POST", "/v1/jobs/signal", {"ids": [step.job], "signal": SIGNAL}, key=step.key)
-    return Request("POST", f"/v1/jobs/{step.op}", {"ids": [step.job]}, key=step.key)
+            return ApiRequest("POST", "/v1/jobs/signal", {"ids": [step.job], "signal": SIGNAL}, key=step.key)
+    return ApiRequest("POST", f"/v1/jobs/{step.op}", {"ids": [step.job]}, key=step.key)
 
 
-def reply_of(step: Step, answer: Answer) -> Reply:
+def reply_of(step: Step, answer: ApiAnswer) -> Reply:
     status, body = answer
     if step.op in READS and status in (200, 404):
         rows = [] if status == 404 else body["jobs"] if step.op == "list" else [body]
@@ -127,7 +127,7 @@ class Clients:
             await asyncio.sleep(RETRY_SECONDS * self._rng.uniform(0.5, 1.5))
         return call
 
-    async def run(self, workload: Workload, stop: asyncio.Event, count: int = 4, pause: float = 0.2) -> None:
+    async def run(self, workload: MixedLoad, stop: asyncio.Event, count: int = 4, pause: float = 0.2) -> None:
         """Returns once `stop` is set and every write has been settled, which takes a working cluster."""
         async with asyncio.TaskGroup() as group:
             for number in range(1, count + 1):
@@ -135,7 +135,7 @@ class Clients:
         for step in workload.last_steps():
             await self.settle("client1", step)
 
-    async def _work(self, client: str, workload: Workload, stop: asyncio.Event, pause: float) -> None:
+    async def _work(self, client: str, workload: MixedLoad, stop: asyncio.Event, pause: float) -> None:
         while not stop.is_set():
             step = workload.next(client)
             workload.learn(await (self.call if step.op in READS else self.settle)(client, step))

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from hasched.cli.parsing import Parser, amount
-from hasched_soak.report import Report, summary, to_json, to_junit
+from hasched_soak.report import SuiteReport, summary, to_json, to_junit
 from hasched_soak.timeline import to_html
 
 
@@ -30,7 +30,7 @@ def progress(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def publish(report: Report, folder: Path, *, json: bool) -> int:
+def publish(report: SuiteReport, folder: Path, *, json: bool) -> int:
     """Writes the report in every form, prints it, and returns the exit code."""
     for name, render in (("report.json", to_json), ("junit.xml", to_junit), ("timeline.html", to_html)):
         (folder / name).write_text(render(report), encoding="utf-8")

@@ -1,8 +1,8 @@
 """What a run leaves for the checker: plain records, with no I/O, shared by every suite.
 
 All times are seconds on the observer's one monotonic clock, which no fault touches. Marks come from the jobs, calls
-from the clients, and faults from whoever injects them. Only `Final` and `Digest` are the product's word about itself,
-and the checker holds them against the rest.
+from the clients, and faults from whoever injects them. Only `Final` and `ReplicaDigest` are the product's word about
+itself, and the checker holds them against the rest.
 """
 
 from typing import Literal
@@ -235,13 +235,13 @@ class Final(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """May be left out where `attempt` is at most 1 and the job is not lost."""
 
 
-class Digest(Struct, frozen=True):
+class ReplicaDigest(Struct, frozen=True):
     controller: str
     applied: int
     digest: str
 
 
-class Leadership(Struct, frozen=True):
+class LeaderSighting(Struct, frozen=True):
     """From `time` on. It is the product's word, so a check may only use it to refuse an excuse."""
 
     time: float
@@ -266,8 +266,8 @@ class Evidence(Struct, kw_only=True):
     marks: list[Mark] = []
     calls: list[Call] = []
     faults: list[Fault] = []
-    leaders: list[Leadership] = []
-    digests: list[Digest] = []
+    leaders: list[LeaderSighting] = []
+    digests: list[ReplicaDigest] = []
     finals: list[Final] = []
     """Every job of the run, every array, and every element that has a record."""
     listed: float | None = None

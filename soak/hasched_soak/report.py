@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from hasched.model.text import printable
 from hasched_soak.checks import check
-from hasched_soak.evidence import PROMISES, Evidence, Fault, Leadership, Violation
+from hasched_soak.evidence import PROMISES, Evidence, Fault, LeaderSighting, Violation
 
 FORMAT = 1
 SHORTEST_GAP = 1.0
@@ -24,7 +24,7 @@ class Timeline(Struct, frozen=True):
 
     seconds: float
     faults: list[Fault]
-    leaders: list[Leadership]
+    leaders: list[LeaderSighting]
     step: float
     ended: list[int]
     """Tasks that ran to their end, in each step."""
@@ -47,7 +47,7 @@ class Case(Struct, frozen=True, kw_only=True):
     timeline: Timeline | None = None
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class SuiteReport(Struct, frozen=True, kw_only=True):
     suite: str
     seed: int
     seconds: float
@@ -159,14 +159,14 @@ def describe(violation: Violation) -> str:
     return printable(f"{violation.promise} {violation.rule}{when}: {violation.detail}")
 
 
-def verdicts(report: Report) -> list[tuple[str, str, int]]:
+def verdicts(report: SuiteReport) -> list[tuple[str, str, int]]:
     """Each promise that the suite checks, with its count of violations."""
     counts = Counter(violation.promise for case in report.cases for violation in case.violations)
     verified = "recordings_verified" in report.figures
     return [(name, text, counts[name]) for name, text in PROMISES.items() if name != "P9" or verified or counts[name]]
 
 
-def summary(report: Report) -> str:
+def summary(report: SuiteReport) -> str:
     failed = [case for case in report.cases if case.violations]
     lines = []
     for case in failed[:SHOWN_VIOLATIONS]:
@@ -185,12 +185,12 @@ def summary(report: Report) -> str:
     return "\n".join(lines)
 
 
-def to_json(report: Report) -> str:
+def to_json(report: SuiteReport) -> str:
     head = {"format": FORMAT, "passed": report.passed, "figures": report.figures}
     return msgspec.json.format(msgspec.json.encode(head | msgspec.to_builtins(report))).decode()
 
 
-def to_junit(report: Report) -> str:
+def to_junit(report: SuiteReport) -> str:
     suite = ElementTree.Element(
         "testsuite",
         name=f"hasched.soak.{report.suite}",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from html import escape
 
 from hasched_soak.evidence import Fault
-from hasched_soak.report import Case, Report, Timeline, describe, verdicts
+from hasched_soak.report import Case, SuiteReport, Timeline, describe, verdicts
 
 WIDTH, LABELS, ROW = 1180, 120, 16
 THROUGHPUT_HEIGHT = 60
@@ -31,7 +31,7 @@ svg { width: 100%; font-size: 11px; } svg text { fill: #59636e; } code { overflo
 """
 
 
-def to_html(report: Report) -> str:
+def to_html(report: SuiteReport) -> str:
     title = escape(f"hasched soak {report.suite}, seed {report.seed}")
     promises = "".join(
         f"<tr><td>{name}<td>{escape(text)}<td>{_verdict(not count, 'held', f'{count} broken')}"

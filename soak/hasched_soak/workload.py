@@ -85,7 +85,7 @@ def job_spec(plan: Plan, command: list[str]) -> dict[str, Any]:
     return {name: value for name, value in spec.items() if value}
 
 
-class Workload:
+class MixedLoad:
     """Shared by all the clients of a run. `prefix` keeps names and keys apart where runs share a cluster."""
 
     def __init__(self, site: Site, rng: random.Random, prefix: str = "", in_flight: int = 24, longest: float = 12.0):

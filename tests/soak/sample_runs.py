@@ -1,4 +1,4 @@
-"""Builds small runs by hand. A new tale is a sound run, to which a test adds one thing."""
+"""Builds small runs by hand. A new one is a sound run, to which a test adds one thing."""
 
 from itertools import count
 
@@ -6,13 +6,13 @@ from hasched_soak.checks import check
 from hasched_soak.evidence import (
     Call,
     Demands,
-    Digest,
     Evidence,
     Fault,
     Final,
     FinalAttempt,
     Mark,
     Plan,
+    ReplicaDigest,
     Reply,
     Seen,
     Site,
@@ -20,10 +20,10 @@ from hasched_soak.evidence import (
 )
 
 
-class Tale:
+class SampleRun:
     def __init__(self):
         self.site = Site()
-        digests = [Digest(name, 9, "same") for name in self.site.controllers]
+        digests = [ReplicaDigest(name, 9, "same") for name in self.site.controllers]
         self.evidence = Evidence(site=self.site, demands=Demands(jobs=0), digests=digests, end=100, listed=100)
         self.plans = {}
         self._ids, self._keys = count(1), count(1)
@@ -70,10 +70,10 @@ class Tale:
         fields = {"name": self.plans[job].name, "attempt": len(attempts), "attempts": attempts} | more
         self.evidence.finals.append(Final(id=job, state=state, exit_code=exit_code, **fields))
 
-    def job(self, start, stop, host="w1", cards=(), **fields):
+    def job(self, start, stop, host="w1", devices=(), **fields):
         """One that runs once and is done."""
         id_ = self.submit(**fields)
-        self.ran(id_, start, stop, host=host, gpus=cards)
+        self.ran(id_, start, stop, host=host, gpus=devices)
         self.listed(id_, outcomes=[f"{host}:exited"])
         return id_
 

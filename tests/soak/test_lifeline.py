@@ -42,12 +42,12 @@ sys.exit(run_guarded(lambda: asyncio.run(work())))
     ],
 )
 def test_detached_and_stopped_processes_end_and_an_inherited_child_is_spared(victim, number, code):
-    family = []
+    tree = []
     with subprocess.Popen([sys.executable, "-c", PROGRAM], stdout=subprocess.PIPE, process_group=0) as guard:
         try:
             inherited = psutil.Process(int(guard.stdout.readline()))
             started = [psutil.Process(int(pid)) for pid in guard.stdout.readline().split()]
-            family = [inherited, *started, working := started[0].parent()]
+            tree = [inherited, *started, working := started[0].parent()]
             wait_until(lambda: started[0].status() == psutil.STATUS_STOPPED, "the shell to stop")
             os.kill({"guard": guard.pid, "group": -guard.pid, "working process": working.pid}[victim], number)
             assert guard.wait(30) == code
@@ -55,6 +55,6 @@ def test_detached_and_stopped_processes_end_and_an_inherited_child_is_spared(vic
             assert lives(inherited)
         finally:
             guard.kill()
-            for process in family:
+            for process in tree:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()

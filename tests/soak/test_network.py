@@ -2,13 +2,13 @@ import asyncio
 
 import pytest
 
-from hasched_soak.real.network import Network
+from hasched_soak.real.network import ProxyNetwork
 
 
 @pytest.fixture
 async def line():
     """The network, and both ends of a connection that `a` dialled to `b` through it."""
-    network, accepted = Network(), asyncio.Queue()
+    network, accepted = ProxyNetwork(), asyncio.Queue()
     server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
     host, _, port = (await network.route("a", "b", server.sockets[0].getsockname()[1])).rpartition(":")
     a = await asyncio.open_connection(host, int(port))

@@ -3,33 +3,33 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 from hasched_soak.command import publish
-from hasched_soak.evidence import Leadership, Reply, Violation
-from hasched_soak.report import Case, Report, judge, to_junit
+from hasched_soak.evidence import LeaderSighting, Reply, Violation
+from hasched_soak.report import Case, SuiteReport, judge, to_junit
 from hasched_soak.timeline import to_html
-from tests.soak.tales import Tale
+from tests.soak.sample_runs import SampleRun
 
 NASTY = '<script>alert("x")</script> \x1b[31m & \x00'
 
 
 def report_of(*cases):
-    return Report(suite="chaos", seed=7, seconds=1, cases=list(cases))
+    return SuiteReport(suite="chaos", seed=7, seconds=1, cases=list(cases))
 
 
 def sound_case():
-    tale = Tale()
-    job = tale.job(1, 2)
-    tale.fault(10, 12, "kill", control=True)
-    tale.evidence.leaders = [Leadership(0, "c1", 1), Leadership(10, None), Leadership(13, "c2", 2)]
-    tale.call("cancel", 10.5, Reply("unknown"), key="k", job=job)
-    tale.call("cancel", 12.9, key="k", job=job)
-    return judge("sound", tale.evidence, 1, "again")
+    run = SampleRun()
+    job = run.job(1, 2)
+    run.fault(10, 12, "kill", control=True)
+    run.evidence.leaders = [LeaderSighting(0, "c1", 1), LeaderSighting(10, None), LeaderSighting(13, "c2", 2)]
+    run.call("cancel", 10.5, Reply("unknown"), key="k", job=job)
+    run.call("cancel", 12.9, key="k", job=job)
+    return judge("sound", run.evidence, 1, "again")
 
 
 def failed_case():
-    tale = Tale()
-    tale.fault(1, 2, NASTY)
-    tale.evidence.findings.append(Violation("P4", "scenario", NASTY, 5))
-    return judge("failed", tale.evidence, 1, "hasched soak chaos --seed 7")
+    run = SampleRun()
+    run.fault(1, 2, NASTY)
+    run.evidence.findings.append(Violation("P4", "scenario", NASTY, 5))
+    return judge("failed", run.evidence, 1, "hasched soak chaos --seed 7")
 
 
 def test_a_gap_runs_from_the_first_failed_write_to_the_next_good_one():

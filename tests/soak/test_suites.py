@@ -13,7 +13,7 @@ from hasched.cli.main import main
 from hasched_soak import chaos
 from hasched_soak.evidence import SIGNAL, Plan
 from hasched_soak.real import release
-from hasched_soak.real.jobs import LONG, Jobs
+from hasched_soak.real.jobs import LONG, MarkingJobs
 from tests.soak.processes import lives
 from tests.support.cluster import wait_until
 
@@ -52,7 +52,7 @@ def test_the_list_has_every_role_and_can_be_narrowed(capsys):
         (["chaoss"], "did you mean 'chaos'?"),
     ],
 )
-def test_bad_options_name_the_mend(words, said, capsys):
+def test_bad_options_name_the_fix(words, said, capsys):
     assert main(["soak", *words]) == 2
     assert said in capsys.readouterr().err
 
@@ -67,7 +67,7 @@ def test_every_seed_has_its_own_schedule_with_enough_faults(seconds):
 
 @pytest.mark.parametrize(("attempt", "code"), [(1, 1), (2, 9)])
 def test_the_job_script_writes_its_marks(tmp_path, attempt, code):
-    jobs, plan = Jobs(tmp_path / "it's a folder"), Plan(name="j", seconds=0.2, code=9, fails=1)
+    jobs, plan = MarkingJobs(tmp_path / "it's a folder"), Plan(name="j", seconds=0.2, code=9, fails=1)
     env = {"HASCHED_JOB_ID": "5", "HASCHED_ATTEMPT": str(attempt), "HASCHED_HOST": "w2", "CUDA_VISIBLE_DEVICES": "1,3"}
     began = jobs.now()
     assert subprocess.run(jobs.command(plan), env=env | {"PATH": os.environ["PATH"]}).returncode == code
@@ -79,7 +79,7 @@ def test_the_job_script_writes_its_marks(tmp_path, attempt, code):
 
 
 def test_the_job_script_marks_a_signal_and_goes_on(tmp_path):
-    jobs, plan, kinds = Jobs(tmp_path), Plan(name="j", seconds=LONG, code=9), []
+    jobs, plan, kinds = MarkingJobs(tmp_path), Plan(name="j", seconds=LONG, code=9), []
     env = {"HASCHED_JOB_ID": "5", "HASCHED_ATTEMPT": "1", "HASCHED_HOST": "w2", "PATH": os.environ["PATH"]}
 
     def wrote(kind):
@@ -169,12 +169,12 @@ def test_ctrl_c_leaves_no_process(tmp_path):
     with subprocess.Popen([*SOAK, "chaos", "--seed", "1", "--duration", "10m", "--out", str(tmp_path)]) as run:
         try:
             wait_until(lambda: any("begin pause" in log.read_text() for log in notes()), "a paused process", 120)
-            family = psutil.Process(run.pid).children(recursive=True)
+            tree = psutil.Process(run.pid).children(recursive=True)
         finally:
             run.send_signal(signal.SIGINT)
     assert run.returncode == 130
-    assert len(family) >= 6
-    assert [each for each in family if each.is_running()] + processes_in(tmp_path) == []
+    assert len(tree) >= 6
+    assert [each for each in tree if each.is_running()] + processes_in(tmp_path) == []
 
 
 @pytest.mark.soak
@@ -187,7 +187,7 @@ def test_a_killed_harness_leaves_no_process(tmp_path, victim):
     with psutil.Popen([*SOAK, *words], process_group=0) as run:
         try:
             wait_until(has_jobs, "a job", 120)
-            family = run.children(recursive=True)
+            tree = run.children(recursive=True)
             if victim == "group":
                 os.killpg(run.pid, signal.SIGKILL)
             else:
@@ -196,5 +196,5 @@ def test_a_killed_harness_leaves_no_process(tmp_path, victim):
         finally:
             if run.poll() is None:
                 run.terminate()
-    assert len(family) >= 10
-    wait_until(lambda: not any(map(lives, family)) and not processes_in(tmp_path), "every process to end")
+    assert len(tree) >= 10
+    wait_until(lambda: not any(map(lives, tree)) and not processes_in(tmp_path), "every process to end")

@@ -106,8 +106,8 @@ def _scale(text: str) -> float:
 
 
 def _sizes(benchmark: Benchmark, scale: float) -> list[int]:
-    shares = (0.1, 1) if benchmark.tenth else (1,)
-    return sorted({max(round(benchmark.size * scale * share), 1) for share in shares})
+    fractions = (0.1, 1) if benchmark.tenth else (1,)
+    return sorted({max(round(benchmark.size * scale * fraction), 1) for fraction in fractions})
 
 
 def _list(chosen: dict[str, Benchmark], scale: float, as_json: bool) -> None:

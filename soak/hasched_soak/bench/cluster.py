@@ -53,7 +53,7 @@ def cpu_seconds(pid: int | None) -> float:
     return 0.0
 
 
-class Cluster:
+class BenchCluster:
     def __init__(self, local: LocalCluster, env: dict[str, str]) -> None:
         self.folder, self.local, self.env = local.folder, local, env
         self._token = read_document(self.folder / "client.toml")["token"]
@@ -75,7 +75,7 @@ class Cluster:
         return self.request("POST", "/v1/jobs", {"jobs": jobs})
 
     def call(self, method: str, path: str, body: object = None, to: str = "") -> Any:
-        with wire.Connection(self.port(to)) as connection:
+        with wire.BareConnection(self.port(to)) as connection:
             return connection.ask(self.request(method, path, body))
 
     def submit(self, messages: Iterable[bytes], clients: int) -> list[int]:
@@ -119,7 +119,7 @@ class Cluster:
         until(self._is_calm, "the cluster to come to rest")
 
     def _is_calm(self) -> bool:
-        meter = Meter(self)
+        meter = CpuMeter(self)
         time.sleep(CALM_SECONDS)
         return sum(meter.cpu_ms(1).values()) < 1000 * CALM_CORES * CALM_SECONDS
 
@@ -148,10 +148,10 @@ class Cluster:
         self._started.append(self.local.start(name))
 
 
-class Meter:
+class CpuMeter:
     """The time, and each role's CPU time, since it was made. No process may be replaced meanwhile."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: BenchCluster) -> None:
         self._keeper = cluster.keeper_pid()
         self._pids: dict[str, list[int | None]] = {
             "leader": [cluster.pid(cluster.leader)],
@@ -179,7 +179,7 @@ class Meter:
 
 
 @contextmanager
-def local_cluster(config: str = "") -> Iterator[Cluster]:
+def local_cluster(config: str = "") -> Iterator[BenchCluster]:
     """In a temporary folder. However it is left, no process and no file stays behind."""
     # Daemons that detach become this process's children, so that none can get away.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -194,7 +194,7 @@ def local_cluster(config: str = "") -> Iterator[Cluster]:
         local = LocalCluster.open(folder)
         if up.returncode or local is None:
             raise Spoiled(f"the cluster did not start: {up.stderr.strip()}")
-        yield Cluster(local, os.environ | {"HASCHED_CONFIG": str(folder / "client.toml")})
+        yield BenchCluster(local, os.environ | {"HASCHED_CONFIG": str(folder / "client.toml")})
     finally:
         # A second Ctrl-C waits until all is gone.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))

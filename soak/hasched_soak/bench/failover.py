@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from hasched_soak.bench import wire
-from hasched_soak.bench.cluster import SLOTS, Cluster, local_cluster, until
+from hasched_soak.bench.cluster import SLOTS, BenchCluster, local_cluster, until
 from hasched_soak.bench.figures import Figure, require
 from hasched_soak.real.processes import send
 
@@ -35,12 +35,12 @@ def _failovers(count: int, fault: signal.Signals, name: str, target: float) -> l
     ]
 
 
-def _gap(cluster: Cluster, fault: signal.Signals, turn: int) -> float:
+def _gap(cluster: BenchCluster, fault: signal.Signals, turn: int) -> float:
     old, pid, message = cluster.leader, cluster.pid(cluster.leader), cluster.submission(HELD)
     term, port = cluster.term(), cluster.port(cluster.followers[turn % 2])
 
     def write() -> object:
-        with wire.Connection(port, TRY_SECONDS) as connection:
+        with wire.BareConnection(port, TRY_SECONDS) as connection:
             return connection.ask(message)
 
     cluster.submit((cluster.submission(HELD) for _ in range(ACKNOWLEDGED)), 8)
@@ -71,7 +71,7 @@ def dispatch(pending: int) -> list[Figure]:
     return [Figure("crash to next start, median", statistics.median(gaps), "s", at_most=1)]
 
 
-def _dispatch_gap(cluster: Cluster, starts: Path, turn: int) -> float:
+def _dispatch_gap(cluster: BenchCluster, starts: Path, turn: int) -> float:
     cluster.settle()
     victims = cluster.pid(cluster.leader), _pids(starts)[turn]
     began = time.perf_counter()

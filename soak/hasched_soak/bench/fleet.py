@@ -22,7 +22,7 @@ from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler
 from hasched.worker.finder import Finder
 from hasched.worker.keeper.protocol import Assign, Disown, Hello, News, Obey, Order
-from hasched_soak.bench.cluster import PATIENCE, Cluster, Meter, local_cluster
+from hasched_soak.bench.cluster import PATIENCE, BenchCluster, CpuMeter, local_cluster
 from hasched_soak.bench.figures import Figure, require
 from hasched_soak.real.processes import send
 
@@ -80,14 +80,14 @@ def workers(count: int) -> list[Figure]:
         return uvloop.run(_measure(cluster, count))
 
 
-async def _measure(cluster: Cluster, count: int) -> list[Figure]:
+async def _measure(cluster: BenchCluster, count: int) -> list[Figure]:
     async with _fleet(cluster, count) as fleet:
         await _until(lambda: all(agent.in_step for agent, _ in fleet), "every worker to join")
         job = {"command": ["true"], "exclude_hosts": ["w1"]}
         await asyncio.to_thread(cluster.submit_batches, JOBS_EACH * count, lambda _: job)
         await _until(lambda: all(len(keeper.held) == JOBS_EACH for _, keeper in fleet), "every job to be assigned")
         await asyncio.sleep(3)
-        meter = Meter(cluster)
+        meter = CpuMeter(cluster)
         doubted = await _doubted(cluster)
         cpu_ms = meter.cpu_ms(count * meter.seconds)
         cluster.leader = (await asyncio.to_thread(cluster.call, "GET", "/v1/status"))["leader"]
@@ -107,7 +107,7 @@ async def _measure(cluster: Cluster, count: int) -> list[Figure]:
         ]
 
 
-async def _restart_all(cluster: Cluster, fleet: Fleet) -> float:
+async def _restart_all(cluster: BenchCluster, fleet: Fleet) -> float:
     """Every worker then dials every controller at once."""
     for name in CONTROLLERS:
         await asyncio.to_thread(cluster.kill, name)
@@ -123,7 +123,7 @@ async def _resync(fleet: Fleet, old_term: int, began: float) -> float:
 
 
 @asynccontextmanager
-async def _fleet(cluster: Cluster, count: int) -> AsyncIterator[Fleet]:
+async def _fleet(cluster: BenchCluster, count: int) -> AsyncIterator[Fleet]:
     authority, turns = Authority.load(cluster.folder / "ca"), asyncio.Semaphore(DIALS_AT_ONCE)
     links = [f"{HOST}:{link}" for _, _, link in cluster.local.layout.ports.values()]
     fleet, diallers, tasks = Fleet(), list[Dialler](), list[asyncio.Task[None]]()
@@ -155,7 +155,7 @@ async def _dial_in_turn(dialler: Dialler, turns: asyncio.Semaphore, address: str
         yield channel
 
 
-async def _doubted(cluster: Cluster) -> set[str]:
+async def _doubted(cluster: BenchCluster) -> set[str]:
     """The workers that the leader shows as anything but up, at any of some looks."""
     names: set[str] = set()
     for _ in range(STEADY_SECONDS):

@@ -54,17 +54,17 @@ def _read(path: Path, convert: Callable[[dict[str, str]], T]) -> list[T]:
 
 
 def _host(row: dict[str, str]) -> Worker:
-    cards = tuple(Gpu(index, row["model"]) for index in range(int(row["gpu"])))
-    return Worker(row["sn"], Facts(int(row["cpu_milli"]) // CPU_STEP, int(row["memory_mib"]), cards))
+    gpus = tuple(Gpu(index, row["model"]) for index in range(int(row["gpu"])))
+    return Worker(row["sn"], Facts(int(row["cpu_milli"]) // CPU_STEP, int(row["memory_mib"]), gpus))
 
 
 def _needs(row: dict[str, str]) -> Needs:
-    cards, percent = int(row["num_gpu"]), -(-int(row["gpu_milli"]) // 10)
+    gpus, percent = int(row["num_gpu"]), -(-int(row["gpu_milli"]) // 10)
     return Needs(
         cpus=max(-(-int(row["cpu_milli"]) // CPU_STEP), 1),
         mem_mb=int(row["memory_mib"]),
-        gpus=cards,
-        gpu_percent=percent if cards and percent < 100 else None,
+        gpus=gpus,
+        gpu_percent=percent if gpus and percent < 100 else None,
         gpu_models=tuple(filter(None, (row.get("gpu_spec") or "").split("|"))),
     )
 
@@ -73,7 +73,7 @@ def _demand(needs: Needs) -> int:
     return needs.gpus * (needs.gpu_percent or 100)
 
 
-def allocated_share(hosts: list[Worker], jobs: list[Needs], chains: str, seed: int) -> float:
+def allocated_fraction(hosts: list[Worker], jobs: list[Needs], chains: str, seed: int) -> float:
     """`chains` is a host policy and a GPU policy, joined by a slash."""
     capacity, rng = 100 * sum(len(host.facts.gpus) for host in hosts), random.Random(seed)
     asked = sum(map(_demand, jobs))
@@ -110,10 +110,13 @@ def main(argv: list[str]) -> int:
     hosts, jobs = _read(options.nodes, _host), _read(options.pods, _needs)
     rows = []
     for chains in options.chain or CHAINS:
-        shares = [allocated_share(hosts, jobs, chains, seed) for seed in range(options.seeds)]
-        rows.append({"chain": chains, "allocated": statistics.mean(shares), "min": min(shares), "max": max(shares)})
+        parts = [allocated_fraction(hosts, jobs, chains, seed) for seed in range(options.seeds)]
+        rows.append({"chain": chains, "allocated": statistics.mean(parts), "min": min(parts), "max": max(parts)})
         if not options.json:
-            print(f"{chains:40} {statistics.mean(shares):6.2%}   ({min(shares):.2%} to {max(shares):.2%})", flush=True)
+            print(
+                f"{chains:40} {statistics.mean(parts):6.2%}   ({min(parts):.2%} to {max(parts):.2%})",
+                flush=True,
+            )
     if options.json:
         print(json.dumps({"seeds": options.seeds, "chains": rows}))
     return 0

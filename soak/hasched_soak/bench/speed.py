@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from hasched_soak.bench import wire
-from hasched_soak.bench.cluster import HASCHED, Cluster, Meter, local_cluster, until
+from hasched_soak.bench.cluster import HASCHED, BenchCluster, CpuMeter, local_cluster, until
 from hasched_soak.bench.figures import Figure, require
 from hasched_soak.bench.floor import median_ms
 
@@ -25,7 +25,7 @@ def submits(count: int) -> list[Figure]:
     with local_cluster() as cluster:
         cluster.occupy()
         messages = [cluster.submission(distinct_job(number)) for number in range(count)]
-        meter = Meter(cluster)
+        meter = CpuMeter(cluster)
         cluster.submit(messages, CLIENTS)
         rate = count / meter.seconds
         cluster.expect(running=1, pending=count)
@@ -35,7 +35,7 @@ def submits(count: int) -> list[Figure]:
 def batches(count: int) -> list[Figure]:
     with local_cluster() as cluster:
         cluster.occupy()
-        meter = Meter(cluster)
+        meter = CpuMeter(cluster)
         cluster.submit_batches(count, distinct_job)
         rate = count / meter.seconds
         cluster.expect(running=1, pending=count)
@@ -55,30 +55,30 @@ def jobs(count: int) -> list[Figure]:
         return figures
 
 
-def _run(cluster: Cluster, kind: str, messages: list[bytes], count: int, target: int | None = None) -> Figure:
+def _run(cluster: BenchCluster, kind: str, messages: list[bytes], count: int, target: int | None = None) -> Figure:
     cluster.settle()
-    meter = Meter(cluster)
+    meter = CpuMeter(cluster)
     ids = cluster.submit(messages, CLIENTS)
     cluster.wait([max(ids)])
     until(lambda: _is_empty(cluster), "the jobs to end", pause=0.005)
     return Figure(f"`true` jobs, {kind}", count / meter.seconds, "/s", at_least=target, cpu_ms=meter.cpu_ms(count))
 
 
-def _is_empty(cluster: Cluster) -> bool:
+def _is_empty(cluster: BenchCluster) -> bool:
     counts = cluster.call("GET", "/v1/status")["jobs"]
     return not (counts.get("pending") or counts.get("running"))
 
 
 def start(count: int) -> list[Figure]:
     """From before the request is sent to the time that the job's own `date` prints."""
-    with local_cluster() as cluster, wire.Connection(cluster.port()) as connection:
+    with local_cluster() as cluster, wire.BareConnection(cluster.port()) as connection:
         times = [_time_to_start(cluster, connection, cluster.folder / f"start-{number}") for number in range(count + 1)]
         until(lambda: _is_empty(cluster), "the jobs to end")
         cluster.expect(done=count + 1)
         return [Figure("submit to start, median", 1000 * statistics.median(times[1:]), "ms", at_most=15)]
 
 
-def _time_to_start(cluster: Cluster, connection: wire.Connection, stamp: Path) -> float:
+def _time_to_start(cluster: BenchCluster, connection: wire.BareConnection, stamp: Path) -> float:
     message = cluster.submission({"command": ["sh", "-c", 'date +%s.%N >"$0"', str(stamp)]})
     began = time.time()
     connection.ask(message)
@@ -104,9 +104,9 @@ def command(count: int) -> list[Figure]:
 def idle(seconds: int) -> list[Figure]:
     """Its operation is one second."""
     with local_cluster() as cluster:
-        meter = Meter(cluster)
+        meter = CpuMeter(cluster)
         time.sleep(seconds)
         cpu_ms = meter.cpu_ms(meter.seconds)
         cluster.expect()
-        share = (sum(cpu_ms.values()) - cpu_ms["generator"]) / 10
-        return [Figure("CPU of an idle cluster", share, "% of a core", at_most=3, cpu_ms=cpu_ms)]
+        percent = (sum(cpu_ms.values()) - cpu_ms["generator"]) / 10
+        return [Figure("CPU of an idle cluster", percent, "% of a core", at_most=3, cpu_ms=cpu_ms)]

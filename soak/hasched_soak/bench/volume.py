@@ -8,7 +8,7 @@ from functools import partial
 
 from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.bench import wire
-from hasched_soak.bench.cluster import Cluster, Meter, local_cluster
+from hasched_soak.bench.cluster import BenchCluster, CpuMeter, local_cluster
 from hasched_soak.bench.figures import Figure, require
 from hasched_soak.bench.floor import median_ms
 from hasched_soak.bench.speed import distinct_job
@@ -22,7 +22,7 @@ MB = 1e6
 def pending(count: int) -> list[Figure]:
     with local_cluster() as cluster:
         cluster.occupy()
-        term, empty, meter = cluster.term(), cluster.memory(), Meter(cluster)
+        term, empty, meter = cluster.term(), cluster.memory(), CpuMeter(cluster)
         with _probing(cluster) as stalls:
             ids = cluster.submit_batches(count, distinct_job)
             rate = count / meter.seconds
@@ -43,7 +43,7 @@ def pending(count: int) -> list[Figure]:
 
 
 @contextmanager
-def _probing(cluster: Cluster) -> Iterator[list[float]]:
+def _probing(cluster: BenchCluster) -> Iterator[list[float]]:
     """The seconds that the leader takes over each health check meanwhile."""
     times: list[float] = []
     stop, leader = threading.Event(), cluster.leader
@@ -62,7 +62,7 @@ def _probing(cluster: Cluster) -> Iterator[list[float]]:
         stop.set()
 
 
-def _page_ms(cluster: Cluster, ids: list[int]) -> float:
+def _page_ms(cluster: BenchCluster, ids: list[int]) -> float:
     def page(query: str) -> None:
         found = cluster.call("GET", f"/v1/jobs?limit={PAGE}&{query}")["jobs"]
         require(len(found) >= min(PAGE, len(ids)), f"the page for {query} has only {len(found)} jobs")
@@ -70,7 +70,7 @@ def _page_ms(cluster: Cluster, ids: list[int]) -> float:
     return max(median_ms(partial(page, query), 5, 0.02) for query in ("", "order=desc", "state=pending&reasons=1"))
 
 
-def _restart(cluster: Cluster, *, wipe: bool) -> float:
+def _restart(cluster: BenchCluster, *, wipe: bool) -> float:
     """Until the follower is ready and has caught up."""
     name = cluster.followers[0]
     cluster.kill(name)
@@ -90,7 +90,7 @@ def finished(count: int) -> list[Figure]:
     step = max(count // ROUNDS, 1)
     with local_cluster(f"[cluster]\nmax_history = {max(count // 10, 1)}\n") as cluster:
         cluster.occupy()
-        meter, sizes = Meter(cluster), []
+        meter, sizes = CpuMeter(cluster), []
         for _ in range(ROUNDS):
             cluster.submit_batches(step, distinct_job)
             cluster.call("POST", "/v1/jobs/cancel", {"states": ["pending"]})
@@ -104,5 +104,5 @@ def finished(count: int) -> list[Figure]:
     return figures
 
 
-def _disk(cluster: Cluster, file: str) -> int:
+def _disk(cluster: BenchCluster, file: str) -> int:
     return sum(path.stat().st_size for path in (cluster.folder / cluster.leader).glob(f"{file}*"))

@@ -34,7 +34,7 @@ class Declined(Spoiled):
     """The answer was not a success."""
 
 
-class Connection:
+class BareConnection:
     def __init__(self, port: int, timeout: float = PATIENCE) -> None:
         self.socket = socket.create_connection((HOST, port), timeout)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -86,9 +86,9 @@ def flood(port: int, messages: Iterable[bytes], clients: int) -> Iterator[Any]:
     unsent = iter(messages)
     with ExitStack() as stack:
         poller = stack.enter_context(select.epoll())
-        busy: dict[int, Connection] = {}
+        busy: dict[int, BareConnection] = {}
         for first in itertools.islice(unsent, clients):
-            connection = stack.enter_context(Connection(port))
+            connection = stack.enter_context(BareConnection(port))
             busy[connection.socket.fileno()] = connection
             poller.register(connection.socket, select.EPOLLIN)
             connection.send(first)

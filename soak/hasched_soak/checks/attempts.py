@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from hasched.model.jobs import ENDED
+from hasched_soak.checks.dossier import Dossier, SeenTask
 from hasched_soak.checks.excuses import Excuses
-from hasched_soak.checks.story import Story, Task
 from hasched_soak.evidence import Final, Plan, Violation
 from hasched_soak.workload import PREEMPTED_QUEUE, PREEMPTING_QUEUE
 
 
-def start_once(story: Story) -> Iterator[Violation]:
-    for job, attempts in story.attempts.items():
+def start_once(dossier: Dossier) -> Iterator[Violation]:
+    for job, attempts in dossier.attempts.items():
         for number, tasks in attempts.items():
             starts: Counter[int] = Counter()
             for task in tasks:
@@ -24,58 +24,58 @@ def start_once(story: Story) -> Iterator[Violation]:
                 yield Violation("P3", "started_twice", f"{detail} for {tasks[0].plan.tasks} tasks", tasks[0].first.time)
 
 
-def start_only_when_due(story: Story) -> Iterator[Violation]:
-    for task in story.tasks:
-        mark, final = task.first, story.finals.get(task.first.job)
+def start_only_when_due(dossier: Dossier) -> Iterator[Violation]:
+    for task in dossier.tasks:
+        mark, final = task.first, dossier.finals.get(task.first.job)
         if final is None:
             continue
-        account = story.account(final.id, mark.attempt)
+        account = dossier.account(final.id, mark.attempt)
         if mark.attempt > final.attempt or (account and mark.host not in account.hosts):
             yield Violation("P3", "unknown_attempt", f"{task} ran, and the job has no such attempt", mark.time)
-        if (early := _unmet_dependency(story, task, final)) is not None:
+        if (early := _unmet_dependency(dossier, task, final)) is not None:
             yield Violation("P3", "ran_too_early", f"{task} started while {early}, which it awaits, ran", mark.time)
 
 
-def _unmet_dependency(story: Story, task: Task, final: Final) -> Task | None:
+def _unmet_dependency(dossier: Dossier, task: SeenTask, final: Final) -> SeenTask | None:
     after = task.plan.after
-    if after is None or story.calls("requeue", after) or story.asked("requeue", final):
+    if after is None or dossier.calls("requeue", after) or dossier.asked("requeue", final):
         return None
-    jobs = (after, *story.elements.get(after, ()))
-    tasks = (other for job in jobs for tasks in story.attempts.get(job, {}).values() for other in tasks)
+    jobs = (after, *dossier.elements.get(after, ()))
+    tasks = (other for job in jobs for tasks in dossier.attempts.get(job, {}).values() for other in tasks)
     late = (other for other in tasks if other.last_at > task.first_at)
-    return next((other for other in late if not story.declared_lost(other.first.job, other.first.attempt)), None)
+    return next((other for other in late if not dossier.declared_lost(other.first.job, other.first.attempt)), None)
 
 
-def _was_preempted(story: Story, plan: Plan, reason: str) -> bool:
+def _was_preempted(dossier: Dossier, plan: Plan, reason: str) -> bool:
     """The job that the product names must be one that may preempt it."""
     named = re.search(r"preempted\D*(\d+)", reason)
-    by = story.finals.get(int(named[1])) if named else None
-    preempting = story.plans.get(by.name) if by else None
+    by = dossier.finals.get(int(named[1])) if named else None
+    preempting = dossier.plans.get(by.name) if by else None
     return preempting is not None and (plan.queue, preempting.queue) == (PREEMPTED_QUEUE, PREEMPTING_QUEUE)
 
 
-def _was_handed_back(story: Story, excuses: Excuses, final: Final, number: int) -> bool:
+def _was_handed_back(dossier: Dossier, excuses: Excuses, final: Final, number: int) -> bool:
     """A host that a fault had made unfit started none of the attempt."""
-    account = story.account(final.id, number)
-    ran_on = {task.first.host for task in story.attempts.get(final.id, {}).get(number, [])}
+    account = dossier.account(final.id, number)
+    ran_on = {task.first.host for task in dossier.attempts.get(final.id, {}).get(number, [])}
     unfit = [host for host, how in account.outcomes.items() if how == "host_failed"] if account else []
     return ran_on.isdisjoint(unfit) and any(excuses.may_hand_back(final, number, host) for host in unfit)
 
 
-def further_attempts_have_cause(story: Story) -> Iterator[Violation]:
-    excuses = Excuses(story)
-    for final, plan in story.jobs():
-        requeues = story.asked("requeue", final)
+def further_attempts_have_cause(dossier: Dossier) -> Iterator[Violation]:
+    excuses = Excuses(dossier)
+    for final, plan in dossier.jobs():
+        requeues = dossier.asked("requeue", final)
         # A requeue gives the job its retries afresh.
         retries = plan.retries * (1 + requeues)
         for number in range(1, final.attempt):
-            tasks, account = story.attempts.get(final.id, {}).get(number, []), story.account(final.id, number)
-            lost = story.declared_lost(final.id, number)
+            tasks, account = dossier.attempts.get(final.id, {}).get(number, []), dossier.account(final.id, number)
+            lost = dossier.declared_lost(final.id, number)
             if lost and plan.on_lost != "fail":
                 continue
-            if account and _was_preempted(story, plan, account.stop_reason):
+            if account and _was_preempted(dossier, plan, account.stop_reason):
                 continue
-            if _was_handed_back(story, excuses, final, number):
+            if _was_handed_back(dossier, excuses, final, number):
                 continue
             if retries and any(task.code for task in tasks):
                 retries -= 1
@@ -86,57 +86,57 @@ def further_attempts_have_cause(story: Story) -> Iterator[Violation]:
                 yield Violation("P3", "needless_attempt", detail, tasks[0].last.time if tasks else None)
 
 
-def attempts_keep_apart(story: Story) -> Iterator[Violation]:
+def attempts_keep_apart(dossier: Dossier) -> Iterator[Violation]:
     """Only a lost attempt may overlap the next, and under `fence` not even that while its keeper runs."""
-    for job, attempts in story.attempts.items():
+    for job, attempts in dossier.attempts.items():
         for older, newer in combinations(sorted(attempts), 2):
             begins = min(attempts[newer], key=lambda task: task.first_at)
             for task in attempts[older]:
-                if task.last_at > begins.first_at and not _may_overlap(story, task):
+                if task.last_at > begins.first_at and not _may_overlap(dossier, task):
                     rule = "fence_overlap" if task.plan.on_lost == "fence" else "attempts_overlap"
                     detail = f"{task} ran {task.last.time - begins.first.time:.2f} s into attempt {newer} of job {job}"
                     yield Violation("P3", rule, detail, begins.first.time)
 
 
-def _may_overlap(story: Story, task: Task) -> bool:
-    if task.first.host not in story.declared_lost(task.first.job, task.first.attempt):
+def _may_overlap(dossier: Dossier, task: SeenTask) -> bool:
+    if task.first.host not in dossier.declared_lost(task.first.job, task.first.attempt):
         return False
     return task.plan.on_lost != "fence" or any(
-        task.first.host in fault.unfences and fault.start <= task.last.time <= fault.end + story.site.slack
-        for fault in story.evidence.faults
+        task.first.host in fault.unfences and fault.start <= task.last.time <= fault.end + dossier.site.slack
+        for fault in dossier.evidence.faults
     )
 
 
-def losses_have_cause(story: Story) -> Iterator[Violation]:
-    excuses = Excuses(story)
-    for final, plan in story.jobs():
+def losses_have_cause(dossier: Dossier) -> Iterator[Violation]:
+    excuses = Excuses(dossier)
+    for final, plan in dossier.jobs():
         for attempt in final.attempts:
-            for host in story.declared_lost(final.id, attempt.number):
+            for host in dossier.declared_lost(final.id, attempt.number):
                 if not excuses.may_lose(final, attempt.number, host):
                     detail = f"job {final.id} attempt {attempt.number} was given up on {host}, and no fault explains it"
-                    tasks = story.attempts.get(final.id, {}).get(attempt.number)
+                    tasks = dossier.attempts.get(final.id, {}).get(attempt.number)
                     yield Violation("P4", "needless_loss", detail, tasks[0].last.time if tasks else None)
-        if final.state == "lost" and not story.declared_lost(final.id, final.attempt):
+        if final.state == "lost" and not dossier.declared_lost(final.id, final.attempt):
             yield Violation("P4", "needless_loss", f"job {final.id} is lost, on none of its hosts: {final.reason}")
         elif final.state == "lost" and plan.on_lost != "fail":
             yield Violation("P8", "not_requeued", f"job {final.id} is lost in spite of on_lost={plan.on_lost}")
 
 
-def outcomes_are_true(story: Story) -> Iterator[Violation]:
-    excuses = Excuses(story)
-    for final, plan in story.jobs():
-        tasks = story.attempts.get(final.id, {}).get(final.attempt, [])
-        if final.state in ENDED and (problem := _untruth(story, excuses, final, plan, tasks)):
+def outcomes_are_true(dossier: Dossier) -> Iterator[Violation]:
+    excuses = Excuses(dossier)
+    for final, plan in dossier.jobs():
+        tasks = dossier.attempts.get(final.id, {}).get(final.attempt, [])
+        if final.state in ENDED and (problem := _untruth(dossier, excuses, final, plan, tasks)):
             said = f"job {final.id} is {final.state} with exit code {final.exit_code} ({final.reason or 'no reason'})"
             yield Violation("P4", "wrong_outcome", f"{said}, but {problem}", tasks[0].last.time if tasks else None)
 
 
-def _untruth(story: Story, excuses: Excuses, final: Final, plan: Plan, tasks: list[Task]) -> str:
+def _untruth(dossier: Dossier, excuses: Excuses, final: Final, plan: Plan, tasks: list[SeenTask]) -> str:
     codes = [task.code for task in tasks if task.code is not None]
-    account = story.account(final.id, final.attempt)
+    account = dossier.account(final.id, final.attempt)
     hosts = len(account.hosts) if account else 1
     # It may not run again, since another host may have started it.
-    started_in_part = plan.on_lost == "fail" and hosts > 1 and _was_handed_back(story, excuses, final, final.attempt)
+    started_in_part = plan.on_lost == "fail" and hosts > 1 and _was_handed_back(dossier, excuses, final, final.attempt)
     match final.state:
         case "done" if codes != [0] * plan.tasks or final.exit_code != 0:
             return f"its {plan.tasks} tasks wrote the exit codes {codes}"
@@ -146,18 +146,18 @@ def _untruth(story: Story, excuses: Excuses, final: Final, plan: Plan, tasks: li
             # The first task to fail has its siblings stopped, and one of those may be the first of its host.
             stopped_sibling = final.exit_code and any(codes) and hosts < plan.tasks
             return "" if stopped_sibling else f"its tasks wrote the exit codes {codes}"
-        case "cancelled" if not story.asked("cancel", final):
+        case "cancelled" if not dossier.asked("cancel", final):
             return "nobody cancelled it"
         case "timeout":
-            return _early_timeout(story, plan, tasks)
+            return _early_timeout(dossier, plan, tasks)
     return ""
 
 
-def _early_timeout(story: Story, plan: Plan, tasks: list[Task]) -> str:
+def _early_timeout(dossier: Dossier, plan: Plan, tasks: list[SeenTask]) -> str:
     if plan.time_limit is None:
         return "it has no time limit"
     lived = max((task.lived for task in tasks), default=0.0)
-    return f"it ran for {lived:.1f} s of {plan.time_limit} s" if lived + story.site.blur < plan.time_limit else ""
+    return f"it ran for {lived:.1f} s of {plan.time_limit} s" if lived + dossier.site.blur < plan.time_limit else ""
 
 
 RULES = (

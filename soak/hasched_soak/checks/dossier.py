@@ -26,7 +26,7 @@ class Order(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Task:
+class SeenTask:
     """One process of an attempt, which surely lived from its first mark to its last."""
 
     plan: Plan
@@ -62,7 +62,13 @@ def merged(faults: Iterable[Fault], slack: float) -> list[Span]:
     return spans
 
 
-class Story:
+class Dossier:
+    """Answers the rules' questions about a run: what ran, what was ordered, and who was in touch, and when.
+
+    The evidence gives the time of an effect only as lying between a request and its answer. So a period has two
+    forms: that in which something surely stood, to accuse with, and that in which it may have, to excuse with.
+    """
+
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.site = evidence, evidence.site
         self.plans: dict[str, Plan] = {}
@@ -80,17 +86,17 @@ class Story:
             if final.parent:
                 self.elements[final.parent].append(final.id)
         self.tasks = self._tasks()
-        self.attempts: dict[int, dict[int, list[Task]]] = defaultdict(dict)
+        self.attempts: dict[int, dict[int, list[SeenTask]]] = defaultdict(dict)
         for task in self.tasks:
             self.attempts[task.first.job].setdefault(task.first.attempt, []).append(task)
         self._out_of_touch = {host: merged(self._between(host), self.site.slack) for host in self.site.workers}
 
-    def _tasks(self) -> list[Task]:
-        tasks: dict[tuple[str, int, int, int, str], Task] = {}
+    def _tasks(self) -> list[SeenTask]:
+        tasks: dict[tuple[str, int, int, int, str], SeenTask] = {}
         for at, mark in enumerate(self.evidence.marks):
             if plan := self.plans.get(mark.name):
                 key = (mark.name, mark.job, mark.attempt, mark.rank, mark.host)
-                task = tasks.get(key) or tasks.setdefault(key, Task(plan, mark, mark, at, at))
+                task = tasks.get(key) or tasks.setdefault(key, SeenTask(plan, mark, mark, at, at))
                 task.last, task.last_at = mark, at
                 task.marks.append(mark)
                 task.starts += mark.kind == "start"

@@ -52,7 +52,7 @@ def _restart_means_reboot() -> None:
     _wrap(link, "Hello", hello)
 
 
-def _renumber_cards() -> None:
+def _renumber_gpus() -> None:
     from hasched.worker.keeper.launch import launcher
 
     _wrap(launcher, "cards", lambda _, job: ",".join(map(str, range(len(job.share.gpus)))))
@@ -136,7 +136,7 @@ BUGS = {
     "ignore-suspend": Bug("P1", "keeper", _ignore_suspend),
     "ignore-keys": Bug("P2", "controller", _ignore_keys),
     "restart-means-reboot": Bug("P4", "worker", _restart_means_reboot),
-    "renumber-cards": Bug("P5", "keeper", _renumber_cards),
+    "renumber-cards": Bug("P5", "keeper", _renumber_gpus),
     "read-locally": Bug("P7", "controller", _read_locally),
     "unrecorded-policy": Bug("P9", "scheduler", _unrecorded_policy),
     "archive-early": Bug(None, "controller", _archive_early),

@@ -23,11 +23,13 @@ from hasched_soak.real.processes import descendants, send
 from hasched_soak.real.rig import CLIENT, Rig, until
 
 Direction = Literal["both", "in", "out"]
-Held = AsyncIterator[None]
+Lasting = AsyncIterator[None]
 _ARROWS = {"both": "<->", "out": "->", "in": "<-"}
 
 
 class Faults:
+    """Deals faults to a rig. Each is logged before it strikes, with the harm that it may do, until it has healed."""
+
     def __init__(self, rig: Rig, log: list[Fault], rng: random.Random) -> None:
         self._rig, self._log, self._rng = rig, log, rng
 
@@ -49,7 +51,7 @@ class Faults:
     # Processes
 
     @asynccontextmanager
-    async def kill(self, *nodes: str, number: int = signal.SIGKILL) -> Held:
+    async def kill(self, *nodes: str, number: int = signal.SIGKILL) -> Lasting:
         """Of a worker, only the agent."""
         kind = "kill" if number == signal.SIGKILL else "stop"
         with self.recorded(
@@ -60,7 +62,7 @@ class Faults:
             await asyncio.gather(*map(self._rig.start, nodes))
 
     @asynccontextmanager
-    async def pause(self, node: str) -> Held:
+    async def pause(self, node: str) -> Lasting:
         with self.recorded("pause", node, **self._absence(node)), _paused(self._rig.pid(node)):
             yield
 
@@ -75,20 +77,20 @@ class Faults:
         return await until(f"{controller} to start a scheduler", probe)
 
     @asynccontextmanager
-    async def kill_scheduler(self, controller: str) -> Held:
+    async def kill_scheduler(self, controller: str) -> Lasting:
         pid = await self.scheduler_pid(controller)
         with self.recorded("kill-scheduler", controller):
             send([pid], signal.SIGKILL)
             yield
 
     @asynccontextmanager
-    async def pause_scheduler(self, controller: str) -> Held:
+    async def pause_scheduler(self, controller: str) -> Lasting:
         pid = await self.scheduler_pid(controller)
         with self.recorded("pause-scheduler", controller), _paused(pid):
             yield
 
     @asynccontextmanager
-    async def kill_keeper(self, worker: str) -> Held:
+    async def kill_keeper(self, worker: str) -> Lasting:
         with self.recorded("kill-keeper", worker, destroys=(worker,), unfences=(worker,)):
             await self._kill_keeper(worker)
             yield
@@ -109,13 +111,13 @@ class Faults:
         await until(f"the keeper of {worker} to die", is_gone, "run")
 
     @asynccontextmanager
-    async def pause_keeper(self, worker: str) -> Held:
+    async def pause_keeper(self, worker: str) -> Lasting:
         harm = {"cuts": (worker,), "unfences": (worker,)}
         with self.recorded("pause-keeper", worker, **harm), _paused(self._rig.keeper_pid(worker)):
             yield
 
     @asynccontextmanager
-    async def crash_host(self, worker: str, *, damage_journal: bool = False) -> Held:
+    async def crash_host(self, worker: str, *, damage_journal: bool = False) -> Lasting:
         """The agent, the keeper and every job."""
         with self.recorded("corrupt" if damage_journal else "crash-host", worker, destroys=(worker,)):
             await self._rig.stop(worker)
@@ -136,7 +138,7 @@ class Faults:
         return {"both": out + back, "out": out, "in": back}[direction]
 
     @asynccontextmanager
-    async def partition(self, node: str, others: Sequence[str] = (), direction: Direction = "both") -> Held:
+    async def partition(self, node: str, others: Sequence[str] = (), direction: Direction = "both") -> Lasting:
         """Cuts the node off from `others`, by default all nodes. Clients still reach it, unless they are named."""
         ways = self._ways(node, others, direction)
         kind = "partition" if direction == "both" else "one-way"
@@ -147,18 +149,18 @@ class Faults:
                 self._rig.network.drop(ways)
 
     def _network_harm(self, node: str, others: Sequence[str]) -> dict[str, Any]:
-        """A controller that is cut off from its peers stops leading, so it holds no worker off for long."""
+        """A controller that is cut off from its peers stops leading, so it keeps no worker off for long."""
         named = [each for each in (node, *others) if each != CLIENT]
         return self._absence(*named) if node in self._rig.site.controllers else self._absence(node)
 
     @asynccontextmanager
-    async def delay(self, node: str, seconds: float) -> Held:
+    async def delay(self, node: str, seconds: float) -> Lasting:
         target, ways = f"{node} by {seconds:.2f} s", self._ways(node)
         with self.recorded("delay", target, **self._absence(node)), self._rig.network.delay(ways, seconds):
             yield
 
     @asynccontextmanager
-    async def drop(self, node: str) -> Held:
+    async def drop(self, node: str) -> Lasting:
         """Its connections are closed again and again, those of clients too."""
 
         async def keep_dropping() -> None:
@@ -176,7 +178,7 @@ class Faults:
     # Disks and clocks
 
     @asynccontextmanager
-    async def wipe_controller(self, controller: str) -> Held:
+    async def wipe_controller(self, controller: str) -> Lasting:
         """It ends only once the controller has rejoined, and no other disk may be harmed until then."""
         with self.recorded("wipe", controller, control=True):
             await self._rig.stop(controller)
@@ -186,7 +188,7 @@ class Faults:
             await self._rig.rejoined(controller)
 
     @asynccontextmanager
-    async def corrupt(self, controller: str, file: str) -> Held:
+    async def corrupt(self, controller: str, file: str) -> Lasting:
         """Zeroes a block in the middle of a database. Otherwise it is like `wipe_controller`."""
         home = self._rig.home(controller)
         with self.recorded("corrupt", f"{controller} {file}", control=True):
@@ -203,7 +205,7 @@ class Faults:
             await self._rig.rejoined(controller)
 
     @asynccontextmanager
-    async def wipe_worker(self, worker: str) -> Held:
+    async def wipe_worker(self, worker: str) -> Lasting:
         """Under its running agent, keeper and jobs."""
         with self.recorded("wipe", worker, destroys=(worker,)):
             ended = self._rig.let_end(worker)
@@ -217,7 +219,7 @@ class Faults:
             await self._rig.start(worker)
 
     @asynccontextmanager
-    async def fill_disk(self, controller: str) -> Held:
+    async def fill_disk(self, controller: str) -> Lasting:
         with self.recorded("disk-full", controller, control=True):
             pid = self._rig.pid(controller)
             _limit_files([pid, *descendants(pid)], full=True)
@@ -225,7 +227,7 @@ class Faults:
             _limit_files([pid, *descendants(pid)], full=False)
 
     @asynccontextmanager
-    async def fill_worker_disk(self, worker: str) -> Held:
+    async def fill_worker_disk(self, worker: str) -> Lasting:
         with self.recorded("disk-full", worker):
             pids = [self._rig.pid(worker), self._rig.keeper_pid(worker)]
             _limit_files(pids, full=True)
@@ -233,7 +235,7 @@ class Faults:
             _limit_files([*pids, self._rig.keeper_pid(worker)], full=False)
 
     @asynccontextmanager
-    async def skew(self, node: str, seconds: float) -> Held:
+    async def skew(self, node: str, seconds: float) -> Lasting:
         """The wall clock of all the node's processes jumps, and jumps back."""
         with self.recorded("skew", f"{node} by {seconds:+.0f} s"):
             self._rig.set_skew(node, seconds)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import aiohttp
 import msgspec
 
-from hasched_soak.clients import Answer, NoAnswer, Request
+from hasched_soak.clients import ApiAnswer, ApiRequest, NoAnswer
 
 
 class HttpGateway:
@@ -17,7 +17,7 @@ class HttpGateway:
             timeout=aiohttp.ClientTimeout(total=timeout),
         )
 
-    async def send(self, controller: str, request: Request) -> Answer:
+    async def send(self, controller: str, request: ApiRequest) -> ApiAnswer:
         try:
             async with self._session.request(
                 request.method,
@@ -26,7 +26,7 @@ class HttpGateway:
                 data=None if request.body is None else msgspec.json.encode(request.body),
                 headers={"Idempotency-Key": request.key} if request.key else None,
             ) as response:
-                return Answer(response.status, msgspec.json.decode(await response.read()))
+                return ApiAnswer(response.status, msgspec.json.decode(await response.read()))
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             # Even a refused connection may follow a first try, which the library repeats by itself.
             raise NoAnswer(str(error) or type(error).__name__) from None

@@ -15,8 +15,8 @@ SCRIPT = """\
 name=$1 tenths=$2 code=$3 fails=$4 role=$5
 # A keeper whose disk is made to look full hands that limit down.
 ulimit -S -f "$(ulimit -H -f)"
-cards=${HASCHED_TASK_GPUS:-$CUDA_VISIBLE_DEVICES}
-who="$name $HASCHED_JOB_ID $HASCHED_ATTEMPT $HASCHED_HOST ${HASCHED_RANK:-0} ${HASCHED_ARRAY_INDEX:--} ${cards:--}"
+gpus=${HASCHED_TASK_GPUS:-$CUDA_VISIBLE_DEVICES}
+who="$name $HASCHED_JOB_ID $HASCHED_ATTEMPT $HASCHED_HOST ${HASCHED_RANK:-0} ${HASCHED_ARRAY_INDEX:--} ${gpus:--}"
 mark() {
     read -r now _ </proc/uptime
     echo "$1 $now $who ${2:--}" >>"$folder/marks"
@@ -45,7 +45,7 @@ LONG = 3600.0
 _KINDS: dict[str, MarkKind] = {kind: kind for kind in get_args(MarkKind)}
 
 
-class Jobs:
+class MarkingJobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         (folder / "gates").mkdir(parents=True)
@@ -82,7 +82,7 @@ class Jobs:
 
 
 def parse_mark(line: str) -> Mark:
-    kind, time_, name, job, attempt, host, rank, index, cards, code = line.split()
+    kind, time_, name, job, attempt, host, rank, index, gpus, code = line.split()
     return Mark(
         _KINDS[kind],
         float(time_),
@@ -92,6 +92,6 @@ def parse_mark(line: str) -> Mark:
         host,
         int(rank),
         None if index == "-" else int(index),
-        tuple(int(card) for card in cards.split(",") if card.isdigit()),
+        tuple(int(gpu) for gpu in gpus.split(",") if gpu.isdigit()),
         None if code == "-" else int(code),
     )

@@ -34,7 +34,9 @@ class _Condition:
         await self.open.wait()
 
 
-class Network:
+class ProxyNetwork:
+    """Gives each node its own address for each other node, so that a fault can meet one direction of one pair."""
+
     def __init__(self) -> None:
         self._conditions: dict[Way, _Condition] = defaultdict(_Condition)
         self._servers: list[asyncio.Server] = []

@@ -28,12 +28,12 @@ from hasched.deploy.local import HOST, LocalCluster
 from hasched.model.tomlfile import read_document
 from hasched.node.datadir import running_pid, write_file
 from hasched.scheduler import recording
-from hasched_soak.clients import Json, NoAnswer, Request
+from hasched_soak.clients import ApiRequest, Json, NoAnswer
 from hasched_soak.evidence import Promise, Site, Violation
 from hasched_soak.real import launcher
 from hasched_soak.real.gateway import HttpGateway
-from hasched_soak.real.jobs import Jobs
-from hasched_soak.real.network import Network
+from hasched_soak.real.jobs import MarkingJobs
+from hasched_soak.real.network import ProxyNetwork
 from hasched_soak.real.processes import Processes, send
 from hasched_soak.workload import config_text
 
@@ -89,8 +89,8 @@ class Rig:
     def __init__(self, folder: Path, site: Site, bugs: Sequence[str], released: Path | None) -> None:
         self.folder, self.site = folder, site
         self.nodes = (*site.controllers, *site.workers)
-        self.network = Network()
-        self.jobs = Jobs(folder / "jobs")
+        self.network = ProxyNetwork()
+        self.jobs = MarkingJobs(folder / "jobs")
         self.now = self.jobs.now
         self.settings: dict[str, Json] = {name: {} for name in self.nodes}
         """Laid over the rig's own at a node's next start."""
@@ -292,14 +292,16 @@ class Rig:
     async def health(self, controller: str) -> Json | None:
         with suppress(NoAnswer, TimeoutError):
             async with asyncio.timeout(1):
-                return (await self.observer.send(controller, Request("GET", "/healthz"))).body
+                return (await self.observer.send(controller, ApiRequest("GET", "/healthz"))).body
         return None
 
     async def leadership(self) -> tuple[str | None, int]:
-        """Who claims to lead in the latest term."""
+        """Who says that it leads, in the latest term."""
         views = await asyncio.gather(*map(self.health, self.site.controllers))
-        claims = [(view["term"], view["name"]) for view in views if view and view["role"] == "leader" and view["ready"]]
-        return (max(claims)[1], max(claims)[0]) if claims else (None, 0)
+        leaders = [
+            (view["term"], view["name"]) for view in views if view and view["role"] == "leader" and view["ready"]
+        ]
+        return (max(leaders)[1], max(leaders)[0]) if leaders else (None, 0)
 
     async def leader(self) -> str:
         async def probe() -> str | None:
@@ -309,7 +311,7 @@ class Rig:
 
     async def ask(self, method: str, path: str, body: Json | None = None, /, **query: str) -> Json:
         """The leader's successful answer. It is tried again, under one key, while the cluster is unavailable."""
-        request = Request(method, path, body, query, "" if method == "GET" else f"observer{next(self._numbers)}")
+        request = ApiRequest(method, path, body, query, "" if method == "GET" else f"observer{next(self._numbers)}")
 
         async def probe() -> list[Json] | None:
             with suppress(NoAnswer):

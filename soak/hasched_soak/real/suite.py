@@ -18,7 +18,7 @@ from hasched_soak.real.bugs import BUGS
 from hasched_soak.real.lifeline import ENDINGS, run_guarded
 from hasched_soak.real.rig import Broken
 from hasched_soak.real.trial import Trial
-from hasched_soak.report import Case, Report, judge, save_evidence
+from hasched_soak.report import Case, SuiteReport, judge, save_evidence
 
 Body = Callable[[Path, list[Case]], Coroutine[None, None, None]]
 """Runs its cases in the folder, and adds each to the list as it ends."""
@@ -64,7 +64,7 @@ def _run(suite: str, options: argparse.Namespace, body: Body) -> int:
     except Broken as error:
         violation = Violation(error.promise, error.rule, str(error))
         cases.append(Case(name="start", seconds=0, violations=[violation], repeat=repeat_command(suite, options)))
-    report = Report(suite=suite, seed=options.seed, seconds=round(time.monotonic() - began, 1), cases=cases)
+    report = SuiteReport(suite=suite, seed=options.seed, seconds=round(time.monotonic() - began, 1), cases=cases)
     if report.passed and not options.keep:
         shutil.rmtree(work, ignore_errors=True)
     else:

@@ -10,11 +10,11 @@ import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
-from hasched_soak.clients import Answer, Clients, Json, NoAnswer, Request, final_of, needs_attempts
-from hasched_soak.evidence import Demands, Digest, Evidence, Leadership, Promise, Violation
+from hasched_soak.clients import ApiAnswer, ApiRequest, Clients, Json, NoAnswer, final_of, needs_attempts
+from hasched_soak.evidence import Demands, Evidence, LeaderSighting, Promise, ReplicaDigest, Violation
 from hasched_soak.real.faults import Faults
 from hasched_soak.real.rig import PATIENCE, Broken, Rig, until
-from hasched_soak.workload import Workload, config_text
+from hasched_soak.workload import MixedLoad, config_text
 
 WATCH_SECONDS = 0.3
 DIGEST_SECONDS = 5.0
@@ -23,6 +23,11 @@ STRAGGLER_SECONDS = 15.0
 
 
 class Trial:
+    """Gathers a case's evidence: it watches leaders and digests meanwhile, then drains the cluster and lists its jobs.
+
+    A failure on the way becomes a finding and not an exception, so that the evidence up to it is still judged.
+    """
+
     def __init__(self, rig: Rig, prefix: str, rng: random.Random, demands: Demands) -> None:
         self.rig, self.site, self.prefix, self.rng = rig, rig.site, prefix, rng
         self.evidence = Evidence(site=rig.site, demands=demands, start=rig.now())
@@ -31,7 +36,7 @@ class Trial:
         self.complete = False
         """It came to its final listing, without which only its findings count."""
 
-    async def send(self, controller: str, request: Request) -> Answer:
+    async def send(self, controller: str, request: ApiRequest) -> ApiAnswer:
         return await self.rig.gateway.send(controller, request)
 
     def find(self, promise: Promise, rule: str, detail: str) -> None:
@@ -64,7 +69,7 @@ class Trial:
     @asynccontextmanager
     async def load(self, clients: int, pause: float, in_flight: int, longest: float) -> AsyncIterator[None]:
         """The mixed load runs meanwhile. Faults must have healed by the end."""
-        workload = Workload(self.site, random.Random(self.rng.random()), self.prefix, in_flight, longest)
+        workload = MixedLoad(self.site, random.Random(self.rng.random()), self.prefix, in_flight, longest)
         stop = asyncio.Event()
         task = asyncio.create_task(self.clients.run(workload, stop, clients, pause))
         try:
@@ -103,7 +108,7 @@ class Trial:
         while True:
             leader, term = await self.rig.leadership()
             if not evidence.leaders or (evidence.leaders[-1].leader, evidence.leaders[-1].term) != (leader, term):
-                evidence.leaders.append(Leadership(self.rig.now(), leader, term))
+                evidence.leaders.append(LeaderSighting(self.rig.now(), leader, term))
             await asyncio.sleep(WATCH_SECONDS)
 
     async def compare_replicas(self) -> None:
@@ -112,11 +117,11 @@ class Trial:
     async def _take_digests(self, seconds: float) -> bool:
         """Whether every controller answered for the same index."""
 
-        async def ask(name: str) -> Digest | None:
+        async def ask(name: str) -> ReplicaDigest | None:
             with suppress(NoAnswer, TimeoutError):
                 async with asyncio.timeout(seconds):
-                    status, body = await self.rig.observer.send(name, Request("GET", "/v1/digest"))
-                    return Digest(name, body["applied"], body["digest"]) if status == 200 else None
+                    status, body = await self.rig.observer.send(name, ApiRequest("GET", "/v1/digest"))
+                    return ReplicaDigest(name, body["applied"], body["digest"]) if status == 200 else None
             return None
 
         digests = [digest for digest in await asyncio.gather(*map(ask, self.site.controllers)) if digest]

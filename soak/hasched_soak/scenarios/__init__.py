@@ -1,4 +1,8 @@
-"""The scenarios of the sequential suite, in the order in which they run."""
+"""The scenarios of the sequential suite, in the order in which they run.
+
+A scenario is a function that takes a `stage`, sets a scene on it and asserts what is peculiar to that scene. Those that
+can share a cluster come first, and each leaves it idle and healthy for the next. Those that are `alone` come last.
+"""
 
 from hasched_soak.scenarios import controllers, lab, matrix, scale, upgrade, workers
 from hasched_soak.scenarios.stage import Scenario

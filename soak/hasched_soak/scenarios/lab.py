@@ -1,4 +1,4 @@
-"""What a lab relies on, across a failover: streams, orders, sick hosts, reservations, usage and notices."""
+"""What a lab relies on, across a failover: streams, orders, unhealthy hosts, reservations, usage and notices."""
 
 import asyncio
 import json
@@ -64,7 +64,7 @@ async def sick_host_stays_drained(stage: Stage) -> None:
     """A failed prolog drains its host and requeues the job, and the next leader keeps the host drained."""
     await stage.restart_agent(WORKER, prolog=["sh", "-c", "echo a fan is dead; exit 1"])
     await stage.drain(*OTHERS)
-    with stage.faults.recorded("sick", WORKER):
+    with stage.faults.recorded("unhealthy", WORKER):
         job = await stage.submit(seconds=0)
         await stage.rig.worker_is(WORKER, "drained")
     await stage.fail_over()
@@ -72,7 +72,7 @@ async def sick_host_stays_drained(stage: Stage) -> None:
     stage.expect("a fan is dead" in view["drain"], "P1", f"the reason for the drain is now {view['drain']!r}")
     await stage.resume(*OTHERS)
     await stage.reaches(job.id, "done")
-    stage.expect(stage.marks(job, "start")[0].host != WORKER, "P5", "the job ran on the sick host")
+    stage.expect(stage.marks(job, "start")[0].host != WORKER, "P5", "the job ran on the unhealthy host")
     async with stage.faults.kill(WORKER):
         stage.rig.settings[WORKER] = {}
     await stage.rig.worker_is(WORKER, "drained")

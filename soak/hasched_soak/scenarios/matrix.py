@@ -19,56 +19,59 @@ WORKER, *OTHER_WORKERS = SITE.workers
 LEAST_SECONDS = 1.5
 
 
-class Blow(NamedTuple):
+class MatrixFault(NamedTuple):
     words: str
     strike: Callable[[Faults, str], AbstractAsyncContextManager[None]]
     carries_on: bool = True
 
 
 _COMMON = {
-    "kill": Blow("is killed", Faults.kill),
-    "stop": Blow("is stopped with SIGTERM", partial(Faults.kill, number=signal.SIGTERM)),
-    "pause": Blow("is frozen", Faults.pause),
-    "partition": Blow("is cut off", Faults.partition),
-    "deaf": Blow("can send but not receive", partial(Faults.partition, direction="in")),
-    "mute": Blow("can receive but not send", partial(Faults.partition, direction="out")),
-    "delay": Blow("has its messages delayed", partial(Faults.delay, seconds=0.15)),
-    "drop": Blow("keeps losing its connections", Faults.drop),
-    "skew": Blow("has its clock an hour behind for a while", partial(Faults.skew, seconds=-3600)),
+    "kill": MatrixFault("is killed", Faults.kill),
+    "stop": MatrixFault("is stopped with SIGTERM", partial(Faults.kill, number=signal.SIGTERM)),
+    "pause": MatrixFault("is frozen", Faults.pause),
+    "partition": MatrixFault("is cut off", Faults.partition),
+    "deaf": MatrixFault("can send but not receive", partial(Faults.partition, direction="in")),
+    "mute": MatrixFault("can receive but not send", partial(Faults.partition, direction="out")),
+    "delay": MatrixFault("has its messages delayed", partial(Faults.delay, seconds=0.15)),
+    "drop": MatrixFault("keeps losing its connections", Faults.drop),
+    "skew": MatrixFault("has its clock an hour behind for a while", partial(Faults.skew, seconds=-3600)),
 }
 _CONTROLLER = _COMMON | {
-    "wipe": Blow("loses its disk", Faults.wipe_controller),
-    "corrupt-log": Blow("has its log damaged", partial(Faults.corrupt, file=LOG_FILE)),
-    "corrupt-snapshot": Blow("has its snapshot damaged", partial(Faults.corrupt, file=SNAPSHOT_FILE)),
-    "disk-full": Blow("can write no file", Faults.fill_disk),
+    "wipe": MatrixFault("loses its disk", Faults.wipe_controller),
+    "corrupt-log": MatrixFault("has its log damaged", partial(Faults.corrupt, file=LOG_FILE)),
+    "corrupt-snapshot": MatrixFault("has its snapshot damaged", partial(Faults.corrupt, file=SNAPSHOT_FILE)),
+    "disk-full": MatrixFault("can write no file", Faults.fill_disk),
 }
 _ROLES = {
     "leader": ("The leader", _CONTROLLER),
     "follower": ("A follower", _CONTROLLER),
     "scheduler": (
         "The leader's scheduler",
-        {"kill": Blow("is killed", Faults.kill_scheduler), "pause": Blow("is frozen", Faults.pause_scheduler)},
+        {
+            "kill": MatrixFault("is killed", Faults.kill_scheduler),
+            "pause": MatrixFault("is frozen", Faults.pause_scheduler),
+        },
     ),
     "agent": ("A worker's agent", _COMMON),
     "keeper": (
         "A worker's keeper",
         {
-            "kill": Blow("is killed", Faults.kill_keeper),
-            "pause": Blow("is frozen", Faults.pause_keeper),
-            "crash": Blow("dies with its agent and its jobs", Faults.crash_host),
-            "wipe": Blow("loses its folder", Faults.wipe_worker),
-            "corrupt": Blow("has its journal damaged", partial(Faults.crash_host, damage_journal=True)),
-            "disk-full": Blow("can write no file", Faults.fill_worker_disk),
+            "kill": MatrixFault("is killed", Faults.kill_keeper),
+            "pause": MatrixFault("is frozen", Faults.pause_keeper),
+            "crash": MatrixFault("dies with its agent and its jobs", Faults.crash_host),
+            "wipe": MatrixFault("loses its folder", Faults.wipe_worker),
+            "corrupt": MatrixFault("has its journal damaged", partial(Faults.crash_host, damage_journal=True)),
+            "disk-full": MatrixFault("can write no file", Faults.fill_worker_disk),
         },
     ),
     "everything": (
         "Every controller and agent",
-        {"kill": Blow("is killed", lambda faults, _: faults.kill(*SITE.controllers, *SITE.workers), False)},
+        {"kill": MatrixFault("is killed", lambda faults, _: faults.kill(*SITE.controllers, *SITE.workers), False)},
     ),
 }
 
 
-async def _meet(role: str, blow: Blow, stage: Stage) -> None:
+async def _meet(role: str, blow: MatrixFault, stage: Stage) -> None:
     plans = [stage.plan(only_hosts=(WORKER,), code=code, gpus=1) for code in (17, 0)]
     during, after = await stage.submit_all(plans)
     await stage.started(during, after)

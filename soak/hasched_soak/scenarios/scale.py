@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from hasched_soak.clients import NoAnswer, Request
+from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.real.rig import until
 from hasched_soak.scenarios.stage import SITE, Stage, scenario
 
@@ -62,7 +62,7 @@ async def hundred_pollers(stage: Stage) -> None:
         while True:
             with suppress(NoAnswer):
                 query = {"state": "held", "limit": "1000", "cursor": cursor}
-                status, page = await rig.observer.send(controller, Request("GET", "/v1/jobs", query=query))
+                status, page = await rig.observer.send(controller, ApiRequest("GET", "/v1/jobs", query=query))
                 pages[0] += status == 200
                 cursor = page.get("next") or ""
             await asyncio.sleep(0.1)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from hasched_soak.clients import Answer, Json, NoAnswer, Request
+from hasched_soak.clients import ApiAnswer, ApiRequest, Json, NoAnswer
 from hasched_soak.evidence import Call, Mark, Op, Plan, Promise, Site, Step
 from hasched_soak.real.jobs import LONG
 from hasched_soak.real.rig import Broken, until
@@ -23,12 +23,14 @@ SITE = Site(cpus=56, gpus=8, user_cpus=64)
 _numbers = count(1)
 
 
-class Job(NamedTuple):
+class PlannedJob(NamedTuple):
     id: int
     plan: Plan
 
 
 class Stage(Trial):
+    """A trial with steps that wait for their effect. Each goes through the clients, so the checker sees it too."""
+
     def plan(self, **fields: Any) -> Plan:
         """Unless it is given `seconds`, the job runs until it is told to finish."""
         return replace(Plan(name=f"{self.prefix}s{next(_numbers)}", seconds=LONG), **fields)
@@ -47,22 +49,22 @@ class Stage(Trial):
 
         return await until(f"a {step.op} to be acknowledged", probe)
 
-    async def submit_all(self, plans: list[Plan]) -> list[Job]:
+    async def submit_all(self, plans: list[Plan]) -> list[PlannedJob]:
         call = await self.do(self.step("submit", plans=tuple(plans)))
-        return [Job(*pair) for pair in zip(call.reply.ids, plans, strict=True)]
+        return [PlannedJob(*pair) for pair in zip(call.reply.ids, plans, strict=True)]
 
-    async def submit(self, **fields: Any) -> Job:
+    async def submit(self, **fields: Any) -> PlannedJob:
         return (await self.submit_all([self.plan(**fields)]))[0]
 
-    async def submit_unchecked(self, **fields: Any) -> Job:
+    async def submit_unchecked(self, **fields: Any) -> PlannedJob:
         """A job that the checker does not see, because the scenario does to it what no promise allows for."""
         plan = self.plan(name=f"unchecked{next(_numbers)}", **fields)
-        return Job(await self.submit_spec(job_spec(plan, self.rig.jobs.command(plan))), plan)
+        return PlannedJob(await self.submit_spec(job_spec(plan, self.rig.jobs.command(plan))), plan)
 
     async def submit_spec(self, spec: Json) -> int:
         return int((await self.rig.ask("POST", "/v1/jobs", {"jobs": [spec]}))["ids"][0])
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, job: PlannedJob) -> None:
         await self.do(self.step("cancel", job=job.id))
 
     async def configure(self, more: str) -> None:
@@ -75,25 +77,25 @@ class Stage(Trial):
     async def resume(self, *workers: str) -> None:
         await self.rig.ask("POST", "/v1/workers/resume", {"names": workers})
 
-    def marks(self, job: Job, kind: str, attempt: int | None = None) -> list[Mark]:
+    def marks(self, job: PlannedJob, kind: str, attempt: int | None = None) -> list[Mark]:
         self.evidence.marks += self.rig.jobs.new_marks()
         own = (mark for mark in self.evidence.marks if mark.name == job.plan.name and mark.kind == kind)
         return [mark for mark in own if attempt in (None, mark.attempt)]
 
-    async def wrote(self, job: Job, kind: str, attempt: int = 1) -> Mark:
+    async def wrote(self, job: PlannedJob, kind: str, attempt: int = 1) -> Mark:
         async def probe() -> list[Mark]:
             return self.marks(job, kind, attempt)
 
         return (await until(f"attempt {attempt} of job {job.id} to {kind}", probe))[0]
 
-    async def started(self, *jobs: Job, attempt: int = 1) -> list[Mark]:
+    async def started(self, *jobs: PlannedJob, attempt: int = 1) -> list[Mark]:
         return [await self.wrote(job, "start", attempt) for job in jobs]
 
-    def finish(self, *jobs: Job) -> None:
+    def finish(self, *jobs: PlannedJob) -> None:
         for job in jobs:
             self.rig.jobs.finish(job.plan)
 
-    async def gone(self, job: Job) -> None:
+    async def gone(self, job: PlannedJob) -> None:
         async def probe() -> bool:
             return job.plan.name not in self.rig.jobs.alive()
 
@@ -149,12 +151,12 @@ class Stage(Trial):
         await self.rig.rejoined(name)
         await until(f"{name} to take the lead", probe)
 
-    async def answer(self, method: str, path: str, body: Json | None = None, key: str = "") -> Answer:
+    async def answer(self, method: str, path: str, body: Json | None = None, key: str = "") -> ApiAnswer:
         """Whatever the leader says, short of being unavailable."""
 
-        async def probe() -> Answer | None:
+        async def probe() -> ApiAnswer | None:
             with suppress(NoAnswer):
-                answer = await self.rig.observer.send(await self.rig.leader(), Request(method, path, body, key=key))
+                answer = await self.rig.observer.send(await self.rig.leader(), ApiRequest(method, path, body, key=key))
                 return answer if answer.status != 503 else None
             return None
 

@@ -6,12 +6,12 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from hasched.model.jobs import OnLost
 from hasched.worker.keeper.journal.file import JOURNAL_FILE
 from hasched_soak.real.rig import until
-from hasched_soak.scenarios.stage import SITE, Job, Stage, scenario
+from hasched_soak.scenarios.stage import SITE, PlannedJob, Stage, scenario
 
 WORKER, *OTHERS = SITE.workers
 
 
-async def _start_on_worker(stage: Stage, policies: list[OnLost]) -> list[Job]:
+async def _start_on_worker(stage: Stage, policies: list[OnLost]) -> list[PlannedJob]:
     """A job for each policy. Their further attempts may go anywhere."""
     await stage.drain(*OTHERS)
     started = await stage.submit_all([stage.plan(on_lost=policy) for policy in policies])
@@ -119,7 +119,7 @@ async def gpu_pair_after_failover(stage: Stage) -> None:
     new = await stage.submit(only_hosts=(WORKER,), gpus=2)
     stage.finish(jobs[2])
     (mark,) = await stage.started(new)
-    stage.expect(sorted(mark.gpus) == sorted(freed), "P5", f"cards {freed} were freed, and it got {mark.gpus}")
+    stage.expect(sorted(mark.gpus) == sorted(freed), "P5", f"GPUs {freed} were freed, and it got {mark.gpus}")
     stage.finish(new, *jobs)
 
 
@@ -133,14 +133,14 @@ async def cancel_at_each_stage(stage: Stage) -> None:
         return reached.exists()
 
     for when in ("submitted", "dispatched", "delivered", "in its prolog", "running"):
-        holding: AbstractAsyncContextManager[None] = nullcontext()
+        delaying: AbstractAsyncContextManager[None] = nullcontext()
         if when == "dispatched":
-            holding = stage.faults.partition(WORKER, direction="in")
+            delaying = stage.faults.partition(WORKER, direction="in")
         elif when == "delivered":
-            holding = stage.faults.pause_keeper(WORKER)
+            delaying = stage.faults.pause_keeper(WORKER)
         elif when == "in its prolog":
             wait.touch()
-        async with holding:
+        async with delaying:
             job = await stage.submit(only_hosts=(WORKER,), gpus=8)
             # A worker that stays out of touch gets no job, and then the stage cannot be reached.
             await stage.rig.ask(

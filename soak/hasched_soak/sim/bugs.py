@@ -30,7 +30,7 @@ from hasched_soak.evidence import Promise
 Planted = AbstractContextManager[object]
 
 
-class Bug(NamedTuple):
+class SimBug(NamedTuple):
     promise: Promise
     plant: Callable[[], Planted]
 
@@ -139,19 +139,19 @@ def _spare_disowned() -> Planted:
 
 
 BUGS = {
-    "answer-before-sync": Bug("P1", _answer_before_sync),
-    "ignore-suspend": Bug("P1", _ignore_suspend),
-    "ignore-cancel": Bug("P1", _ignore_cancel),
-    "repeat-signals": Bug("P2", _repeat_signals),
-    "ignore-keys": Bug("P2", lambda: patch.object(KeyIndex, "find", lambda *_: None)),
-    "skip-journal": Bug("P3", _skip_journal),
-    "forget-hold": Bug("P3", lambda: patch.dict(actions.ACTIONS, hold=lambda *_: 1)),
-    "lose-at-hang-up": Bug("P4", _lose_at_hang_up),
-    "skip-recheck": Bug("P5", _skip_recheck),
-    "ignore-time-limit": Bug("P5", lambda: patch.object(keeper_machine, "_deadline", lambda _: math.inf)),
-    "spare-disowned": Bug("P5", _spare_disowned),
-    "clock-in-apply": Bug("P6", _clock_in_apply),
-    "skip-barrier": Bug("P7", _skip_barrier),
-    "report-once": Bug("P8", _report_once),
-    "unrecorded-chance": Bug("P9", _unrecorded_chance),
+    "answer-before-sync": SimBug("P1", _answer_before_sync),
+    "ignore-suspend": SimBug("P1", _ignore_suspend),
+    "ignore-cancel": SimBug("P1", _ignore_cancel),
+    "repeat-signals": SimBug("P2", _repeat_signals),
+    "ignore-keys": SimBug("P2", lambda: patch.object(KeyIndex, "find", lambda *_: None)),
+    "skip-journal": SimBug("P3", _skip_journal),
+    "forget-hold": SimBug("P3", lambda: patch.dict(actions.ACTIONS, hold=lambda *_: 1)),
+    "lose-at-hang-up": SimBug("P4", _lose_at_hang_up),
+    "skip-recheck": SimBug("P5", _skip_recheck),
+    "ignore-time-limit": SimBug("P5", lambda: patch.object(keeper_machine, "_deadline", lambda _: math.inf)),
+    "spare-disowned": SimBug("P5", _spare_disowned),
+    "clock-in-apply": SimBug("P6", _clock_in_apply),
+    "skip-barrier": SimBug("P7", _skip_barrier),
+    "report-once": SimBug("P8", _report_once),
+    "unrecorded-chance": SimBug("P9", _unrecorded_chance),
 }

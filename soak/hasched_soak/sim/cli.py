@@ -15,7 +15,7 @@ from hasched.cli.parsing import count, duration
 from hasched.model.errors import Invalid
 from hasched_soak.command import output_folder, progress, publish, suite_parser
 from hasched_soak.real.processes import end_with
-from hasched_soak.report import Case, Report, describe, save_evidence
+from hasched_soak.report import Case, SuiteReport, describe, save_evidence
 from hasched_soak.sim.bugs import BUGS
 from hasched_soak.sim.trial import simulate
 
@@ -102,5 +102,5 @@ def main(argv: list[str]) -> int:
         gc.unfreeze()
     kept = options.keep or any(case.violations for case in cases)
     seconds = round(time.monotonic() - began, 1)
-    report = Report(suite="sim", seed=options.seed, seconds=seconds, cases=cases, logs=str(logs) if kept else "")
+    report = SuiteReport(suite="sim", seed=options.seed, seconds=seconds, cases=cases, logs=str(logs) if kept else "")
     return publish(report, folder, json=options.json)

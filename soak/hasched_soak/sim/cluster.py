@@ -9,15 +9,15 @@ from hasched.model.configfile import parse_config
 from hasched.model.levels import LEVEL
 from hasched.node.pki import token_hash, token_id
 from hasched.state import State, apply_calls
-from hasched_soak.clients import Json, NoAnswer, Request
+from hasched_soak.clients import ApiRequest, Json, NoAnswer
 from hasched_soak.evidence import Evidence
-from hasched_soak.sim.controller import Controller
+from hasched_soak.sim.controller import SimController
 from hasched_soak.sim.http import SECRET, SimulatedGateway
-from hasched_soak.sim.network import Network
+from hasched_soak.sim.network import SimNetwork
 from hasched_soak.sim.node import FIRST_WALL, Node
 from hasched_soak.sim.referee import Referee
 from hasched_soak.sim.variety import Variety
-from hasched_soak.sim.worker import Worker
+from hasched_soak.sim.worker import SimWorker
 from hasched_soak.workload import config_text
 
 CLIENT = "client"
@@ -32,12 +32,12 @@ def _first_state(text: str) -> State:
     return state
 
 
-class Cluster:
+class SimCluster:
     def __init__(self, variety: Variety, evidence: Evidence, rng: random.Random) -> None:
         self.variety = variety
         self.site = site = variety.site
         self.evidence = evidence
-        self.network = Network(random.Random(rng.random()), variety.latency)
+        self.network = SimNetwork(random.Random(rng.random()), variety.latency)
         self.referee = Referee(self.network, evidence)
         self.gateway = SimulatedGateway()
         self._rng = rng
@@ -47,11 +47,11 @@ class Cluster:
             return name, hosts, self.network, self.referee, random.Random(rng.random()), variety.sync_seconds
 
         first = _first_state(config_text(site))
-        self.controllers = [Controller(variety, first, *node(name)) for name in site.controllers]
-        self.workers = [Worker(variety, *node(name)) for name in site.workers]
+        self.controllers = [SimController(variety, first, *node(name)) for name in site.controllers]
+        self.workers = [SimWorker(variety, *node(name)) for name in site.workers]
         self.nodes: list[Node] = [*self.controllers, *self.workers]
 
-    def last_leader(self) -> Controller | None:
+    def last_leader(self) -> SimController | None:
         name = self.evidence.leaders[-1].leader if self.evidence.leaders else None
         return next((each for each in self.controllers if each.name == name), None)
 
@@ -60,7 +60,7 @@ class Cluster:
         while True:
             controller = self.last_leader() or self._rng.choice(self.controllers)
             try:
-                status, answer = await self.gateway.send(controller.name, Request("GET", path, None, query))
+                status, answer = await self.gateway.send(controller.name, ApiRequest("GET", path, None, query))
                 if status == 200:
                     return answer
                 self.referee.say(CLIENT, f"{path} got {status}: {answer}")

@@ -40,7 +40,7 @@ def addresses(name: str) -> Addresses:
     return Addresses(f"https://{name}:{API_PORT}", f"{name}:{RAFT_PORT}", f"{name}:{LINK_PORT}")
 
 
-class Controller(Node):
+class SimController(Node):
     def __init__(self, variety: Variety, first: State, *node: Any) -> None:
         super().__init__(*node)
         self.disk = MemoryDisk(first, Position(BOOTSTRAP_INDEX, BOOTSTRAP_TERM))

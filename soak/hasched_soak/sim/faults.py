@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, get_args
 
-from hasched_soak.clients import NoAnswer, Request
+from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.evidence import Fault
-from hasched_soak.sim.cluster import CLIENT, Cluster
-from hasched_soak.sim.controller import Controller
+from hasched_soak.sim.cluster import CLIENT, SimCluster
+from hasched_soak.sim.controller import SimController
 from hasched_soak.sim.node import Node
 from hasched_soak.sim.referee import Moment
-from hasched_soak.sim.worker import Worker
+from hasched_soak.sim.worker import SimWorker
 
 FIRST_BLOW = 2.0
 MEAN_INTERVAL = 3.5
@@ -26,10 +26,10 @@ KINDS_KEPT = 0.6
 POLL_SECONDS = 0.25
 
 
-class Blow:
+class SimFault:
     """One fault. Each public method is a kind: it strikes, lasts for `seconds`, and heals."""
 
-    def __init__(self, cluster: Cluster, disk_lock: asyncio.Lock, rng: random.Random, seconds: float) -> None:
+    def __init__(self, cluster: SimCluster, disk_lock: asyncio.Lock, rng: random.Random, seconds: float) -> None:
         self._cluster, self._network, self._disk_lock = cluster, cluster.network, disk_lock
         self._rng, self._seconds = rng, seconds
 
@@ -51,7 +51,7 @@ class Blow:
             await asyncio.sleep(self._seconds)
 
     def _absent(self, kind: str, node: Node, detail: str = "") -> Any:
-        harm: dict[str, Any] = {"cuts": (node.name,)} if isinstance(node, Worker) else {"control": True}
+        harm: dict[str, Any] = {"cuts": (node.name,)} if isinstance(node, SimWorker) else {"control": True}
         return self._recorded(kind, f"{node.name} {detail}".strip(), **harm)
 
     def _coin(self) -> bool:
@@ -66,19 +66,19 @@ class Blow:
     async def pause(self, node: Node) -> None:
         await self._hold(self._absent("pause", node), node.daemon.paused(input_first=self._coin()))
 
-    async def kill_scheduler(self, node: Controller) -> None:
+    async def kill_scheduler(self, node: SimController) -> None:
         with self._recorded("kill-scheduler", node.name):
             if node.launcher.child:
                 node.launcher.child.crash()
 
-    async def pause_scheduler(self, node: Controller) -> None:
+    async def pause_scheduler(self, node: SimController) -> None:
         with self._recorded("pause-scheduler", node.name):
             if child := node.launcher.child:
                 child.freeze()
                 await self._hold()
                 child.freeze(False)
 
-    async def kill_keeper(self, node: Worker) -> None:
+    async def kill_keeper(self, node: SimWorker) -> None:
         """Its jobs run on until an agent starts the next keeper, so the harm lasts until then."""
         with self._recorded("kill-keeper", node.name, destroys=(node.name,), unfences=(node.name,)):
             node.kill_keeper()
@@ -86,17 +86,17 @@ class Blow:
             while node.keeper is None or not all(status.done() for status in orphans):
                 await asyncio.sleep(POLL_SECONDS)
 
-    async def pause_keeper(self, node: Worker) -> None:
+    async def pause_keeper(self, node: SimWorker) -> None:
         recorded = self._recorded("pause-keeper", node.name, cuts=(node.name,), unfences=(node.name,))
         await self._hold(recorded, *([node.keeper.paused(input_first=self._coin())] if node.keeper else []))
 
-    async def hand_over(self, node: Controller) -> None:
+    async def hand_over(self, node: SimController) -> None:
         with self._absent("hand-over", node), suppress(NoAnswer):
-            await self._cluster.gateway.send(node.name, Request("POST", "/v1/leader/transfer", {}))
+            await self._cluster.gateway.send(node.name, ApiRequest("POST", "/v1/leader/transfer", {}))
 
     async def cut_power(self, *nodes: Node) -> None:
         """Often the disks hang just before, so that much is left unsynced."""
-        workers = tuple(node.name for node in nodes if isinstance(node, Worker))
+        workers = tuple(node.name for node in nodes if isinstance(node, SimWorker))
         target = nodes[0].name if len(nodes) == 1 else f"several {','.join(node.name for node in nodes)}"
         with self._recorded("power-cut", target, destroys=workers, control=len(workers) < len(nodes)):
             if self._rng.random() < 0.7:
@@ -118,28 +118,28 @@ class Blow:
         out = self._coin()
         await self._cut("one-way", node, self._peers(node), out=out, back=not out)
 
-    async def cut_link(self, node: Controller) -> None:
+    async def cut_link(self, node: SimController) -> None:
         await self._cut("partition", node, [self._rng.choice(self._peers(node))])
 
-    async def split(self, node: Controller) -> None:
+    async def split(self, node: SimController) -> None:
         """Its workers still reach it."""
         await self._cut("partition", node, [name for name in self._cluster.site.controllers if name != node.name])
 
-    async def lose_answers(self, node: Controller) -> None:
+    async def lose_answers(self, node: SimController) -> None:
         ways = node.ways([CLIENT], back=False)
         await self._hold(self._recorded("one-way", f"{node.name} -> {CLIENT}"), self._network.cut(ways))
 
     async def _cut(self, kind: str, node: Node, others: Sequence[str], *, out: bool = True, back: bool = True) -> None:
         ways, site = node.ways(others, out=out, back=back), self._cluster.site
         target = f"{node.name} {'<' * back}-{'>' * out} {','.join(others)}"
-        cuts = (node.name,) if isinstance(node, Worker) else tuple(name for name in others if name in site.workers)
-        control = isinstance(node, Controller) and any(name in site.controllers for name in others)
+        cuts = (node.name,) if isinstance(node, SimWorker) else tuple(name for name in others if name in site.workers)
+        control = isinstance(node, SimController) and any(name in site.controllers for name in others)
         await self._hold(self._recorded(kind, target, cuts=cuts, control=control), self._network.cut(ways))
         if self._coin():
             self._network.reset(ways)
 
     async def delay(self, node: Node) -> None:
-        seconds = self._rng.uniform(0.02, 1.0 if isinstance(node, Worker) else 0.5)
+        seconds = self._rng.uniform(0.02, 1.0 if isinstance(node, SimWorker) else 0.5)
         await self._hold(self._absent("delay", node, f"by {seconds:.2f} s"), self._network.delay(node.ways(), seconds))
 
     async def drop(self, node: Node) -> None:
@@ -149,7 +149,7 @@ class Blow:
                 self._network.reset(node.ways())
                 await asyncio.sleep(self._rng.uniform(0.01, 1.0))
 
-    async def wipe(self, node: Controller) -> None:
+    async def wipe(self, node: SimController) -> None:
         """Or damages the disk. It is over only once the controller has rejoined, and no other is harmed until then."""
         damage = self._rng.random() < 0.3
         if self._disk_lock.locked():
@@ -165,7 +165,7 @@ class Blow:
                 while node.disk.rejoining:
                     await asyncio.sleep(POLL_SECONDS)
 
-    async def wipe_worker(self, node: Worker) -> None:
+    async def wipe_worker(self, node: SimWorker) -> None:
         """Or damages its journal. The host does not restart."""
         damage = self._coin()
         with self._recorded("corrupt" if damage else "wipe", node.name, destroys=(node.name,)), node.killed():
@@ -175,7 +175,7 @@ class Blow:
             await self._hold()
 
     async def fill(self, node: Node) -> None:
-        await self._hold(self._recorded("disk-full", node.name, control=isinstance(node, Controller)), node.filled())
+        await self._hold(self._recorded("disk-full", node.name, control=isinstance(node, SimController)), node.filled())
 
     async def slow_disk(self, node: Node) -> None:
         seconds = self._rng.choice((0.1, 0.5, 2.0, 8.0))
@@ -188,50 +188,50 @@ class Blow:
         await self._hold(self._recorded("skew", f"{node.name} by {seconds:+} s"), node.skewed(seconds))
 
 
-class Kind(NamedTuple):
+class SimFaultKind(NamedTuple):
     weight: float
     role: type[Node]
-    strike: Callable[[Blow, Any], Awaitable[None]]
+    strike: Callable[[SimFault, Any], Awaitable[None]]
     longest: float
 
 
 KINDS = (
-    Kind(8, Controller, Blow.kill, 4),
-    Kind(7, Controller, Blow.pause, 5),
-    Kind(4, Controller, Blow.cut_power, 4),
-    Kind(4, Controller, Blow.black_out, 2),
-    Kind(4, Controller, Blow.kill_scheduler, 0),
-    Kind(2, Controller, Blow.pause_scheduler, 15),
-    Kind(3, Controller, Blow.hand_over, 0),
-    Kind(4, Controller, Blow.isolate, 8),
-    Kind(4, Controller, Blow.split, 14),
-    Kind(4, Controller, Blow.cut_link, 12),
-    Kind(4, Controller, Blow.one_way, 8),
-    Kind(3, Controller, Blow.lose_answers, 4),
-    Kind(4, Controller, Blow.delay, 8),
-    Kind(4, Controller, Blow.drop, 4),
-    Kind(5, Controller, Blow.wipe, 2),
-    Kind(3, Controller, Blow.fill, 6),
-    Kind(3, Controller, Blow.slow_disk, 6),
-    Kind(3, Controller, Blow.skew, 20),
-    Kind(5, Worker, Blow.kill, 18),
-    Kind(3, Worker, Blow.pause, 20),
-    Kind(4, Worker, Blow.kill_keeper, 0),
-    Kind(2, Worker, Blow.pause_keeper, 16),
-    Kind(3, Worker, Blow.cut_power, 12),
-    Kind(3, Worker, Blow.wipe_worker, 2),
-    Kind(5, Worker, Blow.isolate, 25),
-    Kind(3, Worker, Blow.one_way, 20),
-    Kind(2, Worker, Blow.delay, 8),
-    Kind(3, Worker, Blow.drop, 5),
-    Kind(2, Worker, Blow.fill, 5),
-    Kind(2, Worker, Blow.slow_disk, 6),
-    Kind(2, Worker, Blow.skew, 20),
+    SimFaultKind(8, SimController, SimFault.kill, 4),
+    SimFaultKind(7, SimController, SimFault.pause, 5),
+    SimFaultKind(4, SimController, SimFault.cut_power, 4),
+    SimFaultKind(4, SimController, SimFault.black_out, 2),
+    SimFaultKind(4, SimController, SimFault.kill_scheduler, 0),
+    SimFaultKind(2, SimController, SimFault.pause_scheduler, 15),
+    SimFaultKind(3, SimController, SimFault.hand_over, 0),
+    SimFaultKind(4, SimController, SimFault.isolate, 8),
+    SimFaultKind(4, SimController, SimFault.split, 14),
+    SimFaultKind(4, SimController, SimFault.cut_link, 12),
+    SimFaultKind(4, SimController, SimFault.one_way, 8),
+    SimFaultKind(3, SimController, SimFault.lose_answers, 4),
+    SimFaultKind(4, SimController, SimFault.delay, 8),
+    SimFaultKind(4, SimController, SimFault.drop, 4),
+    SimFaultKind(5, SimController, SimFault.wipe, 2),
+    SimFaultKind(3, SimController, SimFault.fill, 6),
+    SimFaultKind(3, SimController, SimFault.slow_disk, 6),
+    SimFaultKind(3, SimController, SimFault.skew, 20),
+    SimFaultKind(5, SimWorker, SimFault.kill, 18),
+    SimFaultKind(3, SimWorker, SimFault.pause, 20),
+    SimFaultKind(4, SimWorker, SimFault.kill_keeper, 0),
+    SimFaultKind(2, SimWorker, SimFault.pause_keeper, 16),
+    SimFaultKind(3, SimWorker, SimFault.cut_power, 12),
+    SimFaultKind(3, SimWorker, SimFault.wipe_worker, 2),
+    SimFaultKind(5, SimWorker, SimFault.isolate, 25),
+    SimFaultKind(3, SimWorker, SimFault.one_way, 20),
+    SimFaultKind(2, SimWorker, SimFault.delay, 8),
+    SimFaultKind(3, SimWorker, SimFault.drop, 5),
+    SimFaultKind(2, SimWorker, SimFault.fill, 5),
+    SimFaultKind(2, SimWorker, SimFault.slow_disk, 6),
+    SimFaultKind(2, SimWorker, SimFault.skew, 20),
 )
 
 
 class Storm:
-    def __init__(self, cluster: Cluster, rng: random.Random) -> None:
+    def __init__(self, cluster: SimCluster, rng: random.Random) -> None:
         self._cluster, self._rng = cluster, rng
         self._kinds = rng.sample(KINDS, round(KINDS_KEPT * len(KINDS)))
         self._disk_lock = asyncio.Lock()
@@ -258,9 +258,9 @@ class Storm:
             await cluster.referee.wait_for(rng.choice(get_args(Moment)), AIM_SECONDS)
             await asyncio.sleep(rng.choice((0, 0.002, 0.02)) * rng.random())
         node = rng.choice([node for node in cluster.nodes if isinstance(node, kind.role)])
-        if kind.role is Controller and rng.random() < 0.4:
+        if kind.role is SimController and rng.random() < 0.4:
             node = cluster.last_leader() or node
-        elif kind.role is Worker and rng.random() < 0.6:
+        elif kind.role is SimWorker and rng.random() < 0.6:
             node = max(cluster.workers, key=lambda worker: len(worker.host.tasks))
         longest = min(kind.longest, BRIEF) if rng.random() < 0.3 else kind.longest
-        await kind.strike(Blow(cluster, self._disk_lock, rng, min(rng.uniform(0, longest), left)), node)
+        await kind.strike(SimFault(cluster, self._disk_lock, rng, min(rng.uniform(0, longest), left)), node)

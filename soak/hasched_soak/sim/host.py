@@ -19,9 +19,9 @@ from hasched_soak.sim.referee import Moment, Referee
 DRIFT = 0.01
 """How far the rate of a host's clock may be off."""
 DYING_SECONDS = 0.05
-BEAT_SECONDS = 1.0
+MARK_SECONDS = 1.0
 DEAF = 0.3
-"""The share of processes that no signal ends but KILL."""
+"""The fraction of processes that no signal ends but KILL."""
 
 
 def command_of(plan: Plan) -> list[str]:
@@ -47,8 +47,8 @@ class File:
         self.data[start : start + 32] = bytes(len(self.data[start : start + 32]))
 
 
-class Task:
-    def __init__(self, host: "Host", job: Assignment, local_rank: int) -> None:
+class SimTask:
+    def __init__(self, host: "SimHost", job: Assignment, local_rank: int) -> None:
         self.status: asyncio.Future[tuple[int, int | None]] = host.loop.create_future()
         """Its exit code as a shell gives it, and the signal that ended it."""
         self._host, self._job, self._rank = host, job, job.first_rank + local_rank
@@ -91,11 +91,11 @@ class Task:
         self._host.tell(self._name, f"gets {SIGNAL}")
 
     def _sleep(self) -> None:
-        seconds = min(self._left, BEAT_SECONDS)
+        seconds = min(self._left, MARK_SECONDS)
         self._left -= seconds
-        self._host.after(seconds, self._when_running, self._beat)
+        self._host.after(seconds, self._when_running, self._tick)
 
-    def _beat(self) -> None:
+    def _tick(self) -> None:
         if self._left:
             self.mark("alive")
             self._sleep()
@@ -117,12 +117,12 @@ class Task:
         )
 
 
-class Host:
+class SimHost:
     def __init__(self, name: str, loop: Loop, rng: random.Random, referee: Referee) -> None:
         self.name, self.loop, self.rng, self.note = name, loop, rng, referee.note
         self._referee = referee
         self.journal = File()
-        self.tasks: dict[Task, None] = {}
+        self.tasks: dict[SimTask, None] = {}
         self.rate = 1 + rng.uniform(-DRIFT, DRIFT)
         self.boots = 1
         self._booted = -rng.uniform(0, 1000)
@@ -139,8 +139,8 @@ class Host:
     def after(self, seconds: float, callback: Callable[..., object], *args: object) -> None:
         self._kernel.deliver(self.loop.now + seconds, callback, *args)
 
-    def spawn(self, job: Assignment, local_rank: int) -> Task:
-        self.tasks[task := Task(self, job, local_rank)] = None
+    def spawn(self, job: Assignment, local_rank: int) -> SimTask:
+        self.tasks[task := SimTask(self, job, local_rank)] = None
         return task
 
     def kill_tasks(self) -> None:

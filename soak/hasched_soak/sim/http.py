@@ -18,7 +18,7 @@ from hasched.controller.api.table import ROUTES
 from hasched.controller.parts import Parts
 from hasched.controller.replication.replica import Unavailable
 from hasched.controller.workers.hub import Peer
-from hasched_soak.clients import Answer, NoAnswer, Request
+from hasched_soak.clients import ApiAnswer, ApiRequest, NoAnswer
 from hasched_soak.sim.network import Messages
 
 API_PORT, FORWARD_PORT = 7700, 7703
@@ -53,7 +53,7 @@ def _route_of(method: str, path: str) -> tuple[int, re.Match[str]]:
     return next((place, found) for place, each in enumerate(_PATTERNS) if (found := each.fullmatch(line)))
 
 
-class _Request(dict[object, object]):
+class _SimRequest(dict[object, object]):
     """As much of aiohttp's request as the server uses."""
 
     content = SimpleNamespace(is_eof=lambda: True)
@@ -68,7 +68,7 @@ class _Request(dict[object, object]):
         return self.sent.body
 
 
-def peer_of(request: _Request) -> Peer:
+def peer_of(request: _SimRequest) -> Peer:
     """Stands in for reading a certificate."""
     return request.peer
 
@@ -116,14 +116,14 @@ class Api(Server):
         except ConnectionError:
             return
         place, match = _route_of(sent.method, sent.path)
-        request: Any = _Request(sent, match.groupdict(), connection.peer)
+        request: Any = _SimRequest(sent, match.groupdict(), connection.peer)
         response: Any = await self._handler_at(place, link)(request)
         returned = _Returned(response.status, response.body, NOT_LEADER_HEADER in response.headers)
         connection.write(_encode(returned))
 
 
 class SimulatedGateway:
-    async def send(self, controller: str, request: Request) -> Answer:
+    async def send(self, controller: str, request: ApiRequest) -> ApiAnswer:
         headers = {"Authorization": f"Bearer {SECRET}"} | ({"Idempotency-Key": request.key} if request.key else {})
         body = b"" if request.body is None else msgspec.json.encode(request.body)
         sent, connection = _Sent(request.method, request.path, request.query or {}, headers, body), None
@@ -133,4 +133,4 @@ class SimulatedGateway:
                 returned = await _exchange(connection, sent)
         except OSError as error:
             raise NoAnswer(str(error) or "no answer in time", sent=connection is not None) from None
-        return Answer(returned.status, msgspec.json.decode(returned.body))
+        return ApiAnswer(returned.status, msgspec.json.decode(returned.body))

@@ -26,7 +26,7 @@ from hasched.worker.keeper.machine import (
 )
 from hasched.worker.keeper.protocol import Answer, Ask, Configure, Hello, News, Order, Shortage, frame, read_frame
 from hasched.worker.waiting import Condition
-from hasched_soak.sim.host import Host, Task
+from hasched_soak.sim.host import SimHost, SimTask
 
 KEEPER_PORT = 1
 START_SECONDS = (0.1, 0.4)
@@ -40,7 +40,7 @@ _ORDERS: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Deco
 class _Journal:
     """Appends reach the page cache at once, and one sync at a time makes them durable."""
 
-    def __init__(self, host: Host, machine: Machine, changed: Callable[[], None]) -> None:
+    def __init__(self, host: SimHost, machine: Machine, changed: Callable[[], None]) -> None:
         self.broken = False
         self._host, self._file, self._machine, self._changed = host, host.journal, machine, changed
         self._written = self._durable = 0
@@ -82,13 +82,15 @@ class _Journal:
 
 @dataclass(slots=True)
 class _Run:
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[SimTask] = field(default_factory=list)
     halted: bool = False
     condition: Condition = field(default_factory=Condition)
 
 
-class Keeper:
-    def __init__(self, host: Host, prolog: float) -> None:
+class SimKeeper:
+    """One incarnation of a keeper. It starts from the host's journal, and all else of it ends with its process."""
+
+    def __init__(self, host: SimHost, prolog: float) -> None:
         """`prolog` is the longest time that one takes; with 0 there is none."""
         self._host, self._prolog = host, prolog
         self._boot = f"boot {host.boots}"

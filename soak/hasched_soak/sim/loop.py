@@ -82,6 +82,8 @@ class Process:
 
 
 class Loop(asyncio.BaseEventLoop):
+    """Runs what is due, then sets the clock to the next timer. It reads no real clock, so a seed repeats exactly."""
+
     def __init__(self) -> None:
         super().__init__()
         self.set_debug(False)

@@ -27,7 +27,7 @@ RETRANSMIT_SECONDS = 1.0
 class Socket(asyncio.Transport):
     peer: "Socket"
 
-    def __init__(self, network: "Network", process: Process, far_host: str) -> None:
+    def __init__(self, network: "SimNetwork", process: Process, far_host: str) -> None:
         super().__init__({"peercert": {"name": far_host}})
         self.process, self.way = process, (process.host, far_host)
         self._network = network
@@ -110,7 +110,7 @@ class _Listener:
         self.open = False
 
 
-class Network(Loop):
+class SimNetwork(Loop):
     def __init__(self, rng: random.Random, latency: float) -> None:
         """`latency` is the longest usual time from one host to another."""
         super().__init__()

@@ -11,7 +11,7 @@ from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 
 from hasched_soak.sim.loop import Process
-from hasched_soak.sim.network import Network, Way
+from hasched_soak.sim.network import SimNetwork, Way
 from hasched_soak.sim.referee import Referee
 
 FIRST_WALL = 1_800_000_000.0
@@ -19,10 +19,12 @@ START_SECONDS = (0.1, 0.6)
 
 
 class Node(ABC):
+    """A machine that counts the faults that are upon it. Its daemon runs whenever none keeps it down."""
+
     daemon: Process
 
     def __init__(
-        self, name: str, others: Sequence[str], network: Network, referee: Referee, rng: random.Random, sync: float
+        self, name: str, others: Sequence[str], network: SimNetwork, referee: Referee, rng: random.Random, sync: float
     ) -> None:
         """`sync` is the longest usual time of a write to its disk."""
         self.name, self.network, self.referee, self.rng = name, network, referee, rng

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from hasched.controller.replication.replica import Replica
 from hasched.state import Changes, State, validate_state
-from hasched_soak.evidence import Evidence, Leadership, Mark, Promise, Violation
+from hasched_soak.evidence import Evidence, LeaderSighting, Mark, Promise, Violation
 from hasched_soak.sim.loop import Loop, current
 
 Moment = Literal["entry", "election", "load", "start", "end", "peril"]
@@ -26,6 +26,8 @@ _ALARMS = ("failed and was undone", "the log did not take", "repeats a decision"
 
 
 class Referee(logging.Handler):
+    """Keeps the changes that each log index first made, and finds any replica that makes others at that index."""
+
     def __init__(self, loop: Loop, evidence: Evidence) -> None:
         super().__init__(logging.INFO)
         self.lines: list[str] = []
@@ -80,7 +82,7 @@ class Referee(logging.Handler):
         replica.listen(_Watch(self, replica))
 
     def elected(self, name: str, term: int) -> None:
-        self._evidence.leaders.append(Leadership(self._loop.now, name, term))
+        self._evidence.leaders.append(LeaderSighting(self._loop.now, name, term))
         self.happened("election")
         self.happened("peril")
 

@@ -21,16 +21,16 @@ from hasched.sim.reader import Recording
 from hasched.sim.replay import Replay
 from hasched.state import digest
 from hasched_soak.clients import Clients, Json, final_of, needs_attempts
-from hasched_soak.evidence import Demands, Digest, Evidence, Plan, Promise, Step
+from hasched_soak.evidence import Demands, Evidence, Plan, Promise, ReplicaDigest, Step
 from hasched_soak.report import Case, judge
 from hasched_soak.sim import http
 from hasched_soak.sim.bugs import BUGS
-from hasched_soak.sim.cluster import Cluster
+from hasched_soak.sim.cluster import SimCluster
 from hasched_soak.sim.faults import Storm
 from hasched_soak.sim.host import command_of
 from hasched_soak.sim.loop import Livelock
 from hasched_soak.sim.variety import Variety
-from hasched_soak.workload import Workload
+from hasched_soak.workload import MixedLoad
 
 CLIENTS = 3
 IN_FLIGHT, LONGEST_JOB = 12, 16.0
@@ -41,7 +41,7 @@ COLLECT_SECONDS = 300.0
 _LOGGERS = ("hasched", "hasched_raft")
 
 
-class Outcome(NamedTuple):
+class SeedResult(NamedTuple):
     case: Case
     evidence: Evidence
     log: list[str]
@@ -56,11 +56,11 @@ def demands(seconds: float) -> Demands:
     return Demands(faults=int(seconds / 5), jobs=int(seconds / 10), reads=int(seconds / 4))
 
 
-def simulate(seed: int, seconds: float, bugs: Sequence[str] = (), *, timeline: bool = False) -> Outcome:
+def simulate(seed: int, seconds: float, bugs: Sequence[str] = (), *, timeline: bool = False) -> SeedResult:
     began, rng = time.perf_counter(), random.Random(f"sim {seed}")
     variety = Variety.draw(rng)
     evidence = Evidence(site=variety.site, demands=demands(seconds))
-    cluster = Cluster(variety, evidence, rng)
+    cluster = SimCluster(variety, evidence, rng)
     cluster.referee.say("seed", f"{seed}: {variety}")
     trial = _Trial(cluster, rng)
     with _surroundings(variety, bugs):
@@ -71,7 +71,7 @@ def simulate(seed: int, seconds: float, bugs: Sequence[str] = (), *, timeline: b
     trace = hashlib.sha256(msgspec.json.encode((evidence, cluster.referee.lines, trial.callbacks))).hexdigest()[:16]
     took = round(time.perf_counter() - began, 2)
     case = replace(case, seconds=took, figures=case.figures | figures, note=f"trace {trace}")
-    return Outcome(case, evidence, cluster.referee.lines)
+    return SeedResult(case, evidence, cluster.referee.lines)
 
 
 @contextmanager
@@ -101,7 +101,7 @@ def _logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 class _Trial:
-    def __init__(self, cluster: Cluster, rng: random.Random) -> None:
+    def __init__(self, cluster: SimCluster, rng: random.Random) -> None:
         self.complete = False
         self.callbacks = 0
         self._cluster, self._evidence, self._referee = cluster, cluster.evidence, cluster.referee
@@ -145,7 +145,7 @@ class _Trial:
             node.start()
         self._loop.create_task(self._keep_collecting())
         clients = Clients(cluster.gateway, self._evidence, random.Random(rng.random()), self._loop.time, command_of)
-        workload = Workload(cluster.site, random.Random(rng.random()), "", IN_FLIGHT, LONGEST_JOB)
+        workload = MixedLoad(cluster.site, random.Random(rng.random()), "", IN_FLIGHT, LONGEST_JOB)
         storm, stop = Storm(cluster, random.Random(rng.random())), asyncio.Event()
         load = asyncio.create_task(clients.run(workload, stop, CLIENTS, cluster.variety.pause))
         probing = asyncio.create_task(self._keep_probing(clients))
@@ -227,10 +227,10 @@ class _Trial:
                 await asyncio.sleep(POLL_SECONDS / 10)
         for replica in filter(None, (each.replica for each in controllers)):
             self._referee.validate(replica.name, replica.state)
-            self._evidence.digests.append(Digest(replica.name, replica.applied, digest(replica.state)))
+            self._evidence.digests.append(ReplicaDigest(replica.name, replica.applied, digest(replica.state)))
 
 
-def _replay(cluster: Cluster) -> dict[str, float]:
+def _replay(cluster: SimCluster) -> dict[str, float]:
     """P9, for the seeds that record."""
     recordings = {each.name: each.recording.data for each in cluster.controllers if each.recording}
     decisions = 0

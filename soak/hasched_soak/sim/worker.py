@@ -17,8 +17,8 @@ from hasched.worker.finder import Finder
 from hasched.worker.keeper.protocol import Configure, Hello, KeeperSettings, frame, read_frame
 from hasched.worker.keeper_link import SocketLink
 from hasched_soak.sim.controller import addresses
-from hasched_soak.sim.host import Host
-from hasched_soak.sim.keeper import KEEPER_PORT, Keeper
+from hasched_soak.sim.host import SimHost
+from hasched_soak.sim.keeper import KEEPER_PORT, SimKeeper
 from hasched_soak.sim.loop import Process
 from hasched_soak.sim.network import Messages
 from hasched_soak.sim.node import Node
@@ -52,18 +52,18 @@ async def _dial(address: str) -> AsyncIterator[AgentEnd]:
         yield channel
 
 
-class Worker(Node):
+class SimWorker(Node):
     def __init__(self, variety: Variety, *node: Any) -> None:
         super().__init__(*node)
-        self.host = Host(self.name, self.network, self.rng, self.referee)
+        self.host = SimHost(self.name, self.network, self.rng, self.referee)
         self.keeper: Process | None = None
         self._site = variety.site
         self._prolog = variety.prolog_seconds if self.rng.random() < 0.8 else 0.0
 
     async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
         site = self._site
-        cards = tuple(Gpu(index, "simulated", MEM_MB) for index in range(site.gpus))
-        facts = Facts(site.cpus, MEM_MB, cards, address=self.name)
+        gpus = tuple(Gpu(index, "simulated", MEM_MB) for index in range(site.gpus))
+        facts = Facts(site.cpus, MEM_MB, gpus, address=self.name)
         link = _Link(self.name, self._start_keeper)
         agent = Agent(link, facts, wall=self.wall, clock=self.host.clock, rng=self.new_rng())
         finder = Finder([addresses(name).link for name in site.controllers], _dial, agent.serve, rng=self.new_rng())
@@ -72,7 +72,7 @@ class Worker(Node):
     def _start_keeper(self) -> None:
         if self.keeper is None:
             self.keeper = Process(self.network, self.name, "keeper", self.disk_time)
-            self.keeper.spawn(Keeper(self.host, self._prolog).run())
+            self.keeper.spawn(SimKeeper(self.host, self._prolog).run())
 
     def kill_keeper(self) -> None:
         """Its jobs run on until the next keeper finds them."""

@@ -15,28 +15,28 @@ from hasched_soak.report import describe
 from hasched_soak.sim import faults, trial
 from hasched_soak.sim.bugs import BUGS, greedy_scheduler
 from hasched_soak.sim.cli import main
-from hasched_soak.sim.controller import Controller
-from hasched_soak.sim.faults import Blow, Kind
+from hasched_soak.sim.controller import SimController
+from hasched_soak.sim.faults import SimFault, SimFaultKind
 from hasched_soak.sim.trial import simulate
-from hasched_soak.sim.worker import Worker
-from hasched_soak.workload import Workload
+from hasched_soak.sim.worker import SimWorker
+from hasched_soak.workload import MixedLoad
 from tests.soak.processes import lives
 from tests.support.cluster import wait_until
 
 # The whole storm meets these bugs in only some seeds, and any change to the product shifts which. So that no test rests
 # on luck, each gets the fault that it needs, among harmless ones.
 PROVOKED_BY = {
-    "answer-before-sync": Kind(1, Controller, Blow.black_out, 1),
-    "ignore-suspend": Kind(1, Worker, Blow.skew, 5),
-    "ignore-cancel": Kind(1, Worker, Blow.skew, 5),
-    "spare-disowned": Kind(0.4, Worker, Blow.isolate, 25),
-    "skip-journal": Kind(3, Worker, Blow.kill_keeper, 0),
-    "lose-at-hang-up": Kind(1, Worker, Blow.kill, 3),
-    "skip-barrier": Kind(1, Controller, Blow.split, 4),
-    "report-once": Kind(1, Controller, Blow.black_out, 2),
+    "answer-before-sync": SimFaultKind(1, SimController, SimFault.black_out, 1),
+    "ignore-suspend": SimFaultKind(1, SimWorker, SimFault.skew, 5),
+    "ignore-cancel": SimFaultKind(1, SimWorker, SimFault.skew, 5),
+    "spare-disowned": SimFaultKind(0.4, SimWorker, SimFault.isolate, 25),
+    "skip-journal": SimFaultKind(3, SimWorker, SimFault.kill_keeper, 0),
+    "lose-at-hang-up": SimFaultKind(1, SimWorker, SimFault.kill, 3),
+    "skip-barrier": SimFaultKind(1, SimController, SimFault.split, 4),
+    "report-once": SimFaultKind(1, SimController, SimFault.black_out, 2),
 }
 NEED_LONG_JOBS = ("ignore-cancel", "spare-disowned")
-HARMLESS = Kind(1, Controller, Blow.kill_scheduler, 0)
+HARMLESS = SimFaultKind(1, SimController, SimFault.kill_scheduler, 0)
 TRIES = 60
 
 
@@ -114,8 +114,8 @@ def test_a_planted_bug_is_caught_as_a_violation_of_its_promise(monkeypatch, name
         monkeypatch.setattr(faults, "KINDS", (PROVOKED_BY[name], HARMLESS))
         monkeypatch.setattr(faults, "KINDS_KEPT", 1)
     if name in NEED_LONG_JOBS:
-        plan = Workload._plan
-        monkeypatch.setattr(Workload, "_plan", lambda *args: replace(plan(*args), seconds=40.0))
+        plan = MixedLoad._plan
+        monkeypatch.setattr(MixedLoad, "_plan", lambda *args: replace(plan(*args), seconds=40.0))
 
     def is_caught(seed):
         return any(each.promise == BUGS[name].promise for each in simulate(seed, 30, [name]).case.violations)

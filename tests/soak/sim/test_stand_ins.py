@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from hasched_soak.evidence import SIGNAL, Evidence, Plan
-from hasched_soak.sim.host import File, Host, command_of
+from hasched_soak.sim.host import File, SimHost, command_of
 from hasched_soak.sim.loop import Livelock, Process
-from hasched_soak.sim.network import Messages, Network
+from hasched_soak.sim.network import Messages, SimNetwork
 from hasched_soak.sim.referee import Referee
 from tests.worker.keeper.harness import assignment
 
@@ -18,7 +18,7 @@ PORT = 1
 
 @pytest.fixture
 def network():
-    network = Network(random.Random(1), latency=0.01)
+    network = SimNetwork(random.Random(1), latency=0.01)
     yield network
     network.wind_up()
 
@@ -141,7 +141,7 @@ def test_a_power_cut_keeps_what_was_synced_and_any_first_part_of_the_rest():
 
 def test_a_stopped_task_whose_time_is_up_takes_its_signal_before_it_exits(network):
     evidence = Evidence()
-    host = Host("w1", network, random.Random(1), Referee(network, evidence))
+    host = SimHost("w1", network, random.Random(1), Referee(network, evidence))
 
     async def scenario():
         task = host.spawn(assignment(*command_of(Plan(name="j", seconds=0.5))), 0)
