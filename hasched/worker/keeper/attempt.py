@@ -16,7 +16,7 @@ from hasched.model.launch import MAIN_STEP, StepSpec, Stream
 from hasched.worker.keeper.launch.flavors import gpu_indexes
 from hasched.worker.keeper.launch.host import Host, likeliest_port
 from hasched.worker.keeper.launch.jobfiles import JobFiles
-from hasched.worker.keeper.launch.launcher import Launcher, LaunchError, Streams, host_failure
+from hasched.worker.keeper.launch.launcher import JobLauncher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.launch.notices import notice
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
 from hasched.worker.keeper.process import memory
@@ -27,7 +27,7 @@ from hasched.worker.keeper.process.tracking import ProcessTree, send
 from hasched.worker.keeper.protocol import boot_time
 from hasched.worker.keeper.streams.pipes import PipeReader, pipe_for
 from hasched.worker.keeper.streams.spool import Spooled, stream_name
-from hasched.worker.keeper.streams.steps import Step, signal_number
+from hasched.worker.keeper.streams.steps import RunningStep, signal_number
 from hasched.worker.waiting import Condition
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,9 @@ class Run:
         self.tree = ProcessTree(
             job.key, f"{job.epoch}.{job.job}.{job.attempt}.{host.token}", -1, boot_time(), self.condition
         )
-        self.steps: dict[str, Step] = {MAIN_STEP: Step()} if job.interactive and job.host_rank == 0 else {}
+        self.steps: dict[str, RunningStep] = (
+            {MAIN_STEP: RunningStep()} if job.interactive and job.host_rank == 0 else {}
+        )
         self.output: dict[Stream, Spooled] = {
             stream: Spooled(host.spool, stream_name(job.epoch, *job.key, stream), job.user)
             for stream in ("stdout", "stderr")
@@ -67,7 +69,7 @@ class Run:
         self._machine = machine
         self._launch = launch
         self._changed = changed
-        self._launcher: Launcher | None = None
+        self._launcher: JobLauncher | None = None
         self._files = JobFiles(host, job)
         self._account = host.accounts.own
         self._tasks: list[Child] = []
@@ -147,8 +149,8 @@ class Run:
         self._aborted = reason
         self._machine.kill(self.job.key, Result(), boot_time())
 
-    def start_step(self, name: str, spec: StepSpec) -> Step:
-        step = self.steps[name] = Step()
+    def start_step(self, name: str, spec: StepSpec) -> RunningStep:
+        step = self.steps[name] = RunningStep()
         step.resize(spec.rows, spec.columns)
         task = asyncio.create_task(self._run_step(name, spec, step))
         self._stepping.add(task)
@@ -250,7 +252,7 @@ class Run:
         else:
             port = max(self._machine.wanted(job.key).port, 0) or likeliest_port(job)
         host.isolation.confine(job, self.tree)
-        self._launcher = Launcher(host, self._launch, self._files, self._account, self.tree, port)
+        self._launcher = JobLauncher(host, self._launch, self._files, self._account, self.tree, port)
         self.ready = True
         if count := job.share.tasks if job.launch == "each" else int(job.host_rank == 0):
             await self._start_tasks(self._launcher, count)
@@ -259,7 +261,7 @@ class Run:
         self._changed()
         self.condition.notify()
 
-    async def _start_tasks(self, launcher: Launcher, count: int) -> None:
+    async def _start_tasks(self, launcher: JobLauncher, count: int) -> None:
         with _closing() as opened:
             if main := self.steps.get(MAIN_STEP):
                 main.resize(*launcher.terminal_size)
@@ -377,7 +379,7 @@ class Run:
         if self.tree.roots:
             self.tree.signal(signal.SIGKILL)
 
-    async def _run_step(self, name: str, spec: StepSpec, step: Step) -> None:
+    async def _run_step(self, name: str, spec: StepSpec, step: RunningStep) -> None:
         cores, kills = self.tree.cores, self._memory_kills()
         try:
             if self.ending or not self._launcher:
@@ -410,7 +412,9 @@ def mebibytes(size: int) -> int:
     return -(-size >> 20)
 
 
-def _step_streams(step: Step, spec: StepSpec, account: Account, nothing: int, opened: Callable[[int], int]) -> Streams:
+def _step_streams(
+    step: RunningStep, spec: StepSpec, account: Account, nothing: int, opened: Callable[[int], int]
+) -> Streams:
     if spec.pty:
         terminal = opened(step.open_terminal(account))
         return Streams(terminal, terminal, terminal, terminal=True)

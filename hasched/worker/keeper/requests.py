@@ -34,7 +34,7 @@ from hasched.worker.keeper.process.spawn import become_user, read_to_end
 from hasched.worker.keeper.process.tracking import send
 from hasched.worker.keeper.streams import files
 from hasched.worker.keeper.streams.spool import stream_name
-from hasched.worker.keeper.streams.steps import Step, signal_number
+from hasched.worker.keeper.streams.steps import RunningStep, signal_number
 from hasched.worker.waiting import Condition
 
 ARRIVAL_PATIENCE = 2.0
@@ -115,7 +115,7 @@ class Requests:
         if isinstance(request, StartStep):
             await run.condition.within(5.0, lambda: run.ready or run.ending)
             started = run.steps.get(request.step) or self._start_step(request, run)
-            return started.state() if isinstance(started, Step) else started
+            return started.state() if isinstance(started, RunningStep) else started
         if (step := run.steps.get(request.step)) is None:
             return Failure("not_found", f"job {request.job} has no step {request.step} on {self._machine.host}")
         if isinstance(request, ReadStep):
@@ -129,7 +129,7 @@ class Requests:
             return step.state()
         return step.control(request)
 
-    def _start_step(self, request: StartStep, run: Run) -> Step | Failure:
+    def _start_step(self, request: StartStep, run: Run) -> RunningStep | Failure:
         if request.step == MAIN_STEP:
             return Failure("invalid", f"the step id {MAIN_STEP!r} is taken by the job's own command; choose another")
         if run.ending:

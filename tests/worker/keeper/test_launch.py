@@ -77,7 +77,7 @@ async def test_a_missing_folder_gives_a_scratch_folder_that_keeps_results(keeper
     [
         (["no-such-command"], {}, 127, "cannot run no-such-command: command not found"),
         (["/etc/passwd"], {}, 126, "cannot run /etc/passwd: Permission denied"),
-        (["s"], {"script": "#!/no/python\n"}, 127, "cannot run /no/python: No such file"),
+        (["s"], {"script": "#!/no/python\n"}, 127, "/no/python: No such file or directory; see the script's #!"),
         (["true"], {"chdir": "/no/such"}, None, "cannot enter the folder /no/such: No such file"),
         (["true"], {"stdout": "/dev/null/a/out"}, None, "cannot write the output file /dev/null/a/out: Not a dir"),
         (["true"], {"stderr": "/dev/null/a/err"}, None, "cannot write the error file /dev/null/a/err"),

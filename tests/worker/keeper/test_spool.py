@@ -10,6 +10,7 @@ import pytest
 
 from hasched.worker.keeper.protocol import KeeperSettings
 from hasched.worker.keeper.streams import spool
+from hasched.worker.keeper.streams.kept import KeptStream
 from hasched.worker.keeper.streams.spool import Spool, Spooled
 
 MIB = 1 << 20
@@ -145,6 +146,20 @@ def test_a_full_disk_leaves_a_gap(tmp_path, monkeypatch):
     assert make(tmp_path).size("a") == 30
     stream.write(TEXT[30:40])
     assert (pieces(kept, "a"), kept.trouble) == ([(0, 10), (30, 40)], "")
+
+
+def test_old_output_makes_room_for_new_on_a_full_disk(tmp_path, monkeypatch):
+    def append(self, offset, data, segment_size):
+        room = max(3 * MIB - used(tmp_path), 0)
+        real(self, offset, data[: room or 1], segment_size)
+        if room < len(data):
+            raise OSError(errno.ENOSPC, "")
+
+    write(kept := make(tmp_path), "old", 5 * MIB // 2)
+    real = KeptStream.append
+    monkeypatch.setattr(KeptStream, "append", append)
+    write(kept, "new", MIB)
+    assert (pieces(kept, "old"), pieces(kept, "new")) == ([], [(0, MIB)])
 
 
 def test_output_kept_by_release_0_1_0_is_read(tmp_path):

@@ -57,7 +57,7 @@ class Streams:
     terminal: bool = False
 
 
-class Launcher:
+class JobLauncher:
     def __init__(
         self, host: Host, launch: Launch, files: JobFiles, account: Account, tree: ProcessTree, port: int
     ) -> None:
@@ -186,7 +186,9 @@ class Launcher:
                 child = await self._host.spawner.spawn(plan, self._tree, condition.notify)
             except SpawnError as error:
                 if not (error.stage == "folder" and error.errno in NOT_HERE and (first_choice or may_move)):
-                    raise LaunchError(_explain(error, plan, job)) from None
+                    raise LaunchError(
+                        _explain(error, plan, job, bool(job.script) and plan.argv is self._argv)
+                    ) from None
                 if not first_choice:
                     scratch, may_move = files.move_to_scratch(self._account), False
                     note = f"cannot enter {folder} on {job.share.host} ({error}); running in scratch folder {scratch}"
@@ -241,7 +243,7 @@ def _paths(plan: Plan) -> list[bytes]:
     return [*files, plan.stdin] if isinstance(plan.stdin, bytes) else files
 
 
-def _explain(error: SpawnError, plan: Plan, job: Assignment) -> Result:
+def _explain(error: SpawnError, plan: Plan, job: Assignment, is_script: bool) -> Result:
     def shown(path: object) -> str:
         return to_wire(os.fsdecode(path if isinstance(path, bytes) else getattr(path, "path", b"")))[:1000]
 
@@ -253,6 +255,7 @@ def _explain(error: SpawnError, plan: Plan, job: Assignment) -> Result:
     if error.stage == "command":
         missing = error.errno == errno.ENOENT
         said = "command not found" if missing and b"/" not in plan.argv[0] else str(error)
+        said += "; see the script's #! line" if is_script and error.errno != errno.E2BIG else ""
         return Result("launch_failed", 127 if missing else 126, reason=f"cannot run {shown(plan.argv[0])}: {said}")
     what = {
         "folder": f"enter the folder {shown(plan.folder)}",

@@ -33,7 +33,9 @@ class KeptStream:
         return sum(size + -size % BLOCK for size in self.segments.values())
 
     def append(self, offset: int, data: bytes, segment_size: int) -> None:
-        """Raises `OSError`, and what was not written is then a gap."""
+        """Raises `OSError`, and what was not written is then a gap, which a repeat fills."""
+        stored = max((start + size for start, size in self.segments.items() if size), default=0)
+        offset, data = max(offset, stored), data[max(stored - offset, 0) :]
         try:
             while data:
                 start, size = next(reversed(self.segments.items()), (offset, 0))

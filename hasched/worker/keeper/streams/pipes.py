@@ -121,7 +121,7 @@ class PipeReader:
         return bool(data)
 
 
-class Feed:
+class PipeWriter:
     """A process's input, taken by offset so that a repeated write adds nothing."""
 
     def __init__(self, descriptor: int, terminal: bool, condition: Condition) -> None:

@@ -80,17 +80,9 @@ class Spool:
         owner = self._owners[stream.folder]
         owner.streams[name] = owner.streams.pop(name, stream)
         stream.written, stream.live = time.time(), True
-        with self._counting(owner, stream):
-            try:
-                if not stream.segments:
-                    stream.folder.mkdir(mode=0o700, exist_ok=True)
-                stream.append(offset, data, self.stream_bound // SEGMENTS)
-            except OSError as error:
-                # The agent pauses a worker that is short of disk, and only until there is room again.
-                if error.errno != errno.ENOSPC:
-                    self.trouble = f"the worker cannot keep its jobs' output: {error.strerror}"
-            while (stream.size > self.stream_bound or len(stream.segments) > 2 * SEGMENTS) and stream.drop_middle():
-                pass
+        if not self._write(owner, stream, offset, data):
+            self._evict(DISK_MARGIN, SPARED)
+            self._write(owner, stream, offset, data)
         self._keep_to_total()
         self._unchecked += len(data)
         if self._unchecked >= DISK_CHECK_EVERY:
@@ -119,6 +111,21 @@ class Spool:
         self._owners.setdefault(folder, _Owner(folder))
         stream = self._streams[name] = KeptStream(folder, name)
         return stream
+
+    def _write(self, owner: _Owner, stream: KeptStream, offset: int, data: bytes) -> bool:
+        """False if the disk is full. That is no trouble: the agent pauses the worker until there is room again."""
+        with self._counting(owner, stream):
+            try:
+                if not stream.segments:
+                    stream.folder.mkdir(mode=0o700, exist_ok=True)
+                stream.append(offset, data, self.stream_bound // SEGMENTS)
+            except OSError as error:
+                if error.errno == errno.ENOSPC:
+                    return False
+                self.trouble = f"the worker cannot keep its jobs' output: {error.strerror}"
+            while (stream.size > self.stream_bound or len(stream.segments) > 2 * SEGMENTS) and stream.drop_middle():
+                pass
+        return True
 
     def _keep_to_total(self) -> None:
         """Goes a tenth below the bound, so that the walk over the streams is rare."""

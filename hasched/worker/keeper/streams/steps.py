@@ -13,7 +13,7 @@ from hasched.model.launch import MAX_CHUNK, ControlStep, ReadStep, StepOutput, S
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import Child
 from hasched.worker.keeper.process.tracking import send
-from hasched.worker.keeper.streams.pipes import Feed, PipeReader, Sink, Window, pipe_for
+from hasched.worker.keeper.streams.pipes import PipeReader, PipeWriter, Sink, Window, pipe_for
 from hasched.worker.waiting import Condition
 
 
@@ -21,7 +21,7 @@ def signal_number(name: str) -> int | None:
     return signal.Signals.__members__.get(f"SIG{name}")
 
 
-class Step:
+class RunningStep:
     """It exists before its process does, and outlasts it.
 
     Input and signals that come before `attach` wait for the process. Output stays in its window until a read names a
@@ -35,7 +35,7 @@ class Step:
         self.readers: list[PipeReader] = []
         self.child: Child | None = None
         self.ended_at: float | None = None
-        self._feed: Feed | None = None
+        self._input: PipeWriter | None = None
         self._terminal: PipeReader | None = None
         self._size = 24, 80
         self._last_signal = 0
@@ -54,7 +54,7 @@ class Step:
         try:
             if account.groups is not None:
                 os.fchown(theirs, account.uid, -1)
-            self._feed = Feed(os.dup(ours), True, self.condition)
+            self._input = PipeWriter(os.dup(ours), True, self.condition)
         except OSError:
             os.close(theirs)
             raise
@@ -63,7 +63,7 @@ class Step:
 
     def open_input(self, account: Account) -> int:
         theirs, ours = pipe_for(account)
-        self._feed = Feed(ours, False, self.condition)
+        self._input = PipeWriter(ours, False, self.condition)
         return theirs
 
     def open_output(self, account: Account, *sinks: Sink) -> int:
@@ -97,8 +97,8 @@ class Step:
             reader.drain()
             reader.sinks = ()
             reader.resume()
-        if self._feed:
-            self._feed.close()
+        if self._input:
+            self._input.close()
         if self._terminal:
             self._terminal.close()
         self._ending = StepOutput(ended=True, exit_code=exit_code, signal=number, reason=reason)
@@ -116,8 +116,8 @@ class Step:
         self.stderr.drop_before(self.stderr.end)
 
     def state(self) -> StepState:
-        if self._feed:
-            return StepState(self._feed.received, self._feed.closed)
+        if self._input:
+            return StepState(self._input.received, self._input.closed)
         return StepState(closed=self.child is not None or self.ended_at is not None)
 
     async def read(self, request: ReadStep) -> StepOutput:
@@ -139,9 +139,9 @@ class Step:
         )
 
     async def write(self, request: WriteStep) -> StepState:
-        await self.condition.within(request.wait, lambda: self.state().closed or (self._feed and self._feed.room > 0))
-        if self._feed:
-            self._feed.offer(request.offset, request.data, request.close)
+        await self.condition.within(request.wait, lambda: self.state().closed or (self._input and self._input.room > 0))
+        if self._input:
+            self._input.offer(request.offset, request.data, request.close)
         return self.state()
 
     def control(self, request: ControlStep) -> StepState:
