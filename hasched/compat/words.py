@@ -47,6 +47,7 @@ _WAITING_REASONS = {
     "preempting": "Resources",
     "behind_reservation": "Priority",
     "not_examined": "Priority",
+    "worker_level": "ReqNodeNotAvail",
     "reserved_hosts": "ReqNodeNotAvail",
 }
 # PSI/J stops at a failed job whose reason it does not know, and it does not know OutOfMemory.

@@ -27,6 +27,7 @@ from hasched.model.config import Config, Queue, Resource, Scheduler
 from hasched.model.errors import Invalid
 from hasched.model.events import SlimJob
 from hasched.model.jobs import JobSpec, Needs, needs_of
+from hasched.model.levels import worker_level
 
 _MAX_REMEMBERED = 4096
 
@@ -43,7 +44,7 @@ class Admission:
     ) -> None:
         """`gauges` are names that workers' sensors report and the config need not declare."""
         self._config, self._workers, self._gauges, self._plugins = config, workers, gauges, plugins
-        self._warnings: dict[tuple[Needs, str, str], str | None] = {}
+        self._warnings: dict[tuple[Needs, str, str, int], str | None] = {}
         self._over_limits: dict[tuple[Needs, str, str, str], str | None] = {}
 
     @cached_property
@@ -58,15 +59,15 @@ class Admission:
 
     def check(self, spec: JobSpec, user: str = "") -> str | None:
         """Raises `Invalid` for a job that must be refused; returns a warning for one that no known host fits."""
-        key = needs_of(spec), spec.queue, user
+        key = needs_of(spec), spec.queue, user, worker_level(spec)
         if key not in self._warnings:
             if len(self._warnings) >= _MAX_REMEMBERED:
                 self._warnings.clear()
-            self._warnings[key] = self._examine(key[0], self._queue(spec.queue), user)
+            self._warnings[key] = self._examine(key[0], self._queue(spec.queue), user, key[-1])
         return self._warnings[key]
 
-    def _examine(self, needs: Needs, queue_name: str, user: str) -> str | None:
-        shape = self._catalog.compile(needs, queue_name, user or None)
+    def _examine(self, needs: Needs, queue_name: str, user: str, level: int) -> str | None:
+        shape = self._catalog.compile(needs, queue_name, user or None, level)
         if queue := self._config.queues.get(queue_name):
             least, most = self.tasks(needs, queue_name)
             if least < queue.min_tasks or (queue.max_tasks and least > queue.max_tasks):

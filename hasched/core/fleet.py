@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from hasched.core import gpu_models
 from hasched.core.room import (
     CARD_MEM,
     CPUS,
@@ -28,6 +29,7 @@ from hasched.core.room import (
 )
 from hasched.model.cluster import Facts, Gpu, Value, Worker
 from hasched.model.config import Config, covers, host_capacities
+from hasched.model.levels import assured_per_cpu
 
 BUILT_IN_KINDS = ("static", "gauge", "counted")
 STATIC = ("hname", "ncpus", "maxmem", "ngpus", "gpu_model", "gpu_mem")
@@ -35,6 +37,7 @@ FROM_ROOM = {"slots": CPUS, "mem": MEM, "free_gpus": IDLE_CARDS}
 GAUGES = ("ut", "r15s", "r1m", "r15m", "swp", "tmp")
 SIZES = ("mem", "maxmem", "gpu_mem", "swp", "tmp")
 _MAX_MASKS = 4096
+_MAX_LISTED = 10
 
 
 def natural(name: str) -> tuple[list[tuple[str, int]], str]:
@@ -89,6 +92,8 @@ class Fleet:
         facts = [worker.facts for worker in self.workers]
         self.gpus: list[list[Gpu]] = [sorted(each.gpus, key=lambda gpu: gpu.index) for each in facts]
         self.tags = {tag for each in facts for tag in each.tags}
+        self.levels: Floats = np.array([each.level for each in facts], dtype=np.float64)
+        self.assured_per_cpu: Floats = np.array([assured_per_cpu(each) for each in facts], dtype=np.float64)
         self.only_users = {each.only_user for each in facts}
         capacities = [host_capacities(worker, config) for worker in self.workers]
         self.counted = {name for each in capacities for name in each} | set(self._defined("counted", "host"))
@@ -228,6 +233,11 @@ class Fleet:
         unwanted = [name[1:] for name in names if name.startswith("~")]
         return self.remember(names, (self._any_of(wanted) if wanted else self.everywhere) & ~self._any_of(unwanted))
 
+    def listed(self, hosts: Mask) -> str:
+        names = [self.names[column] for column in np.flatnonzero(hosts).tolist()]
+        more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+        return ", ".join(names[:_MAX_LISTED]) + more
+
     def is_pattern(self, word: str) -> bool:
         return word in self.config.groups.hosts or not set(word).isdisjoint("*?[")
 
@@ -252,10 +262,10 @@ class Fleet:
         if (mask := self._masks.get((wanted,))) is not None:
             return mask
         mask = np.zeros(self.empty.cards.shape[1:], dtype=bool)
-        words = [word.casefold() for word in wanted]
         for column, gpus in enumerate(self.gpus):
+            level = self.workers[column].facts.level
             for slot, gpu in enumerate(gpus):
-                mask[slot, column] = any(word in gpu.model.casefold() for word in words)
+                mask[slot, column] = any(gpu_models.matches(name, gpu.model, level) for name in wanted)
         return self.remember((wanted,), mask)
 
     def kinds(self) -> tuple[Indexes, list[Facts]]:

@@ -88,7 +88,7 @@ def _host(world: World, column: int, jobs: tuple[int, ...]) -> HostView:
         worker.facts.cpus,
         int(total[CPUS] - free[CPUS]),
         worker.facts.mem_mb,
-        int(total[MEM] - free[MEM]),
+        int(total[MEM] - free[MEM] + world.ledger.borrowed.get(worker.name, 0)),
         gpus,
         amounts,
         worker.facts.attributes | world.hosts.values.get(worker.name, {}),
@@ -136,6 +136,6 @@ def job(world: World, job_id: int) -> JobView | None:
         least, most = task_bounds(record.needs, combine((queue.request if queue else "", *record.needs.requests)))
     except Invalid:
         least, most = record.needs.tasks or 1, record.needs.max_tasks or record.needs.tasks or 1
-    *alike, time_limit, array_id = key_of(record)
-    encoded = msgspec.json.encode([*alike, time_limit and float(time_limit), abs(array_id)])
+    *alike, time_limit, level, array_id = key_of(record)
+    encoded = msgspec.json.encode([*alike, time_limit and float(time_limit), level, abs(array_id)])
     return JobView(record, bool(run and run.tentative), least, most, hashlib.sha256(encoded).hexdigest()[:16])

@@ -45,18 +45,8 @@ class Room:
     """In every array, more is freer. A slot without a GPU is negative throughout."""
 
     __slots__ = (
-        "_cell",
-        "_gpu_cell",
-        "cards",
-        "changed",
-        "cores",
-        "cpus",
-        "forgotten",
-        "free",
-        "layout",
-        "live",
-        "members",
-        "shared",
+        "_cell", "_gpu_cell", "cards", "changed", "cores", "cpus", "forgotten", "free", "layout", "live", "members",
+        "shared", "wanted_cores",
     )  # fmt: skip
 
     def __init__(self, layout: Layout, free: Floats, cards: Floats, shared: dict[str, int], cpus: float) -> None:
@@ -70,6 +60,8 @@ class Room:
         """Free over all hosts, to turn a job away without looking at any."""
         self.cores: dict[int, int] = {}
         """The bound cores of each host, as bits."""
+        self.wanted_cores: dict[int, int] = {}
+        """Those that are bound in the rooms that this one is `within`."""
         self.members: dict[str, dict[int, tuple[Member, ...]]] = {}
         self.live = False
         """It stands for the present, so the memory that workers report applies to it."""
@@ -83,6 +75,7 @@ class Room:
     def copy(self, live: bool = False) -> "Room":
         twin = Room(self.layout, self.free.copy(), self.cards.copy(), dict(self.shared), self.cpus)
         twin.live, twin.cores = live, dict(self.cores)
+        twin.wanted_cores = dict(self.wanted_cores)
         twin.members = {group: dict(hosts) for group, hosts in self.members.items()}
         return twin
 
@@ -96,7 +89,7 @@ class Room:
         both.cpus = float(np.maximum(both.free[CPUS], 0).sum())
         both.shared = {name: min(left, other.shared[name]) for name, left in self.shared.items()}
         for column, bits in other.cores.items():
-            both.cores[column] = both.cores.get(column, 0) | bits
+            both.wanted_cores[column] = both.wanted_cores.get(column, 0) | bits
         for group, hosts in other.members.items():
             mine = both.members.setdefault(group, {})
             for column, members in hosts.items():
@@ -118,8 +111,8 @@ class Room:
             before = cell[column]
             after = cell[column] = before - sign * share.cpus
             self.cpus += after - before if before >= 0 and after >= 0 else max(after, 0) - max(before, 0)
-            if share.mem_mb:
-                cell[MEM * width + column] -= sign * share.mem_mb
+            if mem_mb := share.mem_mb or share.assured_mb:
+                cell[MEM * width + column] -= sign * mem_mb
             if share.amounts:
                 for name, amount in share.amounts.items():
                     if row := layout.row.get(name):

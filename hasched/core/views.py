@@ -109,7 +109,7 @@ class HostView(Struct, frozen=True):
     cpus_used: int
     mem_mb: int
     mem_used_mb: int
-    """Each job counts at the larger of what it reserved and what it uses."""
+    """Each job counts at the larger of what it reserved or is assured, and what it uses."""
     gpus: tuple[HostGpu, ...]
     amounts: dict[str, tuple[float, float]]
     """Used and capacity, for counted and plugin resources."""

@@ -103,7 +103,8 @@ class Oracle:
         if run is None or not run.suspended or run.job.suspension == "user" or run.stopping:
             return None
         cause = "it was preempted" if run.job.suspension == "preempted" else "it was suspended"
-        return Reason("resources", f"{cause}, and resumes when its CPUs are free")
+        memory = " and their part of the memory" if any(share.assured_mb for share in run.allocation.shares) else ""
+        return Reason("resources", f"{cause}, and resumes when its CPUs{memory} are free")
 
     def _aside(self, job: SlimJob) -> Reason:
         if job.state == "held":

@@ -14,6 +14,7 @@ ReasonCode = Literal[
     "queue_closed",
     "limit",
     "never_fits",
+    "worker_level",
     "resources",
     "fragmented",
     "behind_reservation",

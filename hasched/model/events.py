@@ -36,6 +36,8 @@ class SlimJob(Record, frozen=True):
     """Set on an array, which is only ever pending or held here: the ids that may be dispatched in its name."""
     throttle: int = 0
     warned: Warned | None = None
+    level: int = 1
+    """The lowest level of a worker that obeys all that it asks for."""
 
 
 class _Event(Record, frozen=True, tag_field="type"):

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from hasched.model import schema
+from hasched.model.cluster import Facts
 from hasched.model.commands import Call, Register, Report, Update
 from hasched.model.jobs import JobSpec, Record
 from hasched.model.launch import SPEC_FIELDS
@@ -108,6 +109,11 @@ def worker_level(spec: JobSpec) -> int:
     asked = {name: value for name, default in _newer_for_workers().items() if (value := getattr(spec, name)) != default}
     excess = _excess(_encode({"command": ["-"]} | asked), JobSpec, 1) if asked else None
     return excess.level if excess else 1
+
+
+def assured_per_cpu(host: Facts) -> int:
+    """The MiB that go with each CPU of a job that names no memory. Rounded down, so that such jobs can fill a host."""
+    return host.mem_mb // max(host.cpus, 1) if host.level >= ASSURED_MEMORY else 0
 
 
 @cache

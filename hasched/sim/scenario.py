@@ -15,6 +15,7 @@ from hasched.model.configfile import added_tables, config_from_document, with_se
 from hasched.model.errors import Invalid, nearest
 from hasched.model.events import ConfigChanged, ReservationChanged, SlimJob, WorkerChanged
 from hasched.model.jobs import Count, Dependency, JobSpec, Needs, needs_of
+from hasched.model.levels import LEVEL
 from hasched.model.tomlfile import Document, Key, check_keys, load_document, naming, refuse
 from hasched.model.tomlrecords import from_document
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
@@ -149,6 +150,7 @@ class _Scenario:
         cuts = [entry.cpus * node // entry.numa for node in range(entry.numa + 1)]
         facts = Facts(
             cpus=entry.cpus,
+            level=LEVEL,
             mem_mb=4096 * entry.cpus if entry.mem is None else entry.mem,
             gpus=tuple(Gpu(n, entry.gpu_model, entry.gpu_mem, n * entry.numa // entry.gpus) for n in range(entry.gpus)),
             numa=tuple(tuple(range(cuts[n], cuts[n + 1])) for n in range(entry.numa)) if entry.numa > 1 else (),

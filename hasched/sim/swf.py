@@ -15,6 +15,7 @@ from hasched.model.config import Config
 from hasched.model.errors import Invalid
 from hasched.model.events import ConfigChanged, SlimJob, WorkerChanged
 from hasched.model.jobs import Needs
+from hasched.model.levels import LEVEL
 from hasched.sim.workload import Arrival, Happening, Workload
 
 FIELDS = 18
@@ -76,7 +77,7 @@ def _machine(cpus: int | None, name: str) -> Worker:
         raise Invalid(f"{name} has no '; MaxProcs: N' header; give the machine's size with --cpus N")
     if cpus > MAX_CPUS:
         raise Invalid(f"a machine of {cpus:,} CPUs is too large; the most is {MAX_CPUS:,}")
-    return Worker(HOST, Facts(cpus=cpus, mem_mb=2**40))
+    return Worker(HOST, Facts(cpus=cpus, mem_mb=2**40, level=LEVEL))
 
 
 def _numbers(words: list[str]) -> list[float]:

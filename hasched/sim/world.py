@@ -295,7 +295,7 @@ class SimulatedCluster:
         used = {
             "cpus": sum(share.cpus for share in shares),
             "gpus": sum(use.percent for share in shares for use in share.gpus) / 100,
-            "mem": sum(share.mem_mb for share in shares) / 1024,
+            "mem": sum(share.mem_mb + share.assured_mb for share in shares) / 1024,
         }
         cost = max(0.0, until - job.started) * sum(used[name] * weight for name, weight in scheduler.weights.items())
         old = self._usage.get((job.project, job.user)) or FairUsage(job.project, job.user, 0.0, self._now)

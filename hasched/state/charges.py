@@ -50,6 +50,7 @@ class Used:
         self.mem_mb += sign * share.mem_mb
         if job.state != "suspended":
             self.cpus += sign * share.cpus
+            self.mem_mb += sign * share.assured_mb
             for core in share.cores:
                 tally(self.cores, core, sign)
         for use in share.gpus:

@@ -132,8 +132,10 @@ def _lacks(worker: Worker, used: Used, job: Job, share: Share, config: Config) -
     facts = worker.facts
     if share.tasks < 1 or not 0 <= share.cpus <= facts.cpus - used.cpus:
         return "CPUs"
-    if share.mem_mb and not 0 < share.mem_mb <= facts.mem_mb - used.mem_mb:
+    if (mem_mb := share.mem_mb or share.assured_mb) and not 0 < mem_mb <= facts.mem_mb - used.mem_mb:
         return "memory"
+    if share.assured_mb != (0 if share.mem_mb else levels.assured_per_cpu(facts) * share.cpus):
+        return "CPUs' part of the memory"
     if len(set(share.cores)) < len(share.cores) or any(core in used.cores or core < 0 for core in share.cores):
         return "cores"
     if share.gpus and not _cards_fit(worker, used, share):
@@ -202,8 +204,11 @@ def _resume(txn: Txn, decision: Resume) -> None:
     if attempt.suspension not in ("preempted", "resuming") or attempt.suspended_at is None:
         raise _stale(job.id, "it does not wait to be resumed")
     for share in attempt.allocation.shares:
-        if txn.state.used[share.host].cpus + share.cpus > txn.state.workers[share.host].facts.cpus:
+        used, facts = txn.state.used[share.host], txn.state.workers[share.host].facts
+        if used.cpus + share.cpus > facts.cpus:
             raise _stale(job.id, f"{share.host} has no room for its CPUs")
+        if share.assured_mb and used.mem_mb + share.assured_mb > facts.mem_mb:
+            raise _stale(job.id, f"{share.host} has no room for its memory")
     now = story_time(job, txn.now)
     txn.spans += usage.suspension_span(job, now)
     paused = attempt.suspended_for + now - attempt.suspended_at

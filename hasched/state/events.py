@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hasched.model import events
 from hasched.model.events import Event, JobChanged, JobEnded, SlimJob
 from hasched.model.jobs import Job, Needs
+from hasched.model.levels import worker_level
 from hasched.state.elements import waiting_state
 from hasched.state.rows import Changes
 from hasched.state.store import State
@@ -42,6 +43,7 @@ def slim(job: Job, jobs: dict[int, Job]) -> SlimJob:
         attempt=len(job.attempts),
         parent=job.parent,
         throttle=parent.array.throttle if parent and parent.array else 0,
+        level=worker_level(spec),
     )
     if array := job.array:
         followed = () if array.ready else tuple(each.dependency.job for each in array.awaits[:MAX_WAITS])

@@ -60,10 +60,12 @@ def charge_attempt(txn: Txn, job: Job, ended: float) -> None:
     held = ended - attempt.started
     running = (attempt.suspended_at or ended) - attempt.started - attempt.suspended_for
     memory_gb = sum(share.mem_mb for share in attempt.allocation.shares) / 1024
+    assured_gb = sum(share.assured_mb for share in attempt.allocation.shares) / 1024
     cost = (
         scheduler.weights.get("cpus", 0.0) * spans[0].cpus * max(running, 0.0)
         + scheduler.weights.get("gpus", 0.0) * spans[0].gpu_percent / 100 * held
         + scheduler.weights.get("mem", 0.0) * memory_gb * held
+        + scheduler.weights.get("mem", 0.0) * assured_gb * max(running, 0.0)
     )
     if not cost > 0:
         return

@@ -15,6 +15,7 @@ from hasched.model.cluster import Facts, Gpu, Reservation
 from hasched.model.commands import Call, Refusal, Selector
 from hasched.model.decisions import Binding
 from hasched.model.jobs import Dependency, Exit, JobSpec
+from hasched.model.levels import LEVEL
 from hasched.state import State, apply_calls, events_of
 from tests.core.rig import config_of
 
@@ -93,7 +94,7 @@ class Chaos:
         self.commit(commands.Claim("c1"))
 
     def commit(self, command, user=""):
-        (result,), changes = apply_calls(self.state, self.now, 0.0, [Call(command, user, admin=True)])
+        (result,), changes = apply_calls(self.state, self.now, 0.0, [Call(command, user, admin=True)], LEVEL)
         self.push(*events_of(self.state, changes))
         assert not changes.faults
         return result
@@ -129,6 +130,7 @@ class Chaos:
             numa=(tuple(range(cpus // 2)), tuple(range(cpus // 2, cpus))),
             tags=("fast",) * rng.randint(0, 1),
             attributes={"model": rng.choice("ab")},
+            level=rng.choice([1, LEVEL, LEVEL, LEVEL]),
         )
         self.commit(commands.Register(name, facts, "journal", "boot"))
 

@@ -9,6 +9,7 @@ from hasched.model.configfile import parse_config
 from hasched.model.decisions import Capacity, Dispatch, Preempt, Resume
 from hasched.model.events import ConfigChanged, JobChanged, JobEnded, SlimJob, WorkerChanged
 from hasched.model.jobs import Needs, Warned
+from hasched.model.levels import LEVEL
 
 QUEUE = "[queues.normal]\ndefault = true"
 
@@ -36,8 +37,8 @@ class Rig:
     def configure(self, text):
         self.push(ConfigChanged(self.now, 1, config_of(text)))
 
-    def host(self, name=None, cpus=4, mem_mb=16384, **facts):
-        self.set_worker(Worker(name or f"w{len(self.workers) + 1}", Facts(cpus, mem_mb, **facts)))
+    def host(self, name=None, cpus=4, mem_mb=16384, level=LEVEL, **facts):
+        self.set_worker(Worker(name or f"w{len(self.workers) + 1}", Facts(cpus, mem_mb, level=level, **facts)))
 
     def set_worker(self, worker, **changes):
         worker = self.workers[worker] if isinstance(worker, str) else worker

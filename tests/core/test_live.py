@@ -161,15 +161,12 @@ def test_counted_shared_and_gauge_resources(lab):
     lab.pend("resources", "-R", "ssd rusage[heat=60]")
 
 
-def test_memory_really_used_counts_against_the_host(lab):
-    script = "import time; held = bytearray(b'x') * (300 << 20); time.sleep(600)"
-    lab.start("--only-hosts", "w3", command=("--", "python", "-c", script))
-
-    def crowded_out():
-        probe = lab.submit("--only-hosts", "w3", "--mem", "8000M", "--", "true")
-        return lab.api("GET", f"/v1/jobs/{probe}/why")["reason"]
-
-    wait_until(lambda: (reason := crowded_out()) and reason["details"].get("turned_away.mem"), pause=1)
+def test_a_job_that_names_no_memory_has_its_cpus_part(lab):
+    lab.start("--only-hosts", "w3", "-c", "2")
+    lab.end(lab.start("--only-hosts", "w3", "--mem", "4G"))
+    lab.start("--only-hosts", "w3", "--mem", "3G")
+    waiting = lab.pend("resources", "--only-hosts", "w3", "--mem", "0")
+    assert "needs its CPUs' part of the host's, 2G" in lab.run("why", waiting).stdout
 
 
 def test_disk_io(lab):

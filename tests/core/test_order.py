@@ -304,10 +304,10 @@ def test_a_suspended_job_keeps_its_memory_and_comes_back_before_new_ones(mode):
     rig.pend(queue="high", mem_mb=600)
     assert rig.of(Preempt) == []
     rig.end(2)
-    rig.pend(cpus=2, queue="high")
+    rig.pend(cpus=2, queue="high", mem_mb=300)
     assert rig.round() == [3]
-    assert (rig.core.hosts()[0].cpus_used, rig.core.hosts()[0].mem_used_mb) == (2, 600)
-    rig.pend()
+    assert (rig.core.hosts()[0].cpus_used, rig.core.hosts()[0].mem_used_mb) == (2, 900)
+    rig.pend(mem_mb=100)
     rig.end(3)
     assert rig.round() == []
     assert rig.of(Resume) == [Resume(1, 1)]

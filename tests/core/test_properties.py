@@ -24,7 +24,7 @@ STEPS = 120
 
 def drawn(share, allocation, resource):
     gpus = sum(1 if use.exclusive else use.percent / 100 for use in share.gpus)
-    known = {"tasks": share.tasks, "cpus": share.cpus, "mem": share.mem_mb, "gpus": gpus}
+    known = {"tasks": share.tasks, "cpus": share.cpus, "mem": share.mem_mb + share.assured_mb, "gpus": gpus}
     return known.get(resource, share.amounts.get(resource, 0))
 
 
@@ -60,7 +60,8 @@ def check_request(job, allocation, state):
         assert share.cpus == (host.cpus if spec.exclusive else share.tasks * max(spec.cpus or 1, 2 * ("core" in text)))
         assert share.mem_mb >= (spec.mem_mb or 0) * share.tasks
         assert len({use.index for use in share.gpus}) == spec.gpus * share.tasks
-        assert len(share.cores) == 2 * share.tasks * ("core" in text)
+        assert share.assured_mb == (0 if share.mem_mb or host.level == 1 else host.mem_mb // host.cpus * share.cpus)
+        assert len(share.cores) == (2 * share.tasks if host.level == 1 else share.cpus) * ("core" in text)
         assert "fast" not in text or "fast" in host.tags
         assert "ptile" not in text or "hosts=1" in text or share.tasks <= 2
 

@@ -190,6 +190,7 @@ def test_a_trace_has_the_checks_the_candidates_and_the_key_that_chose():
         Check("limit", "limit each for user ann", "cpus", 2, 5, 9),
         Check("shared", "cluster", "lic", 1, 0, 2),
         Check("host", "w3", "cpus", 2, 1, 4),
+        Check("host", "w3", "mem", 8192, 4096, 16384),
     )
     assert ([each.host for each in trace.candidates], trace.chosen_by) == (["w3", "w2"], "binpack")
     assert trace.turned_away == {"cpus": 1}

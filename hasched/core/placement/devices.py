@@ -8,8 +8,9 @@ from hasched.core.interfaces import Card, CardChoice, PluginFailed
 from hasched.core.placement.search import Search, usable_gpus
 from hasched.core.policies import link
 from hasched.core.room import CARD_MEM, PERCENT
-from hasched.core.shapes.shape import GpuNeed, Part
+from hasched.core.shapes.shape import GpuNeed, Part, at
 from hasched.model.jobs import GpuUse
+from hasched.model.levels import CORES_FOR_ALL_CPUS
 
 MAX_SETS = 128
 """Up to this many sets of GPUs are all compared. Beyond it, only the promising ones."""
@@ -80,15 +81,23 @@ def gpu_uses(part: Part, gpus: GpuNeed, search: Search, column: int, tasks: int)
 
 def choose_cores(part: Part, search: Search, column: int, tasks: int, gpu_nodes: set[int]) -> tuple[int, ...]:
     """Each task on one NUMA node where it can be: under the job's GPUs first, then where the rest of the job fits."""
-    facts, bound = search.catalog.fleet.workers[column].facts, search.room.cores.get(column, 0)
+    facts, room = search.catalog.fleet.workers[column].facts, search.room
+    each = 0 if part.cores is None else int(at(part.cores, column))
+    wanted, bound = each * tasks, room.cores.get(column, 0) | room.wanted_cores.get(column, 0)
+    if each and facts.level >= CORES_FOR_ALL_CPUS:
+        if part.needs.exclusive:
+            each, wanted = facts.cpus // tasks, facts.cpus
+        if facts.cpus - bound.bit_count() < wanted:
+            # Room that is set aside is a number of CPUs, and its job will be given whichever cores are free then.
+            bound = room.cores.get(column, 0)
     listed = {core for node in facts.numa for core in node}
     nodes = [*facts.numa, [core for core in range(facts.cpus) if core not in listed]]
     free = [[core for core in node if not bound >> core & 1] for node in nodes]
     chosen: list[int] = []
     used: set[int] = set()
-    wanted = part.cores * tasks
     while len(chosen) < wanted and any(free):
-        rest, for_task = wanted - len(chosen), part.cores - len(chosen) % part.cores
+        rest = wanted - len(chosen)
+        for_task = min(each - len(chosen) % each, rest)
         ranks = [
             (
                 len(cores) < for_task,

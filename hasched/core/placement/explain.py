@@ -8,7 +8,7 @@ import numpy as np
 from hasched.core.placement.limits import plain
 from hasched.core.placement.place import place_option
 from hasched.core.placement.search import UNAVAILABLE, Search, budgets_of, checks
-from hasched.core.room import CPUS, IDLE_CARDS, PERCENT, Mask
+from hasched.core.room import CPUS, IDLE_CARDS, MEM, PERCENT, Mask
 from hasched.core.shapes.shape import Part, Shape, ShapeOption
 from hasched.model.decisions import Reason
 from hasched.model.units import format_size
@@ -153,15 +153,38 @@ def lack(shape: Shape, search: Search, unavailable: Callable[[], str]) -> Reason
     part = _failing_part(option, search)
     sieve = sift(option, part, search, part.span.least_on_host)
     refusals = _refusals(sieve, part, "free ", unavailable() if UNAVAILABLE in sieve.turned_away else "")
+    if short_of_memory := _lacks_assured_memory(part, search, sieve):
+        refusals += f"; {assured_memory(part, sieve.eligible)}"
     if len(options) < len(shape.options):
         refusals += "; a further alternative applies later"
     if missing := [search.catalog.fleet.names[column] for column in part.anchors if not sieve.alive[column]]:
         text = f"waiting for its required host {missing[0]}: it needs {_wants(option)}; {refusals}"
         return Reason("resources", text, {"host": missing[0], **_numbers(sieve)})
-    if _scattered(option, part, search, sieve):
+    if not short_of_memory and _scattered(option, part, search, sieve):
         text = f"enough is free in all, but not together: it needs {_wants(option)}; {refusals}"
         return Reason("fragmented", text, _numbers(sieve))
     return Reason("resources", f"waiting for {_wants(option)}: {refusals}", _numbers(sieve))
+
+
+def _lacks_assured_memory(part: Part, search: Search, sieve: Sieve) -> bool:
+    """Whether some host has the CPUs for more of its tasks than it has their part of the memory for."""
+    if part.assured is None:
+        return False
+    free = search.room.free
+    by_cpus = np.minimum(part.costs["cpus"].tasks_within(free[CPUS]), part.span.most)
+    short = (part.assured.tasks_within(free[MEM]) < by_cpus) & (by_cpus >= part.span.least_on_host)
+    return bool((short & sieve.eligible).any())
+
+
+def assured_memory(part: Part, hosts: Mask) -> str:
+    assert part.assured
+    amounts = np.broadcast_to(np.maximum(part.assured.per_task, part.assured.per_host), hosts.shape)[hosts]
+    sizes = dict.fromkeys(format_size(size) for size in (amounts.min(), amounts.max()))
+    each = " a task" if part.span.most > 1 and not part.needs.exclusive else ""
+    return (
+        f"it names no memory, so it needs its CPUs' part of the host's, {' to '.join(sizes)}{each} "
+        "(--mem asks for less)"
+    )
 
 
 def _scattered(option: ShapeOption, part: Part, search: Search, sieve: Sieve) -> bool:
@@ -171,7 +194,7 @@ def _scattered(option: ShapeOption, part: Part, search: Search, sieve: Sieve) ->
     rows = {name: room.free[cost.row] for name, cost in part.costs.items()}
     if part.gpus:
         rows["gpus"] = room.free[IDLE_CARDS] * 100 if part.gpus.exclusive else np.maximum(room.cards[PERCENT], 0).sum(0)
-    if part.needs.exclusive or not all(cost.uniform for cost in part.costs.values()):
+    if part.needs.exclusive or not all(cost.uniform or cost is part.assured for cost in part.costs.values()):
         return False
     several = np.count_nonzero(hosts & (room.free[CPUS] > 0)) > 1 or bool(part.gpus and not part.gpus.exclusive)
     return bool(several and all(np.maximum(free[hosts], 0).sum() >= option.floor[name] for name, free in rows.items()))

@@ -34,7 +34,7 @@ def measure(shares: tuple[Share, ...], shared: dict[str, float]) -> dict[str, fl
     for share in shares:
         totals["tasks"] += share.tasks
         totals["cpus"] += share.cpus
-        totals["mem"] += share.mem_mb
+        totals["mem"] += share.mem_mb + share.assured_mb
         for use in share.gpus:
             totals["gpus"] += gpu_weight(use.percent, use.exclusive)
         for name, amount in share.amounts.items():

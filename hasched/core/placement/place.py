@@ -81,12 +81,13 @@ def _shares(part: Part, search: Search, deal: Deal) -> tuple[Share, ...]:
         cpus = fleet.workers[column].facts.cpus if part.needs.exclusive else part.cpus * tasks
         gpus = gpu_uses(part, part.gpus, search, column, tasks) if part.gpus else ()
         cores: tuple[int, ...] = ()
-        if part.cores:
+        if part.cores is not None:
             taken = {use.index for use in gpus}
             nodes = {gpu.numa for gpu in fleet.gpus[column] if gpu.index in taken}
             cores = choose_cores(part, search, column, tasks, nodes)
-        mem, amounts = part.mem_on(column, tasks, not shares), part.amounts_on(column, tasks, not shares)
-        shares.append(Share(fleet.names[column], tasks, cpus, mem, gpus, cores, amounts))
+        here = column, tasks, not shares
+        mem, amounts, assured = part.mem_on(*here), part.amounts_on(*here), part.assured_on(*here)
+        shares.append(Share(fleet.names[column], tasks, cpus, mem, gpus, cores, amounts, assured))
     return tuple(shares)
 
 
@@ -308,7 +309,10 @@ def _merged(shares: Iterable[Share]) -> tuple[Share, ...]:
         if one := by_host.get(share.host):
             names = one.amounts | share.amounts
             amounts = {name: round(one.amounts.get(name, 0) + share.amounts.get(name, 0), 6) for name in names}
-            sums = one.tasks + share.tasks, one.cpus + share.cpus, one.mem_mb + share.mem_mb
-            share = Share(share.host, *sums, one.gpus + share.gpus, one.cores + share.cores, amounts)
+            mem, assured = one.mem_mb + share.mem_mb, one.assured_mb + share.assured_mb
+            # The host has one limit for the job, which must leave room for a part that names no memory.
+            mem, assured = (mem + assured, 0) if mem else (0, assured)
+            sums = one.tasks + share.tasks, one.cpus + share.cpus, mem
+            share = Share(share.host, *sums, one.gpus + share.gpus, one.cores + share.cores, amounts, assured)
         by_host[share.host] = share
     return tuple(by_host.values())

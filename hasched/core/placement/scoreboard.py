@@ -42,7 +42,8 @@ class Scoreboard:
     def __init__(self, part: Part, search: Search, score: Callable[[int], float]) -> None:
         self._score, self._seen = score, -1
         self._scores = np.empty(search.catalog.fleet.size)
-        self._checks = [(search.room.free[row].data, amount) for row, amount in part.quick]
+        size = search.catalog.fleet.size
+        self._checks = [(search.room.free[row].data, np.broadcast_to(amount, size).data) for row, amount in part.quick]
         self._allowed = search.allowed
         """Kept so that its identity, under which the board is filed, stays its own."""
         self._eligible = (part.mask & search.allowed).tobytes()
@@ -59,7 +60,7 @@ class Scoreboard:
             for column in set(room.changed[since:]):
                 if eligible[column]:
                     for free, amount in self._checks:
-                        if free[column] < amount:
+                        if free[column] < amount[column]:
                             scores[column] = math.inf
                             break
                     else:
@@ -99,7 +100,7 @@ def best_host(part: Part, search: Search) -> int | None:
 
 def _new_board(part: Part, search: Search) -> Scoreboard | None:
     fleet = search.catalog.fleet
-    steady = all(isinstance(amount, float) and row not in fleet.measured_rows for row, amount in part.quick)
+    steady = all(row not in fleet.measured_rows for row, _ in part.quick)
     if len(part.keys) != 1 or part.order or not steady or not fleet.size:
         return None
     score = part.keys[0][1].scorer(host_choice(part, search, np.arange(0), part.span.most))

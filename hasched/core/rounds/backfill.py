@@ -16,10 +16,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hasched.core.placement.place import fits, place
-from hasched.core.placement.search import Search, slots
+from hasched.core.placement.search import Search
 from hasched.core.room import CPUS, Mask, Room
-from hasched.core.rounds.pending import search_for
-from hasched.core.shapes.catalog import Catalog, once_per_shape
+from hasched.core.rounds.pending import search_for, usable_when_idle
 from hasched.core.shapes.shape import Shape
 from hasched.core.world.backlog import Group
 from hasched.core.world.runs import Run
@@ -98,20 +97,10 @@ def charge_run(room: Room, run: Run, sign: int) -> None:
     room.charge(run.charged, run.allocation.shared, run.job.needs, sign)
 
 
-@once_per_shape
-def _usable_when_idle(shape: Shape, catalog: Catalog) -> Mask:
-    fleet = catalog.fleet
-    search = Search(catalog, fleet.empty, fleet.everywhere, {}, ever=True)
-    parts = [part for option in shape.options for part in option.parts]
-    able = [slots(part, search, []) >= (part.span.least if part.span.one_host else 1) for part in parts]
-    mask = np.logical_or.reduce(able)
-    return fleet.everywhere if mask.all() else fleet.shared_copy(mask)
-
-
 def usable_hosts(world: World, shape: Shape, allowed: Mask) -> Mask:
     """The hosts on which some task of the shape could run if they were idle."""
     catalog = world.ledger.catalog
-    usable = _usable_when_idle(shape, catalog)
+    usable = usable_when_idle(shape, catalog)
     return usable if allowed is catalog.fleet.everywhere else usable & allowed
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from hasched.core.placement import explain, limits
 from hasched.core.placement.place import fits
-from hasched.core.placement.search import Search
+from hasched.core.placement.search import Search, slots
 from hasched.core.room import Mask
 from hasched.core.shapes.catalog import Catalog, once_per_shape
 from hasched.core.shapes.shape import Shape, at
@@ -49,7 +49,29 @@ def search_for(world: World, group: Group, now: float, allowed: Mask | None = No
 @once_per_shape
 def never_fits(shape: Shape, catalog: Catalog) -> Reason | None:
     search = Search(catalog, catalog.fleet.empty, catalog.fleet.everywhere, {}, least=True, ever=True)
-    return None if fits(shape, search) else explain.never_fits(shape, search)
+    if fits(shape, search):
+        return None
+    if (upgraded := shape.if_upgraded) is None:
+        return explain.never_fits(shape, search)
+    return never_fits(upgraded, catalog) or _too_old(shape, upgraded, catalog)
+
+
+@once_per_shape
+def usable_when_idle(shape: Shape, catalog: Catalog) -> Mask:
+    """The hosts on which some task of the shape could run."""
+    fleet = catalog.fleet
+    search = Search(catalog, fleet.empty, fleet.everywhere, {}, ever=True)
+    parts = [part for option in shape.options for part in option.parts]
+    able = [slots(part, search, []) >= (part.span.least if part.span.one_host else 1) for part in parts]
+    mask = np.logical_or.reduce(able)
+    return fleet.everywhere if mask.all() else fleet.shared_copy(mask)
+
+
+def _too_old(shape: Shape, upgraded: Shape, catalog: Catalog) -> Reason:
+    outdated = usable_when_idle(upgraded, catalog) & ~usable_when_idle(shape, catalog)
+    hosts = catalog.fleet.listed(outdated)
+    text = f"the hosts that could run it have a release that would ignore part of what it asks for; upgrade {hosts}"
+    return Reason("worker_level", text, {"upgrade": hosts, "hosts": int(np.count_nonzero(outdated))})
 
 
 def by_rule(world: World, group: Group, now: float, said: str = "") -> Wait | None:
@@ -107,15 +129,18 @@ def _over_limit(group: Group, counter: limits.Counter, resource: str, column: in
         at(counter.used[resource], column),
         at(counter.caps[resource], column),
     )
+    part = group.shape.options[0].parts[0]
     text = f"{counter.label} allows {explain.amount_of(resource, cap)}" + (" on a host" if counter.per_host else "")
     if asked > cap and not counter.by_place:
         text += f", and the job alone needs {explain.amount_of(resource, asked)}"
     else:
         needs = f"the job needs {explain.amount_of(resource, asked)}"
-        enough = used + asked <= cap or (counter.per_host and not group.shape.options[0].parts[0].span.one_host)
+        enough = used + asked <= cap or (counter.per_host and not part.span.one_host)
         text += f"; in use: {explain.amount_of(resource, used)}; " + (
             "the rest cannot hold the job" if enough else needs
         )
+    if resource == "mem" and part.assured and part.mask.any():
+        text += f"; {explain.assured_memory(part, part.mask)}"
     numbers = {"used": used, "cap": cap, "asked": asked}
     details = {name: limits.plain(resource, amount) for name, amount in numbers.items()}
     return Wait(Reason("limit", text, {"limit": counter.name, "resource": resource, **details}), counter.key)

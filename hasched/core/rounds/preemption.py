@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
+
 from hasched.core.placement.place import fits, place
 from hasched.core.placement.search import Search
 from hasched.core.room import Room
@@ -43,12 +45,17 @@ def order_for(run: Run, by: int, queue: Queue) -> Preempt:
 
 
 def cpus_of(run: Run) -> tuple[Share, ...]:
-    """What suspension frees, and resumption takes back."""
-    return tuple(Share(share.host, share.tasks, share.cpus, cores=share.cores) for share in run.allocation.shares)
+    """What suspension frees, and resumption takes back: CPUs, with their cores and their assured memory."""
+    return tuple(msgspec.structs.replace(share, mem_mb=0, gpus=(), amounts={}) for share in run.allocation.shares)
 
 
 def charge_cpus(room: Room, run: Run, sign: int) -> None:
     room.charge(cpus_of(run), {}, _NO_NEEDS, sign)
+
+
+def charge_assured(room: Room, run: Run) -> None:
+    shares = tuple(Share(share.host, 0, 0, assured_mb=share.assured_mb) for share in run.allocation.shares)
+    room.charge(shares, {}, _NO_NEEDS, 1)
 
 
 def room_soon(world: World) -> Room:

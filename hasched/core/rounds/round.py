@@ -11,8 +11,8 @@ from functools import partial
 
 from hasched.core.placement.place import fits, place
 from hasched.core.placement.search import Search
-from hasched.core.room import CPUS, Mask, Room
-from hasched.core.rounds import pending, preemption, traces
+from hasched.core.room import CPUS, MEM, Mask, Room
+from hasched.core.rounds import borrowing, pending, preemption, traces
 from hasched.core.rounds.backfill import BackfillReservation
 from hasched.core.rounds.blocked import Barrier, SetAside
 from hasched.core.rounds.pending import Wait
@@ -53,6 +53,12 @@ def behind(job_id: int, start: float | None, now: float) -> Reason:
 
 def preempting() -> Reason:
     return Reason("preempting", "waiting for the jobs that are making room for it to stop")
+
+
+def _after(start: float, delay: float) -> float:
+    """The moment from which `now - start >= delay`, which their rounded sum can fall short of."""
+    moment = start + delay
+    return moment if moment - start >= delay else math.nextafter(moment, math.inf)
 
 
 def _gist(reason: Reason) -> str:
@@ -176,7 +182,7 @@ class _Round:
         """Sees to it that a round follows whatever could change the group's verdict without an event."""
         job = group.lead
         self._watches |= group.shape.volatile
-        moments = (job.submitted + option.delay + 1e-3 for option in group.shape.options if option.delay)
+        moments = (_after(job.submitted, option.delay) for option in group.shape.options if option.delay)
         self._due = min(self._due, self._world.calendar.next_change(self._now, job.time_limit))
         self._due = min(self._due, min((moment for moment in moments if moment > self._now), default=math.inf))
 
@@ -235,6 +241,8 @@ class _Round:
         reserved: tuple[BackfillReservation, ...] = (),
     ) -> None:
         world, aside, job = self._world, self._aside, group.lead
+        if self._ledger.borrowed:
+            search, allocation = borrowing.spared(self._ledger.borrowed, search, allocation, option)
         if self._traces is not None:
             passed = aside.reserved[0].job if aside.reserved else 0
             self._traces.append(traces.trace(world, group, search, allocation, option, self._now, passed))
@@ -384,7 +392,12 @@ class _Round:
         for run in sorted(waiting, key=lambda run: run.id):
             if self._over or not all(self._answers(share.host) for share in run.allocation.shares):
                 continue
-            can = self._has_cpus(run, room) and self._has_cpus(run, self._aside.promised or room)
+            soon = self._aside.promised or room
+            if not self._has_memory(run, soon):
+                # A suspended job may be what has that memory, and must not be kept from the CPUs that it needs to end.
+                preemption.charge_assured(self._aside.soon(run.id), run)
+                continue
+            can = self._has_cpus(run, room) and self._has_cpus(run, soon) and self._has_memory(run, room)
             if not can or self._aside.promised:
                 preemption.charge_cpus(self._aside.soon(run.id), run, 1)
             if can:
@@ -405,6 +418,10 @@ class _Round:
             if room.free[CPUS, column] < share.cpus or any(bound >> core & 1 for core in share.cores):
                 return False
         return True
+
+    def _has_memory(self, run: Run, room: Room) -> bool:
+        assured = (share for share in run.allocation.shares if share.assured_mb)
+        return all(room.free[MEM, room.layout.column[share.host]] >= share.assured_mb for share in assured)
 
     def _announce(self) -> None:
         pace, reserved = self._world.pace, self._aside.reserved

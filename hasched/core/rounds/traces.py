@@ -90,7 +90,7 @@ def _checks(world: World, group: Group, allocation: Allocation) -> tuple[Check, 
         whole_gpus = sum(use.exclusive for use in share.gpus)
         rows: list[tuple[str, int, float, int]] = [
             ("cpus", CPUS, share.cpus, 1),
-            ("mem", MEM, share.mem_mb, 1),
+            ("mem", MEM, share.mem_mb + share.assured_mb, 1),
             ("gpus", IDLE_CARDS, whole_gpus, 1),
         ]
         for name, row, asked, scale in (*rows, *((n, room.layout.row[n], a, UNIT) for n, a in share.amounts.items())):

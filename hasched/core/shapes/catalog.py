@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -23,7 +24,9 @@ from hasched.core.shapes.shape import (
     Shape,
     ShapeOption,
     TaskSpan,
+    assured_cost,
     memory_cost,
+    simplest,
     spans,
 )
 from hasched.model.cluster import Worker
@@ -31,6 +34,7 @@ from hasched.model.config import Config, Queue, Scheduler, covers
 from hasched.model.errors import Invalid, nearest
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Needs
+from hasched.model.levels import CORES_FOR_ALL_CPUS
 
 MAX_SHAPES = 8192
 MAX_PROBLEMS = 100
@@ -112,12 +116,12 @@ class Catalog:
         self.boards: dict[tuple[Part, int], Any] = {}
         self.chosen_gpus: dict[object, Any] = {}
         self._plugins, self._kinds = plugins, kinds
-        self._shapes: dict[tuple[Needs, str, str], Shape] = {}
+        self._shapes: dict[tuple[Needs, str, str, int], Shape] = {}
         self._keys: dict[str, PolicyKey] = {}
 
     def shape_of(self, job: SlimJob) -> Shape:
         user = job.user
-        key = job.needs, job.queue, user if user == "root" or user in self.fleet.only_users else ""
+        key = job.needs, job.queue, user if user == "root" or user in self.fleet.only_users else "", job.level
         if (shape := self._shapes.get(key)) is None:
             try:
                 shape = self.compile(*key)
@@ -130,7 +134,7 @@ class Catalog:
             self._shapes[key] = shape
         return shape
 
-    def compile(self, needs: Needs, queue_name: str, user: str | None) -> Shape:
+    def compile(self, needs: Needs, queue_name: str, user: str | None, level: int) -> Shape:
         """Raises `Invalid`. Without a user, hosts that take only some users' jobs count like any other."""
         queue = self.fleet.config.queues.get(queue_name, _NO_QUEUE)
         filters = self._filters(needs, queue, user)
@@ -139,9 +143,11 @@ class Catalog:
             combine((queue.request, *needs.requests) if queue.request else needs.requests)
         ):
             pairs = zip(alternative.pieces, spans(needs, alternative.pieces), strict=True)
-            parts = [self._part(needs, queue, piece, span, list(filters)) for piece, span in pairs]
+            binds = any(piece.cores for piece in alternative.pieces)
+            parts = [self._part(needs, queue, piece, span, list(filters), level, binds) for piece, span in pairs]
             options.append(ShapeOption(number, parts, alternative.delay))
-        return Shape(options, volatile=any(self._volatile(option) for option in options))
+        if_upgraded = self.compile(needs, queue_name, user, 0) if (self.fleet.levels < level).any() else None
+        return Shape(options, "", any(self._volatile(option) for option in options), if_upgraded)
 
     def _volatile(self, option: ShapeOption) -> bool:
         part, fleet = option.parts[0], self.fleet
@@ -172,7 +178,17 @@ class Catalog:
                 return [*filters, (f"the required host {name}", ~fleet.everywhere)]
         return filters
 
-    def _part(self, needs: Needs, queue: Queue, piece: Piece, span: TaskSpan, filters: list[tuple[str, Mask]]) -> Part:
+    def _part(
+        self,
+        needs: Needs,
+        queue: Queue,
+        piece: Piece,
+        span: TaskSpan,
+        filters: list[tuple[str, Mask]],
+        level: int,
+        binds: bool,
+    ) -> Part:
+        """With `binds`, some part of the job asks for affinity."""
         fleet = self.fleet
         conditions: list[HostTest] = []
         for expr in piece.selects:
@@ -187,9 +203,14 @@ class Catalog:
         cpus = max(needs.cpus or 1, piece.cores)
         costs = {"cpus": Cost(CPUS, cpus, fleet.empty.free[CPUS] if needs.exclusive else 0)}
         shared: dict[str, Cost] = {}
-        if mem := self._memory(needs, queue, piece):
+        memory = self._memory(needs, queue, piece)
+        # Memory that is named for the job as a whole is on its first host, and leaves the others with none.
+        named_everywhere = memory and (span.one_host or np.any(memory.per_task) or np.any(memory.per_host))
+        assured = None if named_everywhere else assured_cost(needs, cpus, fleet)
+        if mem := replace(assured, per_job=memory.per_job) if assured and memory else assured or memory:
             costs["mem"] = mem
         self._reserve(piece, costs, shared, filters)
+        self._require_level(level, filters)
         mask = np.logical_and.reduce([each for _, each in filters]) if filters else fleet.everywhere
         mask = fleet.everywhere if not filters or mask.all() else fleet.shared_copy(mask)
         anchors = np.flatnonzero(fleet.hosts(needs.include_hosts)).tolist() if needs.include_hosts else ()
@@ -198,9 +219,19 @@ class Catalog:
         )
         gpus = self._gpus(needs, queue, piece, keys)
         return Part(
-            needs, span, cpus, piece.cores, costs, shared, gpus, filters, mask, conditions, tuple(anchors),
-            piece.order, piece.same, keys,
+            needs, span, cpus, self._cores(piece, cpus) if binds else None, costs, memory, assured, shared, gpus,
+            filters, mask, conditions, tuple(anchors), piece.order, piece.same, keys,
         )  # fmt: skip
+
+    def _require_level(self, level: int, filters: list[tuple[str, Mask]]) -> None:
+        """It comes last, so that it names only the hosts that nothing else rules out."""
+        current = self.fleet.levels >= level
+        if not current.all():
+            outdated = np.logical_and.reduce([~current, *(mask for _, mask in filters)])
+            filters.append((f"an old release (upgrade {self.fleet.listed(outdated)})", current))
+
+    def _cores(self, piece: Piece, cpus: int) -> Amount:
+        return simplest(np.where(self.fleet.levels >= CORES_FOR_ALL_CPUS, float(cpus), float(piece.cores)))
 
     def _value(self, usage: Rusage) -> float:
         bare = usage.name in SIZES and not usage.amount.sized

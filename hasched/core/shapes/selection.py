@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hasched.core import gpu_models
 from hasched.core.fleet import FROM_ROOM, SIZES, Fleet
 from hasched.core.request import MEBIBYTES, Expr, quantity
 from hasched.core.room import Floats, Mask, Room
 from hasched.model.errors import Invalid, nearest
+from hasched.model.levels import WHOLE_WORD_MODELS
 
 Test = Callable[[Room], Mask]
 Numbers = Callable[[Room], Floats]
@@ -145,7 +147,13 @@ class _Binder:
             texts: Any = fleet.texts(name)
             if texts is None:
                 return ~np.isnan(fleet.numbers(name, room)) & (not wanted)
-            return np.array([text is not None and (text == word) == wanted for text in texts], dtype=bool)
+            equal = [text == word for text in texts]
+            if name == "gpu_model":
+                for column in np.flatnonzero(fleet.levels >= WHOLE_WORD_MODELS).tolist():
+                    equal[column] |= gpu_models.means(word, texts[column] or "")
+            return np.array(
+                [text is not None and same == wanted for text, same in zip(texts, equal, strict=True)], bool
+            )
 
         return test
 

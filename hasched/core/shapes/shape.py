@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hasched.core.fleet import Fleet
 from hasched.core.interfaces import Ask, PolicyKey
 from hasched.core.request import Piece, Request
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, UNIT, Floats, Mask
@@ -92,9 +93,14 @@ class Part:
     needs: Needs
     span: TaskSpan
     cpus: int
-    cores: int
+    cores: Amount | None
+    """Bound for each task; None without affinity."""
     costs: dict[str, Cost]
-    """Of what hosts hold: `cpus`, `mem` and amounts by name."""
+    """Of what hosts have: `cpus`, `mem` and amounts by name."""
+    memory: Cost | None
+    """What the job names."""
+    assured: Cost | None
+    """Its CPUs' part of the memory, on hosts where it names none. `costs` covers both."""
     shared: dict[str, Cost]
     gpus: GpuNeed | None
     filters: list[tuple[str, Mask]]
@@ -108,8 +114,8 @@ class Part:
     keys: Chain
     quick: list[tuple[int, Amount]] = field(init=False)
     """Where comparing rows alone tells whether a host can take all the tasks: each row, and the amount."""
-    whole: tuple[int, int, int, tuple[()], tuple[()], dict[str, float]] | None = field(init=False)
-    """Where it is the same on any host: the share that holds all the tasks, without the host's name."""
+    whole: tuple[int, int, int, tuple[()], tuple[()], dict[str, float], int] | None = field(init=False)
+    """Where it is the same on any host: the allocation of all the tasks, without the host's name."""
     amounts: list[tuple[str, Cost]] = field(init=False)
     first_host: list[Cost] = field(init=False)
     _asks: dict[int, Ask] = field(init=False)
@@ -124,10 +130,10 @@ class Part:
         self.quick = []
         if not (special or by_gpu or span.hosts > 1 or 0 < span.tile < span.most):
             costs = [*self.costs.values(), *([gpus.count] if gpus else [])]
-            self.quick = [(cost.row, _largest(cost, span.most)) for cost in costs]
+            self.quick = [(cost.row, self._needed(cost)) for cost in costs]
 
         self.whole = None
-        if not (gpus or self.cores) and all(cost.uniform for cost in self.costs.values()):
+        if not gpus and self.cores is None and all(cost.uniform for cost in self.costs.values()):
             self.whole = (
                 span.most,
                 self.cpus * span.most,
@@ -135,10 +141,20 @@ class Part:
                 (),
                 (),
                 self.amounts_on(0, span.most),
+                self.assured_on(0, span.most),
             )
 
+    def _needed(self, cost: Cost) -> Amount:
+        """A host that assures no memory needs none free, even where its jobs use more than it has."""
+        amount = _largest(cost, self.span.most)
+        by_task = cost is self.assured and not cost.uniform and not self.needs.exclusive
+        return np.where(np.greater(amount, 0), amount, -np.inf) if by_task else amount
+
     def mem_on(self, column: int, tasks: int, first: bool = True) -> int:
-        return int(self.costs["mem"].on(column, tasks, first)) if "mem" in self.costs else 0
+        return int(self.memory.on(column, tasks, first)) if self.memory else 0
+
+    def assured_on(self, column: int, tasks: int, first: bool = True) -> int:
+        return int(self.assured.on(column, tasks)) if self.assured and not self.mem_on(column, tasks, first) else 0
 
     def amounts_on(self, column: int, tasks: int, first: bool = True) -> dict[str, float]:
         return {name: amount / UNIT for name, cost in self.amounts if (amount := cost.on(column, tasks, first))}
@@ -155,10 +171,11 @@ class Part:
     def ask(self, tasks: int) -> Ask:
         """What policy keys are told. An amount that differs from host to host is left out."""
         if (ask := self._asks.get(tasks)) is None:
-            mem, gpus = self.costs.get("mem"), self.gpus
+            mem, gpus = self.memory, self.gpus
             mem_mb = mem.on(0, tasks, True) if mem and mem.uniform else 0
             on_gpus = (int(gpus.count.on(0, tasks)), gpus.percent, gpus.mem_mb) if gpus else (0, 100, 0)
-            ask = self._asks[tasks] = Ask(self.cpus * tasks, mem_mb, *on_gpus, self.cores * tasks)
+            cores = 0 if self.cores is None else int(np.max(self.cores))
+            ask = self._asks[tasks] = Ask(self.cpus * tasks, mem_mb, *on_gpus, cores * tasks)
         return ask
 
 
@@ -166,6 +183,11 @@ def _largest(cost: Cost, tasks: int) -> Amount:
     if cost.uniform:
         return float(cost.on(0, tasks, True))
     return np.asarray(np.maximum(np.maximum(cost.per_task * tasks, cost.per_host), cost.per_job))
+
+
+def simplest(amounts: Floats) -> Amount:
+    """One number where every host has the same, which placement is quicker with."""
+    return amounts.item(0) if len(amounts) and (amounts == amounts[0]).all() else amounts
 
 
 def gpu_weight(percent: int, exclusive: bool) -> int:
@@ -184,7 +206,7 @@ class ShapeOption:
     floor: dict[str, float] = field(init=False)
     """The least that it takes of each resource, as limits count."""
     fixed: bool = field(init=False)
-    """It takes exactly `floor`, wherever it goes."""
+    """It takes exactly `floor` wherever it goes, but for assured memory, which `floor` leaves out."""
 
     def __post_init__(self) -> None:
         self.once = {"jobs": 1}
@@ -203,7 +225,10 @@ class ShapeOption:
         for name in ("tasks", "gpus", *part.costs, *part.shared):
             if (cost := part.price(name)) is None:
                 continue
-            if cost.uniform:
+            if name == "mem" and part.assured:
+                least = at(part.memory.per_job, 0) if part.memory else 0
+                self.fixed &= part.memory is None
+            elif cost.uniform:
                 on_first = 0 if name in part.shared else at(cost.per_job, 0)
                 least = max(at(cost.per_task, 0) * span.least, at(cost.per_host, 0) * hosts, on_first)
                 self.fixed &= span.one_host or not (cost.per_host or on_first)
@@ -220,8 +245,11 @@ class Shape:
     """Why it cannot be compiled for this fleet, in which case it has no options."""
     volatile: bool = False
     """Its fit can change with gauges or time, or improve when room shrinks, so no verdict on it is remembered."""
+    if_upgraded: "Shape | None" = None
+    """Where hosts are too old for the job: its shape if they were not."""
     floor: dict[str, float] = field(init=False)
     fixed: bool = field(init=False)
+    assured: bool = field(init=False)
     cpus: float = field(init=False)
     shared: set[str] = field(init=False)
     answers: dict[object, Any] = field(default_factory=dict)
@@ -232,8 +260,15 @@ class Shape:
         names = {name: None for floor in floors for name in floor}
         self.floor = {name: min(floor.get(name, 0) for floor in floors) for name in names}
         self.fixed = len(floors) == 1 and self.options[0].fixed
+        self.assured = any(part.assured for option in self.options for part in option.parts)
         self.cpus = self.floor.get("cpus", 0)
         self.shared = {name for option in self.options for name in option.shared}
+
+
+def assured_cost(needs: Needs, cpus: int, fleet: Fleet) -> Cost | None:
+    if not (per_cpu := fleet.assured_per_cpu).any():
+        return None
+    return Cost(MEM, simplest(per_cpu * cpus), simplest(per_cpu * fleet.empty.free[CPUS]) if needs.exclusive else 0)
 
 
 def memory_cost(needs: Needs, totals: Floats) -> Cost:

@@ -30,7 +30,7 @@ class FairLedger:
         for share in allocation.shares:
             gpus = sum(100 if use.exclusive else use.percent for use in share.gpus) / 100
             weighted += share.cpus * weights.get("cpus", 0) + gpus * weights.get("gpus", 0)
-            weighted += share.mem_mb / 1024 * weights.get("mem", 0)
+            weighted += (share.mem_mb + share.assured_mb) / 1024 * weights.get("mem", 0)
         rate = sign * round(weighted * _RATE_UNIT)
         users = self._running.setdefault(job.project, {})
         rates, moments = users.pop(job.user, (0, 0))

@@ -149,9 +149,10 @@ def _job_usage(world: World, event: events.JobUsage) -> None:
     share = next((share for share in run.allocation.shares if share.host == event.host), None)
     if share is None:
         return
-    # Memory within the reservation changes no charge, and most reports are of that kind.
+    # Memory within the allocation changes no charge, and most reports are of that kind.
+    covered = share.mem_mb + share.assured_mb
     values = {name: min(max(value, 0), 1e9) for name, value in event.values.items()}
-    values = {name: value for name, value in values.items() if name != "mem" or value > share.mem_mb}
+    values = {name: value for name, value in values.items() if name != "mem" or value > covered}
     actual = run.actual or {}
     if values != actual.get(event.host, {}):
         world.amend_run(run, actual=actual | {event.host: values})

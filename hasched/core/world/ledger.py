@@ -73,6 +73,9 @@ class Ledger:
         self.verdicts: Final = Verdicts()
         self._mix: dict[tuple[int, int, int], int] = {}
         self.mix: Final[Mix] = self._mix
+        self._borrowed: dict[str, int] = {}
+        self.borrowed: Final[Mapping[str, int]] = self._borrowed
+        """By host, the MiB that jobs use beyond what they are assured. The room shows it as free."""
         self.epoch: Final = epoch
         """Tells this ledger from the world's earlier ones."""
         self._usage, self._lineup = usage, lineup
@@ -84,7 +87,9 @@ class Ledger:
         group.epoch = self.epoch
         group.shape = shape = self.catalog.shape_of(job)
         group.counters = counters = self.limits.counters(job)
-        group.by_place = bool(counters) and (not shape.fixed or any(counter.by_place for counter in counters))
+        group.by_place = any(
+            counter.by_place or not shape.fixed or (shape.assured and "mem" in counter.caps) for counter in counters
+        )
         group.closed = queue is None or not queue.open
         group.steady = self.catalog.caching and not (shape.volatile or group.by_place)
 
@@ -107,10 +112,12 @@ class Ledger:
             run.charged = self._charged(run) if run.suspended or run.actual else allocation.shares
         self.room.charge(run.charged, allocation.shared, job.needs, sign)
         if counters := group.counters if group else self.limits.counters(job):
-            self.limits.charge(counters, allocation, sign, group.shape.floor if group and group.shape.fixed else None)
+            self.limits.charge(counters, allocation, sign, group.shape.floor if group and not group.by_place else None)
         if self.preemptable.queues or self._lineup.uses_usage:
             self._date(run, sign)
         for share in allocation.shares:
+            if share.assured_mb and (run.actual or run.suspended):
+                self._borrow(run, share, sign)
             if share.gpus:
                 kind = share.cpus, len(share.gpus), 100 if share.gpus[0].exclusive else share.gpus[0].percent
                 if count := self._mix.pop(kind, 0) + sign:
@@ -136,13 +143,20 @@ class Ledger:
             self._usage.charge(run.job, run.allocation, run.started, sign)
         self.preemptable.charge(run, sign)
 
+    def _borrow(self, run: Run, share: Share, sign: int) -> None:
+        """Use within the assured memory is not reported, so a suspended job is taken to use it all."""
+        used = max(math.ceil((run.actual or {}).get(share.host, {}).get("mem", 0)), share.assured_mb)
+        step = sign * (used if run.suspended else used - share.assured_mb)
+        if total := self._borrowed.pop(share.host, 0) + step:
+            self._borrowed[share.host] = total
+
     def _charged(self, run: Run) -> tuple[Share, ...]:
         shares = []
         for share in run.allocation.shares:
-            if run.suspended:
-                share = replace(share, cpus=0, cores=())
             if actual := (run.actual or {}).get(share.host):
                 share = self._at_real_use(share, actual)
+            if run.suspended:
+                share = replace(share, cpus=0, cores=(), assured_mb=0)
             shares.append(share)
         return tuple(shares)
 
@@ -153,5 +167,5 @@ class Ledger:
             reserved = amounts.get(name, 0)
             measured = name in self.fleet.measured
             amounts[name] = max(reserved - actual[name], 0) if measured else max(reserved, actual[name])
-        mem_mb = max(share.mem_mb, math.ceil(actual.get("mem", 0)))
+        mem_mb = 0 if share.assured_mb else max(share.mem_mb, math.ceil(actual.get("mem", 0)))
         return replace(share, mem_mb=mem_mb, amounts={name: amount for name, amount in amounts.items() if amount})

@@ -19,6 +19,7 @@ from hasched.model.config import Cap, Config, Limit, Resource
 from hasched.model.decisions import Dispatch
 from hasched.model.events import ConfigChanged, Event, JobChanged, JobEnded, SlimJob, WorkerChanged
 from hasched.model.jobs import Needs
+from hasched.model.levels import LEVEL
 
 USERS = 50
 CONFIG = Config(
@@ -48,7 +49,7 @@ def _cluster(hosts: int) -> Core:
     events: list[Event] = [ConfigChanged(0, 1, CONFIG)]
     for number in range(hosts):
         cpus = 64 if number % 3 else 32
-        facts = Facts(cpus, cpus * 4096, () if number % 10 else cards, tags=("ssd",) * (number % 2))
+        facts = Facts(cpus, cpus * 4096, () if number % 10 else cards, tags=("ssd",) * (number % 2), level=LEVEL)
         events.append(WorkerChanged(0, Worker(f"n{number}", facts)))
     core.push(events)
     core.run_round(0)
@@ -144,7 +145,7 @@ def pending_memory(pending: int = 100_000) -> dict[str, float]:
 def first_placement(repeats: int = 2000) -> dict[str, float]:
     """Taking in one job and placing it, on an idle cluster of one host."""
     core, times, placed = Core(), [], 0
-    core.push([WorkerChanged(0, Worker("w1", Facts(4, 4096)))])
+    core.push([WorkerChanged(0, Worker("w1", Facts(4, 4096, level=LEVEL)))])
     for job_id in range(1, repeats + 1):
         before = time.process_time()
         core.push([JobChanged(0, SlimJob(job_id, "u", "normal", 0))])
