@@ -100,13 +100,13 @@ def _list_workers(argv: list[str]) -> int:
 
     def row(worker: WorkerView) -> Cells:
         used = worker["used_resources"]
+        drain = worker["drain"] + (f" ({worker['drained_by']})" if worker["drained_by"] else "")
         return {
             "cpus": f"{worker['used_cpus']}/{worker['cpus']}",
             "mem": f"{format_size(worker['used_mem_mb'])}/{format_size(worker['mem_mb'])}",
             "gpus": f"{worker['used_gpus']}/{len(worker['gpus'])}" if worker["gpus"] else "",
             "resources": [f"{name}={used.get(name, 0):g}/{total:g}" for name, total in worker["resources"].items()],
-            "note": worker["drain"]
-            and worker["drain"] + (f" ({worker['drained_by']})" if worker["drained_by"] else ""),
+            "note": "; ".join(filter(None, (drain, *worker.get("notes", ())))),
             "unenforced": "; ".join(worker.get("unenforced", ())),
         }
 

@@ -271,6 +271,7 @@ class WorkerView(WorkerBrief):
     address: str
     isolation: str
     unenforced: NotRequired[list[str]]
+    notes: NotRequired[list[str]]
     version: str
     connected: bool
 

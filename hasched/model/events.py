@@ -94,6 +94,10 @@ class WorkerSilence(_Event, frozen=True, tag="silence"):
 
     name: str
     silent: bool
+    paused: str = ""
+    """With `silent`: it is in reach, and this is its own reason for taking no work."""
+    refused: dict[str, str] = {}
+    """The users whose jobs it does not start for now, and why."""
 
 
 class ResourceValues(_Event, frozen=True, tag="values"):

@@ -193,6 +193,9 @@ Outcome = Literal["exited", "timeout", "memory", "launch_failed", "host_failed",
 (a prolog, no descriptors), and requeues the job; `stopped` follows a stop order; `fenced` follows the end of a lease.
 """
 
+Fault = Literal["", "prolog", "account", "shortage"]
+"""The prolog failed; the user could not be looked up; the host was out of descriptors, processes, memory or space."""
+
 
 class Exit(Record, frozen=True):
     """A worker's word that its part of an attempt is over and its processes are gone."""
@@ -211,6 +214,8 @@ class Exit(Record, frozen=True):
     cpu_seconds: float = 0.0
     passing: bool = False
     """With `host_failed`: the worker takes no work until the trouble has passed, so it needs no drain."""
+    fault: Fault = ""
+    """With `host_failed`: what went wrong, where the job or its user may be the cause as well as the host."""
     read_mb: int = 0
     written_mb: int = 0
     """From and to the host's disks, in MB of a million bytes."""

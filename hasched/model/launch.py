@@ -70,6 +70,8 @@ class Assignment(Record, frozen=True, kw_only=True):
     journal: str
     """The only worker journal that may start it."""
     epoch: int
+    level: int = 1
+    """What a worker must support to obey all of it. One that does not hands it back."""
     wanted: Wanted = Wanted()
     lease: float | None = None
     """With one, it starts only under an unexpired renewal, and is killed when that runs out."""

@@ -39,6 +39,9 @@ CORES_FOR_ALL_CPUS = 2
 WHOLE_WORD_MODELS = 2
 """Rule, by the host's level: a GPU model matches by whole words, and not as any part of the name."""
 
+HOLD_UNSTARTABLE = 2
+"""Rule: a job that hosts keep failing to start is held, and does not fail or go round every host."""
+
 R = TypeVar("R", bound=Record)
 
 _encode = msgspec.json.Encoder().encode

@@ -124,6 +124,8 @@ class Ready(_Message, frozen=True, tag="ready"):
     """Nothing runs here that should not, and every exit so far has been sent."""
 
     facts: Facts
+    note: str = ""
+    """What an operator should know, such as that the keeper is of an older release."""
 
 
 class Results(_Message, frozen=True, tag="results"):

@@ -6,10 +6,12 @@ has reported or is lost, since until then its processes may still hold the alloc
 in any order, so a command that turns out to have ended by itself can still have the last word.
 """
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.jobs import Attempt, Exit, Job, JobState, Stop
 from hasched.state import lifecycle, notices, usage
@@ -18,6 +20,9 @@ from hasched.state.store import State
 from hasched.state.txn import Txn, clip
 
 MAX_RUN_SECONDS = 20 * 365 * 86400.0
+PROLOG_TRIES = 10
+LONE_PROLOG_TRIES = 3
+"""On one host in a row, before the job is held: where there are other hosts to wait for, and where there are none."""
 
 
 class _Verdict(NamedTuple):
@@ -41,7 +46,7 @@ def record_exit(txn: Txn, job: Job, exit_: Exit) -> None:
     exit_ = replace(exit_, reason=clip(exit_.reason))
     job = with_attempt(job, exits=(*attempt.exits, exit_))
     if exit_.outcome == "host_failed" and not exit_.passing:
-        _drain_sick(txn, exit_)
+        _drain_unhealthy(txn, exit_)
     if len(attempt.exits) + 1 == len(attempt.allocation.shares):
         decisive = last_word(job)
         _settle(txn, job, decisive, _verdict(job, attempt.stop, decisive))
@@ -68,7 +73,7 @@ def drain(txn: Txn, worker: Worker, reason: str, by: str) -> None:
         notices.host_drained(txn, drained)
 
 
-def _drain_sick(txn: Txn, exit_: Exit) -> None:
+def _drain_unhealthy(txn: Txn, exit_: Exit) -> None:
     worker = txn.state.workers.get(exit_.host)
     if worker and not worker.drain:
         drain(txn, worker, f"job {exit_.job} could not start: {exit_.reason or 'the host failed'}", "")
@@ -117,6 +122,10 @@ def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
         job = with_attempt(job, suspension="", suspended_at=None, suspended_for=suspended_for)
     by_person = attempt.stop is not None and attempt.stop.then == "requeue"
     reason = verdict.reason
+    if verdict.again and txn.state.level >= levels.HOLD_UNSTARTABLE and (why := _unstartable(txn.state, job, decisive)):
+        held = clip(f"{why}; `hasched release` tries again. {reason}")
+        lifecycle.save(txn, noted(job, ended, f"held: {held}", state="held", reason=held))
+        return
     if by_person or (verdict.again and attempt.number < txn.state.config.cluster.max_attempts):
         retried = 0 if by_person else job.retried + verdict.retry
         lifecycle.save(txn, noted(job, ended, f"back in the queue: {reason}", state="pending", retried=retried))
@@ -125,6 +134,20 @@ def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
         reason += f"; it has had {attempt.number} attempts, the most that max_attempts allows"
     final = replace(job, state=verdict.state, exit_code=decisive.exit_code, signal=decisive.signal, ended=ended)
     lifecycle.save(txn, replace(final, reason=clip(reason)))
+
+
+def _unstartable(state: State, job: Job, decisive: Exit) -> str:
+    """Why a job that a host could not start should wait for a person, if it should."""
+    number, most = job.attempts[-1].number, state.config.cluster.max_attempts
+    if decisive.outcome != "host_failed" or number > most or (job.spec.on_lost == "fail" and _may_have_started(job)):
+        return ""
+    failed = ([each.host for each in attempt.exits if each.fault == "prolog"] for attempt in reversed(job.attempts))
+    tries = list(takewhile(bool, failed))
+    if len(hosts := {host for each in tries for host in each}) > 1:
+        return f"its prolog failed on {len(hosts)} hosts"
+    if len(tries) >= (PROLOG_TRIES if len(state.workers) > 1 else LONE_PROLOG_TRIES):
+        return f"its prolog failed {len(tries)} times"
+    return f"it has had {number} attempts, the most that max_attempts allows" if number == most else ""
 
 
 def _end_time(attempt: Attempt, now: float) -> float:

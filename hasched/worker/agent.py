@@ -5,10 +5,11 @@ ends on any doubt, the keeper's death included, and the next begins by reconcili
 """
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -17,10 +18,11 @@ from hasched.model import link
 from hasched.model.cluster import Facts, Value
 from hasched.model.jobs import Exit
 from hasched.model.launch import Key, Usage, Wanted
+from hasched.model.levels import LEVEL
 from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Handshake, Rejection
 from hasched.worker.keeper import protocol as keeper
 from hasched.worker.keeper.protocol import Held, boot_time
-from hasched.worker.keeper_link import KeeperGone, KeeperLink
+from hasched.worker.keeper_link import KeeperGone, KeeperLink, outdated
 from hasched.worker.reconcile import reconcile
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,8 @@ USAGE_SECONDS = 3.0
 USAGE_STEP = 0.05
 KEEPER_PATIENCE = 10.0
 MAX_KEEPER_PAUSE = 10.0
+LAST_REPORT_SECONDS = 5.0
+"""How long a host that is shutting down waits for the log to take its exits."""
 
 
 @dataclass(slots=True)
@@ -51,6 +55,12 @@ class _Session:
 
 
 class Agent:
+    """`_held` mirrors the keeper: it is set from each `Hello`, and has every attempt sent since.
+
+    An attempt leaves it, and the keeper's journal, only once the log has its exit or has no use for it. The leader
+    hears `Ready`, and sends new work, only when the attempts that it has given up are dead.
+    """
+
     def __init__(
         self,
         keeper_link: KeeperLink,
@@ -78,6 +88,8 @@ class Agent:
         self._pauses: dict[str, str] = {}
         self._patience = PATIENCE
         self._session: _Session | None = None
+        self._replace_when_idle = False
+        self._shutting_down = False
 
     @property
     def in_step(self) -> bool:
@@ -106,17 +118,28 @@ class Agent:
         self._report((), reason)
         self._link.send(keeper.Abort(reason))
 
+    async def shut_down(self, end_keeper: Callable[[], Awaitable[None]]) -> None:
+        """The host is going down. Its jobs are ended while the leader can still be told, and follow their `on_lost`."""
+        self._shutting_down = True
+        self.pause("shutdown", "the host is shutting down")
+        await end_keeper()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LAST_REPORT_SECONDS):
+                while self._held:
+                    await asyncio.sleep(0.05)
+
     async def run(self) -> None:
         """Raises `KeeperGone` only if the very first keeper cannot start."""
         watch = asyncio.create_task(self._watch_usage())
         try:
             self._adopt(await self._link.connect())
             pause = 0.0
-            while True:
+            while not self._shutting_down:
                 began = asyncio.get_running_loop().time()
                 await self._follow_keeper(pause)
                 brief = asyncio.get_running_loop().time() - began < pause + MAX_KEEPER_PAUSE
                 pause = min(pause * 2 or 0.05, MAX_KEEPER_PAUSE) if brief else 0.0
+            await watch
         finally:
             watch.cancel()
             self._link.close()
@@ -126,10 +149,13 @@ class Agent:
             if self.keeper is None:
                 await asyncio.sleep(pause)
                 self._adopt(await self._link.connect())
-            while True:
+            while not self._replace_when_idle or not all(each.exit for each in self._held.values()):
                 self._take_news(await self._link.receive())
+            log.info("no job runs here now, so the keeper is replaced")
         except KeeperGone as error:
-            log.error("%s; starting another", error)
+            if not self._shutting_down:
+                log.error("%s; starting another", error)
+        if not self._shutting_down:
             self.keeper = None
             self._has_keeper.clear()
             if session := self._session:
@@ -142,7 +168,13 @@ class Agent:
         self._held = {each.key: each for each in hello.held}
         self._wanted, self._owners, self._usage = {}, {}, ()
         self._drain = hello.sick or _drain_of(hello.held) or self._drain
+        # One that is idle now has just been started, and another would be no different.
+        self._replace_when_idle = bool(outdated(hello)) and not all(each.exit for each in hello.held)
         self.pause("journal", hello.shortage)
+        # Its old cgroup may have lost its controllers, and new jobs would then fail or go unconfined.
+        self.pause(
+            "cgroup", "the keeper moves to another cgroup once its jobs have ended" if "cgroup" in hello.stale else ""
+        )
         self._has_keeper.set()
 
     def _take_news(self, news: keeper.News) -> None:
@@ -288,8 +320,9 @@ class Agent:
                 only_user=said.only_user,
                 refuses_root=said.refuses_root,
                 prolog=said.prolog,
+                level=min(LEVEL, said.level),
             )
-            self._send(link.Ready(facts))
+            self._send(link.Ready(facts, outdated(said)))
 
     def _take_work(self, session: _Session, work: link.Work) -> None:
         session.blobs.update(work.blobs)
@@ -301,7 +334,13 @@ class Agent:
                 blobs |= {name: session.blobs[name] for name in (each.env, each.script) if name in session.blobs}
                 needs_lease |= each.lease is not None
             self._wanted[each.key], self._owners[each.job] = each.wanted, each.user
-        self._link.send(keeper.Assign(work.assignments, blobs, self._drain))
+        level = min(LEVEL, self.keeper.level if self.keeper else 0)
+        if beyond := tuple(each for each in work.assignments if each.level > level):
+            why = f"the job needs level {max(each.level for each in beyond)}, and the worker is at {level}; upgrade it"
+            self._link.send(keeper.Assign(beyond, blobs, why))
+        self._link.send(
+            keeper.Assign(tuple(each for each in work.assignments if each.level <= level), blobs, self._drain)
+        )
         for name in work.evict:
             session.blobs.pop(name, None)
         if needs_lease:

@@ -1,6 +1,7 @@
 """The agent's process: settings, the lock on the folder, and the parts wired together.
 
-Ending it, by any signal, leaves the keeper and its jobs running for the next agent to take up.
+Ending it, by any signal, leaves the keeper and its jobs running for the next agent to take up. Only when the whole
+host is shutting down does the agent end them first.
 """
 
 import asyncio
@@ -16,13 +17,14 @@ from hasched.model.errors import Invalid
 from hasched.node import pki
 from hasched.node.datadir import holds_folder, lock_folder
 from hasched.node.logs import set_up_logging
+from hasched.node.systemd import is_shutting_down
 from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, recall_addresses, remember_addresses
 from hasched.worker.finder import Finder
 from hasched.worker.gpus.watch import GpuWatch, OutdatedOffer
 from hasched.worker.keeper.process.isolation import protect_self
-from hasched.worker.keeper_link import KeeperGone, SocketLink
+from hasched.worker.keeper_link import KeeperGone, SocketLink, end_keeper
 from hasched.worker.monitor import Monitor
 from hasched.worker.relay import Relay, listening
 from hasched.worker.settings import WorkerSettings
@@ -70,10 +72,21 @@ async def _serve(name: str, folder: Path, settings: WorkerSettings, lock: int, s
             works.append(Relay(name, finder, dialler, agent, runs_as_self=settings.run_as == "self").serve(listener))
         log.info("hasched %s %s", __version__, "runs jobs" if agent else "serves local users")
         try:
-            await _first_of([*works, finder.run(), _watch_folder(folder, lock, dialler, finder), stop.wait()])
+            watch = _watch_folder(folder, lock, dialler, finder)
+            await _first_of([*works, finder.run(), watch, _until_stopped(stop, agent, folder)])
         except KeeperGone as error:
             raise Invalid(str(error)) from None
-    log.info("stopped; running jobs go on" if agent else "stopped")
+    log.info("stopped")
+
+
+async def _until_stopped(stop: asyncio.Event, agent: Agent | None, folder: Path) -> None:
+    await stop.wait()
+    if agent is None:
+        return
+    if await asyncio.to_thread(is_shutting_down):
+        await agent.shut_down(partial(end_keeper, folder))
+    else:
+        log.info("running jobs go on")
 
 
 def _certified_name(folder: Path, settings: WorkerSettings) -> str:

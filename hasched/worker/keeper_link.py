@@ -50,9 +50,19 @@ class KeeperGone(ConnectionError):
     """The keeper has died, or could not be started. The message says which, and why."""
 
 
+def outdated(hello: Hello) -> str:
+    """Why this agent would start another keeper than this one, if it would."""
+    if hello.version != __version__:
+        return f"the keeper stays at release {hello.version} until no job runs here"
+    return f"the keeper keeps its old {', '.join(hello.stale)} until no job runs here" if hello.stale else ""
+
+
 class KeeperLink(Protocol):
     async def connect(self) -> Hello:
-        """All that the keeper holds. What `receive` gives afterwards follows on from it."""
+        """All that the keeper holds. What `receive` gives afterwards follows on from it.
+
+        A keeper that is `outdated` and runs nothing is replaced first.
+        """
 
     def send(self, order: Order) -> None:
         """Orders arrive in order. One sent to a dead keeper is dropped, and `receive` says so."""
@@ -86,7 +96,7 @@ class SocketLink:
         try:
             async with asyncio.timeout(START_TIMEOUT):
                 reader, writer, hello = await self._handshake()
-                if (hello.version != __version__ or hello.stale) and all(held.exit for held in hello.held):
+                if outdated(hello) and all(held.exit for held in hello.held):
                     # An idle keeper can be replaced, since its journal keeps the exits.
                     writer.close()
                     await end_keeper(self._folder)
@@ -96,9 +106,8 @@ class SocketLink:
         if hello.format != LAUNCH_FORMAT:
             writer.close()
             raise KeeperGone(f"the keeper is of release {hello.version}; it is replaced once its jobs have ended")
-        if hello.stale:
-            changed = ", ".join(hello.stale)
-            log.warning("the keeper has jobs and keeps its old %s; drain the worker, then restart it again", changed)
+        if why := outdated(hello):
+            log.warning("%s", why)
         self._writer, self._news = writer, asyncio.Queue()
         self._reading = asyncio.create_task(self._read(reader))
         return hello

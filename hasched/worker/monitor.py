@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 2.0
 SPARE_DESCRIPTORS = 32
+SPARE_TMP_MB = 1
+"""Its disk may be a small one in memory, and the worker itself needs only a folder there."""
 SPARE_INODES = 100
 MEMORY_STEP = 0.02
 UTILISATION_STEP = 0.05
@@ -61,8 +63,9 @@ class Monitor:
         least = self._settings.mebibytes("min_free_disk")
         processes = {"agent": os.getpid()} | ({"keeper": keeper.pid} if (keeper := self._agent.keeper) else {})
         found = [short_of_disk(folder, least) for folder in self._folders]
+        found.append(short_of_disk(Path(self._settings.tmp_dir), min(least, SPARE_TMP_MB)))
         found += [short_of_descriptors(role, pid) for role, pid in processes.items()]
-        return "; ".join(filter(None, found))
+        return "; ".join(dict.fromkeys(filter(None, found)))
 
     async def _sense(self, place: int, command: Sequence[str]) -> None:
         problem = ""

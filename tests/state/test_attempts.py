@@ -159,6 +159,43 @@ def test_a_host_that_pauses_by_itself_is_not_drained(m):
     assert (m[1].state, m.state.workers["w1"].drain) == ("pending", "")
 
 
+def fail_prolog(m, job, host):
+    m.start(job, on(host))
+    m.exit(job, None, host, "host_failed", reason="no scratch", passing=True, fault="prolog")
+    return m[job].state
+
+
+def test_a_job_whose_prolog_fails_on_two_hosts_is_held_and_drains_neither(m):
+    job = m.submit()
+    assert [fail_prolog(m, job, host) for host in ("w1", "w1", "w2")] == ["pending", "pending", "held"]
+    assert "prolog failed on 2 hosts" in m[job].reason and "no scratch" in m[job].reason
+    assert not any(worker.drain for worker in m.state.workers.values())
+    m.control("release", job)
+    assert m[m.run(job)].state == "done"
+
+
+def test_a_job_whose_prolog_keeps_failing_on_one_host_is_held_in_the_end(m):
+    job = m.submit()
+    assert [fail_prolog(m, job, "w1") for _ in range(10)] == ["pending"] * 9 + ["held"]
+    for name in ("w2", "w3"):
+        m.ok(c.RemoveWorker(name))
+    job = m.submit()
+    assert [fail_prolog(m, job, "w1") for _ in range(3)] == ["pending", "pending", "held"]
+
+
+def test_a_job_that_hosts_never_start_is_held_at_max_attempts():
+    for level, states in ((1, ["pending", "failed"]), (2, ["pending", "held"])):
+        m = Machine(level=level, cluster={"max_attempts": 2})
+        job, seen = m.submit(), []
+        for _ in states:
+            m.exit(m.start(job), None, outcome="host_failed", passing=True)
+            seen.append(m[job].state)
+        assert seen == states and "max_attempts" in m[job].reason
+    m.control("release", job)
+    m.exit(m.start(job), None, outcome="host_failed", passing=True)
+    assert m[job].state == "failed"
+
+
 def test_a_stale_repeated_or_foreign_report_attaches_to_nothing(m):
     m.start(m.run(m.submit(retries=1), 1))
     exits = {"j-w1": Exit(1, 1, "w1", "exited", 0), "other": Exit(1, 2, "w1", "exited", 0)}

@@ -3,6 +3,8 @@
 import random
 from unittest import mock
 
+from msgspec.structs import replace
+
 from hasched.model import commands as c
 from hasched.model.arrays import from_ids
 from hasched.model.decisions import Preempt, Resume
@@ -109,6 +111,8 @@ class Walk:
         share, journal = rng.choice(list(zip(attempt.allocation.shares, attempt.journals, strict=True)))
         ran_for = rng.choice((None, rng.random() * 2000))
         exit_ = Exit(job.id, attempt.number, share.host, rng.choice(OUTCOMES), rng.choice((0, 0, 1)), ran_for=ran_for)
+        if exit_.outcome == "host_failed" and rng.random() < 0.7:
+            exit_ = replace(exit_, passing=True, fault="prolog")
         expire = c.Expire(share.host, ((job.id, attempt.number),))
         return c.Call(expire if rng.random() < 0.05 else c.Report(journal, (exit_,)))
 

@@ -170,7 +170,7 @@ def test_a_deleted_folder_starts_no_attempt_twice(live, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sick_host_drains_and_a_full_one_pauses(live, tmp_path):
+def test_an_unhealthy_host_drains_and_a_full_one_pauses(live, tmp_path):
     sick = tmp_path / "sick"
     check = ["sh", "-c", f"if [ -e {sick} ]; then echo fan broke; exit 1; fi"]
     reconfigure(live, health_check=check, health_interval=0.2, sensors=["echo scratch=12"])

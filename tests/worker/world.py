@@ -16,8 +16,10 @@ from hasched.model.decisions import Dispatch
 from hasched.model.events import WorkerSilence
 from hasched.model.jobs import Allocation, JobSpec, Share
 from hasched.model.launch import Output, Usage
+from hasched.model.levels import LEVEL, held_back
 from hasched.model.link import Closed, Down, Up
 from hasched.state import State, apply_calls, validate_state
+from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
 from hasched.worker.keeper import machine
@@ -107,8 +109,8 @@ class Controller:
 
     def catch_up(self):
         results = None
-        for time, call in self.world.log[self.applied :]:
-            results, changes = apply_calls(self.state, time, 0.0, [call])
+        for time, level, call in self.world.log[self.applied :]:
+            results, changes = apply_calls(self.state, time, 0.0, [call], level)
             assert not changes.faults, changes.faults
             self.applied += 1
             self.listener.applied(self.applied, changes)
@@ -138,13 +140,16 @@ class Keeper:
         self.machine = self.news = self.timer = None
         self.sick, self.stuck = "", False
         self.prolog, self.preparing = 0.0, {}
+        self.version, self.level = __version__, LEVEL
 
     async def connect(self):
         await asyncio.sleep(HOP)
+        if self.machine and not (self.running or self.preparing):
+            self.version, self.level = __version__, LEVEL
         if self.machine is None:
             self.machine = machine.Machine(self.name, self.boot, self.ledger)
         self.news, ledger = asyncio.Queue(), self.ledger
-        said = {"sick": self.sick, "prolog": bool(self.prolog)}
+        said = {"sick": self.sick, "prolog": bool(self.prolog), "version": self.version, "level": self.level}
         hello = Hello(ledger.id, self.boot, self.machine.held(), ledger.epoch, ledger.term, **said)
         self.turn()
         return hello
@@ -272,7 +277,8 @@ class Worker:
 
 
 class World:
-    def __init__(self, **cluster):
+    def __init__(self, level=LEVEL, **cluster):
+        self.level = level
         self.log, self.proposed, self.tasks, self.signals = [], [], [], []
         self.numbers, self.term, self.commit_delay = itertools.count(1), 0, COMMIT
         self.controllers = {name: Controller(self, name) for name in ("c1", "c2", "c3")}
@@ -306,8 +312,8 @@ class World:
         self.leader.lead(True)
 
     def commit(self, command, user=""):
-        call = Call(command, user, admin=bool(user))
-        self.log.append((self.leader.wall(), msgspec.json.decode(msgspec.json.encode(call), type=Call)))
+        call = held_back(Call(command, user, admin=bool(user)), self.level)
+        self.log.append((self.leader.wall(), self.level, msgspec.json.decode(msgspec.json.encode(call), type=Call)))
         results = {name: each.catch_up() for name, each in self.controllers.items() if each.quorum}
         return results[self.leader.name]
 
@@ -324,7 +330,7 @@ class World:
             future.exception()
 
     def commands(self, kind=object):
-        return [call.command for _, call in self.log if isinstance(call.command, kind)]
+        return [call.command for *_, call in self.log if isinstance(call.command, kind)]
 
     def worker(self, name="w1", facts=None, addresses=("c1:1", "c2:1", "c3:1")):
         return Worker(self, name, facts or Facts(cpus=5000, mem_mb=1024), addresses)

@@ -165,6 +165,7 @@ class StatusViews:
                 yield f"the worker {name} has been silent for {format_duration(link.silent_for)}"
             elif link.paused:
                 yield f"the worker {name} takes no work: {link.paused}"
+            yield from (f"on the worker {name}, {note}" for note in link.notes)
             if link.rival:
                 yield f"the worker {name} has a rival: {link.rival}"
             yield from self._node_warnings(name, link.skew, link.cert_expires)

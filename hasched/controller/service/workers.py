@@ -73,6 +73,7 @@ class WorkerViews:
             isolation=facts.isolation,
             unenforced=facts.unenforced,
             version=facts.version,
+            notes=link.notes,
             clock_skew=link.skew,
             connected=link.connected,
             cert_expires=link.cert_expires,

@@ -18,6 +18,7 @@ from hasched.model.arrays import parse_array
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Attempt, Job
 from hasched.model.launch import Assignment, Element, Key, Wanted, assignment_of
+from hasched.model.levels import worker_level
 from hasched.model.link import Holding, Work
 from hasched.state import State
 
@@ -233,6 +234,8 @@ def assign(
         port=port,
         gathering=gathering,
     )
+    if (level := worker_level(job.spec)) > assignment.level:
+        assignment = replace(assignment, level=level)
     if assignment.share.amounts and (worker := state.workers.get(host)):
         # The config may have changed since the job was placed, to one under which its request means nothing.
         with contextlib.suppress(Invalid):

@@ -45,6 +45,8 @@ class WorkerView:
     """Why it takes no work now, by its own word."""
     rival: str = ""
     cert_expires: float | None = None
+    notes: tuple[str, ...] = ()
+    """What else an operator should know."""
 
 
 @dataclass(slots=True)
@@ -53,6 +55,8 @@ class _Term:
 
     hosts: Hosts
     orders: Orders
+    level: int
+    """The cluster's, as the sessions have registered their workers."""
     sessions: dict[str, Session] = field(default_factory=dict)
 
 
@@ -87,7 +91,9 @@ class Hub:
             return WorkerView(False, silent, quiet)
         paused = "it is getting in step with the log" if host.connected and not host.ready else host.paused
         rival = RIVAL if now - host.rival_seen < RIVAL_SECONDS else ""
-        return WorkerView(host.ready, silent, quiet, host.gauges, host.skew, paused, rival, host.cert_expires)
+        refusals = (f"no job of {user} starts for now: {why}" for user, why in host.refused.items())
+        notes = tuple(filter(None, (host.note, *refusals)))
+        return WorkerView(host.ready, silent, quiet, host.gauges, host.skew, paused, rival, host.cert_expires, notes)
 
     def usage(self, job_id: int) -> dict[str, dict[str, float]]:
         """What a running job was last seen to use on each host: memory in MiB, CPU seconds, and disk rates in MB/s."""
@@ -176,7 +182,7 @@ class Hub:
         for session in list(term.sessions.values()) if term else ():
             session.close(f"{self._replica.name} no longer leads")
         if leading:
-            self._term = _Term(Hosts(self._replica, self._feed), Orders(self._replica))
+            self._term = _Term(Hosts(self._replica, self._feed), Orders(self._replica), self._replica.state.level)
             self._elected.set()
         self._send_handshakes()
 
@@ -189,6 +195,10 @@ class Hub:
             self._send_handshakes()
         if (term := self._term) is None:
             return
+        if term.level != self._replica.state.level:
+            term.level = self._replica.state.level
+            for each in term.sessions.values():
+                each.register()
         for name in changes.enrollments:
             if (session := term.sessions.get(name)) and (why := barred(self._replica.state, name, session.peer.key)):
                 session.reject(why)
@@ -197,6 +207,7 @@ class Hub:
                 session.check_record()
             if worker is None and not session:
                 term.hosts.known.pop(name, None)
+                term.hosts.faults.forget(name)
             elif worker and not (host := term.hosts.get(name)).usable:
                 # The scheduler takes a worker that is new to it as reachable.
                 asyncio.get_running_loop().call_soon(term.hosts.announce, host)

@@ -14,9 +14,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hasched.controller.replication.replica import Replica
+from hasched.controller.workers.faults import Faults
 from hasched.model.cluster import Value
-from hasched.model.commands import Call, Command, Expire, Lose, Result
+from hasched.model.commands import Call, Command, Drain, Expire, Lose, Result
 from hasched.model.events import Event, JobUsage, ResourceValues, WorkerSilence
+from hasched.model.jobs import Exit
 from hasched.model.launch import Key, Usage
 from hasched.model.link import Heartbeat
 from hasched.state import State
@@ -60,6 +62,9 @@ class Host:
     connected: bool = False
     ready: bool = False
     paused: str = ""
+    note: str = ""
+    refused: dict[str, str] = field(default_factory=dict)
+    """The users whose jobs it does not get for now, and why, as the scheduler was last told."""
     gauges: dict[str, Value] = field(default_factory=dict)
     usage: dict[int, Usage] = field(default_factory=dict)
     skew: float | None = None
@@ -82,12 +87,15 @@ class Host:
 
 
 class Hosts:
+    """The soft state of all workers in one term. Each change that bears on placement is announced to the scheduler."""
+
     def __init__(self, replica: Replica, feed: Feed) -> None:
         self._replica = replica
         self._feed = feed
         self.now = asyncio.get_running_loop().time
         self.since = self.now()
         self.known: dict[str, Host] = {}
+        self.faults = Faults()
         self._turnstile = asyncio.Lock()
 
     async def take_turn(self) -> None:
@@ -121,7 +129,8 @@ class Hosts:
 
     def _standing(self, host: Host, wall: float) -> list[Event]:
         values: list[Event] = [ResourceValues(wall, host.name, host.gauges, full=True)] if host.gauges else []
-        return [*values, WorkerSilence(wall, host.name, not host.usable)]
+        paused = host.paused if host.ready else ""
+        return [*values, WorkerSilence(wall, host.name, not host.usable, paused, host.refused)]
 
     def take_heartbeat(self, host: Host, heartbeat: Heartbeat, usage: list[Usage]) -> None:
         wall = self._replica.wall()
@@ -140,8 +149,34 @@ class Hosts:
         if moved:
             self._feed(_usage_events(host, moved, wall))
 
+    def take_exits(self, host: Host, exits: Iterable[Exit]) -> None:
+        """Before the log has them, so that the scheduler has heard where not to put the jobs that they requeue."""
+        state, now = self._replica.state, self.now()
+        for each in exits:
+            user = state.jobs[each.job].user
+            if each.fault:
+                self.faults.failed(each, user, now)
+            elif each.ran_for is not None:
+                blamed = self.faults.ran(each, user)
+                # A job on several hosts may be running on the blamed one as well.
+                if blamed and each.job not in state.on_worker.get(blamed[0], ()):
+                    self._drain(*blamed)
+        self._review_refusals(host, now)
+
+    def _drain(self, name: str, reason: str) -> None:
+        if (worker := self._replica.state.workers.get(name)) and not worker.drain:
+            log.warning("%s is drained: %s", name, reason)
+            # If the lead is lost first, the next leader comes to the same proof.
+            drained = self._replica.propose(Call(Drain((name,), reason[:MAX_REASON])))
+            drained.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def _review_refusals(self, host: Host, now: float) -> None:
+        if (refused := self.faults.refused(host.name, now)) != host.refused:
+            host.refused = refused
+            self.announce(host)
+
     def judge(self) -> None:
-        """Proposes what has become true of workers that are away."""
+        """Proposes what has become true of workers that are away, and ends the refusals that have run out."""
         state, now = self._replica.state, self.now()
         lost_after = state.config.cluster.lost_after
         budget = ATTEMPTS_A_TURN
@@ -149,6 +184,8 @@ class Hosts:
             host, worker = self.get(name), state.workers[name]
             if budget <= 0:
                 return
+            if host.refused:
+                self._review_refusals(host, now)
             if host.verdict and not host.verdict.done():
                 continue
             if worker.state == "up" and not host.connected and now - host.heard >= lost_after:

@@ -18,6 +18,7 @@ from hasched.controller.workers.liveness import MAX_REASON, Hosts, Peer
 from hasched.model.cluster import Facts
 from hasched.model.commands import Call, Command, Drain, Refusal, Register, Report, Result
 from hasched.model.launch import Failure, Key, Reply, Request
+from hasched.model.levels import lowered
 from hasched.model.link import (
     MAX_EXITS,
     Answer,
@@ -54,6 +55,12 @@ def reject(channel: ControllerEnd, reason: str, retry_after: float = RETRY_SECON
 
 
 class Session:
+    """It goes from the `Hello` to welcomed, and with the agent's `Ready` to ready, when the scheduler may use the host.
+
+    Its proposals reach the log in the order in which it makes them. So a drain is there before the exits that free the
+    host, and the exits are there before a `Register` that would lose their attempts.
+    """
+
     def __init__(
         self, replica: Replica, hosts: Hosts, orders: Orders, peer: Peer, channel: ControllerEnd, hello: Hello
     ) -> None:
@@ -66,6 +73,8 @@ class Session:
         self._journal, self._boot = hello.journal, hello.boot
         self._mirror = Mirror(self.host, hello.journal, channel.send, self.close)
         self._welcomed = False
+        self._facts: Facts | None = None
+        """As the agent gave them, which may be more than the log can take yet."""
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._reports: dict[asyncio.Future[Result], None] = {}
         self._questions: dict[int, asyncio.Future[Reply]] = {}
@@ -93,8 +102,8 @@ class Session:
         self.ended = True
         log.info("%s is disconnected: %s", self.host.name, reason)
         self._orders.detach(self._mirror)
-        was_usable, self.host.connected, self.host.ready = self.host.usable, False, False
-        if was_usable:
+        was_ready, self.host.connected, self.host.ready = self.host.ready, False, False
+        if was_ready:
             self._hosts.announce(self.host)
         for task in self._tasks:
             task.cancel()
@@ -122,7 +131,14 @@ class Session:
             case Prepared() if self._mirror.find(message.job, message.attempt):
                 self._orders.set_prepared(message.job, message.attempt, self.host.name)
             case Ready():
-                self._spawn(self._register(message.facts))
+                self._facts, self.host.note = message.facts, message.note[:MAX_REASON]
+                self._hosts.faults.forget(self.host.name)
+                self.register()
+
+    def register(self) -> None:
+        """Brings the worker's record up to its facts, as far as the cluster's level allows."""
+        if self._facts and not self.ended:
+            self._spawn(self._register(self._facts))
 
     def check_record(self) -> None:
         """Starts over if the log no longer has the worker as this session registered it."""
@@ -189,7 +205,7 @@ class Session:
         await self._hosts.take_turn()
         if self._reports:
             await asyncio.wait(self._reports)
-        known = self._replica.state.workers.get(name)
+        known, facts = self._replica.state.workers.get(name), lowered(facts, self._replica.state.level)
         if known and (reason := _vanished(known.facts, facts)):
             self._take_drain(reason)
         if not (known and self._is_registered() and known.facts == facts):
@@ -242,10 +258,13 @@ class Session:
         for each in results.exits:
             if known := self._mirror.find(each.job, each.attempt):
                 known.reported = True
-                exits.append(replace(each, host=name, reason=each.reason[:MAX_REASON]))
+                # A fault drains nothing by itself, at whatever level the cluster is.
+                passing = each.passing or bool(each.fault)
+                exits.append(replace(each, host=name, reason=each.reason[:MAX_REASON], passing=passing))
             else:
                 spent.append((each.job, each.attempt))
         if exits:
+            self._hosts.take_exits(self.host, exits)
             self._report(Report(self._journal, tuple(exits)), tuple((each.job, each.attempt) for each in exits))
         if spent:
             self._channel.send(Committed(tuple(spent)))

@@ -113,6 +113,8 @@ class WorkerView(WorkerBrief, frozen=True):
     unenforced: tuple[str, ...]
     """What the kernel does not enforce on this host, in words: one item for each cause."""
     version: str
+    notes: tuple[str, ...]
+    """What else an operator should know, in words: an outdated keeper, or users whose jobs do not start there."""
     clock_skew: float | None
     connected: bool
     cert_expires: float | None

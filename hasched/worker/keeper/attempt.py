@@ -20,7 +20,7 @@ from hasched.worker.keeper.launch.launcher import JobLauncher, LaunchError, Stre
 from hasched.worker.keeper.launch.notices import notice
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
 from hasched.worker.keeper.process import memory
-from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.accounts import Account, UnknownUser
 from hasched.worker.keeper.process.cores import Cores
 from hasched.worker.keeper.process.spawn import Child
 from hasched.worker.keeper.process.tracking import ProcessTree, send
@@ -96,7 +96,7 @@ class Run:
                 return self.conclude(Result("host_failed", reason=failure, drain=failure))
             prepared = True
             if failure := await self._hook("prolog", self._host.settings.prolog):
-                result = Result("host_failed", reason=failure, drain=failure)
+                result = Result("host_failed", reason=failure, fault="prolog")
             elif await self._gather():
                 result = await self._execute()
         except (Invalid, OSError) as error:
@@ -239,7 +239,7 @@ class Run:
             result = _failure(error)
             if self._tasks and result.outcome == "host_failed":
                 # Some of its tasks have run, so it may not be requeued as if none had.
-                result.outcome = "launch_failed"
+                result.outcome, result.fault = "launch_failed", ""
         self.ending = True
         self._machine.over(self.job.key, boot_time())
         await self._clean_up()
@@ -428,6 +428,8 @@ def _step_streams(
 def _failure(error: LaunchError | Invalid | OSError) -> Result:
     if isinstance(error, LaunchError):
         return error.result
+    if isinstance(error, UnknownUser):
+        return Result("host_failed", reason=str(error), passing=True, fault="account")
     return Result("launch_failed", reason=str(error)) if isinstance(error, Invalid) else host_failure(error)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from hasched.model.launch import LAUNCH_FORMAT, Failure, Key
+from hasched.model.levels import LEVEL
 from hasched.version import __version__
 from hasched.worker.keeper.attempt import Run, hook_variables
 from hasched.worker.keeper.journal.file import Journal, load_ledger
@@ -55,6 +56,12 @@ _decoder: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Dec
 
 
 class Keeper:
+    """Every input goes to the machine and is followed by `_flush`, which carries out the machine's effects in order.
+
+    What the agent misses while it is away is in the next `Hello`, so nothing is queued for it. The keeper ends its jobs
+    only when it is told to end, or when its folder is deleted.
+    """
+
     def __init__(self, folder: Path, settings: KeeperSettings, lock: int) -> None:
         """Blocks until whatever an earlier keeper left running is dead. Raises `Invalid` or `OSError`."""
         self._folder = folder
@@ -110,8 +117,6 @@ class Keeper:
         reason = await asyncio.shield(self._ending)
         log.info("ending: %s", reason)
         self._server.close()
-        self._machine.close(reason, boot_time())
-        self._flush()
         epilog = self._host.settings.script_timeout if self._host.settings.epilog else 0.0
         await self._condition.within(KILL_PATIENCE + epilog, lambda: self._machine.settled)
         self._flush()
@@ -123,8 +128,11 @@ class Keeper:
             self._host.workspace.dismantle()
 
     def _end(self, reason: str) -> None:
+        """The verdicts come at once. A shutdown signals the jobs too, and what they then do is not their outcome."""
         if not self._ending.done():
             self._ending.set_result(reason)
+            self._machine.close(reason, boot_time())
+            self._flush()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
@@ -270,6 +278,7 @@ class Keeper:
             pid=os.getpid(),
             version=__version__,
             format=LAUNCH_FORMAT,
+            level=LEVEL,
             shortage=self._told_shortage,
             prolog=bool(settings.prolog),
             stale=tuple(name for name in READ_ONCE if getattr(settings, name) != getattr(self._first_settings, name)),

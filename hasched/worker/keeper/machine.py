@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
-from hasched.model.jobs import Exit, Outcome
+from hasched.model.jobs import Exit, Fault, Outcome
 from hasched.model.launch import Assignment, Key, Wanted
 from hasched.worker.keeper.journal.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Reaped, Spawned
 from hasched.worker.keeper.protocol import (
@@ -101,6 +101,7 @@ class Result:
     cpu_seconds: float = 0.0
     drain: str = ""
     passing: bool = False
+    fault: Fault = ""
     read_mb: int = 0
     written_mb: int = 0
 
@@ -291,6 +292,7 @@ class Machine:
             result.peak_mem_mb,
             result.cpu_seconds,
             verdict.passing,
+            verdict.fault,
             read_mb=result.read_mb,
             written_mb=result.written_mb,
         )

@@ -108,7 +108,7 @@ class Assign(_Message, frozen=True, tag="assign"):
     blobs: dict[str, str] = {}
     """The environments and scripts of the new ones, by hash."""
     unfit: str = ""
-    """A reason for a drain that the leader did not have when it sent these: the new ones end as `host_failed`."""
+    """Why the new ones must not start, such as a drain that the leader did not know of. They end as `host_failed`."""
 
 
 class Renew(_Message, frozen=True, tag="renew"):
@@ -183,6 +183,8 @@ class Hello(_Message, frozen=True, tag="hello"):
     prolog: bool = False
     stale: tuple[str, ...] = ()
     """The settings that have changed, and that only a new keeper can take up."""
+    level: int = 1
+    """The highest level of job that it obeys in full: see `hasched.model.levels`."""
 
 
 class Ended(_Message, frozen=True, tag="ended"):

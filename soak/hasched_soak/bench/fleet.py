@@ -15,9 +15,11 @@ import uvloop
 from hasched.deploy.local import CONTROLLERS, HOST
 from hasched.model.cluster import Facts
 from hasched.model.launch import Key, Reply, Request, Usage
+from hasched.model.levels import LEVEL
 from hasched.model.link import AgentEnd
 from hasched.node.ca import Authority
 from hasched.node.pki import Identity
+from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler
 from hasched.worker.finder import Finder
@@ -41,7 +43,7 @@ class _Keeper:
         self._name = name
 
     async def connect(self) -> Hello:
-        return Hello(self._name, "boot")
+        return Hello(self._name, "boot", version=__version__, level=LEVEL)
 
     def send(self, order: Order) -> None:
         match order:

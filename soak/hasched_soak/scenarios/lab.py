@@ -60,23 +60,47 @@ async def orders_outlive_failover(stage: Stage) -> None:
     stage.finish(paused, signalled)
 
 
-async def sick_host_stays_drained(stage: Stage) -> None:
-    """A failed prolog drains its host and requeues the job, and the next leader keeps the host drained."""
+async def unhealthy_host_stays_drained(stage: Stage) -> None:
+    """A job whose prolog fails runs elsewhere, which drains the first host, and the next leader keeps it drained."""
     await stage.restart_agent(WORKER, prolog=["sh", "-c", "echo a fan is dead; exit 1"])
     await stage.drain(*OTHERS)
+
+    async def refused() -> bool:
+        return bool((await stage.rig.worker_is(WORKER, "up"))["notes"])
+
     with stage.faults.recorded("unhealthy", WORKER):
         job = await stage.submit(seconds=0)
+        await until("the host to refuse the job's user", refused)
+        await stage.resume(*OTHERS)
+        await stage.reaches(job.id, "done")
         await stage.rig.worker_is(WORKER, "drained")
     await stage.fail_over()
     view = await stage.rig.worker_is(WORKER, "drained")
     stage.expect("a fan is dead" in view["drain"], "P1", f"the reason for the drain is now {view['drain']!r}")
-    await stage.resume(*OTHERS)
-    await stage.reaches(job.id, "done")
     stage.expect(stage.marks(job, "start")[0].host != WORKER, "P5", "the job ran on the unhealthy host")
     async with stage.faults.kill(WORKER):
         stage.rig.settings[WORKER] = {}
     await stage.rig.worker_is(WORKER, "drained")
     await stage.resume(WORKER)
+
+
+async def unstartable_job_is_held(stage: Stage) -> None:
+    """A job whose prolog fails everywhere is held and drains no host. Once released under a new leader, it runs."""
+    broken = stage.rig.folder / "prolog-fails"
+    broken.touch()
+    hosts = (WORKER, OTHERS[0])
+    for name in hosts:
+        await stage.restart_agent(name, prolog=["test", "!", "-e", str(broken)])
+    with stage.faults.recorded("unhealthy", hosts[0]), stage.faults.recorded("unhealthy", hosts[1]):
+        job = await stage.submit(seconds=0, only_hosts=hosts)
+        await stage.reaches(job.id, "held")
+    broken.unlink()
+    await stage.fail_over()
+    await stage.do(stage.step("release", job=job.id))
+    await stage.reaches(job.id, "done")
+    for name in hosts:
+        await stage.restart_agent(name)
+        await stage.rig.worker_is(name, "up")
 
 
 async def reservation_outlives_failover(stage: Stage) -> None:
@@ -136,6 +160,14 @@ async def notices_outlive_failover(stage: Stage) -> None:
 
 
 SCENARIOS = [
-    *map(scenario, (terminal_outlives_failover, sick_host_stays_drained, reservation_outlives_failover)),
+    *map(
+        scenario,
+        (
+            terminal_outlives_failover,
+            unhealthy_host_stays_drained,
+            unstartable_job_is_held,
+            reservation_outlives_failover,
+        ),
+    ),
     *map(scenario, (usage_outlives_failover, notices_outlive_failover, orders_outlive_failover)),
 ]

@@ -9,6 +9,7 @@ from math import inf
 import msgspec
 
 from hasched.model.launch import LAUNCH_FORMAT, Assignment, Key, Usage
+from hasched.model.levels import LEVEL
 from hasched.version import __version__
 from hasched.worker.keeper.daemon import KILL_PATIENCE, WATCH_EVERY
 from hasched.worker.keeper.journal import records
@@ -232,5 +233,6 @@ class SimKeeper:
             prolog=bool(self._prolog),
             version=__version__,
             format=LAUNCH_FORMAT,
+            level=LEVEL,
         )
         self._tell(hello)

@@ -1,4 +1,4 @@
-"""Dead keepers, deleted folders, damaged journals and sick hosts."""
+"""Dead keepers, deleted folders, damaged journals and unhealthy hosts."""
 
 import asyncio
 import contextlib
@@ -143,20 +143,42 @@ async def test_hooks_frame_the_job_and_get_none_of_its_variables(keeper, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("settings", "outcome", "reason"),
+    ("settings", "reason"),
     [
-        ({"prolog": hook("echo; echo no scratch >&2; exit 3")}, "host_failed", "exited with code 3: no scratch"),
-        ({"prolog": hook("sleep 600"), "script_timeout": 0.2}, "host_failed", "took more than 0.2 s"),
-        ({"prolog": ("/no/such",)}, "host_failed", "cannot run the prolog /no/such"),
-        ({"epilog": hook("exit 1")}, "exited", "the epilog /bin/sh exited with code 1"),
+        ({"prolog": hook("echo; echo no scratch >&2; exit 3")}, "exited with code 3: no scratch"),
+        ({"prolog": hook("sleep 600"), "script_timeout": 0.2}, "took more than 0.2 s"),
+        ({"prolog": ("/no/such",)}, "cannot run the prolog /no/such"),
     ],
 )
-async def test_a_hook_that_fails_drains_the_host(keeper, tmp_path, settings, outcome, reason):
+async def test_a_prolog_that_fails_hands_the_job_back_and_leaves_the_blame_open(keeper, tmp_path, settings, reason):
     await keeper.connect(**settings)
     job = keeper.start("touch", str(tmp_path / "ran"))
-    assert (await keeper.exit(job)).outcome == outcome
-    assert reason in keeper.ended[job.key].drain
-    assert (tmp_path / "ran").exists() == (outcome == "exited")
+    report = await keeper.exit(job)
+    assert (report.outcome, report.fault, keeper.ended[job.key].drain) == ("host_failed", "prolog", "")
+    assert reason in report.reason and not (tmp_path / "ran").exists()
+
+
+async def test_an_epilog_that_fails_drains_the_host(keeper):
+    await keeper.connect(epilog=hook("exit 1"))
+    job = keeper.start("true")
+    assert (await keeper.exit(job)).exit_code == 0
+    assert "the epilog /bin/sh exited with code 1" in keeper.ended[job.key].drain
+
+
+@pytest.mark.parametrize("trap", ["trap 'exit 0' TERM", ":"])
+async def test_jobs_that_get_term_together_with_the_keeper_are_lost(tmp_path, trap):
+    async with Bench(tmp_path) as keeper:
+        jobs = [keeper.shell(f"{trap}; echo $$; while :; do sleep 0.05; done") for _ in range(4)]
+        pids, first = [(await keeper.pids(job))[0] for job in jobs], keeper.hello.pid
+        # As at the end of a shutdown, with the keeper the last to run again.
+        os.kill(first, signal.SIGSTOP)
+        for pid in (first, *pids):
+            os.kill(pid, signal.SIGTERM)
+        await until(lambda: not any(map(is_alive, pids)))
+        os.kill(first, signal.SIGCONT)
+        await until(lambda: not is_alive(first))
+        journalled = (await keeper.connect()).held
+        assert [(each.exit.outcome, each.exit.exit_code) for each in journalled] == [("lost", None)] * 4
 
 
 async def test_a_stop_during_the_prolog_starts_nothing_and_drains_nothing(keeper, tmp_path):
@@ -168,7 +190,7 @@ async def test_a_stop_during_the_prolog_starts_nothing_and_drains_nothing(keeper
     assert not (tmp_path / "ran").exists()
 
 
-async def test_a_sick_host_hands_jobs_back_until_it_is_well(keeper, tmp_path):
+async def test_an_unhealthy_host_hands_jobs_back_until_it_is_well(keeper, tmp_path):
     await keeper.connect(health_check=hook(f"test -e {tmp_path}/well || {{ echo disk gone; exit 1; }}"))
     unhealthy = await until(lambda: next((news for news in keeper.news if isinstance(news, Unhealthy)), None))
     assert "health check" in unhealthy.reason and "disk gone" in unhealthy.reason
@@ -236,15 +258,16 @@ def pids_cgroup():
     path.rmdir()
 
 
-async def test_out_of_processes_fails_the_host_and_can_still_kill(tmp_path, pids_cgroup):
+async def test_out_of_processes_hands_jobs_back_and_can_still_kill(tmp_path, pids_cgroup):
     async with Bench(tmp_path) as keeper:
         (pids_cgroup / "cgroup.procs").write_text(str(keeper.hello.pid))
         running = keeper.shell(TREE)
         pids = await keeper.pids(running, 3)
         (pids_cgroup / "pids.max").write_text("0")
         for job in [keeper.start("mkdir", str(tmp_path / "ran"), **way) for way in ({}, {}, {"stdin": os.devnull})]:
-            assert (await keeper.exit(job)).outcome == "host_failed"
-            assert "out of processes" in keeper.ended[job.key].drain
+            report = await keeper.exit(job)
+            assert (report.outcome, report.fault, keeper.ended[job.key].drain) == ("host_failed", "shortage", "")
+            assert "out of processes" in report.reason
         keeper.steer(running, stop=Stop("cancel"))
         await keeper.exit(running)
         assert not any(map(is_alive, pids))
@@ -252,7 +275,7 @@ async def test_out_of_processes_fails_the_host_and_can_still_kill(tmp_path, pids
         assert (await keeper.exit(keeper.start("mkdir", str(tmp_path / "ran")))).exit_code == 0
 
 
-async def test_out_of_descriptors_fails_the_host_and_can_still_kill(tmp_path):
+async def test_out_of_descriptors_hands_jobs_back_and_can_still_kill(tmp_path):
     async with Bench(tmp_path) as keeper:
         running = keeper.shell(TREE)
         pids, process = await keeper.pids(running, 3), psutil.Process(keeper.hello.pid)
@@ -260,13 +283,28 @@ async def test_out_of_descriptors_fails_the_host_and_can_still_kill(tmp_path):
         limits = process.rlimit(resource.RLIMIT_NOFILE)
         process.rlimit(resource.RLIMIT_NOFILE, (min(set(range(1000)) - used), limits[1]))
         job = keeper.start("true")
-        assert (await keeper.exit(job)).outcome == "host_failed"
-        assert "out of descriptors" in keeper.ended[job.key].drain
+        report = await keeper.exit(job)
+        assert (report.outcome, report.fault, keeper.ended[job.key].drain) == ("host_failed", "shortage", "")
+        assert "out of descriptors" in report.reason and report.passing
         keeper.steer(running, stop=Stop("cancel"))
         await keeper.exit(running)
         assert not any(map(is_alive, pids))
         process.rlimit(resource.RLIMIT_NOFILE, limits)
         assert (await keeper.exit(keeper.start("true"))).exit_code == 0
+
+
+async def test_an_epilog_waits_out_a_shortage_of_descriptors(tmp_path):
+    async with Bench(tmp_path / "w1", epilog=hook(f"touch {tmp_path}/epilog")) as keeper:
+        running = keeper.shell("echo $$; exec sleep 600", stdout=str(tmp_path / "out"))
+        await until(lambda: (tmp_path / "out").exists() and (tmp_path / "out").read_text())
+        process = psutil.Process(keeper.hello.pid)
+        limits = process.rlimit(resource.RLIMIT_NOFILE)
+        process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        os.kill(int((tmp_path / "out").read_text()), signal.SIGTERM)
+        await until(lambda: "the epilog /bin/sh waits" in (keeper.folder / "keeper.log").read_text())
+        process.rlimit(resource.RLIMIT_NOFILE, limits)
+        assert ((await keeper.exit(running)).signal, keeper.ended[running.key].drain) == (signal.SIGTERM, "")
+        assert (tmp_path / "epilog").exists()
 
 
 async def test_a_journal_that_cannot_be_written_starts_nothing_and_loses_no_exit(tmp_path):

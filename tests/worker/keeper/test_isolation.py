@@ -48,7 +48,8 @@ async def test_a_root_worker_does_everything_as_the_submitter(tmp_path, public):
         job = keeper.shell("stat -c %u $(tty)", user="nobody", interactive="pty")
         assert int(await keeper.output(job)) == user.pw_uid
         assert "refuses root" in (await keeper.exit(keeper.start("true", user="root"))).reason
-        assert "no user no-such" in (await keeper.exit(keeper.start("true", user="no-such"))).reason
+        unknown = await keeper.exit(keeper.start("true", user="no-such"))
+        assert (unknown.outcome, unknown.fault) == ("host_failed", "account") and "no user no-such" in unknown.reason
         await keeper.connect(allow_root=True)
         assert await keeper.output(keeper.start("id", "-u", user="root")) == b"0\n"
 

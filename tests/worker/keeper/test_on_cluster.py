@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import pwd
+import re
 import shutil
 import signal
 import sys
@@ -151,9 +152,25 @@ def test_a_failed_prolog_drains_its_host_and_the_job_runs_elsewhere(own, tmp_pat
     own.run("release", *jobs)
     own.run("wait", *jobs)
     assert (tmp_path / "ran").read_text() == "w2\nw2\n"
-    assert "no scratch" in own.run("workers").stdout
+    assert re.search("w1 +drained .* which then ran on w2: .*no scratch", own.run("workers").stdout)
     restart_worker(own, "w1")
     own.api("POST", "/v1/workers/resume", {"names": ["w1"]})
+
+
+@pytest.mark.slow
+def test_jobs_whose_prolog_fails_everywhere_are_held_and_take_no_host_out(own):
+    for name in ("w1", "w2"):
+        restart_worker(own, name, prolog="sh -c 'test $HASCHED_JOB_USER != mallory'")
+    try:
+        bad = own.api("POST", "/v1/jobs", {"jobs": [{"command": ["true"]}] * 3, "user": "mallory"})["ids"]
+        wait_until(lambda: "no job of mallory starts for now" in own.run("workers").stdout, "a refusal")
+        assert own.run("run", "-N", 2, "--", "true").returncode == 0
+        assert all("its prolog failed" in own.wait_for(job, "held", timeout=120)["reason"] for job in bad)
+        assert [worker["state"] for worker in own.status()["workers"]] == ["up", "up"]
+    finally:
+        own.cancel_all()
+        for name in ("w1", "w2"):
+            restart_worker(own, name)
 
 
 @pytest.mark.slow
@@ -167,10 +184,8 @@ def test_a_job_on_two_hosts_waits_for_both_prologs_and_is_requeued_if_one_fails(
     try:
         say = "echo $HASCHED_ATTEMPT $MASTER_PORT >>ran"
         job = own.submit("-N", 2, "--launch", launch, "--", "sh", "-c", say, cwd=tmp_path)
-        for name in ("w1", "w2"):
-            wait_until((tmp_path / f"failed-{name}").exists, f"the prolog on {name}")
-            own.wait_for(job, "pending")
-            own.api("POST", "/v1/workers/resume", {"names": [name]})
+        assert "prolog failed on 2 hosts" in own.wait_for(job, "held")["reason"]
+        own.run("release", job)
         assert own.wait_for(job)["state"] == "done"
         lines = (tmp_path / "ran").read_text().splitlines()
         assert lines == [f"3 {lines[0].split()[1]}"] * (2 if launch == "each" else 1)

@@ -20,7 +20,7 @@ from hasched.worker.keeper.machine import Launch, Result
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.cores import least_used, slice_of
 from hasched.worker.keeper.process.procfs import MARKER
-from hasched.worker.keeper.process.spawn import Child, OutputFile, Plan, SpawnError, on_path
+from hasched.worker.keeper.process.spawn import SHORTAGES, Child, OutputFile, Plan, SpawnError, on_path
 from hasched.worker.keeper.process.tracking import ProcessTree
 from hasched.worker.keeper.protocol import KeeperSettings
 from hasched.worker.waiting import Condition
@@ -39,11 +39,10 @@ class LaunchError(Exception):
 
 
 def host_failure(error: OSError | SpawnError) -> Result:
-    hints = {errno.EMFILE: "descriptors", errno.ENFILE: "descriptors", errno.EAGAIN: "processes"}
     said = error.strerror if isinstance(error, OSError) else str(error)
+    if lacking := SHORTAGES.get(error.errno or 0):
+        return Result("host_failed", reason=f"the worker is out of {lacking}: {said}", passing=True, fault="shortage")
     reason = f"the worker cannot start jobs: {said}"
-    if hint := hints.get(error.errno or 0):
-        reason = f"the worker is out of {hint}: {said}"
     return Result("host_failed", reason=reason, drain=reason)
 
 

@@ -15,6 +15,10 @@ MAX_REMEMBERED = 10_000
 MAX_LOOK_UPS = 256
 
 
+class UnknownUser(Invalid):
+    """The C library answers alike for a user who does not exist and for a directory server that is away."""
+
+
 class Account(NamedTuple):
     name: str
     uid: int
@@ -42,7 +46,7 @@ class Accounts:
             raise Invalid(f'the worker runs only the jobs of {self.own.name}; start it as root, or set run_as = "self"')
         if (account := await self._look_up(user)) is None:
             self._known.pop(user, None)
-            raise Invalid(f"there is no user {user} on this host")
+            raise UnknownUser(f"there is no user {user} on this host")
         if account.uid == 0 and not allow_root:
             raise Invalid("the worker refuses root's jobs; submit as another user, or set allow_root = true")
         return account

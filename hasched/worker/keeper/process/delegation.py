@@ -43,7 +43,13 @@ def _delegated() -> Path:
         raise NoCgroup("the worker's cgroup v2 has no memory controller")
     # Root may write to every cgroup, so for root only systemd's mark shows that this one was handed over.
     handed_over = os.geteuid() != 0 or {"trusted.delegate", "user.delegate"} & set(os.listxattr(root))
-    alone = len((root / "cgroup.procs").read_text().split()) <= 2
-    if not os.access(root, os.W_OK) or not (moved or (handed_over and alone)):
+    if not os.access(root, os.W_OK) or not (moved or (handed_over and _is_ours(root))):
         raise NoCgroup("no cgroup is delegated to the worker")
     return root
+
+
+def _is_ours(root: Path) -> bool:
+    """Whether it holds only this keeper, its agent, and what the agent has started, such as sensors."""
+    members = {int(pid) for pid in (root / "cgroup.procs").read_text().split()} - {os.getpid()}
+    alive = [found for pid in members if (found := procfs.stat(pid))]
+    return sum(each.parent not in members for each in alive) <= 1

@@ -34,6 +34,15 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _VFORK_RELEASES_LOCK = sys.version_info >= (3, 11, 5)
 
 Stage = Literal["start", "folder", "stdin", "stdout", "stderr", "command", "interpreter"]
+SHORTAGES = {
+    errno.EMFILE: "descriptors",
+    errno.ENFILE: "descriptors",
+    errno.EAGAIN: "processes",
+    errno.ENOMEM: "memory",
+    errno.ENOSPC: "space",
+    errno.EDQUOT: "space",
+}
+"""What the host is out of, for each error that passes by itself."""
 
 
 class SpawnError(Exception):

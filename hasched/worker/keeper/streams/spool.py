@@ -113,7 +113,7 @@ class Spool:
         return stream
 
     def _write(self, owner: _Owner, stream: KeptStream, offset: int, data: bytes) -> bool:
-        """False if the disk is full. That is no trouble: the agent pauses the worker until there is room again."""
+        """False if the disk is full. A lack of room or of descriptors is no trouble: the agent pauses the worker."""
         with self._counting(owner, stream):
             try:
                 if not stream.segments:
@@ -122,7 +122,8 @@ class Spool:
             except OSError as error:
                 if error.errno == errno.ENOSPC:
                     return False
-                self.trouble = f"the worker cannot keep its jobs' output: {error.strerror}"
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    self.trouble = f"the worker cannot keep its jobs' output: {error.strerror}"
             while (stream.size > self.stream_bound or len(stream.segments) > 2 * SEGMENTS) and stream.drop_middle():
                 pass
         return True
