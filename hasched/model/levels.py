@@ -27,6 +27,8 @@ from hasched.model.schema import Reading
 LEVEL = 2
 """The highest level that this release supports."""
 
+GPU_WORDING = 2
+"""Rule: the stored reason for refusing a dispatch says "GPUs"."""
 WORKER_LEVELS = 2
 """Rule: a dispatch is refused where a host's level is below `worker_level` of the job."""
 

@@ -15,7 +15,7 @@ from hasched.model.jobs import ENDED, LIVE, WAITING, Job, JobState, Signal, Stop
 from hasched.state import codes, dependencies, lifecycle
 from hasched.state.admission import PLACEMENT_FIELDS, RUNNING_FIELDS, updated_spec
 from hasched.state.elements import waiting_state
-from hasched.state.lifecycle import noted, own_record, save, story_time, with_attempt
+from hasched.state.lifecycle import event_time, noted, own_record, save, with_attempt
 from hasched.state.submit import check_reservation
 from hasched.state.txn import Refused, Txn
 
@@ -125,7 +125,7 @@ def _suspend(txn: Txn, job: Job, _: Control) -> int:
     attempt = job.attempts[-1]
     if attempt.suspension == "user":
         raise Refused("conflict", codes.wrong_state("suspended"))
-    since = story_time(job, txn.now) if attempt.suspended_at is None else attempt.suspended_at
+    since = event_time(job, txn.now) if attempt.suspended_at is None else attempt.suspended_at
     job = with_attempt(job, suspension="user", suspended_at=since, warned=None)
     save(txn, noted(job, txn.now, _by(txn, "suspended"), state="suspended"))
     return 1

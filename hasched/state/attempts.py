@@ -15,7 +15,7 @@ from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.jobs import Attempt, Exit, Job, JobState, Stop
 from hasched.state import lifecycle, notices, usage
-from hasched.state.lifecycle import noted, story_time, with_attempt
+from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.store import State
 from hasched.state.txn import Txn, clip
 
@@ -114,7 +114,7 @@ def _may_have_started(job: Job) -> bool:
 
 def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
     attempt = job.attempts[-1]
-    ended = story_time(job, _end_time(attempt, txn.now))
+    ended = event_time(job, _end_time(attempt, txn.now))
     usage.charge_attempt(txn, job, ended)
     suspended_for = attempt.suspended_for + ended - attempt.suspended_at if attempt.suspended_at else None
     job = with_attempt(job, ended=ended)

@@ -27,7 +27,7 @@ def tally(counter: dict[K, int], key: K, step: int) -> None:
 
 @dataclass(slots=True)
 class Used:
-    """The sums over one host. Cards and cores go by index, and what is not used is absent."""
+    """The sums over one host. GPUs and cores go by index, and what is not used is absent."""
 
     attempts: int = 0
     cpus: int = 0
@@ -39,7 +39,7 @@ class Used:
     cores: dict[int, int] = field(default_factory=dict)
     millionths: dict[str, int] = field(default_factory=dict)
     groups: dict[tuple[str, str | int], int] = field(default_factory=dict)
-    """Members of an exclusion group, counted under their scope and under each of their cards."""
+    """Members of an exclusion group, counted under their scope and under each of their GPUs."""
 
     @property
     def amounts(self) -> dict[str, float]:

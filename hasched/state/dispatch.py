@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.commands import Claim, Decide, Done, Refusal, Result
-from hasched.model.config import Config, host_capacities
+from hasched.model.config import host_capacities
 from hasched.model.decisions import Binding, Capacity, Dispatch, Preempt, Resume
 from hasched.model.jobs import Allocation, Attempt, Job, Share, Stop, Warned
 from hasched.model.units import format_duration
 from hasched.state import lifecycle, usage
 from hasched.state.actions import signalled
 from hasched.state.charges import MILLIONTHS, Used, millionths
-from hasched.state.lifecycle import noted, story_time, with_attempt
+from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
 
@@ -83,7 +83,7 @@ def _dispatch(txn: Txn, decision: Dispatch) -> None:
         raise _stale(job.id, why)
     attempt = Attempt(
         number=decision.attempt,
-        started=story_time(job, txn.now),
+        started=event_time(job, txn.now),
         allocation=allocation,
         journals=tuple(state.workers[share.host].journal for share in allocation.shares),
         lease=state.config.cluster.lease if job.spec.on_lost == "fence" else None,
@@ -113,7 +113,7 @@ def _why_not_fit(state: State, job: Job, allocation: Allocation) -> str | None:
             return f"{share.host} takes no work"
         if state.level >= levels.WORKER_LEVELS and worker.facts.level < levels.worker_level(job.spec):
             return f"{share.host} runs a release that would ignore part of it"
-        if lacking := _lacks(worker, state.used[share.host], job, share, state.config):
+        if lacking := _lacks(worker, state.used[share.host], job, share, state):
             return f"{share.host} has no room for its {lacking}"
     for name, amount in allocation.shared.items():
         resource = state.config.resources.get(name)
@@ -128,8 +128,8 @@ def _fits(used: int, amount: float, capacity: float | None) -> bool:
     return amount == 0 or (amount > 0 and used + millionths(amount) <= room)
 
 
-def _lacks(worker: Worker, used: Used, job: Job, share: Share, config: Config) -> str | None:
-    facts = worker.facts
+def _lacks(worker: Worker, used: Used, job: Job, share: Share, state: State) -> str | None:
+    facts, config = worker.facts, state.config
     if share.tasks < 1 or not 0 <= share.cpus <= facts.cpus - used.cpus:
         return "CPUs"
     if (mem_mb := share.mem_mb or share.assured_mb) and not 0 < mem_mb <= facts.mem_mb - used.mem_mb:
@@ -138,8 +138,8 @@ def _lacks(worker: Worker, used: Used, job: Job, share: Share, config: Config) -
         return "CPUs' part of the memory"
     if len(set(share.cores)) < len(share.cores) or any(core in used.cores or core < 0 for core in share.cores):
         return "cores"
-    if share.gpus and not _cards_fit(worker, used, share):
-        return "cards"
+    if share.gpus and not _gpus_fit(worker, used, share):
+        return "GPUs" if state.level >= levels.GPU_WORDING else "cards"
     if (group := job.spec.exclusion_group) and (
         (group, "host") in used.groups
         or (job.spec.exclusion_scope == "host" and (group, "gpu") in used.groups)
@@ -155,19 +155,19 @@ def _lacks(worker: Worker, used: Used, job: Job, share: Share, config: Config) -
     return None
 
 
-def _cards_fit(worker: Worker, used: Used, share: Share) -> bool:
-    cards = {card.index: card for card in worker.facts.gpus}
+def _gpus_fit(worker: Worker, used: Used, share: Share) -> bool:
+    gpus = {gpu.index: gpu for gpu in worker.facts.gpus}
     percent, mem_mb = Counter(used.gpu_percent), Counter(used.gpu_mem_mb)
     for use in share.gpus:
-        card = cards.get(use.index)
+        gpu = gpus.get(use.index)
         percent[use.index] += use.percent
         mem_mb[use.index] += use.mem_mb
         if (
-            card is None
+            gpu is None
             or min(use.percent, use.mem_mb) < 0
             or use.index in (used.gpu_users if use.exclusive else used.gpu_exclusive)
             or percent[use.index] > 100
-            or 0 < card.mem_mb < mem_mb[use.index]
+            or 0 < gpu.mem_mb < mem_mb[use.index]
         ):
             return False
     return True
@@ -194,7 +194,7 @@ def _preempt(txn: Txn, decision: Preempt) -> None:
         text = f"{reason}: signal {decision.signal} sent, to be suspended in {format_duration(decision.grace)}"
         lifecycle.save(txn, noted(job, txn.now, text))
     else:
-        job = with_attempt(job, suspension="preempted", suspended_at=story_time(job, txn.now), warned=None)
+        job = with_attempt(job, suspension="preempted", suspended_at=event_time(job, txn.now), warned=None)
         lifecycle.save(txn, noted(job, txn.now, f"suspended: {reason}", state="suspended"))
 
 
@@ -209,7 +209,7 @@ def _resume(txn: Txn, decision: Resume) -> None:
             raise _stale(job.id, f"{share.host} has no room for its CPUs")
         if share.assured_mb and used.mem_mb + share.assured_mb > facts.mem_mb:
             raise _stale(job.id, f"{share.host} has no room for its memory")
-    now = story_time(job, txn.now)
+    now = event_time(job, txn.now)
     txn.spans += usage.suspension_span(job, now)
     paused = attempt.suspended_for + now - attempt.suspended_at
     job = with_attempt(job, suspension="", suspended_at=None, suspended_for=paused)

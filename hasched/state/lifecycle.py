@@ -19,7 +19,7 @@ from hasched.state.txn import Txn, clip
 MAX_NOTES = 50
 
 
-def story_time(job: Job, now: float) -> float:
+def event_time(job: Job, now: float) -> float:
     """`now`, or the latest time in the job's event log where an earlier leader's clock was ahead."""
     latest = max(now, job.submitted, job.ended or 0.0, job.notes[-1].time if job.notes else 0.0)
     if not job.attempts:
@@ -30,7 +30,7 @@ def story_time(job: Job, now: float) -> float:
 
 def noted(job: Job, now: float, text: str, **fields: Any) -> Job:
     """The job with one more line in its event log, and with `fields` changed."""
-    return replace(job, notes=(*job.notes[1 - MAX_NOTES :], Note(story_time(job, now), clip(text))), **fields)
+    return replace(job, notes=(*job.notes[1 - MAX_NOTES :], Note(event_time(job, now), clip(text))), **fields)
 
 
 def with_attempt(job: Job, **fields: Any) -> Job:
@@ -65,7 +65,7 @@ def save(txn: Txn, job: Job) -> None:
 
 def end(txn: Txn, job: Job, state: JobState, reason: str) -> None:
     """Ends a plain job or an element that has no live attempt."""
-    save(txn, replace(job, state=state, reason=clip(reason), ended=story_time(job, txn.now)))
+    save(txn, replace(job, state=state, reason=clip(reason), ended=event_time(job, txn.now)))
 
 
 def recounted(array: Array, old: JobState, new: JobState, number: int) -> Array:
@@ -84,7 +84,7 @@ def save_array(txn: Txn, job: Job, array: Array) -> None:
         reason = array.cancelled_for if state == "cancelled" else ""
         reason = reason or (f"{failures:,} of {array.size:,} elements did not end done" if failures else "")
         exit_code = (array.exit_code or None) if failures else 0
-        job = replace(job, ended=story_time(job, txn.now), exit_code=exit_code, reason=reason)
+        job = replace(job, ended=event_time(job, txn.now), exit_code=exit_code, reason=reason)
     elif old.state in ENDED and state not in ENDED:
         job = replace(job, ended=None, exit_code=None, reason="")
     txn.put_job(job)
@@ -163,7 +163,7 @@ def cancel_compact(txn: Txn, parent: Job, ids: Ranges, reason: str) -> int:
         blocked=arrays.subtract(array.blocked, ids),
         cancelled=arrays.union(array.cancelled, ids),
         awaits=tuple(each for each in awaits if each.ids),
-        cancelled_at=story_time(parent, txn.now),
+        cancelled_at=event_time(parent, txn.now),
         cancelled_for=clip(reason),
     )
     save_array(txn, parent, array)

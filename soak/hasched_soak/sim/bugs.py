@@ -84,10 +84,10 @@ def _skip_recheck() -> Iterator[None]:
 
 
 def _clock_in_apply() -> Planted:
-    def story_time(original: Any, job: Any, now: float) -> Any:
+    def event_time(original: Any, job: Any, now: float) -> Any:
         return original(job, now + asyncio.get_running_loop().time() % 0.001)
 
-    return _wrapped(dispatch, "story_time", story_time)
+    return _wrapped(dispatch, "event_time", event_time)
 
 
 def _skip_barrier() -> Planted:
