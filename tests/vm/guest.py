@@ -125,10 +125,10 @@ class Guest:
     def worker(self):
         return self.api("GET", "/v1/workers")["workers"][0]
 
-    def wait_for_worker(self):
-        """Until the agent that runs now takes work."""
+    def wait_for_worker(self, state="up"):
+        """Until the agent that runs now is in step with the leader."""
         wait_until(lambda: self._ask("ready"), "the agent to be in step", PATIENCE, 0.5)
-        wait_until(lambda: self.worker()["state"] == "up", "the worker to be up", PATIENCE, 0.5)
+        wait_until(lambda: self.worker()["state"] == state, f"the worker to be {state}", PATIENCE, 0.5)
 
     def cancel_all(self):
         self.api("POST", "/v1/jobs/cancel", {"states": ["pending", "held", "running", "suspended"]})

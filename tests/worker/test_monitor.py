@@ -23,6 +23,11 @@ async def watched(tmp_path, monkeypatch):
     assert task.cancel()
 
 
+async def test_a_full_folder_for_tmpdirs_pauses_the_worker(watched, monkeypatch):
+    monkeypatch.setattr(monitor, "short_of_disk", lambda folder, _: "no room" if str(folder) == "/tmp" else "")
+    await until(lambda: watched.pauses["host"] == "no room")
+
+
 async def test_the_watch_goes_on_when_the_host_has_no_process_to_spare(watched, monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
