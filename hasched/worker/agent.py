@@ -55,7 +55,7 @@ class _Session:
 
 
 class Agent:
-    """`_held` mirrors the keeper: it is set from each `Hello`, and has every attempt sent since.
+    """`_held` mirrors the keeper: it is set from each `KeeperHello`, and has every attempt sent since.
 
     An attempt leaves it, and the keeper's journal, only once the log has its exit or has no use for it. The leader
     hears `Ready`, and sends new work, only when the attempts that it has given up are dead.
@@ -73,7 +73,7 @@ class Agent:
         """`clock` must be the one by which the keeper ends leases."""
         self.gauges: dict[str, Value] = {}
         """Replaced, never changed in place."""
-        self.keeper: keeper.Hello | None = None
+        self.keeper: keeper.KeeperHello | None = None
         """Set while there is a keeper."""
         self._link, self._facts, self._wall, self._clock = keeper_link, facts, wall, clock
         self._instance = f"{(rng or random.SystemRandom()).getrandbits(64):016x}"
@@ -162,7 +162,7 @@ class Agent:
                 self._session = None
                 session.channel.close("the keeper has ended")
 
-    def _adopt(self, hello: keeper.Hello) -> None:
+    def _adopt(self, hello: keeper.KeeperHello) -> None:
         self.keeper = hello
         self._obeyed = hello.epoch, hello.term
         self._held = {each.key: each for each in hello.held}
@@ -258,7 +258,7 @@ class Agent:
         obeyed = f"epoch {self._obeyed[0]}, term {self._obeyed[1]}"
         return Rejection(f"it leads in epoch {epoch}, term {term}, and this worker has obeyed {obeyed}", 1.0)
 
-    def _hello(self, journal: keeper.Hello, handshake: Handshake) -> link.Hello:
+    def _hello(self, journal: keeper.KeeperHello, handshake: Handshake) -> link.Hello:
         epoch, term = self._obeyed
         holdings = tuple(
             link.Holding(each.job, each.attempt, self._wanted.get(key), each.port)

@@ -31,11 +31,11 @@ CALM_SECONDS = 10.0
 MAX_MISSED = 2
 
 
-class _Line:
+class _ControllerLine:
     """A connection to one controller. As an `AgentEnd` it keeps the handshakes to itself."""
 
     def __init__(
-        self, address: str, channel: AgentEnd, handshake: Handshake, on_handshake: Callable[["_Line"], None]
+        self, address: str, channel: AgentEnd, handshake: Handshake, on_handshake: Callable[["_ControllerLine"], None]
     ) -> None:
         self.address, self.channel, self.handshake = address, channel, handshake
         self.missed = 0
@@ -82,9 +82,9 @@ class Finder:
         self._dial, self._serve, self._remember = dial, serve, remember
         self._rng = rng or random.Random()
         self._watched: set[str] = set()
-        self._lines: dict[str, _Line] = {}
+        self._lines: dict[str, _ControllerLine] = {}
         """By the controller's name, which may have several addresses."""
-        self._leader: _Line | None = None
+        self._leader: _ControllerLine | None = None
         self._problems: dict[str, str] = {}
         self._turn = asyncio.Lock()
         self._change = asyncio.Event()
@@ -117,7 +117,7 @@ class Finder:
                 for line in list(self._lines.values()):
                     self._ping(line)
 
-    def _ping(self, line: _Line) -> None:
+    def _ping(self, line: _ControllerLine) -> None:
         if line.in_session:
             return
         if line.missed >= MAX_MISSED:
@@ -172,14 +172,14 @@ class Finder:
             limit.reschedule(None)
             refusal = None
             if handshake.name not in self._lines:
-                refusal = await self._attend(_Line(address, channel, handshake, self._on_handshake))
+                refusal = await self._attend(_ControllerLine(address, channel, handshake, self._on_handshake))
         if refusal:
             self._note(address, refusal.reason, expected=not refusal.lasting)
             await asyncio.sleep(min(refusal.retry_after, CALM_SECONDS))
         while handshake.name in self._lines:
             await self._sleep(CALM_SECONDS if self._leader else SEARCH_SECONDS)
 
-    async def _attend(self, line: _Line) -> Rejection:
+    async def _attend(self, line: _ControllerLine) -> Rejection:
         name = line.handshake.name
         self._lines[name] = line
         self._problems.pop(line.address, None)
@@ -196,7 +196,7 @@ class Finder:
             if self._leader is line:
                 self._follow(None)
 
-    def _on_handshake(self, line: _Line) -> None:
+    def _on_handshake(self, line: _ControllerLine) -> None:
         handshake, leader = line.handshake, self._leader
         if handshake.leading and (leader is None or line.rank > leader.rank):
             if leader:
@@ -210,7 +210,7 @@ class Finder:
             self._remember(self._remembered)
         self._watch_new()
 
-    def _follow(self, line: _Line | None) -> None:
+    def _follow(self, line: _ControllerLine | None) -> None:
         self._leader = line
         self._change.set()
         self._change = asyncio.Event()

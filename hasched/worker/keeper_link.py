@@ -1,7 +1,7 @@
 """The agent's handle on its keeper.
 
 `connect` starts a keeper where none is running, as a process that is no child of the agent's and is in a session of its
-own. When `receive` raises `KeeperGone`, connecting again starts the next keeper, whose `Hello` has the dead one's
+own. When `receive` raises `KeeperGone`, connecting again starts the next keeper, whose `KeeperHello` has the dead one's
 attempts as lost.
 """
 
@@ -27,10 +27,10 @@ from hasched.worker.keeper.protocol import (
     LOG_FILE,
     PID_FILE,
     SOCKET_FILE,
-    Answer,
     Ask,
     Configure,
-    Hello,
+    KeeperAnswer,
+    KeeperHello,
     KeeperSettings,
     News,
     Order,
@@ -43,14 +43,16 @@ log = logging.getLogger(__name__)
 START_TIMEOUT = 120.0
 MAX_LOG = 8 << 20
 
-_decoder: msgspec.msgpack.Decoder[Hello | News | Answer] = msgspec.msgpack.Decoder(Hello | News | Answer)
+_decoder: msgspec.msgpack.Decoder[KeeperHello | News | KeeperAnswer] = msgspec.msgpack.Decoder(
+    KeeperHello | News | KeeperAnswer
+)
 
 
 class KeeperGone(ConnectionError):
     """The keeper has died, or could not be started. The message says which, and why."""
 
 
-def outdated(hello: Hello) -> str:
+def outdated(hello: KeeperHello) -> str:
     """Why this agent would start another keeper than this one, if it would."""
     if hello.version != __version__:
         return f"the keeper stays at release {hello.version} until no job runs here"
@@ -58,7 +60,7 @@ def outdated(hello: Hello) -> str:
 
 
 class KeeperLink(Protocol):
-    async def connect(self) -> Hello:
+    async def connect(self) -> KeeperHello:
         """All that the keeper holds. What `receive` gives afterwards follows on from it.
 
         A keeper that is `outdated` and runs nothing is replaced first.
@@ -88,10 +90,10 @@ class SocketLink:
         self._reading: asyncio.Task[None] | None = None
         # Bounded by the attempts that the keeper holds.
         self._news: asyncio.Queue[News | None] = asyncio.Queue()
-        self._asked: dict[int, asyncio.Future[Answer | None]] = {}
+        self._asked: dict[int, asyncio.Future[KeeperAnswer | None]] = {}
         self._ids = itertools.count(1)
 
-    async def connect(self) -> Hello:
+    async def connect(self) -> KeeperHello:
         self.close()
         try:
             async with asyncio.timeout(START_TIMEOUT):
@@ -143,11 +145,11 @@ class SocketLink:
             if not future.done():
                 future.set_result(None)
 
-    async def _ask(self, request: Request | None) -> Answer | None:
+    async def _ask(self, request: Request | None) -> KeeperAnswer | None:
         if not self._writer:
             return None
         number = next(self._ids)
-        future: asyncio.Future[Answer | None] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[KeeperAnswer | None] = asyncio.get_running_loop().create_future()
         self._asked[number] = future
         try:
             self.send(Ask(number, request))
@@ -159,14 +161,14 @@ class SocketLink:
         with contextlib.suppress(OSError, msgspec.DecodeError):
             while True:
                 message = _decoder.decode(await read_frame(reader))
-                if isinstance(message, Answer):
+                if isinstance(message, KeeperAnswer):
                     if (future := self._asked.get(message.id)) and not future.done():
                         future.set_result(message)
-                elif not isinstance(message, Hello):
+                elif not isinstance(message, KeeperHello):
                     self._news.put_nowait(message)
         self.close()
 
-    async def _handshake(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, Hello]:
+    async def _handshake(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, KeeperHello]:
         while True:
             if running_pid(self._folder, PID_FILE) is None:
                 await asyncio.to_thread(start_keeper, self._folder, self._settings)
@@ -179,7 +181,7 @@ class SocketLink:
                 except BaseException:
                     writer.close()
                     raise
-                assert isinstance(hello, Hello)
+                assert isinstance(hello, KeeperHello)
                 return reader, writer, hello
             await asyncio.sleep(0.05)
 

@@ -8,7 +8,7 @@ from hasched.model.launch import Key
 from hasched.worker.keeper.protocol import Held
 
 
-class Plan(NamedTuple):
+class Difference(NamedTuple):
     kill: tuple[Key, ...]
     """They run, and the log has given their resources away or soon may."""
     report: tuple[Exit, ...]
@@ -17,7 +17,7 @@ class Plan(NamedTuple):
     """They have ended, and the log has their result or no use for it."""
 
 
-def reconcile(held: Iterable[Held], epoch: int, expected: Iterable[Key]) -> Plan:
+def reconcile(held: Iterable[Held], epoch: int, expected: Iterable[Key]) -> Difference:
     """An expected attempt that is not held needs no step here: the leader sends it once the worker is ready.
 
     A restored cluster numbers attempts anew, so one of another epoch is disowned even where its key is expected.
@@ -32,4 +32,4 @@ def reconcile(held: Iterable[Held], epoch: int, expected: Iterable[Key]) -> Plan
             forget.append(each.key)
         elif not owned:
             kill.append(each.key)
-    return Plan(tuple(kill), tuple(report), tuple(forget))
+    return Difference(tuple(kill), tuple(report), tuple(forget))

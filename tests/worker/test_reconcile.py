@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from hasched.model.jobs import Exit
 from hasched.worker.keeper.protocol import Held
-from hasched.worker.reconcile import Plan, reconcile
+from hasched.worker.reconcile import Difference, reconcile
 
 keys = st.tuples(st.integers(1, 5), st.integers(1, 2))
 
@@ -15,11 +15,11 @@ def held(job, attempt=1, *, epoch=1, ended=False):
 def test_each_standing_has_its_step():
     running, ended, disowned, spent = held(1), held(2, ended=True), held(3), held(4, ended=True)
     plan = reconcile([running, ended, disowned, spent], 1, [(1, 1), (2, 1), (3, 2), (9, 1)])
-    assert plan == Plan(kill=((3, 1),), report=(ended.exit,), forget=((4, 1),))
+    assert plan == Difference(kill=((3, 1),), report=(ended.exit,), forget=((4, 1),))
 
 
 def test_an_earlier_epoch_is_disowned_though_its_keys_are_expected():
-    assert reconcile([held(1), held(2, ended=True)], 2, [(1, 1), (2, 1)]) == Plan(((1, 1),), (), ((2, 1),))
+    assert reconcile([held(1), held(2, ended=True)], 2, [(1, 1), (2, 1)]) == Difference(((1, 1),), (), ((2, 1),))
 
 
 @given(st.dictionaries(keys, st.tuples(st.integers(1, 2), st.booleans())), st.sets(keys))

@@ -8,7 +8,7 @@ import random
 import msgspec
 
 from hasched.controller.replication.replica import Unavailable
-from hasched.controller.workers.hub import Hub, Peer
+from hasched.controller.workers.hub import CertifiedNode, Hub
 from hasched.model.cluster import Facts
 from hasched.model.commands import ApplyConfig, Call, Claim, Decide, Done, Submission, Submit
 from hasched.model.config import Cluster, Config
@@ -24,7 +24,7 @@ from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
 from hasched.worker.keeper import machine
 from hasched.worker.keeper.journal.records import Ledger
-from hasched.worker.keeper.protocol import Hello
+from hasched.worker.keeper.protocol import KeeperHello
 from hasched.worker.keeper_link import KeeperGone
 from hasched_raft.memory import VirtualLoop
 
@@ -150,7 +150,7 @@ class Keeper:
             self.machine = machine.Machine(self.name, self.boot, self.ledger)
         self.news, ledger = asyncio.Queue(), self.ledger
         said = {"sick": self.sick, "prolog": bool(self.prolog), "version": self.version, "level": self.level}
-        hello = Hello(ledger.id, self.boot, self.machine.held(), ledger.epoch, ledger.term, **said)
+        hello = KeeperHello(ledger.id, self.boot, self.machine.held(), ledger.epoch, ledger.term, **said)
         self.turn()
         return hello
 
@@ -268,7 +268,9 @@ class Worker:
         near, far = End(Down, lambda: name in self.cut_from), End(Up, lambda: name in self.cut_from)
         near.peer, far.peer = far, near
         self.ends.append(near)
-        serving = self.world.spawn(self.world.controllers[name].hub.serve(Peer("worker", self.name, self.key), far))
+        serving = self.world.spawn(
+            self.world.controllers[name].hub.serve(CertifiedNode("worker", self.name, self.key), far)
+        )
         serving.add_done_callback(lambda _: far.close("done"))
         try:
             yield near

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from hasched.controller.workers.hub import Hub
-from hasched.controller.workers.liveness import Peer
+from hasched.controller.workers.liveness import CertifiedNode
 from hasched.model.link import MAX_MESSAGE, Up
 from hasched.node import pki
 from hasched.node.channel import Channel
@@ -17,14 +17,14 @@ _decoder: msgspec.msgpack.Decoder[Up] = msgspec.msgpack.Decoder(Up)
 _key_id = lru_cache(maxsize=8192)(pki.key_id)
 
 
-def peer_of(request: web.BaseRequest) -> Peer | None:
+def peer_of(request: web.BaseRequest) -> CertifiedNode | None:
     """The node at the other end of a connection with mutual TLS."""
     tls = request.get_extra_info("ssl_object")
     certificate = tls.getpeercert() if tls else None
     if not certificate or not (identity := pki.identity_of(certificate)):
         return None
     expires = ssl.cert_time_to_seconds(certificate["notAfter"])
-    return Peer(identity.role, identity.name, _key_id(tls.getpeercert(binary_form=True)), expires)
+    return CertifiedNode(identity.role, identity.name, _key_id(tls.getpeercert(binary_form=True)), expires)
 
 
 def link_handler(hub: Hub) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hasched.controller.replication.replica import Replica
-from hasched.controller.workers.liveness import Host
+from hasched.controller.workers.liveness import HostLink
 from hasched.core.diskio import reserved_rates
 from hasched.model.arrays import parse_array
 from hasched.model.errors import Invalid
@@ -42,7 +42,7 @@ class Mirrored:
 
 @dataclass(slots=True, eq=False)
 class Mirror:
-    host: Host
+    host: HostLink
     journal: str
     send: Callable[[Work], None]
     resync: Callable[[str], None]

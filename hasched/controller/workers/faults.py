@@ -40,7 +40,7 @@ class _Record:
     """The jobs that it has failed since it last ran one, each with its user."""
 
 
-class Faults:
+class StartFailures:
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from hasched.controller.replication.replica import Replica
 from hasched.controller.workers.assignments import Orders
-from hasched.controller.workers.liveness import Feed, Hosts, Peer, barred
+from hasched.controller.workers.liveness import CertifiedNode, Feed, Liveness, barred
 from hasched.controller.workers.session import RETRY_SECONDS, Session, reject
 from hasched.model.cluster import Value
 from hasched.model.events import Event
@@ -19,7 +19,7 @@ from hasched.model.launch import Failure, Reply, Request
 from hasched.model.link import LINK_FORMAT, Closed, ControllerEnd, Handshake, Hello, Ping, Rejection
 from hasched.state import Changes
 
-__all__ = ["Hub", "Peer", "WorkerView", "barred"]
+__all__ = ["CertifiedNode", "Hub", "LinkView", "barred"]
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ RIVAL = "a second agent is using this worker's certificate; stop one, or give it
 
 
 @dataclass(frozen=True, slots=True)
-class WorkerView:
+class LinkView:
     connected: bool = False
     silent: bool = False
     """Unheard for `silent_after`. The scheduler stops using a worker sooner, as soon as its connection ends."""
@@ -53,7 +53,7 @@ class WorkerView:
 class _Term:
     """One term of leadership."""
 
-    hosts: Hosts
+    hosts: Liveness
     orders: Orders
     level: int
     """The cluster's, as the sessions have registered their workers."""
@@ -61,7 +61,7 @@ class _Term:
 
 
 @dataclass(slots=True, eq=False)
-class _Line:
+class _AgentLine:
     channel: ControllerEnd
     heard: float
 
@@ -70,7 +70,7 @@ class Hub:
     def __init__(self, replica: Replica, feed: Feed) -> None:
         self._replica = replica
         self._feed = feed
-        self._lines: dict[str, list[_Line]] = {}
+        self._lines: dict[str, list[_AgentLine]] = {}
         self._term: _Term | None = None
         self._elected = asyncio.Event()
         self._closed = False
@@ -80,20 +80,20 @@ class Hub:
     def connected(self) -> int:
         return sum(session.host.ready for session in self._term.sessions.values()) if self._term else 0
 
-    def view(self, name: str) -> WorkerView:
+    def view(self, name: str) -> LinkView:
         if self._term is None:
-            return WorkerView()
+            return LinkView()
         hosts = self._term.hosts
         host, now = hosts.known.get(name), hosts.now()
         quiet = now - (host.heard if host else hosts.since)
         silent = quiet > self._replica.state.config.cluster.silent_after
         if host is None:
-            return WorkerView(False, silent, quiet)
+            return LinkView(False, silent, quiet)
         paused = "it is getting in step with the log" if host.connected and not host.ready else host.paused
         rival = RIVAL if now - host.rival_seen < RIVAL_SECONDS else ""
         refusals = (f"no job of {user} starts for now: {why}" for user, why in host.refused.items())
         notes = tuple(filter(None, (host.note, *refusals)))
-        return WorkerView(host.ready, silent, quiet, host.gauges, host.skew, paused, rival, host.cert_expires, notes)
+        return LinkView(host.ready, silent, quiet, host.gauges, host.skew, paused, rival, host.cert_expires, notes)
 
     def usage(self, job_id: int) -> dict[str, dict[str, float]]:
         """What a running job was last seen to use on each host: memory in MiB, CPU seconds, and disk rates in MB/s."""
@@ -117,12 +117,12 @@ class Hub:
             return await session.call(request)
         return Failure("unavailable", f"the worker {worker} is not connected")
 
-    async def serve(self, peer: Peer, channel: ControllerEnd) -> None:
+    async def serve(self, peer: CertifiedNode, channel: ControllerEnd) -> None:
         """Returns when the connection has ended."""
         if self._closed:
             return
         now = asyncio.get_running_loop().time
-        line, lines = _Line(channel, now()), self._lines.setdefault(peer.name, [])
+        line, lines = _AgentLine(channel, now()), self._lines.setdefault(peer.name, [])
         if len(lines) >= MAX_CONNECTIONS_PER_NAME:
             min(lines, key=lambda each: each.heard).channel.close("there are too many connections under its name")
         lines.append(line)
@@ -182,7 +182,7 @@ class Hub:
         for session in list(term.sessions.values()) if term else ():
             session.close(f"{self._replica.name} no longer leads")
         if leading:
-            self._term = _Term(Hosts(self._replica, self._feed), Orders(self._replica), self._replica.state.level)
+            self._term = _Term(Liveness(self._replica, self._feed), Orders(self._replica), self._replica.state.level)
             self._elected.set()
         self._send_handshakes()
 
@@ -214,7 +214,7 @@ class Hub:
         if changes.jobs:
             term.orders.refresh(changes.jobs)
 
-    def _all_lines(self) -> list[_Line]:
+    def _all_lines(self) -> list[_AgentLine]:
         return [line for lines in self._lines.values() for line in lines]
 
     def _handshake(self) -> Handshake:
@@ -227,7 +227,7 @@ class Hub:
         for line in self._all_lines():
             line.channel.send(handshake)
 
-    def _admit(self, peer: Peer, channel: ControllerEnd, hello: Hello) -> Session | None:
+    def _admit(self, peer: CertifiedNode, channel: ControllerEnd, hello: Hello) -> Session | None:
         if (term := self._term) is None:
             channel.close(f"{self._replica.name} does not lead")
             return None
@@ -240,7 +240,7 @@ class Hub:
         session = term.sessions[peer.name] = Session(self._replica, term.hosts, term.orders, peer, channel, hello)
         return session
 
-    def _refusal(self, term: _Term, peer: Peer, hello: Hello) -> Rejection | None:
+    def _refusal(self, term: _Term, peer: CertifiedNode, hello: Hello) -> Rejection | None:
         state, now = self._replica.state, term.hosts.now()
         if hello.format != LINK_FORMAT:
             return Rejection(f"it speaks link format {hello.format}, not {LINK_FORMAT}; upgrade it", RETRY_SECONDS)

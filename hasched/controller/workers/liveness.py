@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hasched.controller.replication.replica import Replica
-from hasched.controller.workers.faults import Faults
+from hasched.controller.workers.faults import StartFailures
 from hasched.model.cluster import Value
 from hasched.model.commands import Call, Command, Drain, Expire, Lose, Result
 from hasched.model.events import Event, JobUsage, ResourceValues, WorkerSilence
@@ -36,7 +36,7 @@ MAX_GAUGES = 1024
 MAX_REASON = 1000
 
 
-class Peer(NamedTuple):
+class CertifiedNode(NamedTuple):
     """A node, as its certificate names it."""
 
     role: str
@@ -56,7 +56,7 @@ def barred(state: State, name: str, key: str) -> str:
 
 
 @dataclass(slots=True)
-class Host:
+class HostLink:
     name: str
     heard: float
     connected: bool = False
@@ -86,7 +86,7 @@ class Host:
         self.expired.discard(key)
 
 
-class Hosts:
+class Liveness:
     """The soft state of all workers in one term. Each change that bears on placement is announced to the scheduler."""
 
     def __init__(self, replica: Replica, feed: Feed) -> None:
@@ -94,8 +94,8 @@ class Hosts:
         self._feed = feed
         self.now = asyncio.get_running_loop().time
         self.since = self.now()
-        self.known: dict[str, Host] = {}
-        self.faults = Faults()
+        self.known: dict[str, HostLink] = {}
+        self.faults = StartFailures()
         self._turnstile = asyncio.Lock()
 
     async def take_turn(self) -> None:
@@ -103,9 +103,9 @@ class Hosts:
         async with self._turnstile:
             await asyncio.sleep(0)
 
-    def get(self, name: str) -> Host:
+    def get(self, name: str) -> HostLink:
         if (host := self.known.get(name)) is None:
-            host = self.known[name] = Host(name, self.since)
+            host = self.known[name] = HostLink(name, self.since)
         return host
 
     @property
@@ -122,17 +122,17 @@ class Hosts:
             events += _usage_events(host, host.usage.values(), wall)
         return events
 
-    def announce(self, host: Host) -> None:
+    def announce(self, host: HostLink) -> None:
         """Tells the scheduler whether it may use the host."""
         if host.name in self._replica.state.workers:
             self._feed(self._standing(host, self._replica.wall()))
 
-    def _standing(self, host: Host, wall: float) -> list[Event]:
+    def _standing(self, host: HostLink, wall: float) -> list[Event]:
         values: list[Event] = [ResourceValues(wall, host.name, host.gauges, full=True)] if host.gauges else []
         paused = host.paused if host.ready else ""
         return [*values, WorkerSilence(wall, host.name, not host.usable, paused, host.refused)]
 
-    def take_heartbeat(self, host: Host, heartbeat: Heartbeat, usage: list[Usage]) -> None:
+    def take_heartbeat(self, host: HostLink, heartbeat: Heartbeat, usage: list[Usage]) -> None:
         wall = self._replica.wall()
         host.skew = heartbeat.wall - wall if math.isfinite(heartbeat.wall) else None
         changed = heartbeat.gauges is not None
@@ -149,7 +149,7 @@ class Hosts:
         if moved:
             self._feed(_usage_events(host, moved, wall))
 
-    def take_exits(self, host: Host, exits: Iterable[Exit]) -> None:
+    def take_exits(self, host: HostLink, exits: Iterable[Exit]) -> None:
         """Before the log has them, so that the scheduler has heard where not to put the jobs that they requeue."""
         state, now = self._replica.state, self.now()
         for each in exits:
@@ -170,7 +170,7 @@ class Hosts:
             drained = self._replica.propose(Call(Drain((name,), reason[:MAX_REASON])))
             drained.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    def _review_refusals(self, host: Host, now: float) -> None:
+    def _review_refusals(self, host: HostLink, now: float) -> None:
         if (refused := self.faults.refused(host.name, now)) != host.refused:
             host.refused = refused
             self.announce(host)
@@ -195,7 +195,7 @@ class Hosts:
             elif worker.state == "lost":
                 budget -= self.expire(host, state.on_worker[name])
 
-    def expire(self, host: Host, jobs: Iterable[int]) -> int:
+    def expire(self, host: HostLink, jobs: Iterable[int]) -> int:
         """Of these jobs, whose leases on the host nobody renews, gives up and counts those that have run out."""
         state, now = self._replica.state, self.now()
         over = []
@@ -211,9 +211,9 @@ class Hosts:
             self._decide(host, Expire(host.name, tuple(over)))
         return len(over)
 
-    def _decide(self, host: Host, command: Command) -> None:
+    def _decide(self, host: HostLink, command: Command) -> None:
         host.verdict = self._replica.propose(Call(command))
 
 
-def _usage_events(host: Host, usage: Iterable[Usage], wall: float) -> list[Event]:
+def _usage_events(host: HostLink, usage: Iterable[Usage], wall: float) -> list[Event]:
     return [JobUsage(wall, each.job, host.name, {"mem": float(each.mem_mb)}) for each in usage]

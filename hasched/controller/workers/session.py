@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from hasched.controller.replication.replica import Replica, Unavailable
 from hasched.controller.workers.assignments import Mirror, Orders, journal_of
-from hasched.controller.workers.liveness import MAX_REASON, Hosts, Peer
+from hasched.controller.workers.liveness import MAX_REASON, CertifiedNode, Liveness
 from hasched.model.cluster import Facts
 from hasched.model.commands import Call, Command, Drain, Refusal, Register, Report, Result
 from hasched.model.launch import Failure, Key, Reply, Request
@@ -62,7 +62,13 @@ class Session:
     """
 
     def __init__(
-        self, replica: Replica, hosts: Hosts, orders: Orders, peer: Peer, channel: ControllerEnd, hello: Hello
+        self,
+        replica: Replica,
+        hosts: Liveness,
+        orders: Orders,
+        peer: CertifiedNode,
+        channel: ControllerEnd,
+        hello: Hello,
     ) -> None:
         self.peer, self.instance = peer, hello.instance
         self.host = hosts.get(peer.name)

@@ -17,7 +17,7 @@ from hasched.model.launch import LAUNCH_FORMAT, Failure, Key
 from hasched.model.levels import LEVEL
 from hasched.version import __version__
 from hasched.worker.keeper.attempt import Run, hook_variables
-from hasched.worker.keeper.journal.file import Journal, load_ledger
+from hasched.worker.keeper.journal.file import JournalFile, load_ledger
 from hasched.worker.keeper.journal.records import Accepted
 from hasched.worker.keeper.launch.host import Host
 from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Proceed, Send, Write, handed_back
@@ -28,10 +28,10 @@ from hasched.worker.keeper.protocol import (
     READ_ONCE,
     SOCKET_FILE,
     Abort,
-    Answer,
     Ask,
     Configure,
-    Hello,
+    KeeperAnswer,
+    KeeperHello,
     KeeperSettings,
     News,
     Order,
@@ -58,8 +58,8 @@ _decoder: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Dec
 class Keeper:
     """Every input goes to the machine and is followed by `_flush`, which carries out the machine's effects in order.
 
-    What the agent misses while it is away is in the next `Hello`, so nothing is queued for it. The keeper ends its jobs
-    only when it is told to end, or when its folder is deleted.
+    What the agent misses while it is away is in the next `KeeperHello`, so nothing is queued for it. The keeper ends
+    its jobs only when it is told to end, or when its folder is deleted.
     """
 
     def __init__(self, folder: Path, settings: KeeperSettings, lock: int) -> None:
@@ -88,7 +88,7 @@ class Keeper:
         survivors = kill_leftovers(ledger, self._boot, host.token, host.isolation.hierarchy, KILL_PATIENCE)
         drain = f"processes of an earlier keeper cannot be killed: {survivors[:8]}" if survivors else ""
         self._machine = Machine(settings.name, self._boot, ledger, drain)
-        self._journal = Journal(folder, ledger, self._synced, self._stalled)
+        self._journal = JournalFile(folder, ledger, self._synced, self._stalled)
         self._requests = Requests(host, self._machine, self._runs, self._condition)
         self._sampler = Sampler(host, self._machine, self._runs, self._condition, self._changed)
 
@@ -219,7 +219,7 @@ class Keeper:
         variables = hook_variables(settings.name, lost.job, lost.attempt, lost.user)
         return await self._host.hooks.run("epilog", settings.epilog, variables, settings.script_timeout)
 
-    def _tell(self, message: Hello | News | Answer) -> None:
+    def _tell(self, message: KeeperHello | News | KeeperAnswer) -> None:
         if self._agent and not self._agent.is_closing():
             self._agent.write(frame(message))
 
@@ -264,7 +264,7 @@ class Keeper:
             self._host.configure(settings)
             self._reconfigured.set()
         accounts, ledger = self._host.accounts, self._machine.ledger
-        hello = Hello(
+        hello = KeeperHello(
             journal=ledger.id,
             boot=self._boot,
             held=self._machine.held(),
@@ -289,13 +289,13 @@ class Keeper:
     async def _answer(self, ask: Ask, writer: asyncio.StreamWriter) -> None:
         if ask.request:
             try:
-                answer = Answer(ask.id, await self._requests.answer(ask.request))
+                answer = KeeperAnswer(ask.id, await self._requests.answer(ask.request))
             except Exception:
                 # No question is worth the jobs that would be lost with the keeper.
                 log.exception("cannot answer a request about job %d", ask.request.job)
-                answer = Answer(ask.id, Failure("invalid", "the worker could not make sense of the request"))
+                answer = KeeperAnswer(ask.id, Failure("invalid", "the worker could not make sense of the request"))
         else:
-            answer = Answer(ask.id, usage=self._sampler.usage())
+            answer = KeeperAnswer(ask.id, usage=self._sampler.usage())
         if writer is self._agent:
             self._tell(answer)
 

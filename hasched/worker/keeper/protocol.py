@@ -1,7 +1,7 @@
 """What an agent and its keeper say to each other, in MessagePack frames with a four-byte length.
 
 A keeper outlives upgrades of its agent, so fields may be added with defaults, and nothing else may change within one
-`LAUNCH_FORMAT`. Orders are idempotent and are not acknowledged: after any break the agent reads a new `Hello` and
+`LAUNCH_FORMAT`. Orders are idempotent and are not acknowledged: after any break the agent reads a new `KeeperHello` and
 sends again what is missing.
 """
 
@@ -85,7 +85,7 @@ class _Message(Record, frozen=True, tag_field="type"):
 
 
 class Configure(_Message, frozen=True, tag="configure"):
-    """The first order on a connection, answered by `Hello`. An earlier connection is closed."""
+    """The first order on a connection, answered by `KeeperHello`. An earlier connection is closed."""
 
     settings: KeeperSettings
 
@@ -163,7 +163,7 @@ class Held(Record, frozen=True):
         return self.job, self.attempt
 
 
-class Hello(_Message, frozen=True, tag="hello"):
+class KeeperHello(_Message, frozen=True, tag="hello"):
     journal: str
     boot: str
     held: tuple[Held, ...] = ()
@@ -220,7 +220,7 @@ class Shortage(_Message, frozen=True, tag="shortage"):
     reason: str
 
 
-class Answer(_Message, frozen=True, tag="answer"):
+class KeeperAnswer(_Message, frozen=True, tag="answer"):
     id: int
     reply: Reply | None = None
     usage: tuple[Usage, ...] = ()

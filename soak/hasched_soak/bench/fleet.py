@@ -23,7 +23,7 @@ from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler
 from hasched.worker.finder import Finder
-from hasched.worker.keeper.protocol import Assign, Disown, Hello, News, Obey, Order
+from hasched.worker.keeper.protocol import Assign, Disown, KeeperHello, News, Obey, Order
 from hasched_soak.bench.cluster import PATIENCE, BenchCluster, CpuMeter, local_cluster
 from hasched_soak.bench.figures import Figure, require
 from hasched_soak.real.processes import send
@@ -42,8 +42,8 @@ class _Keeper:
         self.disowned = self.term = 0
         self._name = name
 
-    async def connect(self) -> Hello:
-        return Hello(self._name, "boot", version=__version__, level=LEVEL)
+    async def connect(self) -> KeeperHello:
+        return KeeperHello(self._name, "boot", version=__version__, level=LEVEL)
 
     def send(self, order: Order) -> None:
         match order:

@@ -15,7 +15,7 @@ from hasched.controller.replication.members import Members
 from hasched.controller.replication.replica import Replica
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.controller.supervisor import Supervisor
-from hasched.controller.workers.hub import Hub, Peer
+from hasched.controller.workers.hub import CertifiedNode, Hub
 from hasched.model.link import Up
 from hasched.node.channel import Channel
 from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM
@@ -101,4 +101,4 @@ class SimController(Node):
 
 async def _serve_worker(hub: Hub, connection: Any) -> None:
     async with Channel(connection, _UP) as channel:
-        await hub.serve(Peer("worker", connection.peer), channel)
+        await hub.serve(CertifiedNode("worker", connection.peer), channel)

@@ -17,7 +17,7 @@ from hasched.controller.api.forward import CONNECT_SECONDS, NOT_LEADER_HEADER, F
 from hasched.controller.api.table import ROUTES
 from hasched.controller.parts import Parts
 from hasched.controller.replication.replica import Unavailable
-from hasched.controller.workers.hub import Peer
+from hasched.controller.workers.hub import CertifiedNode
 from hasched_soak.clients import ApiAnswer, ApiRequest, NoAnswer
 from hasched_soak.sim.network import Messages
 
@@ -59,7 +59,7 @@ class _SimRequest(dict[object, object]):
     content = SimpleNamespace(is_eof=lambda: True)
 
     def __init__(self, sent: _Sent, match_info: dict[str, str], peer: str) -> None:
-        self.sent, self.match_info, self.peer = sent, match_info, Peer("controller", peer)
+        self.sent, self.match_info, self.peer = sent, match_info, CertifiedNode("controller", peer)
         self.method, self.path, self.headers = sent.method, sent.path, sent.headers
         self.query = self.query_string = sent.query
         self.content_length, self.body_exists = len(sent.body), bool(sent.body)
@@ -68,7 +68,7 @@ class _SimRequest(dict[object, object]):
         return self.sent.body
 
 
-def peer_of(request: _SimRequest) -> Peer:
+def peer_of(request: _SimRequest) -> CertifiedNode:
     """Stands in for reading a certificate."""
     return request.peer
 

@@ -25,7 +25,17 @@ from hasched.worker.keeper.machine import (
     Write,
     handed_back,
 )
-from hasched.worker.keeper.protocol import Answer, Ask, Configure, Hello, News, Order, Shortage, frame, read_frame
+from hasched.worker.keeper.protocol import (
+    Ask,
+    Configure,
+    KeeperAnswer,
+    KeeperHello,
+    News,
+    Order,
+    Shortage,
+    frame,
+    read_frame,
+)
 from hasched.worker.waiting import Condition
 from hasched_soak.sim.host import SimHost, SimTask
 
@@ -200,7 +210,7 @@ class SimKeeper:
         statuses = [await asyncio.shield(task.status) for task in run.tasks]
         return Result("exited", *next((status for status in statuses if status[0]), statuses[0]))
 
-    def _tell(self, message: Hello | News | Answer) -> None:
+    def _tell(self, message: KeeperHello | News | KeeperAnswer) -> None:
         if self._agent:
             self._agent.write(frame(message))
 
@@ -213,7 +223,7 @@ class SimKeeper:
                 elif writer is not self._agent:
                     return
                 elif isinstance(message, Ask):
-                    self._tell(Answer(message.id, usage=tuple(Usage(*key, mem_mb=10) for key in self._runs)))
+                    self._tell(KeeperAnswer(message.id, usage=tuple(Usage(*key, mem_mb=10) for key in self._runs)))
                 else:
                     self._machine.receive(message, self._host.clock())
                     self._flush()
@@ -223,7 +233,7 @@ class SimKeeper:
         if self._agent:
             self._agent.close()
         self._agent, ledger = writer, self._machine.ledger
-        hello = Hello(
+        hello = KeeperHello(
             ledger.id,
             self._boot,
             self._machine.held(),

@@ -14,7 +14,7 @@ from hasched.node.channel import Channel
 from hasched.node.settings import split_address
 from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
-from hasched.worker.keeper.protocol import Configure, Hello, KeeperSettings, frame, read_frame
+from hasched.worker.keeper.protocol import Configure, KeeperHello, KeeperSettings, frame, read_frame
 from hasched.worker.keeper_link import SocketLink
 from hasched_soak.sim.controller import addresses
 from hasched_soak.sim.host import SimHost
@@ -35,13 +35,13 @@ class _Link(SocketLink):
         super().__init__(Path("/", name), KeeperSettings(name=name))
         self._start_keeper = start_keeper
 
-    async def _handshake(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, Hello]:
+    async def _handshake(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter, KeeperHello]:
         while True:
             self._start_keeper()
             with contextlib.suppress(ConnectionError):
                 reader, writer = await asyncio.open_connection(self._settings.name, KEEPER_PORT)
                 writer.write(frame(Configure(self._settings)))
-                return reader, writer, msgspec.msgpack.decode(await read_frame(reader), type=Hello)
+                return reader, writer, msgspec.msgpack.decode(await read_frame(reader), type=KeeperHello)
             await asyncio.sleep(REDIAL_SECONDS)
 
 

@@ -16,7 +16,7 @@ from tests.worker.keeper.harness import assignment
 
 async def write_journal(folder, lines):
     ledger, synced = journal.load_ledger(folder), asyncio.Queue()
-    file = journal.Journal(folder, ledger, synced.put_nowait, synced.put_nowait)
+    file = journal.JournalFile(folder, ledger, synced.put_nowait, synced.put_nowait)
     for ticket, line in enumerate(lines, 1):
         ledger.add(line)
         file.append([line], ticket)

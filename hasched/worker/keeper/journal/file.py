@@ -36,7 +36,7 @@ def load_ledger(folder: Path) -> Ledger:
     return ledger
 
 
-class Journal:
+class JournalFile:
     def __init__(
         self, folder: Path, ledger: Ledger, synced: Callable[[int], None], stalled: Callable[[str], None]
     ) -> None:

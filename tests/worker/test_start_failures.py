@@ -2,13 +2,13 @@
 
 import pytest
 
-from hasched.controller.workers.faults import MAX_JOBS, MAX_USERS, Faults
+from hasched.controller.workers.faults import MAX_JOBS, MAX_USERS, StartFailures
 from hasched.model.jobs import Exit
 
 
 @pytest.fixture
 def faults():
-    return Faults()
+    return StartFailures()
 
 
 def fail(faults, job, host, fault="prolog", user="ann", now=0.0):
