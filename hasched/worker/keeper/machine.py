@@ -255,7 +255,7 @@ class Machine:
             live.phase, live.began = "starting", now
 
     def started(self, key: Key, port: int, now: float) -> None:
-        """The command runs, or the host holds its share for one that runs elsewhere."""
+        """The command runs, or the host keeps its allocation for one that runs elsewhere."""
         self.began(key, now)
         live = self._live[key]
         live.phase = "running"

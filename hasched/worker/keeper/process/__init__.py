@@ -1,1 +1,7 @@
-"""Starting, finding and killing processes."""
+"""Starting, finding, confining and killing a job's processes.
+
+`isolation` decides what an attempt is confined to, and notes it in the attempt's `ProcessTree`: a cgroup (`cgroups`,
+under the one that `delegation` finds, with a filter from `devices`), `cores`, a `keyring`, and an OOM score (`memory`).
+`spawn` starts each process, which takes all that on before it becomes the job's user (`accounts`). `tracking` keeps
+hold of every descendant, so that none outlives the attempt. Nothing here knows why an attempt starts or stops.
+"""
