@@ -53,9 +53,9 @@ def _restart_means_reboot() -> None:
 
 
 def _renumber_gpus() -> None:
-    from hasched.worker.keeper.launch import launcher
+    from hasched.worker.keeper.launch.gpus import JobGpus
 
-    _wrap(launcher, "cards", lambda _, job: ",".join(map(str, range(len(job.share.gpus)))))
+    _wrap(JobGpus, "names", lambda _, _gpus, indexes: ",".join(map(str, range(len(indexes)))))
 
 
 def _ignore_suspend() -> None:
