@@ -79,22 +79,27 @@ def _bootstrap(
 
 
 def _equip(folder: Path, source: Path, words: list[str], workers: list[str], aliases: list[str]) -> None:
-    from hasched.controller.replication.addresses import load_addresses
+    from hasched.controller.replication.addresses import AddressBook
     from hasched.controller.settings import ControllerSettings
     from hasched.deploy.bootstrap import Deployment, parse_members
 
     if not words and not workers:
         raise Invalid("name the controller to replace, as in c2=NEWHOST, or give --worker")
     authority, settings = Authority.load(source), read_settings(ControllerSettings, source / "controller.toml")
-    replaced = parse_members(words)
+    replaced, book = parse_members(words), AddressBook(settings, source)
+    members = {each.name: book[each.name] for each in book.controllers.members}
+    added = {each.name: each.added for each in book.controllers.members if each.added}
     for name in replaced:
-        if name not in settings.members:
-            raise Invalid(f"the cluster has no controller {name!r} to replace; {nearest(name, settings.members)}")
+        if name not in members:
+            raise Invalid(
+                f"the cluster has no controller {name!r} to replace; {nearest(name, members)} "
+                "(`hasched controllers add` adds one)"
+            )
     for name in (*replaced, *workers):
         check_node_name(name)
         if (folder / name).exists():
             raise Invalid(f"{folder / name} exists already; choose another --dir")
-    deployment = Deployment(authority, settings.cluster_id, load_addresses(source, settings) | replaced, tuple(aliases))
+    deployment = Deployment(authority, settings.cluster_id, members | replaced, tuple(aliases), added)
     for name in replaced:
         deployment.equip_controller(folder / name, name)
     for name in workers:

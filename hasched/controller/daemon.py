@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import logging
+import os
 import signal
 import ssl
 import sys
@@ -14,22 +15,24 @@ from pathlib import Path
 from aiohttp import web
 
 from hasched.controller.api.app import build_apps, runner_for
+from hasched.controller.listening import listen_address
 from hasched.controller.notify import Notifier
 from hasched.controller.parts import Parts
 from hasched.controller.replication.members import Members
+from hasched.controller.replication.reach import http_probe
 from hasched.controller.replication.replica import Replica, Unavailable
-from hasched.controller.settings import ControllerSettings
+from hasched.controller.settings import REMOVED_FILE, ControllerSettings
 from hasched.controller.supervisor import Supervisor
 from hasched.controller.workers.hub import Hub
 from hasched.model.errors import Invalid
 from hasched.node import loops, pki
 from hasched.node.datadir import holds_folder, lock_folder
 from hasched.node.logs import set_up_logging
-from hasched.node.settings import Address, join_address, load_settings, split_address
+from hasched.node.settings import Address, join_address, load_settings
 from hasched.persistence.disk import FolderDisk
 from hasched.scheduler.launch import Options, ProcessLauncher
 from hasched.version import __version__
-from hasched_raft import Halt, Limits, TlsNetwork
+from hasched_raft import Halt, Limits, Removed, TlsNetwork
 from hasched_storage.errors import StorageError
 
 log = logging.getLogger(__name__)
@@ -44,6 +47,8 @@ def main(argv: list[str]) -> int:
     folder, settings = load_settings(ControllerSettings, "controller", argv, "Runs a controller in the foreground.")
     lock = lock_folder(folder)
     set_up_logging(settings.name, settings.log_format, settings.log_level)
+    if (folder / REMOVED_FILE).exists():
+        return _removed(folder)
     # Threads load and save snapshots; the loop must get the interpreter back from them promptly.
     sys.setswitchinterval(0.001)
     gc.freeze()
@@ -52,7 +57,18 @@ def main(argv: list[str]) -> int:
         loops.run(_Daemon(folder, settings, lock).run())
     except (StorageError, Halt) as error:
         raise Invalid(str(error)) from None
+    except Removed:
+        # On a full disk it is told again at its next start.
+        with suppress(OSError):
+            (folder / REMOVED_FILE).touch()
+        return _removed(folder)
     return 0
+
+
+def _removed(folder: Path) -> int:
+    """The exit code is one at which the systemd unit does not start it again."""
+    log.warning("this controller has been removed from the cluster; delete %s, which holds the CA's key", folder)
+    return os.EX_CONFIG
 
 
 class _Daemon:
@@ -64,6 +80,7 @@ class _Daemon:
         # Empty at first: a context keeps one certificate for each kind of key, and would prefer the node's own.
         self._api_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if settings.api_uses_tls else None
         self._network: TlsNetwork | None = None
+        self._api, self._raft, self._link = (listen_address(settings, each) for each in ("api", "raft", "link"))
 
     async def run(self) -> None:
         stop = asyncio.Event()
@@ -76,8 +93,8 @@ class _Daemon:
         async with AsyncExitStack() as stack:
             tasks: list[asyncio.Task[object]] = []
             stack.push_async_callback(_cancel, tasks)
-            await self._serve(stack, api, self._settings.listen_on("api"), self._api_tls)
-            await self._serve(stack, link, self._settings.listen_on("link"), self._server_tls)
+            await self._serve(stack, api, self._api, self._api_tls)
+            await self._serve(stack, link, self._link, self._server_tls)
             tasks += map(asyncio.create_task, [*self._works(parts), stop.wait()])
             log.info("hasched %s serves %s", __version__, self._settings.advertised.url)
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -89,8 +106,8 @@ class _Daemon:
     def _assemble(self) -> Parts:
         folder, settings = self._folder, self._settings
         replica = Replica(
-            settings.name,
-            list(settings.members),
+            settings.member_id,
+            settings.member_ids,
             FolderDisk(folder, settings.cluster_id),
             self._new_network,
             timing=settings.timing,
@@ -100,7 +117,8 @@ class _Daemon:
         hub = Hub(replica, lambda events: supervisor.feed(events))
         options = Options(settings.name, str(folder), settings.recording_mb, settings.log_format, settings.log_level)
         supervisor: Supervisor = Supervisor(replica, hub.soft_state, ProcessLauncher(options))
-        members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial, folder)
+        probe = http_probe(self._client_tls)
+        members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial, folder, probe)
         self._notifier = Notifier(replica)
         return Parts(folder, settings, replica, members, supervisor, hub, self._client_tls, self._notifier.problems)
 
@@ -118,18 +136,15 @@ class _Daemon:
         try:
             await replica.run()
         except OSError as error:
-            raise _cannot_listen(self._settings.listen_on("raft"), error) from error
+            raise _cannot_listen(self._raft, error) from error
 
     def _new_network(self) -> TlsNetwork:
         settings, members = self._settings, self._parts.members
-        peers = {
-            name: split_address(members.addresses(name).raft) for name in settings.members if name != settings.name
-        }
         self._network = TlsNetwork(
-            settings.name,
+            settings.member_id,
             settings.cluster_id,
-            _both_families(settings.listen_on("raft")),
-            peers,
+            self._raft,
+            members.raft_addresses(),
             self._server_tls,
             self._client_tls,
             pki.controller_name,
@@ -148,7 +163,7 @@ class _Daemon:
         runner = runner_for(app)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        host, port = _both_families(address)
+        host, port = address
         try:
             await web.TCPSite(runner, host or None, port, ssl_context=tls, backlog=BACKLOG, reuse_address=True).start()
         except OSError as error:
@@ -203,18 +218,14 @@ class _Daemon:
         raise Invalid(f"{self._folder} was deleted or replaced under this controller")
 
 
-def _both_families(address: Address) -> Address:
-    """A listener on "::" alone would leave IPv4 out. The empty host stands for every interface."""
-    return ("", address[1]) if address[0] == "::" else address
-
-
 def _change_times(files: list[Path]) -> list[int]:
     return [file.stat().st_mtime_ns if file.exists() else 0 for file in files]
 
 
 def _cannot_listen(address: Address, error: OSError) -> Invalid:
     cause = "another process is using the port" if error.errno == errno.EADDRINUSE else error.strerror or error
-    return Invalid(f"cannot listen on {join_address(*address)}: {cause}; free it, or change this controller's settings")
+    where = join_address(*address) if address[0] else f"port {address[1]}"
+    return Invalid(f"cannot listen on {where}: {cause}; free it, or change this controller's settings")
 
 
 async def _cancel(tasks: "list[asyncio.Task[object]]") -> None:

@@ -10,8 +10,11 @@ from hasched.model.hostnames import is_loopback
 from hasched.node.logs import LogFormat, LogLevel
 from hasched.node.settings import Address, split_address
 from hasched_raft import Timing
+from hasched_raft.membership import member_id
 
 MAX_MEMBERS = 9
+REMOVED_FILE = "removed"
+"""In the folder of a controller that has been told of its removal."""
 APPLY_LINGER = 0.05
 
 
@@ -26,7 +29,8 @@ class Addresses(Struct, frozen=True, forbid_unknown_fields=True):
 class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: Annotated[str, Meta(description="this controller's name, as in its certificate")]
     cluster_id: Annotated[str, Meta(description="written when the cluster is bootstrapped")]
-    members: Annotated[dict[str, Addresses], Meta(description="every controller's url, raft and link address")]
+    members: Annotated[dict[str, Addresses], Meta(description="the controllers' url, raft and link addresses")]
+    added: Annotated[dict[str, int], Meta(description="written at a join: which members were added, and when")] = {}
     bind: Annotated[str, Meta(description="the host to listen on, instead of the advertised one")] = ""
     bind_api: Annotated[str, Meta(description="HOST:PORT to listen on for clients")] = ""
     bind_raft: Annotated[str, Meta(description="HOST:PORT to listen on for the other controllers")] = ""
@@ -48,6 +52,8 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise Invalid(f"the members ({', '.join(self.members)}) do not include this controller, {self.name}")
         if len(self.members) > MAX_MEMBERS:
             raise Invalid(f"a cluster has at most {MAX_MEMBERS} controllers")
+        if any("#" in name for name in self.members) or any(version < 0 for version in self.added.values()):
+            raise Invalid("a member's name has no '#', and the numbers in `added` are not negative")
         for member in self.members.values():
             for check, address in (
                 (url_address, member.url),
@@ -57,6 +63,15 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 check(address)
         if not self.api_uses_tls and not is_loopback(self.listen_on("api")[0]):
             raise Invalid("plain HTTP is for loopback only; give this controller an https:// url")
+
+    @property
+    def member_id(self) -> str:
+        """What raft knows this controller as."""
+        return member_id(self.name, self.added.get(self.name, 0))
+
+    @property
+    def member_ids(self) -> list[str]:
+        return [member_id(name, self.added.get(name, 0)) for name in self.members]
 
     @property
     def advertised(self) -> Addresses:

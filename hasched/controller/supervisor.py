@@ -157,7 +157,7 @@ class Supervisor:
             await asyncio.sleep(delay)
 
     async def _hand_over_if_failing(self) -> None:
-        if self._replica.leading and self._failures_in_office >= HAND_OVER_AFTER and len(self._replica.members) > 1:
+        if self._replica.leading and self._failures_in_office >= HAND_OVER_AFTER and len(self._replica.voters) > 1:
             try:
                 log.warning("the scheduler keeps failing here, so %s leads now", await self._replica.transfer())
             except Unavailable as error:

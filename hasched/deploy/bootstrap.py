@@ -8,7 +8,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -101,6 +101,8 @@ class Deployment:
     members: dict[str, Addresses]
     aliases: tuple[str, ...] = ()
     """Further names under which clients reach the controllers."""
+    added: dict[str, int] = field(default_factory=dict)
+    """As in a controller's settings."""
 
     def write(self, folder: Path, origin: State | Path, token: str, workers: Sequence[str] = ()) -> None:
         """One folder for each node, and an admin's client.toml. A failure leaves none of them."""
@@ -126,7 +128,7 @@ class Deployment:
 
     def equip_controller(self, folder: Path, name: str) -> None:
         """All but the stores: started like this, a controller rejoins empty."""
-        settings = ControllerSettings(name=name, cluster_id=self.cluster_id, members=self.members)
+        settings = ControllerSettings(name=name, cluster_id=self.cluster_id, members=self.members, added=self.added)
         folder.mkdir(mode=0o700, parents=True)
         self.authority.equip(
             folder, Identity("controller", name), [url_address(self.members[name].url)[0], *self.aliases]

@@ -25,6 +25,9 @@ User={user}
 ExecStart={hasched} controller --dir {folder}
 Restart=always
 RestartSec=1
+# The exit code of a controller that has been removed from its cluster.
+RestartPreventExitStatus=78
+SuccessExitStatus=78
 # TERM goes to the controller alone, which hands over the leadership and then stops its scheduler.
 KillMode=mixed
 LimitNOFILE=65536

@@ -114,6 +114,31 @@ class Member(Record, frozen=True):
     """The highest level that it supports."""
 
 
+class ControllerRecord(Record, frozen=True):
+    """A controller's place in the set, with the addresses that it had when it got it."""
+
+    name: str
+    url: str
+    raft: str
+    link: str
+    added: int = 0
+    """The version of the set that added it. This tells it from any earlier controller of the same name."""
+    voter: bool = True
+    token: str = ""
+    """The id of the token that its host joins with, until it votes."""
+    key: str = ""
+    """The SHA-256 of the public key of the one host that has done so."""
+
+
+class ControllerSet(Record, frozen=True):
+    version: int
+    """0 for the set that the cluster was bootstrapped with, which only the settings hold."""
+    members: tuple[ControllerRecord, ...]
+
+    def get(self, name: str) -> ControllerRecord | None:
+        return next((each for each in self.members if each.name == name), None)
+
+
 class AuditEntry(Record, frozen=True):
     id: int
     time: float

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from hasched.model.cluster import Enrollment, Facts, Member, Reservation, Token
+from hasched.model.cluster import ControllerSet, Enrollment, Facts, Member, Reservation, Token
 from hasched.model.config import Config
 from hasched.model.decisions import Binding
 from hasched.model.jobs import Exit, JobSpec, JobState, Ranges, Record
@@ -211,7 +211,7 @@ class Call(Record, frozen=True):
     key: RequestKey | None = None
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, omit_defaults=True):
     """One log entry. Calls are encoded one by one, as they arrive."""
 
     format: int
@@ -221,6 +221,8 @@ class Entry(Struct, frozen=True):
     elapsed: float
     """Monotonic seconds since the same leader's last entry. Their sum ages request keys."""
     calls: list[Raw]
+    controllers: ControllerSet | None = None
+    """The next set of controllers. It is no call, since raft acts on it before it is applied: nothing may refuse it."""
 
 
 class _Result(Record, frozen=True, tag_field="type"):

@@ -44,6 +44,9 @@ WHOLE_WORD_MODELS = 2
 HOLD_UNSTARTABLE = 2
 """Rule: a job that hosts keep failing to start is held, and does not fail or go round every host."""
 
+LIVE_MEMBERSHIP = 2
+"""The set of controllers can be changed through the log."""
+
 R = TypeVar("R", bound=Record)
 
 _encode = msgspec.json.Encoder().encode

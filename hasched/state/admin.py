@@ -1,4 +1,4 @@
-"""The operators' commands: config, tokens, enrollments, reservations and members. Each leaves an audit entry."""
+"""The operators' commands: config, tokens, enrollments and reservations. Each leaves an audit entry."""
 
 from msgspec.structs import replace
 
@@ -121,12 +121,6 @@ def delete_reservation(txn: Txn, command: commands.DeleteReservation) -> Done:
     txn.put("reservations", command.name, None)
     txn.audit("delete_reservation", command.name)
     return Done(name=command.name)
-
-
-def see_member(txn: Txn, command: commands.SeeMember) -> Done:
-    if txn.state.members.get(command.member.name) != command.member:
-        txn.put("members", command.member.name, command.member)
-    return Done()
 
 
 def audit(txn: Txn, command: commands.Audit) -> Done:

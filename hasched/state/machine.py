@@ -13,8 +13,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hasched.model import commands, levels
+from hasched.model.cluster import ControllerSet
 from hasched.model.commands import Call, Done, Entry, Refusal, RequestKey, Result
-from hasched.state import admin, dispatch, keys, notices, submit, sweeps, upkeep, workers
+from hasched.state import admin, controllers, dispatch, keys, notices, submit, sweeps, upkeep, workers
 from hasched.state.rows import Changes, KeyPage
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
@@ -45,7 +46,7 @@ _HANDLERS: dict[type, _Handler] = _FOR_ANYBODY | {
     commands.Enroll: admin.enroll,
     commands.CreateReservation: admin.create_reservation,
     commands.DeleteReservation: admin.delete_reservation,
-    commands.SeeMember: admin.see_member,
+    commands.SeeMember: controllers.see_member,
     commands.Delivered: notices.delivered,
     commands.Purge: upkeep.purge,
 }
@@ -74,7 +75,7 @@ def apply(state: State, data: bytes) -> tuple[list[Result], Changes]:
         calls = [_decode_call(raw, max(level, 1)) for raw in entry.calls]
     except _UNREADABLE as error:
         raise UnreadableEntry(str(error)) from None
-    return apply_calls(state, entry.time, entry.elapsed, calls, level)
+    return apply_calls(state, entry.time, entry.elapsed, calls, level, entry.controllers)
 
 
 def _decode_call(raw: msgspec.Raw, level: int) -> Call | Refusal:
@@ -91,7 +92,12 @@ def _decode_call(raw: msgspec.Raw, level: int) -> Call | Refusal:
 
 
 def apply_calls(
-    state: State, time: float, elapsed: float, calls: Iterable[Call | Refusal], level: int = 1
+    state: State,
+    time: float,
+    elapsed: float,
+    calls: Iterable[Call | Refusal],
+    level: int = 1,
+    new_set: ControllerSet | None = None,
 ) -> tuple[list[Result], Changes]:
     """`time` is the leader's wall clock, and `elapsed` its monotonic seconds since its last entry."""
     header, time, elapsed = state.header, float(time), max(0.0, float(elapsed))
@@ -107,6 +113,8 @@ def apply_calls(
     )
     txn = Txn(state)
     upkeep.expire_keys(txn)
+    if new_set is not None:
+        controllers.set_controllers(txn, new_set)
     results = [call if isinstance(call, Refusal) else txn.atomically(_answer, call) for call in calls]
     txn.atomically(upkeep.keep_up)
     state.settle_checksum()

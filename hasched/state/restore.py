@@ -58,6 +58,7 @@ def _begin_anew(txn: Txn, now: float, token: Token, same_authority: bool) -> Non
         id_debt=float(ID_BURST),
         claim=SchedulerClaim(header.claim.number + 1),
         sequence=0,
+        controllers=None,
     )
     for id_ in sorted(state.live):
         attempts.abandon(txn, state.jobs[id_], LOST)

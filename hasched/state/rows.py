@@ -7,7 +7,17 @@ them. Rows are frozen, so a reference to one is a snapshot of it.
 from dataclasses import dataclass, field
 from typing import Any
 
-from hasched.model.cluster import AuditEntry, Enrollment, FairUsage, Member, Notice, Reservation, Token, Worker
+from hasched.model.cluster import (
+    AuditEntry,
+    ControllerSet,
+    Enrollment,
+    FairUsage,
+    Member,
+    Notice,
+    Reservation,
+    Token,
+    Worker,
+)
 from hasched.model.commands import Control, Update
 from hasched.model.config import ConfigVersion
 from hasched.model.jobs import Job, JobState, Ranges, Record
@@ -56,6 +66,8 @@ class Header(Record, frozen=True):
     """How many jobs and elements have left memory, ever."""
     level: int = 1
     """The highest that any entry was written at."""
+    controllers: ControllerSet | None = None
+    """None until the set that the cluster was bootstrapped with is first changed."""
 
 
 class Sweep(Record, frozen=True, tag="sweep"):

@@ -2,12 +2,14 @@
 
 `RaftNode` is the application's handle. Behind it a `Driver` runs a `Member` on the event loop. The member has no I/O:
 messages and time go in, and writes and messages come out. It leaves Raft's own decisions to pysyncobj, in `library.py`,
-and adds what that lacks: pre-votes, reads, handovers, snapshots, rejoining, and an outbox that lets no promise leave
-before it is on disk. The disk, the network and the state machine are the interfaces of `protocols.py`.
+and adds what that lacks: pre-votes, reads, handovers, snapshots, rejoining, changes of membership, and an outbox that
+lets no promise leave before it is on disk. The disk, the network and the state machine are the interfaces of
+`protocols.py`.
 """
 
 from hasched_raft.errors import (
     ApplyFailed,
+    ChangeRefused,
     EntryTooLarge,
     Halt,
     LogGap,
@@ -15,9 +17,11 @@ from hasched_raft.errors import (
     OutcomeUnknown,
     Overloaded,
     RaftError,
+    Removed,
     TransferFailed,
 )
 from hasched_raft.files import FileSink, FileSource
+from hasched_raft.membership import Membership, MembershipReader
 from hasched_raft.node import RaftNode
 from hasched_raft.protocols import (
     MAX_ENTRY_BYTES,
@@ -40,6 +44,7 @@ from hasched_raft.tls import TlsNetwork
 __all__ = [
     "MAX_ENTRY_BYTES",
     "ApplyFailed",
+    "ChangeRefused",
     "Entry",
     "EntryTooLarge",
     "FileSink",
@@ -52,6 +57,8 @@ __all__ = [
     "LogState",
     "LogStore",
     "Machine",
+    "Membership",
+    "MembershipReader",
     "Network",
     "NotLeader",
     "OutcomeUnknown",
@@ -60,6 +67,7 @@ __all__ = [
     "Position",
     "RaftError",
     "RaftNode",
+    "Removed",
     "Role",
     "SnapshotSink",
     "SnapshotSource",

@@ -29,7 +29,7 @@ class Hello(msgspec.Struct, frozen=True):
     session: str
     """Differs with each start of the sender."""
     members: list[str] = []
-    """Sorted. Members that disagree on this would disagree on what a majority is."""
+    """The bootstrap members, sorted, until the first change. Those who disagree on them disagree on majorities."""
 
 
 class Owner(Protocol):

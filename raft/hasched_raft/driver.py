@@ -14,10 +14,11 @@ from typing import Any
 
 from hasched_raft import messages
 from hasched_raft.applier import Applier
-from hasched_raft.errors import Halt
+from hasched_raft.errors import Halt, Removed
 from hasched_raft.journal import Write
 from hasched_raft.leading import Leadership
 from hasched_raft.member import Effects, Member
+from hasched_raft.membership import Membership, name_of
 from hasched_raft.protocols import LogStore, Machine, Network, Role
 from hasched_raft.requests import InFlight, Reads
 from hasched_raft.snapshots import Receiver, Sender
@@ -61,6 +62,7 @@ class Driver:
         self._background: list[asyncio.Future[None]] = []
         self._leadership: Leadership | None = None
         self._announced: tuple[Role, str | None, int] | None = None
+        self._memberships: tuple[Membership, Membership] | None = None
         self._step_wanted = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = self._apply_at = math.inf
@@ -76,6 +78,7 @@ class Driver:
     async def start(self) -> None:
         self.running = True
         try:
+            self._follow_membership()
             await self._network.start(self)
         except BaseException:
             self.running = False
@@ -92,11 +95,13 @@ class Driver:
         self._run(self.member.connected, peer)
 
     def disconnected(self, peer: str) -> None:
+        if peer not in self.member.context.peers:
+            self.last_contact.pop(peer, None)
         self._run(self.member.disconnected, peer, self._loop.time())
 
     def received(self, peer: str, message: bytes) -> None:
         decoded = messages.decode(message)
-        if decoded is None or peer not in self.member.context.peers:
+        if decoded is None:
             log.debug("ignored a message of %d bytes from %s", len(message), peer)
             return
         now = self.last_contact[peer] = self._loop.time()
@@ -110,7 +115,7 @@ class Driver:
             try:
                 action(*arguments)
             except Exception as error:
-                self.fail(error)
+                self.fail(error, foreseen=isinstance(error, Removed))
             self.wake()
 
     def wake(self) -> None:
@@ -126,6 +131,7 @@ class Driver:
             now = max(self._loop.time(), not_before)
             effects = self.member.step(now)
             self._follow_leadership()
+            self._follow_membership()
             self._carry_out(effects)
             self._announce()
             self._serve(now)
@@ -137,8 +143,18 @@ class Driver:
     def _follow_leadership(self) -> None:
         if self._leadership is not self.member.leadership:
             if self._leadership is not None:
-                self._abandon(f"{self.member.context.name} is no longer the leader")
+                self._abandon(f"{name_of(self.member.context.name)} is no longer the leader")
             self._leadership = self.member.leadership
+
+    def _follow_membership(self) -> None:
+        journal = self.member.journal
+        memberships = (journal.committed_membership, journal.membership)
+        if memberships == self._memberships:
+            return
+        self._memberships = memberships
+        self._network.set_members(*memberships)
+        for peer in [peer for peer in self._senders if peer not in self.member.context.peers]:
+            self._senders.pop(peer).close()
 
     def _carry_out(self, effects: Effects) -> None:
         for peer, message in effects.messages:

@@ -5,7 +5,7 @@ so a member that was cut off never raises the term. Only with a majority's suppo
 """
 
 from hasched_raft.context import Context
-from hasched_raft.messages import PreVote, PreVoteReply, Vote, VoteRequest
+from hasched_raft.messages import PreVote, PreVoteReply, Status, Vote, VoteRequest
 
 
 class Election:
@@ -19,7 +19,7 @@ class Election:
         self._loyal_until = now
         self._looked_again = False
         self._gave_way = False
-        self.deadline = now + self._turn(without=None) if context.peers else now
+        self.deadline = now + self._turn(without=None) if context.voters else now
 
     def restart_timer(self, now: float) -> None:
         """A leader spoke, or an election is under way: leave it in peace."""
@@ -39,7 +39,7 @@ class Election:
 
     def _turn(self, without: str | None) -> float:
         context = self._context
-        ahead = sum(peer < context.name for peer in context.peers if peer != without)
+        ahead = sum(peer < context.name for peer in context.voters if peer != without)
         return context.timing.stagger * (ahead + 0.25)
 
     def tick(self, now: float) -> None:
@@ -59,20 +59,23 @@ class Election:
         context, journal = self._context, self._context.journal
         context.library.forget_leader()
         self.deadline = now + context.timing.heartbeat * context.rng.uniform(1, 2)
-        if journal.rejoining:
+        if not context.may_stand:
+            # The silence may mean that it has been removed, which it is told only if it speaks.
+            for peer in context.peers:
+                context.outbox.post(peer, Status(journal.term, journal.rejoining))
             return
         self._gave_way = False
         self._supporters = {context.name}
-        for peer in context.peers:
+        for peer in context.voters:
             context.outbox.post(peer, PreVote(journal.term, journal.last_index, journal.last_term))
         self._stand_if_supported(now)
 
     def _stand_if_supported(self, now: float) -> None:
-        if len(self._supporters) >= self._context.majority:
+        if self._context.membership.is_majority(self._supporters):
             self.stand(now)
 
     def stand(self, now: float) -> None:
-        if self._context.journal.rejoining:
+        if not self._context.may_stand:
             return
         self._supporters.clear()
         self._voters.clear()
@@ -115,6 +118,6 @@ class Election:
 
     def _is_new_voter(self, peer: str) -> bool:
         """The library counts votes, not voters."""
-        is_new = peer not in self._voters
+        is_new = peer in self._context.voters and peer not in self._voters
         self._voters.add(peer)
         return is_new

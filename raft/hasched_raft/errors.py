@@ -33,6 +33,18 @@ class TransferFailed(RaftError):
     """Leadership could not be handed over."""
 
 
+class ChangeRefused(RaftError):
+    """The membership stays as it is. Where `transient`, the same change may well succeed in a moment."""
+
+    def __init__(self, reason: str, *, transient: bool = False) -> None:
+        super().__init__(reason)
+        self.transient = transient
+
+
+class Removed(RaftError):
+    """This member has been removed from the cluster, and can never take part again."""
+
+
 class LogGap(RaftError):
     """The log does not continue the machine's snapshot. This is damage: set both aside and rejoin."""
 

@@ -7,6 +7,7 @@
 from dataclasses import dataclass
 
 from hasched_raft.errors import LogGap
+from hasched_raft.membership import Membership, MembershipLog
 from hasched_raft.protocols import Entry, LogState, Position
 
 
@@ -24,8 +25,11 @@ class Journal:
     `take_write` gives the difference, and `saved` says that it is durable. Only then may others be told of it.
     """
 
-    def __init__(self, state: LogState, entries: list[Entry]) -> None:
+    def __init__(self, state: LogState, entries: list[Entry], memberships: MembershipLog) -> None:
         self.entries: list[Entry] = [(b"", *state.base), *entries]
+        self.memberships = memberships
+        for data, index, _ in entries:
+            memberships.appended(index, data)
         self.size = sum(len(entry[0]) for entry in entries)
         self.term = state.term
         self.voted_for = state.voted_for
@@ -53,6 +57,14 @@ class Journal:
     def term_saved(self) -> bool:
         return self._saved_term == self.term
 
+    @property
+    def membership(self) -> Membership:
+        return self.memberships.latest
+
+    @property
+    def committed_membership(self) -> Membership:
+        return self.memberships.committed(self.commit)
+
     def entry(self, index: int) -> Entry:
         return self.entries[index - self.entries[0][1]]
 
@@ -67,6 +79,7 @@ class Journal:
     def append(self, entry: Entry) -> None:
         if entry[1] != self.entries[-1][1] + 1:
             raise AssertionError(f"entry {entry[1]} does not follow entry {self.last_index}")
+        self.memberships.appended(entry[1], entry[0])
         self.entries.append(entry)
         self.size += len(entry[0])
         self.dirty = True
@@ -78,6 +91,7 @@ class Journal:
         offset = index - self.base_index
         self.size -= sum(len(entry[0]) for entry in self.entries[offset:])
         del self.entries[offset:]
+        self.memberships.truncated(index)
         self.saved_index = min(self.saved_index, index - 1)
         self._taken_index = min(self._taken_index, index - 1)
         self.dirty = True
@@ -108,6 +122,7 @@ class Journal:
         if offset > 0:
             self.size -= sum(len(entry[0]) for entry in self.entries[1 : offset + 1])
             self.entries[: offset + 1] = [(b"", index, self.entries[offset][2])]
+            self.memberships.compacted(index)
             self.dirty = True
 
     def check_continues(self, snapshot: Position) -> None:
@@ -127,6 +142,7 @@ class Journal:
 
     def align(self, snapshot: Position) -> None:
         """Take account of a durable snapshot. A log that covers it keeps its tail, which may be acknowledged."""
+        self.memberships.loaded(snapshot.index, tail_kept=self.covers(snapshot))
         if not self.covers(snapshot):
             self.entries[:] = [(b"", snapshot.index, snapshot.term)]
             self.size = 0

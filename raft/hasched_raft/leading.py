@@ -41,11 +41,17 @@ class Leadership:
         self.term = context.journal.term
         self.first_index = context.journal.last_index
         """This term's no-op. Until it is committed, the commit index may be behind an earlier leader's."""
-        self.progress = {peer: Progress() for peer in context.peers}
-        self.deadline = now if context.peers else math.inf
+        self.progress: dict[str, Progress] = {}
+        self.deadline = math.inf
+        self.follow_membership(now)
         self._patience = math.ceil(context.timing.quorum / context.timing.heartbeat)
         self._round = 0
         self._round_wanted = False
+
+    def follow_membership(self, now: float) -> None:
+        peers = self._context.peers
+        self.progress = {peer: self.progress.get(peer) or Progress() for peer in peers}
+        self.deadline = min(self.deadline, now) if peers else math.inf
 
     def want_round(self) -> int:
         """The number of a round that has not begun yet, and soon will."""
@@ -54,20 +60,33 @@ class Leadership:
 
     @property
     def confirmed_round(self) -> int:
-        rounds = sorted([self._round, *(progress.round for progress in self.progress.values())])
+        rounds = sorted([self._round, *(self.progress[peer].round for peer in self._context.voters)])
         return rounds[-self._context.majority]
 
     def is_responsive(self, peer: str) -> bool:
-        progress = self.progress[peer]
-        return peer in self._context.connected and progress.boot is not None and progress.missed <= self._patience
+        progress = self.progress.get(peer)
+        if progress is None or progress.boot is None:
+            return False
+        return peer in self._context.connected and progress.missed <= self._patience
+
+    def may_change_membership(self) -> bool:
+        """Rules 1 and 2 of `membership.py`."""
+        return self._last_change_is_committed() and self._has_committed()
+
+    def _last_change_is_committed(self) -> bool:
+        journal = self._context.journal
+        return journal.committed_membership is journal.membership
+
+    def _has_committed(self) -> bool:
+        return self._context.journal.commit >= self.first_index
 
     def is_fit(self, now: float) -> bool:
         """Whether a majority answers, and the disk does. Otherwise somebody else should lead."""
         context = self._context
         since = context.outbox.writing_since
-        if context.peers and since is not None and now - since > context.timing.disk:
+        if context.voters and since is not None and now - since > context.timing.disk:
             return False
-        return 1 + sum(progress.missed <= self._patience for progress in self.progress.values()) >= context.majority
+        return 1 + sum(self.progress[peer].missed <= self._patience for peer in context.voters) >= context.majority
 
     def oldest_needed(self) -> int:
         """The highest base at which no live follower would need a snapshot, or a further one."""
@@ -97,7 +116,7 @@ class Leadership:
     def _commit(self) -> None:
         """The library counts the leader as holding all of its log, and followers may be ahead of its disk."""
         context, journal = self._context, self._context.journal
-        held = sum(context.library.match_index(peer) > journal.commit for peer in context.peers)
+        held = sum(context.library.match_index(peer) > journal.commit for peer in context.voters)
         # Below `first_index` are entries of earlier terms, which copies alone do not commit.
         if held + 1 >= context.majority and journal.saved_index >= max(self.first_index, journal.commit + 1):
             context.library.advance_commit(journal.saved_index)
@@ -187,5 +206,6 @@ class Leadership:
 
     def transfer_ended(self, peer: str, index: int | None) -> None:
         """A transfer counts for nothing by itself: the append that follows shows whether the follower has it."""
-        self.progress[peer].in_transfer = False
-        self.resume(peer, after=index)
+        if peer in self.progress:
+            self.progress[peer].in_transfer = False
+            self.resume(peer, after=index)

@@ -3,11 +3,12 @@
 The library decides what Raft decides: terms and votes, who leads, whether an append fits, what to send next, and
 what is committed. It is used unmodified, and no global of it is replaced. Its own timers are set beyond any uptime,
 so it acts only when called here; it sees no socket, file or snapshot, and applies nothing, so its pickle and
-membership code is never reached. What it says is turned into typed messages, and the callers of this file filter
-what it hears.
+membership code is never reached; it is just told whom to count. What it says is turned into typed messages, and the
+callers of this file filter what it hears.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pysyncobj import SyncObj, SyncObjConf
@@ -47,6 +48,9 @@ class _Engine(SyncObj):  # type: ignore[misc]
 
     def _SyncObj__tryLogCompaction(self) -> None:
         pass
+
+
+_node = lru_cache(maxsize=256)(Node)
 
 
 class _NoPoller:
@@ -121,14 +125,13 @@ class _JournalView:
 class Library:
     """A pysyncobj node that is stepped by hand: each method hands it one input, and collects what it would send."""
 
-    def __init__(self, name: str, peers: Sequence[str], journal: Journal, limits: Limits) -> None:
+    def __init__(self, name: str, journal: Journal, limits: Limits) -> None:
         if VERSION != SUPPORTED_VERSION:
             raise RuntimeError(f"pysyncobj {VERSION} is installed; install pysyncobj=={SUPPORTED_VERSION}")
         self._journal = journal
-        self._nodes = {peer: Node(peer) for peer in peers}
         self._wire = _Collector()
         view = _JournalView(journal, limits)
-        engine = _Engine(Node(name), list(self._nodes.values()), _conf(view.state_changed), transport=self._wire)
+        engine = _Engine(Node(name), [], _conf(view.state_changed), transport=self._wire)
         engine._poller = _NoPoller()
         engine._SyncObj__raftLog = view
         engine._SyncObj__raftLastApplied = 0
@@ -139,6 +142,20 @@ class Library:
         self._engine = engine
         self._next: dict[Node, int] = engine._SyncObj__raftNextIndex
         self._match: dict[Node, int] = engine._SyncObj__raftMatchIndex
+
+    def set_peers(self, voters: Sequence[str], learners: Sequence[str]) -> None:
+        """The library counts the first, and builds appends for both. A learner is what it calls a read-only node."""
+        engine, nodes = self._engine, set(map(_node, (*voters, *learners)))
+        engine._SyncObj__otherNodes = set(map(_node, voters))
+        engine._SyncObj__readonlyNodes = set(map(_node, learners))
+        for table, first in (
+            (self._next, self._journal.last_index + 1),
+            (self._match, 0),
+            (engine._SyncObj__lastResponseTime, 0),
+        ):
+            kept = {node: table.get(node, first) for node in nodes}
+            table.clear()
+            table.update(kept)
 
     @property
     def is_leader(self) -> bool:
@@ -221,7 +238,7 @@ class Library:
 
     def next_append(self, peer: str, epoch: int) -> Append:
         """One batch from the peer's next index, which must be in the log and moves past the batch."""
-        self._wire._onNodeConnected(self._nodes[peer])
+        self._wire._onNodeConnected(_node(peer))
         self._engine._SyncObj__sendAppendEntries()
         ((_, raw), *_) = self._wire.take()
         return Append(raw["term"], raw["prevLogIdx"], raw["prevLogTerm"], raw["entries"], raw["commit_index"], epoch)
@@ -236,19 +253,19 @@ class Library:
         self._engine._SyncObj__raftCommitIndex = self._journal.commit = min(self._journal.commit, highest)
 
     def next_index(self, peer: str) -> int:
-        return self._next[self._nodes[peer]]
+        return self._next[_node(peer)]
 
     def set_next_index(self, peer: str, index: int) -> None:
-        self._next[self._nodes[peer]] = index
+        self._next[_node(peer)] = index
 
     def match_index(self, peer: str) -> int:
-        return self._match[self._nodes[peer]]
+        return self._match[_node(peer)]
 
     def forget_match(self, peer: str) -> None:
-        self._match[self._nodes[peer]] = 0
+        self._match[_node(peer)] = 0
 
     def _hear(self, peer: str, kind: str, **fields: object) -> list[_Raw]:
-        self._wire._onMessageReceived(self._nodes[peer], {"type": kind, **fields})
+        self._wire._onMessageReceived(_node(peer), {"type": kind, **fields})
         return [raw for _, raw in self._wire.take()]
 
 

@@ -6,16 +6,17 @@ leading. Those parts call the library and post to the outbox, which alone decide
 
 import math
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hasched_raft import messages as m
 from hasched_raft.context import Context
 from hasched_raft.election import Election
+from hasched_raft.errors import Removed
 from hasched_raft.following import Following
 from hasched_raft.journal import Journal, Write
 from hasched_raft.leading import Leadership
 from hasched_raft.library import Library
+from hasched_raft.membership import added_in, name_of, names
 from hasched_raft.outbox import Addressed, Outbox
 from hasched_raft.protocols import Position, Role
 from hasched_raft.rejoin import Rejoin
@@ -44,7 +45,6 @@ class Member:
     def __init__(
         self,
         name: str,
-        members: Sequence[str],
         journal: Journal,
         snapshot: Position,
         timing: Timing,
@@ -54,13 +54,12 @@ class Member:
     ) -> None:
         journal.check_continues(snapshot)
         journal.align(snapshot)
-        peers = tuple(sorted(set(members) - {name}))
         # The time keeps boots apart even when each is given the same seed.
         boot = rng.getrandbits(62) ^ int(now * 1e6)
         self.journal = journal
-        self.library = Library(name, peers, journal, limits)
+        self.library = Library(name, journal, limits)
         self.outbox = Outbox(journal)
-        self.context = Context(name, peers, boot, timing, limits, rng, journal, self.library, self.outbox)
+        self.context = Context(name, boot, timing, limits, rng, journal, self.library, self.outbox)
         self.election = Election(self.context, now)
         self.rejoin = Rejoin(self.context, now)
         self.leadership: Leadership | None = None
@@ -90,17 +89,30 @@ class Member:
     def connected(self, peer: str) -> None:
         self.context.connected.add(peer)
         self.rejoin.tell(peer)
-        if self.leadership is not None:
+        if self.leadership is not None and peer in self.context.peers:
             self.leadership.resume(peer)
             self.leadership.want_round()
 
     def disconnected(self, peer: str, now: float) -> None:
         self.context.connected.discard(peer)
+        if peer not in self.context.peers:
+            self.rejoin.note(peer, rejoining=False)
         if self.library.leader == peer:
             self.election.leader_disconnected(peer, now)
 
     def receive(self, peer: str, message: m.Message, now: float) -> None:
+        """Raises Removed."""
+        self._follow_membership(now)
         match message:
+            case _ if self.journal.committed_membership.retires(peer):
+                if not isinstance(message, m.Retired):
+                    self.outbox.post(peer, m.Retired(0))
+            case _ if self._was_never_a_member(peer):
+                pass
+            case m.Retired():
+                raise Removed(
+                    f"{name_of(self.context.name)} has been removed from the cluster, as {name_of(peer)} says"
+                )
             case m.StatusQuery():
                 self.rejoin.note(peer, rejoining=True)
                 self.rejoin.tell(peer, message)
@@ -113,6 +125,11 @@ class Member:
             case _ if self._check_term(peer, message, now):
                 self._dispatch(peer, message, now)
         self._settle(now)
+
+    def _was_never_a_member(self, peer: str) -> bool:
+        """An intact member knows all who were there at bootstrap."""
+        journal = self.journal
+        return not (added_in(peer) or journal.rejoining or peer in journal.committed_membership.voters)
 
     def _check_term(self, peer: str, message: m.Message, now: float) -> bool:
         """Enter a later term; say whether the message belongs to the current one."""
@@ -133,11 +150,11 @@ class Member:
         match message:
             case m.Append():
                 self._following.on_append(peer, message)
-            case m.Ack() if self.leadership is not None:
+            case m.Ack() if self.leadership is not None and peer in self.context.peers:
                 self.leadership.on_ack(peer, message, now)
             case m.Heartbeat():
                 self._following.on_heartbeat(peer, message)
-            case m.HeartbeatAck() if self.leadership is not None:
+            case m.HeartbeatAck() if self.leadership is not None and peer in self.context.peers:
                 self.leadership.on_heartbeat_ack(peer, message)
             case m.PreVoteReply():
                 self.election.on_pre_vote_reply(peer, message, now)
@@ -159,6 +176,7 @@ class Member:
 
     def _settle(self, now: float) -> None:
         """Follow what the library has just decided."""
+        self._follow_membership(now)
         if self.library.take_timer_reset():
             self.election.restart_timer(now)
         if self.library.is_leader and self.leadership is None:
@@ -166,6 +184,21 @@ class Member:
         elif not self.library.is_leader and self.leadership is not None:
             self.leadership = None
             self.election.restart_timer(now)
+
+    def _follow_membership(self, now: float) -> None:
+        if self.context.membership is self.journal.membership:
+            return
+        self.context.adopt(self.journal.membership)
+        if self.library.is_candidate:
+            # A snapshot has come in. The votes so far were those of other voters.
+            self.library.step_down()
+        if self.leadership is not None:
+            self.leadership.follow_membership(now)
+
+    def propose(self, data: bytes, now: float) -> int:
+        index = self.library.propose(data)
+        self._follow_membership(now)
+        return index
 
     def saved(self) -> None:
         self.outbox.saved()
@@ -185,6 +218,7 @@ class Member:
         journal.compact(base)
 
     def step(self, now: float) -> Effects:
+        self._follow_membership(now)
         if self.leadership is not None and not self.leadership.is_fit(now):
             self.library.step_down()
         elif not self.rejoin.knows_term:
@@ -202,20 +236,20 @@ class Member:
         context = self.context
         if self.leader is not None:
             return None
-        total = len(context.peers) + 1
-        away = [peer for peer in context.peers if peer not in context.connected]
-        lost = sorted((self.rejoin.others & context.connected) | ({context.name} if self.journal.rejoining else set()))
+        name, total = name_of(context.name), len(context.membership.voters)
+        away = [peer for peer in context.voters if peer not in context.connected]
+        rejoining = (self.rejoin.others & context.connected) | ({context.name} if self.journal.rejoining else set())
+        lost = sorted(rejoining.intersection(context.membership.voters))
         if total - len(lost) < context.majority:
             return (
-                f"too few intact stores: use restore ({', '.join(lost)} lost the stored log, "
+                f"too few intact stores: use restore ({names(lost)} lost the stored log, "
                 f"and {context.majority} of {total} members must have theirs)"
             )
         if total - len(lost) - len(away) >= context.majority:
-            return "an election is under way" if self.rejoin.knows_term else f"{context.name} is rejoining"
-        reason = f"no quorum: {context.majority} of {total} members are needed, and {context.name} cannot reach "
-        reason += ", ".join(away)
+            return "an election is under way" if self.rejoin.knows_term else f"{name} is rejoining"
+        reason = f"no quorum: {context.majority} of {total} members are needed, and {name} cannot reach {names(away)}"
         if lost:
             reason += (
-                f"; {', '.join(lost)} lost the stored log and cannot vote (if the rest are gone for good, use restore)"
+                f"; {names(lost)} lost the stored log and cannot vote (if the rest are gone for good, use restore)"
             )
         return reason

@@ -8,6 +8,7 @@ import selectors
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hasched_raft.membership import Membership
 from hasched_raft.protocols import Entry, Link, Listener, LogState
 
 
@@ -196,6 +197,9 @@ class MemoryNetwork:
         if other is None or other.listener is None or (peer, self.name) in self._hub.blocked:
             return Link(problem="it cannot be reached")
         return Link(True, other._info(), asyncio.get_running_loop().time())
+
+    def set_members(self, committed: Membership, latest: Membership) -> None:
+        """Whoever is on the hub reaches everybody else."""
 
     def on_opened(self, other: "MemoryNetwork") -> None:
         if self.listener is not None and other.listener is not None and self._peers.get(other.name) is not other:

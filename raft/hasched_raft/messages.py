@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from hasched_raft.membership import Membership
 from hasched_raft.protocols import Entry
 
 
@@ -88,6 +89,10 @@ class Status(_Message, tag=11, frozen=True):
 
     rejoining: bool
     query: StatusQuery | None = None
+    memberships: tuple[Membership, Membership] | None = None
+    """The last that the sender knows to be committed, and the last that it holds."""
+    leading: bool = True
+    """A release that does not say this has fixed members, where a doubt costs nothing."""
 
 
 class Admit(_Message, tag=12, frozen=True):
@@ -118,6 +123,10 @@ class ChunkAck(_Message, tag=14, frozen=True):
     state: TransferState
 
 
+class Retired(_Message, tag=15, frozen=True):
+    """You have been removed: a committed membership lacks you."""
+
+
 Message = (
     Heartbeat
     | HeartbeatAck
@@ -133,6 +142,7 @@ Message = (
     | Admit
     | Chunk
     | ChunkAck
+    | Retired
 )
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from hasched_raft.changes import Change
 from hasched_raft.driver import Driver
-from hasched_raft.errors import EntryTooLarge, NotLeader, Overloaded, RaftError, TransferFailed
+from hasched_raft.errors import ChangeRefused, EntryTooLarge, NotLeader, Overloaded, RaftError, TransferFailed
 from hasched_raft.journal import Journal
 from hasched_raft.leading import Leadership
 from hasched_raft.member import Member
+from hasched_raft.membership import Membership, MembershipLog, MembershipReader, name_of, names
 from hasched_raft.messages import HandOver
 from hasched_raft.protocols import MAX_ENTRY_BYTES, LogStore, Machine, Network, Peer, Position, Role
 from hasched_raft.settings import Limits, Timing
@@ -22,7 +24,12 @@ from hasched_raft.waiting import wait_for_event
 
 
 class RaftNode:
-    """One member. `members` names all of them, this one too, and is the same on each. A node is started once."""
+    """One member. A node is started once.
+
+    `members` names those that the cluster was bootstrapped with, and is the same on each. With a `reader` they can be
+    changed, and `members` counts only until the log or the machine says otherwise. A member that is added starts with
+    a rejoining store, and names itself and any others that it knows of.
+    """
 
     def __init__(
         self,
@@ -36,12 +43,13 @@ class RaftNode:
         limits: Limits | None = None,
         rng: random.Random | None = None,
         on_change: Callable[[], object] | None = None,
+        reader: MembershipReader | None = None,
     ) -> None:
         """`on_change` is called when role, leader or term has changed, before any further entry is applied."""
         if name not in members or len(set(members)) != len(members):
             raise ValueError(f"the members {list(members)} must be distinct and include {name!r}")
         self.name = name
-        self.members = tuple(sorted(members))
+        self._memberships = MembershipLog(members, reader)
         self._store = store
         self._machine = machine
         self._network = network
@@ -60,11 +68,9 @@ class RaftNode:
             raise RuntimeError("a node is started once; make a new one")
         loop = asyncio.get_running_loop()
         try:
-            journal = Journal(*await loop.run_in_executor(self._disk, self._store.load))
+            journal = Journal(*await loop.run_in_executor(self._disk, self._store.load), self._memberships)
             snapshot = Position(*self._machine.position)
-            member = Member(
-                self.name, self.members, journal, snapshot, self._timing, self._limits, self._rng, loop.time()
-            )
+            member = Member(self.name, journal, snapshot, self._timing, self._limits, self._rng, loop.time())
             self._driver = Driver(
                 member, snapshot.index, self._store, self._machine, self._network, self._disk, self._on_change
             )
@@ -98,6 +104,36 @@ class RaftNode:
         It fails with NotLeader, Overloaded or EntryTooLarge if the entry is certainly not applied, with
         OutcomeUnknown if it may be, and with ApplyFailed if the machine raised. Cancelling it withdraws nothing.
         """
+        if self._memberships.in_entry(data) is not None:
+            raise ValueError("an entry that holds a membership goes through `change`")
+        return self._append(data)
+
+    async def change(self, data: bytes) -> Any:
+        """Like `propose`, for an entry in which the reader finds the next membership. Also raises ChangeRefused.
+
+        It first waits, for an election timeout at most, until the change is safe and would leave a working majority.
+        A leader that is to be removed hands over instead, and raises NotLeader.
+        """
+        if (new := self._memberships.in_entry(data)) is None:
+            raise ValueError("the entry holds no membership")
+        driver, leadership = self._leading()
+        change = Change(driver.member, leadership, new)
+        driver.wake()
+        deadline = asyncio.get_running_loop().time() + self._timing.election_max
+        await self._until(lambda: driver.member.leadership is not leadership or not change.must_wait(), deadline)
+        if self._leading()[1] is not leadership:
+            raise NotLeader(f"{name_of(self.name)} was elected anew meanwhile", self.name)
+        if refusal := change.refusal():
+            raise refusal
+        if self.name not in new.voters:
+            try:
+                heir = await self.transfer()
+            except TransferFailed as error:
+                raise ChangeRefused(f"the leader could not hand over: {error}", transient=True) from None
+            raise NotLeader(f"{name_of(self.name)} has handed over, so that it can be removed", heir)
+        return await self._append(data)
+
+    def _append(self, data: bytes) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
         future = loop.create_future()
         try:
@@ -106,7 +142,7 @@ class RaftNode:
         except RaftError as refusal:
             future.set_exception(refusal)
             return future
-        index = driver.member.library.propose(bytes(data))
+        index = driver.member.propose(bytes(data), loop.time())
         driver.proposals.add(index, leadership.term, len(data), future, loop.time() + self._timing.request)
         driver.wake()
         return future
@@ -115,7 +151,7 @@ class RaftNode:
         if size > MAX_ENTRY_BYTES:
             raise EntryTooLarge(f"an entry of {size} bytes is over the limit of {MAX_ENTRY_BYTES}")
         if self._handing_over:
-            raise NotLeader(f"{self.name} is handing over its leadership")
+            raise NotLeader(f"{name_of(self.name)} is handing over its leadership")
         waiting = driver.proposals
         if len(waiting) >= self._limits.pending_entries or waiting.size + size > self._limits.pending_bytes:
             raise Overloaded(f"{len(waiting)} entries of {waiting.size} bytes are waiting to be committed")
@@ -123,11 +159,12 @@ class RaftNode:
     def _leading(self) -> tuple[Driver, Leadership]:
         driver = self._driver
         if driver is None or driver.member.leadership is None or self.role != "leader":
-            raise NotLeader(self.why_no_leader() or f"{self.leader} is the leader, not {self.name}", self.leader)
+            reason = self.why_no_leader() or f"{name_of(self.leader or '')} is the leader, not {name_of(self.name)}"
+            raise NotLeader(reason, self.leader)
         context = driver.member.context
-        if len(context.connected) + 1 < context.majority:
-            away = ", ".join(peer for peer in context.peers if peer not in context.connected)
-            raise NotLeader(f"no quorum: {self.name} cannot reach {away}")
+        if len(context.connected.intersection(context.voters)) + 1 < context.majority:
+            away = names(peer for peer in context.voters if peer not in context.connected)
+            raise NotLeader(f"no quorum: {name_of(self.name)} cannot reach {away}")
         return driver, driver.member.leadership
 
     async def read_barrier(self) -> None:
@@ -163,37 +200,39 @@ class RaftNode:
 
         self._handing_over = True
         try:
-            await self._until(
-                lambda: member.leadership is not leadership or is_ready(), deadline, f"{heir} to catch up"
-            )
+            if not await self._until(lambda: member.leadership is not leadership or is_ready(), deadline):
+                raise TransferFailed(f"gave up waiting for {name_of(heir)} to catch up")
             if member.leadership is leadership:
                 driver.post(heir, HandOver(leadership.term))
-            await self._until(lambda: self.leader not in (None, self.name), deadline, f"{heir} to be elected")
+            if not await self._until(lambda: self.leader not in (None, self.name), deadline):
+                raise TransferFailed(f"gave up waiting for {name_of(heir)} to be elected")
         finally:
             self._handing_over = False
         return self.leader or heir
 
     def _choose_heir(self, driver: Driver, leadership: Leadership, wanted: str | None) -> str:
         if wanted is not None and wanted not in self.members:
-            raise TransferFailed(f"{wanted} is not a member; the members are {', '.join(self.members)}")
+            raise TransferFailed(f"{name_of(wanted)} is not a member; the members are {names(self.members)}")
         able = [
             peer
             for peer, progress in leadership.progress.items()
-            if wanted in (None, peer) and leadership.is_responsive(peer)
+            if wanted in (None, peer) and peer in self.membership.voters and leadership.is_responsive(peer)
             if peer not in driver.member.rejoin.others and not progress.in_transfer
         ]
         if not able:
-            who = "no other member is" if wanted is None else f"{wanted} is not"
+            who = "no other member is" if wanted is None else f"{name_of(wanted)} is not"
             raise TransferFailed(f"{who} reachable and caught up")
         # The round shows who has answered lately, where an idle log cannot.
         return max(able, key=lambda peer: (driver.member.library.match_index(peer), leadership.progress[peer].round))
 
-    async def _until(self, condition: Callable[[], bool], deadline: float, what: str) -> None:
+    async def _until(self, condition: Callable[[], bool], deadline: float) -> bool:
+        """False if the deadline came first, or the node stopped."""
         assert self._driver is not None
         while not condition():
             left = deadline - asyncio.get_running_loop().time()
             if left <= 0 or not self._driver.running or not await wait_for_event(self._driver.stepped, left):
-                raise TransferFailed(f"gave up waiting for {what}")
+                return False
+        return True
 
     def compact(self, durable_index: int) -> None:
         """Say that a durable snapshot holds the entries up to this index, so that the log may drop them.
@@ -203,6 +242,15 @@ class RaftNode:
         if self._driver is not None and self._driver.running:
             self._driver.member.compact(min(durable_index, self.applied))
             self._driver.wake()
+
+    @property
+    def membership(self) -> Membership:
+        """The last one in this member's log, which may not be committed yet."""
+        return self._memberships.latest
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return self.membership.members
 
     @property
     def role(self) -> Role:
@@ -251,13 +299,14 @@ class RaftNode:
             info=link.info,
             info_at=link.info_at,
             problem=link.problem,
+            voter=name in self.membership.voters,
         )
 
     def why_no_leader(self) -> str | None:
         """One sentence for a person, or None if this member knows a leader."""
         driver = self._driver
         if driver is not None and driver.failure is not None:
-            return f"{self.name} has stopped taking part: {driver.failure}"
+            return f"{name_of(self.name)} has stopped taking part: {driver.failure}"
         if driver is None or not driver.running:
-            return f"{self.name} is not running"
+            return f"{name_of(self.name)} is not running"
         return driver.member.why_no_leader()

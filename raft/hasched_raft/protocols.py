@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from hasched_raft.membership import Membership
+
 MAX_ENTRY_BYTES = 4 * 1024 * 1024
 MAX_MESSAGE_BYTES = 6 * 1024 * 1024
 
@@ -145,6 +147,12 @@ class Network(Protocol):
 
     def link(self, peer: str) -> Link: ...
 
+    def set_members(self, committed: Membership, latest: Membership) -> None:
+        """Whom to reach: those of `latest`. Called before `start`, and after each change.
+
+        Others of the cluster must still get through, since they may be members that this one has yet to learn of.
+        """
+
 
 @dataclass(frozen=True, slots=True)
 class Peer:
@@ -159,3 +167,4 @@ class Peer:
     info: bytes
     info_at: float | None
     problem: str | None
+    voter: bool = True

@@ -77,6 +77,8 @@ class Sender:
             index = source.position[0]
             if index < self._context.journal.base_index:
                 raise _Broken(f"it ends at entry {index}, before the log starts")
+            if self._peer not in self._leadership.progress:
+                raise _Broken("it is no longer a member")
             self._leadership.progress[self._peer].snapshot_index = index
             log.info("sending %s a snapshot of %d bytes, up to entry %d", self._peer, source.size, index)
             await self._stream(source)

@@ -3,6 +3,9 @@
 Every member dials every other, and a connection made by either side serves both ways. So a member that comes back
 at an address that the others do not know is reached through its own calls. Messages go over the oldest connection
 to a peer. Once a second each connection carries the application's `info`, and one that stays silent is closed.
+
+Any other holder of a member's certificate for this cluster may call too. It may have been added by an entry that has
+not arrived here yet, or it has been removed and must be told. It is not dialled, and is forgotten when it hangs up.
 """
 
 import asyncio
@@ -10,13 +13,14 @@ import logging
 import secrets
 import socket
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from hasched_raft.connection import HELLO, INFO, MESSAGE, WIRE_VERSION, Connection, Hello
+from hasched_raft.membership import Membership, added_in, name_of
 from hasched_raft.protocols import Link, Listener
 from hasched_raft.waiting import wait_for_event
 
@@ -32,11 +36,13 @@ FIRST_PAUSE_SECONDS = 0.05
 MAX_PAUSE_SECONDS = 1.0
 MAX_INFO_BYTES = 64 * 1024
 MAX_UNIDENTIFIED = 64
+MAX_PEERS = 64
 
 
 @dataclass(slots=True)
 class _Peer:
-    address: Address
+    address: Address | None = None
+    dialler: asyncio.Task[None] | None = None
     connections: list[Connection] = field(default_factory=list)
     moved: asyncio.Event = field(default_factory=asyncio.Event)
     info: bytes = b""
@@ -47,8 +53,8 @@ class _Peer:
 class TlsNetwork:
     """Both contexts must require a certificate from the cluster's authority.
 
-    `identify` gets a verified certificate, as `SSLSocket.getpeercert` gives it, and returns the member that it
-    belongs to, or None. That is the check of identity, so `client_ssl` need not check host names.
+    `identify` gets a verified certificate, as `SSLSocket.getpeercert` gives it, and returns the name of the member
+    that it belongs to, or None. That is the check of identity, so `client_ssl` need not check host names.
     `on_info` is given each `info` of a peer; on every connection, the first comes before any message.
     """
 
@@ -70,6 +76,7 @@ class TlsNetwork:
         self._hello = Hello([WIRE_VERSION], cluster_id, name, secrets.token_hex(8), sorted({name, *peers}))
         self._bind = bind
         self._peers = {peer: _Peer(address) for peer, address in sorted(peers.items()) if peer != name}
+        self._members = set(self._peers)
         self._server_ssl = server_ssl
         self._client_ssl = client_ssl
         self._identify = identify
@@ -77,7 +84,7 @@ class TlsNetwork:
         self._on_info = on_info
         self._listener: Listener | None = None
         self._server: asyncio.Server | None = None
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[asyncio.Task[None], None] = {}
         self._open: list[Connection] = []
         self._last_refusal: str | None = None
 
@@ -92,15 +99,35 @@ class TlsNetwork:
             reuse_address=True,
         )
         self._listener = listener
-        self._tasks = [loop.create_task(self._keep_dialling(name)) for name in self._peers]
-        if self._peers:
-            self._tasks.append(loop.create_task(self._keep_ticking()))
+        self._dial_members()
+        self._spawn(self._keep_ticking())
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
+        return task
+
+    def _dial_members(self) -> None:
+        for name, peer in list(self._peers.items()):
+            if name not in self._members:
+                self._drop(name)
+            elif peer.dialler is None and peer.address is not None and self._listener is not None:
+                peer.dialler = self._spawn(self._keep_dialling(name))
+
+    def _drop(self, name: str) -> None:
+        peer = self._peers[name]
+        if peer.dialler is not None:
+            peer.dialler.cancel()
+            peer.dialler = None
+        if not peer.connections:
+            del self._peers[name]
 
     async def stop(self) -> None:
         self._listener = None
         if self._server is not None:
             self._server.close()
-        connections, tasks, self._tasks = list(self._open), self._tasks, []
+        connections, tasks = list(self._open), list(self._tasks)
         for connection in connections:
             connection.close("this member has stopped")
         for task in tasks:
@@ -110,25 +137,34 @@ class TlsNetwork:
             await wait_for_event(connection.ended, CONNECT_SECONDS)
 
     def send(self, peer: str, message: bytes) -> None:
-        connections = self._peers[peer].connections
-        if connections:
-            connections[0].send(MESSAGE, message)
+        state = self._peers.get(peer)
+        if state and state.connections:
+            state.connections[0].send(MESSAGE, message)
 
     def link(self, peer: str) -> Link:
-        state = self._peers[peer]
+        state = self._peers.get(peer) or _Peer()
         connected = bool(state.connections)
         return Link(connected, state.info, state.info_at, None if connected else state.problem)
 
+    def set_members(self, committed: Membership, latest: Membership) -> None:
+        own = self._hello.name
+        is_first = committed.version == 0 and not added_in(own)
+        self._hello = msgspec.structs.replace(self._hello, members=list(committed.members) if is_first else [])
+        self._members = set(latest.members) - {own}
+        for name in sorted(self._members):
+            self._peers.setdefault(name, _Peer())
+        self._dial_members()
+
     def set_address(self, peer: str, address: Address) -> None:
-        """Dial this address from now on. Connections that work are kept."""
-        state = self._peers[peer]
-        if state.address != address:
+        """Dial this address from now on, if it is a member's. Connections that work are kept."""
+        if peer in self._members and (state := self._peers[peer]).address != address:
             state.address = address
             state.moved.set()
+            self._dial_members()
 
     async def _keep_dialling(self, name: str) -> None:
         peer, pause = self._peers[name], FIRST_PAUSE_SECONDS
-        while True:
+        while peer.address is not None:
             host, port = peer.address
             try:
                 connection = await self._dial(name, host, port)
@@ -201,7 +237,7 @@ class TlsNetwork:
                 log.warning("refused a caller: %s", refusal)
             return
         connection.hello = hello
-        peer = self._peers[hello.name]
+        peer = self._peers.setdefault(hello.name, _Peer())
         before = peer.connections[:1]
         for old in list(peer.connections):
             # The other end of these is gone, though no packet may ever say so.
@@ -219,13 +255,17 @@ class TlsNetwork:
         certificate = connection.certificate
         owner = self._identify(certificate) if certificate else None
         expected = connection.dialled or hello.name
-        if owner != expected or owner != hello.name:
-            return f"its certificate is for {owner or 'no member'}, not for {expected!r}"
+        if owner != name_of(expected) or owner != name_of(hello.name):
+            return f"its certificate is for {owner or 'no member'}, not for {name_of(expected)!r}"
         if hello.cluster != self._hello.cluster:
             return f"{owner} belongs to cluster {hello.cluster!r}, not to {self._hello.cluster!r}"
-        if owner not in self._peers:
+        if hello.name != expected:
+            return f"what answers there is another {owner} than the member of that name"
+        if hello.name == self._hello.name:
             return f"{owner} is not one of the other members"
-        if hello.members and hello.members != self._hello.members:
+        if hello.name not in self._peers and len(self._peers) >= MAX_PEERS:
+            return "too many callers are not members"
+        if hello.members and self._hello.members and hello.members != self._hello.members:
             return f"{owner} lists the members {hello.members}, not {self._hello.members}"
         if WIRE_VERSION not in hello.versions:
             return f"{owner} speaks wire versions {hello.versions}, and this release speaks {WIRE_VERSION}"
@@ -244,7 +284,7 @@ class TlsNetwork:
         if connection in self._open:
             self._open.remove(connection)
         name = connection.hello.name if connection.hello else connection.dialled
-        if name is None:
+        if name is None or name not in self._peers:
             return
         connections = self._peers[name].connections
         was_in_use = connection in connections[:1]
@@ -256,9 +296,11 @@ class TlsNetwork:
                 self._listener.connected(name)
             else:
                 self._listener.disconnected(name)
+        if name not in self._members:
+            self._drop(name)
 
     def _note(self, name: str, problem: str | None) -> None:
         peer = self._peers[name]
-        if problem != peer.problem and not peer.connections and self._listener is not None:
+        if problem != peer.problem and not peer.connections and self._listener is not None and name in self._members:
             log.warning("no connection to %s: %s", name, problem)
             peer.problem = problem

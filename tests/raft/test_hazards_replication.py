@@ -12,7 +12,7 @@ from hasched_raft.following import Following
 from hasched_raft.leading import Leadership
 from hasched_raft.member import Member
 from hasched_raft.messages import Ack, Append, Heartbeat, HeartbeatAck
-from hasched_raft.requests import Proposals
+from hasched_raft.requests import InFlight
 from tests.raft.cluster import require
 from tests.raft.hazard import STUBBORN, always, hazard
 
@@ -179,8 +179,8 @@ async def lose_sight_of_a_proposal(cluster):
 
 
 @hazard(
-    (Proposals, "abandon", always(None)),
-    (Proposals, "expire", lambda self, now: self._deadlines.clear()),
+    (InFlight, "abandon", always(None)),
+    (InFlight, "expire", lambda self, now: self._deadlines.clear()),
     shows="waited in vain for an answer",
     limits=Limits(tail_entries=0),
 )

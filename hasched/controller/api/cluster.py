@@ -103,9 +103,11 @@ async def transfer(ctx: Context) -> Transferred:
     replica, to = ctx.parts.replica, ctx.body.to
     if to and to not in replica.members:
         raise Refused("not_found", f"there is no controller {to!r}; {nearest(to, replica.members)}")
-    if len(replica.members) == 1 and not to:
+    if to and to not in replica.voters:
+        raise Refused("conflict", f"{to} is still joining, so it cannot lead")
+    if len(replica.voters) == 1 and not to:
         raise Refused("conflict", f"{replica.name} is the only controller")
-    if to and not next(member.reachable for member in ctx.parts.members.views() if member.name == to):
+    if to and not any(member.reachable for member in ctx.parts.members.views() if member.name == to):
         raise Refused("conflict", f"{to} cannot be reached, so it cannot lead")
     # A retry that reaches its heir must not hand over again.
     if first_result(replica, ctx.caller.user, ctx.key) and not to:

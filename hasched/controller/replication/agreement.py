@@ -47,6 +47,9 @@ class Agreement:
         elif mark not in marks:
             marks.append(mark)
 
+    def keep_only(self, peers: Collection[str]) -> None:
+        self._heard = {peer: marks for peer, marks in self._heard.items() if peer in peers}
+
     def peers_that(self, *, agree: bool) -> tuple[str, ...]:
         return tuple(peer for peer in sorted(self._heard) if self._agrees(peer) is agree)
 

@@ -10,11 +10,13 @@ level could not read in full.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
 
+from hasched.controller.replication.membership import encode_change
+from hasched.model.cluster import ControllerSet
 from hasched.model.commands import Call, Entry, Refusal, Result
 from hasched.model.levels import Excess, excess_of, held_back
 from hasched_raft import MAX_ENTRY_BYTES, ApplyFailed, OutcomeUnknown, RaftError
@@ -104,6 +106,13 @@ class Proposals:
             f"not every controller could store this request; {remedy}. "
             f"It needs level {excess.level}, and the cluster is at level {self.level}: {excess.what}"
         )
+
+    def change_entry(self, controllers: ControllerSet, calls: Sequence[Call]) -> bytes | Refusal:
+        """An entry that changes the set of controllers. It does not wait in line, since raft may refuse it."""
+        encoded = [_encode(call) for call in calls]
+        if refusal := next(filter(None, map(self._refusal, calls, encoded)), None):
+            return refusal
+        return encode_change(Entry(self.level, self._wall(), 0.0, list(map(msgspec.Raw, encoded)), controllers))
 
     def close(self, reason: str) -> None:
         """Refuses what has not reached the log. The raft node settles the rest."""

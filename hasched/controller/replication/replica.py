@@ -14,16 +14,32 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from hasched.controller.replication.agreement import Agreement
 from hasched.controller.replication.fsm import Disk, StateMachine
+from hasched.controller.replication.membership import SetReader
 from hasched.controller.replication.proposals import Proposals, Unavailable, refused
 from hasched.model import levels
-from hasched.model.commands import Call, Command, Continue, Purge, RequestKey, Result
+from hasched.model.cluster import ControllerSet
+from hasched.model.commands import Call, Command, Continue, Purge, Refusal, RequestKey, Result
 from hasched.persistence.history import History
 from hasched.state import Changes, State
-from hasched_raft import Limits, LogGap, Network, Peer, RaftError, RaftNode, Timing
+from hasched_raft import (
+    ApplyFailed,
+    ChangeRefused,
+    Limits,
+    LogGap,
+    Membership,
+    Network,
+    OutcomeUnknown,
+    Peer,
+    RaftError,
+    RaftNode,
+    Timing,
+)
+from hasched_raft.membership import name_of
 from hasched_storage.errors import Corrupt, NewerFormat, StorageError, WrongCluster
 
 __all__ = ["Listener", "Replica", "Unavailable"]
@@ -53,6 +69,8 @@ class Replica:
 
     `leading` turns true once this term's barrier entry is applied, which is when `state` holds all that earlier leaders
     committed, and false as soon as the raft node is no longer the leader of that term.
+
+    It is made with raft's ids of this member and of those in its settings. All else here speaks of members by name.
     """
 
     def __init__(
@@ -68,8 +86,9 @@ class Replica:
         wall: Callable[[], float] = time.time,
         rng: random.Random | None = None,
     ) -> None:
-        self.name = name
-        self.members = tuple(members)
+        self.member_id, self.name = name, name_of(name)
+        self._listed = Membership(0, tuple(members))
+        self._reader = SetReader(lambda: self.state)
         self.wall = wall
         self.disk = disk
         self.state = State()
@@ -106,14 +125,27 @@ class Replica:
 
     @property
     def leader(self) -> str | None:
-        return self.node.leader if self.node else None
+        return name_of(self.node.leader) if self.node and self.node.leader else None
+
+    @property
+    def membership(self) -> Membership:
+        """The one that raft goes by, which may be ahead of `state`."""
+        return self.node.membership if self.node else self._reader.in_state() or self._listed
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return tuple(map(name_of, self.membership.members))
+
+    @property
+    def voters(self) -> tuple[str, ...]:
+        return tuple(map(name_of, self.membership.voters))
 
     @property
     def history(self) -> History:
         return self.disk.history
 
     def peers(self) -> list[Peer]:
-        return self.node.peers() if self.node else []
+        return [replace(peer, name=name_of(peer.name)) for peer in self.node.peers()] if self.node else []
 
     def why_not_leading(self) -> str:
         if self.node is None:
@@ -163,9 +195,33 @@ class Replica:
         if self.node is None:
             raise Unavailable(self.why_not_leading())
         try:
-            return await self.node.transfer(to)
+            heir = next((each for each in self.node.members if name_of(each) == to), to)
+            return name_of(await self.node.transfer(heir))
         except RaftError as error:
             raise Unavailable(str(error)) from None
+
+    async def change_controllers(self, new: ControllerSet, *calls: Call) -> Result:
+        """Commits the next set, with these calls in the same entry, and gives the result of the first.
+
+        A leader that the set lacks hands over instead. That raises `Unavailable`, as does all that a retry may cure.
+        """
+        if not self.leading or self._proposals is None or self.node is None:
+            raise Unavailable(self.why_not_leading())
+        if self.state.level < levels.LIVE_MEMBERSHIP:
+            if not (old := self._others_below(levels.LIVE_MEMBERSHIP)):
+                raise Unavailable("the cluster is just moving up to the level at which its controllers can change")
+            return Refusal(
+                "conflict", f"the controllers cannot change while any runs 0.1.0; upgrade {', '.join(old)} first"
+            )
+        if isinstance(entry := self._proposals.change_entry(new, calls), Refusal):
+            return entry
+        try:
+            results: list[Result] = await self.node.change(entry)
+        except RaftError as error:
+            if isinstance(error, ChangeRefused) and not error.transient:
+                return Refusal("conflict", str(error))
+            raise Unavailable(str(error), maybe_applied=isinstance(error, OutcomeUnknown | ApplyFailed)) from None
+        return results[0]
 
     async def save(self) -> None:
         """Brings the snapshot on disk up to what is applied now."""
@@ -189,7 +245,7 @@ class Replica:
             self.node.fail(Corrupt(why))
 
     async def run(self) -> None:
-        """Runs until cancelled. Raises only what another try cannot fix, such as a busy port or a newer format."""
+        """Runs until cancelled. Raises only what another try cannot fix, such as a busy port or `Removed`."""
         loop = asyncio.get_running_loop()
         while True:
             try:
@@ -219,8 +275,8 @@ class Replica:
             machine = StateMachine(self.disk, state, position, self._on_applied, self._on_loaded, self._on_damage)
             self._on_loaded(state, position.index)
             node = RaftNode(
-                self.name,
-                self.members,
+                self.member_id,
+                self._listed.voters,
                 store,
                 machine,
                 self._new_network(),
@@ -228,6 +284,7 @@ class Replica:
                 limits=self._limits,
                 rng=self._rng,
                 on_change=self._on_change,
+                reader=self._reader,
             )
             await self._take_part(node, machine)
         finally:
@@ -274,8 +331,8 @@ class Replica:
                     await node.transfer()
             # Uneven, so that two damaged members do not leave together.
             await asyncio.sleep(DAMAGE_CHECK_SECONDS * self._rng.uniform(0.5, 1.5))
-            intact = sum(peer.connected and not peer.rejoining for peer in node.peers())
-            spared = spared + 1 if intact > len(self.members) // 2 else 0
+            intact = [peer.name for peer in node.peers() if peer.connected and not peer.rejoining]
+            spared = spared + 1 if node.membership.is_majority(intact) else 0
         assert self.damage
         return self.damage
 

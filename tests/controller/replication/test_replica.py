@@ -4,12 +4,12 @@ import asyncio
 import shutil
 import sqlite3
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from hasched.controller.replication import proposals
-from hasched.controller.replication.addresses import load_addresses
+from hasched.controller.replication.addresses import AddressBook
 from hasched.controller.replication.replica import Unavailable
 from hasched.controller.service.base import Caller
 from hasched.controller.service.jobs import JobService
@@ -190,9 +190,7 @@ async def test_a_learned_address_outlasts_a_restart_but_not_an_edit_of_the_setti
     assert group.members["c1"].addresses("c2") == place("new")
 
     folder = group.folder / "c1"
-    assert load_addresses(folder, settings_of("c1", c2=place("edited")))["c2"] == place("edited")
-    assert load_addresses(folder, SimpleNamespace(pin_addresses=True, members={"c2": place("c2")})) == {
-        "c2": place("c2")
-    }
+    assert AddressBook(settings_of("c1", c2=place("edited")), folder)["c2"] == place("edited")
+    assert AddressBook(replace(settings_of("c1"), pin_addresses=True), folder)["c2"] == place("c2")
     (folder / "moved.json").write_bytes(b"\xff{")
-    assert load_addresses(folder, settings_of("c1"))["c2"] == place("c2")
+    assert AddressBook(settings_of("c1"), folder)["c2"] == place("c2")
