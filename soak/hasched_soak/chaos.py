@@ -23,7 +23,7 @@ from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.command import progress, suite_parser
 from hasched_soak.evidence import Demands, Site
 from hasched_soak.real.bugs import EARLY_ARCHIVE
-from hasched_soak.real.rig import CLIENT, Rig
+from hasched_soak.real.rig import CLIENT, MEM_MB, Rig
 from hasched_soak.real.suite import add_options, case_of, repeat_command, run_suite
 from hasched_soak.real.trial import Trial, verify_recordings
 from hasched_soak.report import Case
@@ -181,7 +181,9 @@ def demands(seconds: float) -> Demands:
 async def _run(options: argparse.Namespace, folder: Path, cases: list[Case]) -> None:
     seconds = options.duration
     progress(f"chaos with seed {options.seed} for {seconds:g} s, in {folder}")
-    async with Rig.running(folder, Site(), options.plant + ["archive-early"] * options.archive_early) as rig:
+    async with Rig.running(
+        folder, Site(mem_mb=MEM_MB), options.plant + ["archive-early"] * options.archive_early
+    ) as rig:
         trial = Trial(rig, "x-", random.Random(options.seed), demands(seconds))
         await trial.carry_out(_Chaos(trial, options.seed, seconds).run)
         progress("replaying the recordings")

@@ -43,6 +43,8 @@ class Site(Struct, frozen=True, kw_only=True):
     cpus: int = 8
     """On each worker, as are `gpus`."""
     gpus: int = 4
+    mem_mb: int = 0
+    """Set where every worker offers this much, and assures it by CPU. Only then does the load name memory."""
     licences: int = 3
     """The total of the shared resource `licence`."""
     user_cpus: int = 10
@@ -72,7 +74,8 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hosts: int | None = None
     only_hosts: tuple[str, ...] = ()
     cpus: int = 1
-    """For each task, as are `gpus`."""
+    """For each task, as are `gpus` and `mem_mb`."""
+    mem_mb: int = 0
     gpus: int = 0
     gpu_percent: int | None = None
     licences: int = 0

@@ -72,6 +72,7 @@ def job_spec(plan: Plan, command: list[str]) -> dict[str, Any]:
         "hosts": plan.hosts,
         "only_hosts": list(plan.only_hosts),
         "cpus": plan.cpus,
+        "mem_mb": plan.mem_mb,
         "gpus": plan.gpus,
         "gpu_percent": plan.gpu_percent,
         "requests": plan.licences and [f"rusage[licence={plan.licences}]"],
@@ -199,6 +200,7 @@ class MixedLoad:
             (0.7, {"fails": rng.randint(1, 2), "retries": rng.randint(0, 2), "seconds": min(plan.seconds, 2.0)}),
             (0.3, {"time_limit": 2.0, "seconds": 30.0}),
             (0.3, {"forks": True}),
+            (1, {"mem_mb": site.mem_mb // 2}),
             (0.7, {"after": earlier}),
         ]
         return rng.choices([shape for _, shape in shapes], [weight for weight, _ in shapes])[0]

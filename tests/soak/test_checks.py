@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from hasched_soak.checks import MOST_PER_RULE, check
-from hasched_soak.evidence import Demands, FinalAttempt, LeaderSighting, Plan, ReplicaDigest, Reply
+from hasched_soak.evidence import Demands, FinalAttempt, LeaderSighting, Plan, ReplicaDigest, Reply, Site
 from tests.soak.sample_runs import SampleRun
 
 
@@ -334,6 +334,14 @@ def test_capacity(run, fields, other_host, rule, overlap):
     run.job(1, 5, **fields)
     run.job(4.99 if overlap else 5, 9, other_host, **fields)
     assert run.broken() == only(f"P5 {rule}", overlap)
+
+
+@pytest.mark.parametrize("named", [7000, 7001])
+def test_a_job_that_names_no_memory_counts_for_its_cpus_part(run, named):
+    run.evidence.site = Site(cpus=8, mem_mb=8000)
+    run.job(1, 5, mem_mb=named)
+    run.job(2, 6)
+    assert run.broken() == only("P5 host_overused", named > 7000)
 
 
 def test_shares_of_a_gpu_may_add_up_to_the_whole(run):

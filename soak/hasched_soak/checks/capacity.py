@@ -2,7 +2,7 @@
 
 A task counts only from its first mark to its last, so what is found here has surely happened. An attempt that was
 declared lost still counts on its host and its GPUs, but not against shared resources and limits. One that may be
-suspended counts against everything but its host's CPUs.
+suspended counts against everything but its host's CPUs and memory.
 """
 
 import math
@@ -28,6 +28,9 @@ class _Pool(NamedTuple):
 def _charges(dossier: Dossier, task: SeenTask) -> Iterator[tuple[_Pool, int]]:
     site, plan, mark = dossier.site, task.plan, task.first
     yield _Pool("host_overused", f"CPUs of {mark.host}", site.cpus), plan.cpus
+    if site.mem_mb:
+        mem_mb = plan.mem_mb or site.mem_mb // site.cpus * plan.cpus
+        yield _Pool("host_overused", f"MiB of {mark.host}", site.mem_mb), mem_mb
     for gpu in mark.gpus:
         yield _Pool("gpu_overused", f"percent of GPU {gpu} of {mark.host}", 100), plan.gpu_percent or 100
     if dossier.declared_lost(mark.job, mark.attempt):

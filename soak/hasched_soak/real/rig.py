@@ -39,6 +39,8 @@ from hasched_soak.workload import config_text
 
 T = TypeVar("T")
 
+MEM_MB = 65_536
+"""What each worker offers."""
 CLIENT = "client"
 """The node from which the load comes."""
 PATIENCE = 90.0
@@ -261,7 +263,7 @@ class Rig:
 
     async def _worker_settings(self, node: str) -> Json:
         links = [await self.network.route(node, name, ports[2]) for name, ports in self.cluster.layout.ports.items()]
-        offer = {"cpus": self.site.cpus, "gpus": self.site.gpus, "mem": "64G", "numa": 1, "address": HOST}
+        offer = {"cpus": self.site.cpus, "gpus": self.site.gpus, "mem": f"{MEM_MB}M", "numa": 1, "address": HOST}
         scratch = self.folder / "scratch" / node
         scratch.mkdir(parents=True, exist_ok=True)
         return {"controllers": links, "run_as": "self", "cgroup": "off", "scratch_dir": str(scratch)} | offer

@@ -35,6 +35,7 @@ class Variety:
             workers=tuple(f"w{number + 1}" for number in range(pick((2, 3, 3)))),
             cpus=pick((4, 8)),
             gpus=pick((3, 4)),
+            mem_mb=16_384,
             licences=pick((2, 3)),
             user_cpus=pick((6, 10)),
             silent_after=4.0,

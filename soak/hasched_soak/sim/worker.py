@@ -24,7 +24,7 @@ from hasched_soak.sim.network import Messages
 from hasched_soak.sim.node import Node
 from hasched_soak.sim.variety import Variety
 
-MEM_MB = 16_384
+GPU_MEM_MB = 16_384
 REDIAL_SECONDS = 0.05
 
 _DOWN: msgspec.msgpack.Decoder[Down] = msgspec.msgpack.Decoder(Down)
@@ -62,8 +62,8 @@ class SimWorker(Node):
 
     async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
         site = self._site
-        gpus = tuple(Gpu(index, "simulated", MEM_MB) for index in range(site.gpus))
-        facts = Facts(site.cpus, MEM_MB, gpus, address=self.name)
+        gpus = tuple(Gpu(index, "simulated", GPU_MEM_MB) for index in range(site.gpus))
+        facts = Facts(site.cpus, site.mem_mb, gpus, address=self.name)
         link = _Link(self.name, self._start_keeper)
         agent = Agent(link, facts, wall=self.wall, clock=self.host.clock, rng=self.new_rng())
         finder = Finder([addresses(name).link for name in site.controllers], _dial, agent.serve, rng=self.new_rng())
