@@ -124,5 +124,6 @@ def _facts(job: JobDetail, answer: WhyView | None) -> Iterator[tuple[str, object
 def _share_row(share: ShareView) -> list[object]:
     gpus = [f"{gpu['index']}" + (f"({gpu['percent']}%)" if gpu["percent"] < 100 else "") for gpu in share["gpus"]]
     amounts = [f"{name}={value:g}" for name, value in share["amounts"].items()]
-    memory = format_size(share["mem_mb"]) if share["mem_mb"] else ""
+    assured = f"{format_size(size)} assured" if (size := share.get("assured_mb")) else ""
+    memory = format_size(share["mem_mb"]) if share["mem_mb"] else assured
     return [share["host"], share["tasks"], share["cpus"], memory, gpus, share["cores"], amounts]

@@ -36,6 +36,7 @@ class ShareView(TypedDict):
     gpus: list[GpuUseView]
     cores: list[int]
     amounts: dict[str, float]
+    assured_mb: NotRequired[int]
 
 
 class DependencyView(TypedDict):

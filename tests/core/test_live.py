@@ -162,7 +162,7 @@ def test_counted_shared_and_gauge_resources(lab):
 
 
 def test_a_job_that_names_no_memory_has_its_cpus_part(lab):
-    lab.start("--only-hosts", "w3", "-c", "2")
+    assert "4G assured" in lab.run("show", lab.start("--only-hosts", "w3", "-c", "2")["id"]).stdout
     lab.end(lab.start("--only-hosts", "w3", "--mem", "4G"))
     lab.start("--only-hosts", "w3", "--mem", "3G")
     waiting = lab.pend("resources", "--only-hosts", "w3", "--mem", "0")
