@@ -72,7 +72,8 @@ def greedy_scheduler() -> Planted:
     def doubled(event: Any) -> Any:
         if not (isinstance(event, WorkerChanged) and (worker := event.worker)):
             return event
-        return replace(event, worker=replace(worker, facts=replace(worker.facts, cpus=2 * worker.facts.cpus)))
+        facts = replace(worker.facts, cpus=2 * worker.facts.cpus, mem_mb=2 * worker.facts.mem_mb)
+        return replace(event, worker=replace(worker, facts=facts))
 
     return _wrapped(Core, "push", lambda original, core, events: original(core, list(map(doubled, events))))
 
