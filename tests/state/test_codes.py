@@ -34,7 +34,8 @@ MISLEADING = ("", "cannot open /no/its memory/out", "it went over its memory", "
     ],
 )
 def test_the_exit_decides_whatever_its_text_says(outcome, status, code, reason):
-    m = Machine(cluster={"max_attempts": 1})
+    """At level 1, where a job that a host cannot start ends instead of being held."""
+    m = Machine(level=1, cluster={"max_attempts": 1})
     job = m.start(m.submit())
     assert outcome_code(m[job]) == ""
     m.exit(job, outcome=outcome, reason=reason, **status)

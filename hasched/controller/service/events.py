@@ -10,8 +10,10 @@ from collections import deque
 from itertools import islice, pairwise
 from typing import NamedTuple
 
+from msgspec.structs import asdict
+
 from hasched.controller.replication.replica import Replica
-from hasched.controller.service.views import all_counts
+from hasched.controller.service.views import all_counts, outcome
 from hasched.model.api import Answer
 from hasched.model.api.cluster import Throughput
 from hasched.model.api.events import ConfigEvent, EventKind, JobEvent, WorkerEvent
@@ -19,7 +21,6 @@ from hasched.model.cluster import Worker
 from hasched.model.errors import Invalid
 from hasched.model.jobs import ENDED, Job
 from hasched.state import Changes
-from hasched.state.codes import outcome_code
 
 KEPT_EVENTS = 20_000
 STEP_SECONDS = 5
@@ -134,12 +135,7 @@ def event_of(row: Row) -> tuple[EventKind, Answer]:
             return "worker", WorkerEvent(name=name, state="removed", drain="")
         return "worker", WorkerEvent(name=name, state=worker.state, drain=worker.drain)
     return "job", JobEvent(
-        id=row.id,
-        state=row.state,
-        exit_code=row.exit_code,
-        signal=row.signal,
-        reason=row.reason,
-        outcome_code=outcome_code(row),
+        **asdict(outcome(row)),
         name=row.spec.name,
         user=row.user,
         queue=row.spec.queue,
