@@ -8,18 +8,15 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
-from msgspec.structs import replace
-
 from hasched.model.errors import Invalid
-from hasched.model.jobs import Share
 from hasched.model.launch import MAIN_STEP, StepSpec, Stream
+from hasched.worker.keeper.conduct import Conduct
 from hasched.worker.keeper.launch.flavors import gpu_indexes
 from hasched.worker.keeper.launch.host import Host, likeliest_port
 from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import JobLauncher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.launch.notices import notice
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
-from hasched.worker.keeper.process import memory
 from hasched.worker.keeper.process.accounts import Account, UnknownUser
 from hasched.worker.keeper.process.cores import Cores
 from hasched.worker.keeper.process.spawn import Child
@@ -61,10 +58,7 @@ class Run:
         self.paused = False
         self.frozen = False
         """It is paused by its cgroup, and not by a signal that its owner could undo."""
-        self.polled_kills = 0
-        """How often the sampler has killed for memory."""
-        self._was_paused = False
-        self._aborted = ""
+        self.conduct = Conduct(job, self.tree, host.isolation)
         self._host = host
         self._machine = machine
         self._launch = launch
@@ -82,11 +76,6 @@ class Run:
     @property
     def live_steps(self) -> int:
         return len(self._stepping)
-
-    @property
-    def share(self) -> Share:
-        """Its allocation as it stands: all that a suspended borrower has in use is borrowed."""
-        return replace(self.job.share, assured_mb=0) if self.paused else self.job.share
 
     async def carry_out(self) -> Result:
         result, prepared = Result(), False
@@ -132,7 +121,7 @@ class Run:
 
     def pause(self, paused: bool) -> None:
         self.paused = paused
-        self._was_paused |= paused
+        self.conduct.was_suspended |= paused
         if not paused:
             self._host.isolation.resume(self.tree)
         by_cgroup = bool(self.tree.cgroup and self.tree.cgroup.freeze(paused))
@@ -143,11 +132,6 @@ class Run:
         self.frozen = paused and by_cgroup
         if paused:
             self._host.isolation.suspend(self.tree)
-
-    def abort(self, reason: str) -> None:
-        """Kills it for a fault of its own that has no outcome but failure."""
-        self._aborted = reason
-        self._machine.kill(self.job.key, Result(), boot_time())
 
     def start_step(self, name: str, spec: StepSpec) -> RunningStep:
         step = self.steps[name] = RunningStep()
@@ -176,21 +160,6 @@ class Run:
         self._kill()
         stuck = time.monotonic() - self._killed_at > UNKILLABLE_AFTER
         return f"processes of job {self.job.job} cannot be killed: {sorted(self.tree.roots)[:8]}" if stuck else ""
-
-    def memory_verdict(self) -> Result | None:
-        """What it is reported as once any of its processes has been killed for memory, however the rest end."""
-        share, cgroup = self.share, self.tree.cgroup
-        if not self._memory_kills():
-            return None
-        if cgroup and not self.polled_kills:
-            most = cgroup.most_memory()
-            borrowed = self._was_paused or most is None or most > share.assured_mb << 20
-            if not (cgroup.reached_memory_limit() if share.mem_mb else borrowed):
-                return Result("lost", reason=memory.HOST_RAN_OUT)
-        return Result("memory", reason=memory.out_of_memory(share))
-
-    def _memory_kills(self) -> int:
-        return self.polled_kills + (self.tree.cgroup.oom_kills() if self.tree.cgroup else 0)
 
     async def _hook(self, kind: str, argv: tuple[str, ...], more: dict[str, str] | None = None) -> str:
         if not argv:
@@ -243,7 +212,9 @@ class Run:
         self.ending = True
         self._machine.over(self.job.key, boot_time())
         await self._clean_up()
-        return self._measured(result)
+        result = self.conduct.judge(result)
+        self._host.isolation.release(self.tree)
+        return result
 
     async def _start(self) -> None:
         job, host = self.job, self._host
@@ -341,27 +312,6 @@ class Run:
         self._launcher = None
         await self._files.clear()
 
-    def _measured(self, result: Result) -> Result:
-        tree, share, isolation = self.tree, self.job.share, self._host.isolation
-        tree.count()
-        killed = result.exit_code == 128 + signal.SIGKILL and not self._aborted
-        if killed and not (share.mem_mb or "memory" in isolation.controllers) and isolation.kernel_killed_lately():
-            # The kernel came before the sampler, and takes a borrower first.
-            self.polled_kills += tree.peak_memory > share.assured_mb << 20
-        if verdict := self.memory_verdict():
-            result.outcome, result.reason = verdict.outcome, verdict.reason
-            if verdict.outcome == "memory":
-                tree.note_memory(share.mem_mb << 20)
-        elif self._aborted:
-            result.reason = self._aborted
-        elif result.exit_code and not result.reason and tree.cgroup and tree.cgroup.was_refused_a_process():
-            most = isolation.most_processes(self.job)
-            result.reason = f"exit code {result.exit_code}, after it had reached its bound of {most} processes"
-        isolation.release(tree)
-        result.peak_mem_mb, result.cpu_seconds = mebibytes(tree.peak_memory), round(tree.cpu_seconds, 3)
-        result.read_mb, result.written_mb = round(tree.read / 1e6), round(tree.written / 1e6)
-        return result
-
     def _is_empty(self) -> bool:
         self._host.tracker.adopt()
         return not self.tree.roots
@@ -380,7 +330,7 @@ class Run:
             self.tree.signal(signal.SIGKILL)
 
     async def _run_step(self, name: str, spec: StepSpec, step: RunningStep) -> None:
-        cores, kills = self.tree.cores, self._memory_kills()
+        cores, kills = self.tree.cores, self.conduct.memory_kills()
         try:
             if self.ending or not self._launcher:
                 raise Invalid("the job is ending")
@@ -397,7 +347,7 @@ class Run:
             step.attach(child)
             await step.condition.until(lambda: child.status is not None)
             await step.condition.within(STRAGGLERS, lambda: all(reader.finished for reader in step.readers))
-            starved = child.signal == signal.SIGKILL and self._memory_kills() > kills
+            starved = child.signal == signal.SIGKILL and self.conduct.memory_kills() > kills
             step.finish(child.exit_code, child.signal, "it ran out of memory" if starved else "")
         if self._launcher:
             self._launcher.forget_step(name)
@@ -406,10 +356,6 @@ class Run:
 
 def hook_variables(host: str, job: int, attempt: int, user: str) -> dict[str, str]:
     return {"HASCHED_HOST": host, "HASCHED_JOB_ID": str(job), "HASCHED_ATTEMPT": str(attempt), "HASCHED_JOB_USER": user}
-
-
-def mebibytes(size: int) -> int:
-    return -(-size >> 20)
 
 
 def _step_streams(

@@ -12,10 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
+from hasched.model.jobs import Share
 from hasched.model.launch import Key, Usage
-from hasched.worker.keeper.attempt import LAST_WORDS, Run, mebibytes
+from hasched.worker.keeper.attempt import LAST_WORDS, Run
+from hasched.worker.keeper.conduct import mebibytes
 from hasched.worker.keeper.launch.host import Host
-from hasched.worker.keeper.machine import Machine
+from hasched.worker.keeper.machine import Machine, Result
 from hasched.worker.keeper.process import memory, procfs
 from hasched.worker.keeper.process.tracking import send
 from hasched.worker.keeper.protocol import boot_time
@@ -102,7 +106,8 @@ class Sampler:
             tree.note_memory(tree.cgroup.memory())
         most = self._isolation.most_processes(run.job)
         if "pids" not in self._isolation.controllers and sum(member.threads for member in members) > most:
-            run.abort(f"it had more than {most} processes and threads, the most that this worker allows it")
+            run.conduct.offence = f"it had more than {most} processes and threads, the most that this worker allows it"
+            self._machine.kill(run.job.key, Result(), now)
         if run.paused and not run.frozen:
             # Its owner can send CONT, and STOP again before the next look, but cannot hide the CPU time.
             worked = sample.cpu_while_paused is not None and tree.cpu_seconds > sample.cpu_while_paused
@@ -113,7 +118,7 @@ class Sampler:
 
     async def _poll_memory(self) -> None:
         def overdrawn() -> dict[Run, int]:
-            uses = {run: (run.share, sum(each.sizes.values())) for run, each in self._samples.items()}
+            uses = {run: (_present_share(run), sum(each.sizes.values())) for run, each in self._samples.items()}
             return memory.overdrawn({run: use for run, use in uses.items() if self._is_live(run)}, offer_mb)
 
         offer_mb = self._isolation.offer_mb
@@ -126,19 +131,24 @@ class Sampler:
         for run, amount in overdrawn().items():
             # Measuring takes a while, in which an id may have gone to another's process.
             send({*memory.largest(self._samples[run].sizes, amount)} & {*run.tree.members()}, signal.SIGKILL)
-            run.polled_kills += 1
+            run.conduct.polled_kills += 1
 
     def _mind_borrower(self, run: Run, sample: _Sample) -> None:
         tree, now = run.tree, boot_time()
-        score = memory.oom_score(run.share, self._isolation.offer_mb, tree.memory)
+        score = memory.oom_score(_present_share(run), self._isolation.offer_mb, tree.memory)
         for pid in sample.sizes.keys() - (sample.scored if score == tree.oom_score else set()):
             procfs.set_oom_score(pid, score)
         tree.oom_score, sample.scored = score, set(sample.sizes)
-        if verdict := run.memory_verdict():
+        if verdict := run.conduct.memory_verdict():
             # A script whose program has just been killed gets a moment to end by itself, and to run its traps.
             sample.end_at = sample.end_at or now + LAST_WORDS
             if sample.end_at <= now:
                 self._machine.terminate(run.job.key, verdict, now)
+
+
+def _present_share(run: Run) -> Share:
+    """All that a suspended borrower has in use is borrowed."""
+    return replace(run.job.share, assured_mb=0) if run.paused else run.job.share
 
 
 def _measure(samples: list[_Sample]) -> None:

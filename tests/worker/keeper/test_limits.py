@@ -81,6 +81,16 @@ async def test_a_borrower_keeps_idle_memory_and_is_ended_when_it_is_needed(keepe
     assert is_alive(pids[0]) and is_alive(*await keeper.pids(owner))
 
 
+async def test_a_suspended_borrower_is_assured_of_nothing(keeper):
+    await keeper.connect(mem_mb=100)
+    suspended = keeper.shell(f"exec {hog(50)}", share=borrower(100))
+    await keeper.lines(suspended)
+    keeper.steer(suspended, suspended=True)
+    owner = keeper.shell(hog(60), share=named(100))
+    assert "borrowed while suspended was needed" in (await keeper.exit(suspended)).reason
+    assert is_alive(*await keeper.pids(owner))
+
+
 @two_cores
 async def test_jobs_get_cores_of_their_own_and_make_way_for_named_ones(keeper):
     await keeper.connect(cpus=2, cores=CORES)

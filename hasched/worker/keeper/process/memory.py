@@ -55,8 +55,9 @@ def largest(sizes: Mapping[K, int], amount: int) -> list[K]:
     return chosen
 
 
-def out_of_memory(share: Share) -> str:
+def out_of_memory(share: Share, suspended: bool) -> str:
     if share.mem_mb:
         return f"it used more than its memory limit of {format_size(share.mem_mb)}"
     beyond = f" beyond its share of {format_size(share.assured_mb)}" if share.assured_mb else ""
+    beyond = " while suspended" if suspended else beyond
     return f"it named no memory, and the memory that it had borrowed{beyond} was needed; ask for it with --mem"
