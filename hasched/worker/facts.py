@@ -14,6 +14,7 @@ from hasched.version import __version__
 from hasched.worker.container import memory_limit
 
 NODES = Path("/sys/devices/system/node")
+MADE_UP = "made-up"
 RESERVE_PERCENT = 5
 MIN_RESERVE_MB, MAX_RESERVE_MB = 512, 8192
 
@@ -51,7 +52,7 @@ def core_order() -> tuple[int, ...]:
     return tuple(core for cores in _cores_by_node().values() for core in cores)
 
 
-def made_up_gpus(count: int, model: str = "made-up", mem_mb: int = 16_384, numa_nodes: int = 1) -> tuple[Gpu, ...]:
+def made_up_gpus(count: int, model: str = MADE_UP, mem_mb: int = 16_384, numa_nodes: int = 1) -> tuple[Gpu, ...]:
     """GPUs for trying out placement, spread evenly over the nodes. Having no UUID, they never vanish."""
     return tuple(Gpu(index, model, mem_mb, index * max(numa_nodes, 1) // count) for index in range(count))
 

@@ -116,10 +116,15 @@ def test_an_nvml_error_is_trouble_unless_the_host_has_no_gpu_for_it(
 
 
 def test_declared_gpus_are_the_real_ones_of_their_index(driver, monkeypatch):
-    assert [device.name for device in of(4).devices] == ["GPU-0abc", "GPU-1abc", "GPU-2abc", ""]
+    assert [device.name for device in of((DeclaredGpu(model="A100"),) * 4).devices] == [
+        "GPU-0abc",
+        "GPU-1abc",
+        "GPU-2abc",
+        "",
+    ]
     assert names(of(4).devices[3].files) == ["nvidia3"] and len(of(0).files) == 3
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-2abc,1,0")
-    assert [device.name for device in of(2).devices] == ["GPU-1abc", "GPU-2abc"]
+    assert [(device.index, device.name) for device in of(2).devices] == [(1, ""), (2, "")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     assert [gpu.model for gpu in of((DeclaredGpu(model="a"), DeclaredGpu(model="b"))).gpus] == ["b"]
 

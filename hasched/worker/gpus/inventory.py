@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hasched.model.cluster import Gpu
+from hasched.worker.facts import MADE_UP
 from hasched.worker.gpus import nvml
 from hasched.worker.gpus.nvml import Found, NvmlError
 from hasched.worker.keeper.protocol import GpuDevice
@@ -45,7 +46,8 @@ def declared(
 ) -> Inventory:
     """GPUs that are only `counted` take the indexes in the worker's variable. Blocks.
 
-    One that has no `files` is NVIDIA's GPU of its index, if there is such a one.
+    One that has no `files` is NVIDIA's GPU of its index, if there is such a one. A made-up one keeps its number for
+    a name, so that a trial goes the same on any host.
     """
     found: list[Found] = []
     with contextlib.suppress(NvmlError):
@@ -59,7 +61,7 @@ def declared(
 
     def device(gpu: Gpu) -> GpuDevice:
         if gpu.index not in files and (same := real.get(gpu.index)):
-            return GpuDevice(gpu.index, same.gpu.uuid, same.files, gpu.numa)
+            return GpuDevice(gpu.index, "" if gpu.model == MADE_UP else same.gpu.uuid, same.files, gpu.numa)
         return GpuDevice(gpu.index, "", files.get(gpu.index, (f"{nvml.DEV}/nvidia{gpu.index}",)), gpu.numa)
 
     devices = tuple(map(device, gpus))

@@ -12,7 +12,7 @@ from hasched.model.errors import Invalid
 from hasched.model.launch import MAIN_STEP, StepSpec, Stream
 from hasched.worker.keeper.conduct import Conduct
 from hasched.worker.keeper.launch.flavors import gpu_indexes
-from hasched.worker.keeper.launch.host import Host, likeliest_port
+from hasched.worker.keeper.launch.host import KeeperHost, likeliest_port
 from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import JobLauncher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.launch.notices import notice
@@ -37,7 +37,7 @@ LAST_WORDS = 2.0
 
 
 class Run:
-    def __init__(self, host: Host, machine: Machine, launch: Launch, changed: Callable[[], None]) -> None:
+    def __init__(self, host: KeeperHost, machine: Machine, launch: Launch, changed: Callable[[], None]) -> None:
         """`changed` is called after each input to the machine."""
         self.job = job = launch.assignment
         self.condition = Condition()

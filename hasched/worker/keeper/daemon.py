@@ -19,7 +19,7 @@ from hasched.version import __version__
 from hasched.worker.keeper.attempt import Run, hook_variables
 from hasched.worker.keeper.journal.file import JournalFile, load_ledger
 from hasched.worker.keeper.journal.records import Accepted
-from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Proceed, Send, Write, handed_back
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.tracking import kill_leftovers
@@ -83,7 +83,7 @@ class Keeper:
         self._unhealthy_at_start = ""
         self._told_shortage = ""
         ledger = load_ledger(folder)
-        self._host = host = Host(folder, settings, ledger.id, self._spawned)
+        self._host = host = KeeperHost(folder, settings, ledger.id, self._spawned)
         self._lost = [line for line in ledger.accepted.values() if line.boot == self._boot]
         survivors = kill_leftovers(ledger, self._boot, host.token, host.isolation.hierarchy, KILL_PATIENCE)
         drain = f"processes of an earlier keeper cannot be killed: {survivors[:8]}" if survivors else ""

@@ -25,7 +25,7 @@ from hasched.model.launch import (
 )
 from hasched.model.text import to_wire
 from hasched.worker.keeper.attempt import Run
-from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.launch.jobfiles import working_folder
 from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Machine
@@ -59,7 +59,7 @@ class Requests:
     ended attempt's steps stay for a while, so that their last output and exit codes can still be read.
     """
 
-    def __init__(self, host: Host, machine: Machine, runs: dict[Key, Run], condition: Condition) -> None:
+    def __init__(self, host: KeeperHost, machine: Machine, runs: dict[Key, Run], condition: Condition) -> None:
         """`condition` is notified when an attempt comes or goes."""
         self._host = host
         self._machine = machine

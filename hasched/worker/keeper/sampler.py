@@ -18,7 +18,7 @@ from hasched.model.jobs import Share
 from hasched.model.launch import Key, Usage
 from hasched.worker.keeper.attempt import LAST_WORDS, Run
 from hasched.worker.keeper.conduct import mebibytes
-from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.machine import Machine, Result
 from hasched.worker.keeper.process import memory, procfs
 from hasched.worker.keeper.process.tracking import send
@@ -48,7 +48,12 @@ class _Sample:
 
 class Sampler:
     def __init__(
-        self, host: Host, machine: Machine, runs: dict[Key, Run], condition: Condition, changed: Callable[[], None]
+        self,
+        host: KeeperHost,
+        machine: Machine,
+        runs: dict[Key, Run],
+        condition: Condition,
+        changed: Callable[[], None],
     ) -> None:
         """`condition` is notified when an attempt comes, and `changed` is called after inputs to the machine."""
         self._condition = condition

@@ -9,7 +9,16 @@ import msgspec
 from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment
 from hasched.model.text import to_bytes, to_wire
-from hasched.worker.keeper.launch.flavors import FLAVORS, LSF, SLURM, STALE_PREFIXES, Table, Task, bounded, gpu_indexes
+from hasched.worker.keeper.launch.flavors import (
+    FLAVORS,
+    LSF,
+    SLURM,
+    STALE_PREFIXES,
+    Table,
+    TaskPlace,
+    bounded,
+    gpu_indexes,
+)
 from hasched.worker.keeper.launch.gpus import JobGpus
 from hasched.worker.keeper.launch.mpi import LAUNCHER_VARIABLES
 from hasched.worker.keeper.process.accounts import Account
@@ -22,7 +31,7 @@ PTY_SIZE = b"HASCHED_PTY_SIZE"
 
 
 @dataclass(slots=True)
-class Site:
+class HostVariables:
     """What the host adds to every process of one attempt."""
 
     fixed: dict[str, str]
@@ -34,7 +43,7 @@ class Site:
     tmpdir: str = ""
 
 
-def _task_gpus(task: Task, gpus: JobGpus) -> str:
+def _task_gpus(task: TaskPlace, gpus: JobGpus) -> str:
     uses, tasks = task.job.share.gpus, task.job.share.tasks
     if not task.ranked or len(uses) % tasks:
         return ""
@@ -126,7 +135,7 @@ def _chose_tmpdir(base: Env, job: Assignment) -> bool:
     return base.get(b"HASCHED_JOB_ID") == b"%d" % job.job and given is not None and base.get(b"TMPDIR", given) != given
 
 
-def of_task(base: Env, task: Task, site: Site) -> Env:
+def of_task(base: Env, task: TaskPlace, site: HostVariables) -> Env:
     values = site.fixed | site.gpus.variables(site.gpus.indexes)
     env = encoded(site.defaults) | base
     values["HASCHED_TMPDIR"] = site.tmpdir

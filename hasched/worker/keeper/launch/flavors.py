@@ -12,7 +12,7 @@ MAX_LIST = 100_000
 """The kernel takes no variable over 128 kB, so a longer list of hosts is left out."""
 
 
-class Task(NamedTuple):
+class TaskPlace(NamedTuple):
     """One process's place in an attempt."""
 
     job: Assignment
@@ -25,7 +25,7 @@ class Task(NamedTuple):
     step: str = ""
 
 
-Table = dict[str, Callable[[Task], object]]
+Table = dict[str, Callable[[TaskPlace], object]]
 
 
 def bounded(text: str) -> str | None:
@@ -36,15 +36,15 @@ def gpu_indexes(job: Assignment) -> str:
     return ",".join(dict.fromkeys(str(gpu.index) for gpu in job.share.gpus))
 
 
-def _of_array(name: str) -> Callable[[Task], object]:
+def _of_array(name: str) -> Callable[[TaskPlace], object]:
     return lambda task: getattr(task.job.element, name, None)
 
 
-def _nodes(task: Task) -> str | None:
+def _nodes(task: TaskPlace) -> str | None:
     return bounded(short_hosts(peer.host for peer in task.job.peers))
 
 
-def _tasks_per_node(task: Task) -> int | None:
+def _tasks_per_node(task: TaskPlace) -> int | None:
     counts = {peer.tasks for peer in task.job.peers}
     return counts.pop() if len(counts) == 1 and task.size == task.job.tasks else None
 

@@ -21,7 +21,7 @@ PORTS = range(20_000, 30_000)
 """Below those that the kernel gives to outgoing connections."""
 
 
-class Host:
+class KeeperHost:
     def __init__(self, folder: Path, settings: KeeperSettings, journal: str, note: Callable[[Key, int], None]) -> None:
         self.settings = settings
         # The same for every keeper of this folder, even after the folder has been deleted.

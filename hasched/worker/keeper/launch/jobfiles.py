@@ -6,7 +6,7 @@ import signal
 
 from hasched.model.launch import Assignment
 from hasched.model.text import to_bytes, to_wire
-from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.launch.tmpdirs import TmpDir
 from hasched.worker.keeper.process.accounts import Account
@@ -33,7 +33,7 @@ def needs_its_folder(job: Assignment) -> bool:
 class JobFiles:
     """Knows what was made for the attempt, so that it can be removed, and which output files it has opened."""
 
-    def __init__(self, host: Host, job: Assignment) -> None:
+    def __init__(self, host: KeeperHost, job: Assignment) -> None:
         self._host = host
         self._job = job
         self._tmpdir: TmpDir | None = None

@@ -11,9 +11,9 @@ from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment, StepSpec
 from hasched.model.text import to_bytes, to_wire
 from hasched.worker.keeper.launch import environment, mpi
-from hasched.worker.keeper.launch.flavors import Task
+from hasched.worker.keeper.launch.flavors import TaskPlace
 from hasched.worker.keeper.launch.gpus import JobGpus
-from hasched.worker.keeper.launch.host import Host
+from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.launch.jobfiles import NOT_HERE, JobFiles
 from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Launch, Result
@@ -58,7 +58,7 @@ class Streams:
 
 class JobLauncher:
     def __init__(
-        self, host: Host, launch: Launch, files: JobFiles, account: Account, tree: ProcessTree, port: int
+        self, host: KeeperHost, launch: Launch, files: JobFiles, account: Account, tree: ProcessTree, port: int
     ) -> None:
         """Writes the attempt's files. Raises `Invalid` or `OSError`."""
         self._host = host
@@ -77,7 +77,7 @@ class JobLauncher:
 
     async def start_task(self, local_rank: int, streams: Streams) -> Child:
         job, rank = self._job, self._job.first_rank + local_rank
-        task = Task(job, self._account, rank, local_rank, job.tasks, ranked=job.launch == "each")
+        task = TaskPlace(job, self._account, rank, local_rank, job.tasks, ranked=job.launch == "each")
         plan = self._plan(self._argv, environment.of_task(self._base, task, self.site), task, streams)
         if mpi.wraps(job, self._argv):
             # A Python environment that has its own MPI need not be on PATH.
@@ -95,7 +95,7 @@ class JobLauncher:
     async def start_step(self, name: str, spec: StepSpec, streams: Streams, condition: Condition) -> Child:
         job, ranked = self._job, spec.rank is not None
         rank = job.first_rank if spec.rank is None else spec.rank
-        task = Task(job, self._account, rank, spec.local_rank, spec.size or job.tasks, ranked, name)
+        task = TaskPlace(job, self._account, rank, spec.local_rank, spec.size or job.tasks, ranked, name)
         base = self._base if spec.env is None else _base(environment.encoded(spec.env), self._account)
         env = environment.of_task(base, task, self.site)
         env |= environment.encoded(spec.extra_env | self.site.gpus.of_step(spec.extra_env))
@@ -112,11 +112,11 @@ class JobLauncher:
     def forget_step(self, name: str) -> None:
         self._step_places.pop(name, None)
 
-    def _describe(self, port: int) -> environment.Site:
+    def _describe(self, port: int) -> environment.HostVariables:
         job, settings, workspace = self._job, self._host.settings, self._host.workspace
         defaults = {"MASTER_ADDR": job.address or job.peers[0].host, "MASTER_PORT": str(port)}
         gpus = JobGpus(job, settings.gpu_devices, self._tree.gpus_filtered and _gpus_have_files(job, settings))
-        site = environment.Site({MARKER: self._tree.marker}, defaults, gpus)
+        site = environment.HostVariables({MARKER: self._tree.marker}, defaults, gpus)
         site.tmpdir = self._files.make_tmpdir(self._account)
         if settings.socket:
             site.fixed["HASCHED_SOCKET"] = settings.socket
@@ -150,7 +150,7 @@ class JobLauncher:
         if files:
             self._files.put(self._account, files)
 
-    def _plan(self, argv: list[bytes], env: environment.Env, task: Task, streams: Streams) -> Plan:
+    def _plan(self, argv: list[bytes], env: environment.Env, task: TaskPlace, streams: Streams) -> Plan:
         share = self._job.share
         cores = self._host.isolation.real_cores(share.cores) or self._tree.cores
         if task.ranked and task.size == self._job.tasks:
@@ -230,7 +230,7 @@ def _interpreter(script: bytes) -> list[bytes]:
     return words or [DEFAULT_SHELL]
 
 
-def _step_file(pattern: str, spec: StepSpec, task: Task) -> OutputFile:
+def _step_file(pattern: str, spec: StepSpec, task: TaskPlace) -> OutputFile:
     """A step's tasks start in no order, so a file that they share is never emptied."""
     path = expand(pattern, task.job, task.rank, step=task.step)
     alone = not task.ranked or task.size == 1 or path != expand(pattern, task.job, task.rank + 1, step=task.step)
