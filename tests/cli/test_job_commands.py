@@ -215,15 +215,15 @@ def test_listings_keep_hostile_text_harmless(cli, cluster):
     name = "=cmd|'x',\x1b[2J\nend"
     good, bad = cli.submit("--name", name, "--", "true"), cli.submit("--name", name, *FAIL)
     cli("wait", good, bad, code=1)
-    for words in (["hievents", "--name", name], ["jobs", good, bad], ["show", good]):
+    for words in (["history", "--name", name], ["jobs", good, bad], ["show", good]):
         text = cli(*words).out
         assert "\\x1b[2J\\nend" in text
         assert "\x1b" not in text
-    assert [job["id"] for job in cli.json("hievents", "--name", name, "--since", "1h")["jobs"]] == [bad, good]
-    (row,) = csv.DictReader(io.StringIO(cli("hievents", "--name", name, "--state", "failed", "--mine", "--csv").out))
+    assert [job["id"] for job in cli.json("history", "--name", name, "--since", "1h")["jobs"]] == [bad, good]
+    (row,) = csv.DictReader(io.StringIO(cli("history", "--name", name, "--state", "failed", "--mine", "--csv").out))
     assert (row["id"], row["exit_code"], row["name"][:5]) == (str(bad), "3", "'=cmd")
-    assert cli("hievents", "--name", name, "--until", "1h", "--quiet").out == ""
-    assert cli("hievents", "--name", name, "--user", "nobody", "--quiet").out == ""
+    assert cli("history", "--name", name, "--until", "1h", "--quiet").out == ""
+    assert cli("history", "--name", name, "--user", "nobody", "--quiet").out == ""
     assert cli("jobs", "--name", name, "--quiet").out == ""
     assert "no job 999999999" in cli("jobs", good, 999999999, code=1).err
 
@@ -250,7 +250,7 @@ def test_jobs_that_have_left_memory_can_be_read_and_depended_on(offline, tmp_pat
         offline("wait", *later, code=1)
 
         assert "exit code 3" in offline("show", bad).out
-        assert offline("hievents", "--state", "done", "--quiet").out.split()[-1] == str(good)
+        assert offline("history", "--state", "done", "--quiet").out.split()[-1] == str(good)
         offline.submit("--wait", "--after", f"{good},{array}_0", "--after-failed", bad, "--", "true")
         assert "cancelled" in offline("submit", "--wait", "--after", bad, "--", "true", code=1).err
         twins = offline.submit("--array", "0-1", "--after-each", array, "--", "true")
@@ -284,7 +284,7 @@ def test_an_element_may_be_named_with_leading_zeroes(cli):
 
 def test_a_listing_names_the_jobs_that_do_not_exist_whatever_its_filters(cli):
     held = cli.submit("--hold", "--array", "1-2", *SLEEP)
-    for words in (["hievents"], ["hievents", "--json"], ["jobs", "--state", "done"], ["jobs", "--expand"]):
+    for words in (["history"], ["history", "--json"], ["jobs", "--state", "done"], ["jobs", "--expand"]):
         assert cli(*words, held, 999999999, f"{held}_7", code=1).err.endswith(f"no job 999999999, {held}_7\n")
         assert cli(*words, held, f"{held}_2").err == ""
 
