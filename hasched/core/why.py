@@ -145,7 +145,7 @@ class Oracle:
         first, last = (max(own.start, self._now), own.end) if own else (self._now, math.inf)
         ends = sorted({first, *(each.end for each in calendar.reservations.values() if first < each.end < last)})
         for moment in ends[:MAX_MOMENTS]:
-            allowed = calendar.allowed(job, moment, world.ledger.fleet)
+            allowed = world.allowed(job, moment)
             if fits(
                 group.shape, Search(world.ledger.catalog, world.ledger.fleet.empty, allowed, {}, least=True, ever=True)
             ):
@@ -159,8 +159,9 @@ class Oracle:
         """Where only a reservation keeps the job from hosts that are free now, that is the reason to give."""
         world, now = self._world, self._now
         search = pending.search_for(world, group, now)
-        barring = search.allowed is not world.ledger.fleet.open and pending.barring_reservation(world, group, now)
-        if barring and fits(group.shape, replace(search, allowed=world.ledger.fleet.open)):
+        unreserved = world.open_to(group.lead.user)
+        barring = search.allowed is not unreserved and pending.barring_reservation(world, group, now)
+        if barring and fits(group.shape, replace(search, allowed=unreserved)):
             return pending.reserved_by(barring, group.lead, now)
         return pending.lack(world, group, search)
 

@@ -115,7 +115,9 @@ class Words:
             case events.WorkerRemoved():
                 return f"worker {event.name} is removed"
             case events.WorkerSilence():
-                return f"worker {event.name} is {'silent' if event.silent else 'reachable'}"
+                standing = f"paused: {event.paused}" if event.paused else "silent" if event.silent else "reachable"
+                closed = f", and closed to {listed(list(event.refused))}" if event.refused else ""
+                return f"worker {event.name} is {standing}{closed}"
             case events.ReservationChanged(reservation=reserved):
                 span = f"from {self.time(reserved.start)} to {self.time(reserved.end)}"
                 return f"reservation {reserved.name} covers {listed(list(reserved.hosts))} {span}"

@@ -205,7 +205,9 @@ class Chaos:
         elif roll < 0.93:
             self.commit(commands.Drain((host,), rng.choice(["", "", "repair"])))
         elif roll < 0.95:
-            self.push(events.WorkerSilence(self.now, host, rng.random() < 0.3))
+            draw = rng.random()
+            refused = {"ann": "no such user"} if draw > 0.7 else {}
+            self.push(events.WorkerSilence(self.now, host, draw < 0.3, "no room" if draw < 0.1 else "", refused))
         elif roll < 0.965:
             self.configure()
         elif roll < 0.975:

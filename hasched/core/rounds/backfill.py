@@ -136,7 +136,7 @@ def plan(world: World, group: Group, now: float, within: Mask | None = None) -> 
         search.allowed = search.allowed & within
     first = _plan_once(world, group, search)
     if first and first.known and world.calendar.reservations:
-        then = world.calendar.allowed(group.lead, max(first.until, now), world.ledger.fleet)
+        then = world.allowed(group.lead, max(first.until, now))
         if not all(then[world.ledger.fleet.layout.column[share.host]] for share in first.allocation.shares):
             search.allowed = search.allowed & then
             first = _plan_once(world, group, search)

@@ -17,6 +17,7 @@ from hasched.core.room import Mask
 from hasched.core.shapes.catalog import Catalog, once_per_shape
 from hasched.core.shapes.shape import Shape, at
 from hasched.core.world.backlog import ANYTHING, HOSTS, Group, Wake
+from hasched.core.world.hosts import Hosts
 from hasched.core.world.world import World
 from hasched.model.cluster import Reservation
 from hasched.model.config import covers
@@ -39,7 +40,7 @@ def search_for(world: World, group: Group, now: float, allowed: Mask | None = No
     """The question of whether the group's first job can start now."""
     job, ledger = group.lead, world.ledger
     if allowed is None:
-        allowed = world.calendar.allowed(job, now, ledger.fleet)
+        allowed = world.allowed(job, now)
     budgets = limits.budgets(group.counters) if group.by_place else ()
     salt = world.seed + (job.id if job.elements is None else world.backlog.ready[job.id][0][0]) * 1_000_003
     waited = now - job.submitted if now > job.submitted else 0
@@ -160,26 +161,37 @@ def by_prospect(world: World, group: Group, search: Search, now: float) -> Wait 
     unlimited = replace(idle, budgets=())
     if search.budgets and fits(shape, unlimited):
         return _budget_in_the_way(group, idle)
-    if search.allowed is not world.ledger.fleet.open and fits(
-        shape, replace(unlimited, allowed=world.ledger.fleet.open)
-    ):
+    unreserved = world.open_to(group.lead.user)
+    if search.allowed is not unreserved and fits(shape, replace(unlimited, allowed=unreserved)):
         return Wait(_reserved(world, group, now), ANYTHING)
     wake = ANYTHING if shape.volatile or world.calendar.reservations else HOSTS
     return Wait(lack(world, group, unlimited), wake)
 
 
 def lack(world: World, group: Group, search: Search) -> Reason:
-    return explain.lack(group.shape, search, lambda: _unavailable(world, group.shape, search.allowed))
+    return explain.lack(group.shape, search, lambda: _unavailable(world, group, search.allowed))
 
 
-def _unavailable(world: World, shape: Shape, allowed: Mask) -> str:
-    barred = ~allowed & np.logical_or.reduce([part.mask for part in shape.options[0].parts])
-    states = Tally(world.hosts.state_of(world.ledger.fleet.names[column]) for column in np.flatnonzero(barred).tolist())
-    words = {state if state != "up" else "reserved": count for state, count in sorted(states.items())}
-    verb = "is" if states.total() == 1 else "are"
-    if len(words) == 1:
-        return f"{verb} {next(iter(words))}"
-    return f"{verb} out of use ({', '.join(f'{count} {state}' for state, count in words.items())})"
+def _unavailable(world: World, group: Group, allowed: Mask) -> str:
+    barred = ~allowed & np.logical_or.reduce([part.mask for part in group.shape.options[0].parts])
+    names = [world.ledger.fleet.names[column] for column in np.flatnonzero(barred).tolist()]
+    standings = [_standing(world.hosts, name, group.lead.user) for name in names]
+    states = sorted(Tally(state for state, _ in standings).items())
+    cause = next((f" ({name}: {why})" for name, (_, why) in zip(names, standings, strict=True) if why), "")
+    verb = "is" if len(names) == 1 else "are"
+    if len(states) == 1:
+        return f"{verb} {states[0][0]}{cause}"
+    return f"{verb} out of use ({', '.join(f'{count} {state}' for state, count in states)}){cause}"
+
+
+def _standing(hosts: Hosts, name: str, user: str) -> tuple[str, str]:
+    """Of a host that is not allowed: a word for it, and its own reason if it has given one."""
+    state = hosts.state_of(name)
+    if state == "silent" and name in hosts.paused:
+        return "paused", hosts.paused[name]
+    if state == "up" and user in hosts.refused.get(name, ()):
+        return f"closed to {user} for now", hosts.refused[name][user]
+    return "reserved" if state == "up" else state, ""
 
 
 def _budget_in_the_way(group: Group, idle: Search) -> Wait:

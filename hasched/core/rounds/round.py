@@ -161,7 +161,7 @@ class _Round:
             self._park(group, wait)
             return False
         job, shape = group.lead, group.shape
-        allowed = world.calendar.allowed(job, now, ledger.fleet)
+        allowed = world.allowed(job, now)
         if shape.volatile or world.calendar.reservations:
             self._watch(group)
         if ledger.room.cpus < shape.cpus or self._verdicts.no_room.known(group, allowed):

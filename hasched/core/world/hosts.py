@@ -21,10 +21,16 @@ class Hosts:
     def __init__(self) -> None:
         self._workers: dict[str, Worker] = {}
         self._silent: set[str] = set()
+        self._paused: dict[str, str] = {}
+        self._refused: dict[str, dict[str, str]] = {}
         self._values: dict[str, dict[str, Value]] = {}
         self._gauges: set[str] = set()
         self.workers: Final[Mapping[str, Worker]] = self._workers
         self.silent: Final[Set[str]] = self._silent
+        self.paused: Final[Mapping[str, str]] = self._paused
+        """The silent hosts that gave a reason of their own."""
+        self.refused: Final[Mapping[str, dict[str, str]]] = self._refused
+        """By host, the users whose jobs it does not start for now, and why."""
         self.values: Final[Mapping[str, dict[str, Value]]] = self._values
         self.gauges: Final[Set[str]] = self._gauges
 
@@ -41,14 +47,19 @@ class Hosts:
 
     def remove(self, host: str) -> bool:
         """Returns whether it had a record."""
-        self._silent.discard(host)
+        self.set_silent(host, False, "", {})
         self._values.pop(host, None)
         return self._workers.pop(host, None) is not None
 
-    def set_silent(self, host: str, silent: bool) -> bool:
+    def set_silent(self, host: str, silent: bool, paused: str, refused: dict[str, str]) -> bool:
         """Returns whether that is news of a known worker."""
-        changed = silent != (host in self._silent)
+        before = host in self._silent, self._paused.pop(host, ""), self._refused.pop(host, {})
         self._silent.add(host) if silent else self._silent.discard(host)
+        if paused:
+            self._paused[host] = paused
+        if refused:
+            self._refused[host] = refused
+        changed = before != (silent, paused, refused)
         return changed and host in self._workers
 
     def add_gauges(self, names: Set[str], reporter: str) -> bool:

@@ -170,7 +170,7 @@ _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.Claimed: _claimed,
     events.WorkerChanged: _worker,
     events.WorkerRemoved: lambda world, event: world.remove_worker(event.name),
-    events.WorkerSilence: lambda world, event: world.set_silent(event.name, event.silent),
+    events.WorkerSilence: lambda world, event: world.set_silent(event.name, event.silent, event.paused, event.refused),
     events.ResourceValues: _values,
     events.JobUsage: _job_usage,
     events.ReservationChanged: lambda world, event: world.put_reservation(event.reservation),

@@ -56,6 +56,8 @@ class _Saved(_Header):
     deferred: list[int]
     groups: list[_SavedGroup]
     pace: Pace
+    paused: dict[str, str] = {}
+    refused: dict[str, dict[str, str]] = {}
 
 
 def _by_key(table: Mapping[K, V]) -> list[V]:
@@ -88,6 +90,8 @@ def save(world: World) -> bytes:
         sorted(backlog.deferred),
         _by_key(groups),
         world.pace,
+        dict(sorted(world.hosts.paused.items())),
+        dict(sorted(world.hosts.refused.items())),
     )
     return msgspec.json.encode(saved)
 
@@ -117,8 +121,9 @@ def load(data: bytes, plugins: Plugins, caching: bool) -> World:
 def _load_hosts(world: World, saved: _Saved) -> None:
     for worker in saved.workers:
         world.put_worker(worker)
-    for host in saved.silent:
-        world.set_silent(host, True)
+    silent = set(saved.silent)
+    for host in sorted({*silent, *saved.paused, *saved.refused}):
+        world.set_silent(host, host in silent, saved.paused.get(host, ""), saved.refused.get(host, {}))
     world.hosts.add_gauges(set(saved.gauges), "the scheduler snapshot")
     for host, values in saved.values.items():
         world.set_values(host, values)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from hasched.core.fleet import Fleet
 from hasched.core.plugins import Plugins
+from hasched.core.room import Mask
 from hasched.core.shapes.catalog import Catalog, Problems, derive, resource_kinds
 from hasched.core.world.backlog import HOSTS, Backlog, Group
 from hasched.core.world.fairshare import FairLedger
@@ -17,6 +18,7 @@ from hasched.core.world.reservations import Calendar
 from hasched.core.world.runs import Run, Runs
 from hasched.model.cluster import Reservation, Value, Worker
 from hasched.model.config import Config
+from hasched.model.events import SlimJob
 
 
 class World:
@@ -100,9 +102,28 @@ class World:
         if self.hosts.remove(host):
             self._drop_ledger()
 
-    def set_silent(self, host: str, silent: bool) -> None:
-        if self.hosts.set_silent(host, silent):
+    def set_silent(self, host: str, silent: bool, paused: str, refused: dict[str, str]) -> None:
+        if self.hosts.set_silent(host, silent, paused, refused):
             self._state_changed(host)
+
+    def allowed(self, job: SlimJob, start: float) -> Mask:
+        """The hosts on which the job may start then. Equal answers are as a rule the same object."""
+        return self._without_refusing(self.calendar.allowed(job, start, self.ledger.fleet), job.user)
+
+    def open_to(self, user: str) -> Mask:
+        """What `allowed` gives where no reservation is in the way."""
+        return self._without_refusing(self.ledger.fleet.open, user)
+
+    def _without_refusing(self, hosts: Mask, user: str) -> Mask:
+        if not self.hosts.refused:
+            return hosts
+        fleet = self.ledger.fleet
+        refusing = [host for host, users in self.hosts.refused.items() if user in users and host in self.hosts.workers]
+        if not refusing:
+            return hosts
+        hosts = hosts.copy()
+        hosts[[fleet.layout.column[host] for host in refusing]] = False
+        return fleet.shared_copy(hosts)
 
     def _state_changed(self, host: str) -> None:
         if self._ledger:
