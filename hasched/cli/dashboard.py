@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
 
 def _reachable(transport: Transport, advertised: str) -> str:
     """Behind a port mapping, the address that a controller advertises is not the one that works from here."""
-    for endpoint in transport.config.endpoints:
+    for endpoint in transport.endpoints.all:
         with suppress(Unavailable):
             if not endpoint.path and transport.ask(endpoint, routes.READY.path).status == 200:
                 return endpoint.url

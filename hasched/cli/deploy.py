@@ -111,28 +111,49 @@ def _equip(folder: Path, source: Path, words: list[str], workers: list[str], ali
 def join(argv: list[str]) -> int:
     parser = Parser(
         "join",
-        "Enrolls this host with a join token, and writes its worker's folder.",
+        "Enrolls this host with a join token, and writes its worker's folder.\n"
+        "With a token from `hasched controllers add`, it writes the folder of that controller instead.",
         "hasched join https://ctl1.example.org:7700 --token hs_... --run",
     )
     parser.add_argument("urls", nargs="+", metavar="URL", help="a controller's API")
     parser.add_argument(
         "--token", default=os.environ.get("HASCHED_TOKEN"), help="or set HASCHED_TOKEN, which ps does not show"
     )
-    parser.add_argument("--name", default=socket.gethostname().partition(".")[0], help="default: %(default)s")
-    parser.add_argument("--dir", type=Path, default=default_folder("worker"), help="default: %(default)s")
+    parser.add_argument("--name", help="of the worker (default: this host's)")
+    parser.add_argument(
+        "--dir", type=Path, help=f"default: {default_folder('worker')}, or {default_folder('controller')}"
+    )
     parser.add_argument("--login-only", action="store_true", help="run no jobs here, only serve this host's users")
-    parser.add_argument("--run", action="store_true", help="then run the worker, in the foreground")
+    parser.add_argument("--run", action="store_true", help="then run the worker or controller, in the foreground")
+    parser.add_argument(
+        "--alias", action="append", default=[], metavar="HOST", help="add a name to a controller's certificate"
+    )
     args = parser.parse_intermixed_args(argv)
     if not args.token:
         raise Invalid("give --token; an admin makes one with `hasched token create --role join`")
-    check_node_name(args.name)
-    joining.join(args.dir, args.name, args.urls, args.token, {"login_only": True} if args.login_only else {})
-    hint = "" if args.run else f" Start it with: hasched worker --dir {shlex.quote(str(args.dir))}"
-    print(f"{args.name} has joined.{hint}", flush=True)
+    if args.name is not None:
+        check_node_name(args.name)
+    invited = joining.invitation(args.urls, args.token)
+    role = "controller" if invited.controller else "worker"
+    name, folder = (
+        invited.controller or args.name or socket.gethostname().partition(".")[0],
+        args.dir or default_folder(role),
+    )
+    check_node_name(name)
+    if invited.controller:
+        if args.login_only or args.name not in (None, name):
+            raise Invalid(f"this token is for the controller {name}; leave out --name and --login-only")
+        joining.join_controller(folder, invited, args.alias)
+    elif args.alias:
+        raise Invalid("only a controller's certificate holds host names; leave out --alias")
+    else:
+        joining.join_worker(folder, invited, name, {"login_only": True} if args.login_only else {})
+    hint = "" if args.run else f" Start it with: hasched {role} --dir {shlex.quote(str(folder))}"
+    print(f"{name} has joined.{hint}", flush=True)
     if args.run:
         # A fresh process, so that the token is in neither its arguments nor its environment.
         os.environ.pop("HASCHED_TOKEN", None)
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "hasched", "worker", "--dir", str(args.dir)])
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "hasched", role, "--dir", str(folder)])
     return 0
 
 

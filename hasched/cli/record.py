@@ -45,7 +45,7 @@ def export(argv: list[str]) -> int:
 def _endpoint_of(cluster: Transport, wanted: str | None) -> str:
     urls: dict[str, str] = {}
     failures = []
-    for endpoint in cluster.config.endpoints:
+    for endpoint in cluster.endpoints.all:
         try:
             _, health = routes.HEALTH.ask(cluster, endpoint, timeout=2.0)
             if health["name"] == wanted or (wanted is None and health["role"] == "leader"):

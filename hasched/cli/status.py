@@ -83,7 +83,7 @@ def _print_own_views(transport: Transport, reason: str, as_json: bool) -> None:
             return {**unknown, "url": endpoint.url, "problem": str(error)}
 
     with ThreadPoolExecutor() as pool:
-        members = list(pool.map(own_view, transport.config.endpoints))
+        members = list(pool.map(own_view, transport.endpoints.preferred))
     if as_json:
         print_json({"leader": None, "controllers": members, "error": {"code": "unavailable", "message": reason}})
     else:

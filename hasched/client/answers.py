@@ -215,6 +215,30 @@ class ControllerView(TypedDict):
     lag: int | None
     version: str
     clock_skew: float | None
+    raft: NotRequired[str]
+    link: NotRequired[str]
+    added: NotRequired[int]
+
+
+class Controllers(TypedDict):
+    controllers: list[ControllerView]
+
+
+class AddedController(TypedDict):
+    name: str
+    added: int
+    secret: str
+    expires: float
+
+
+class JoinedController(TypedDict):
+    name: str
+    cluster_id: str
+    members: dict[str, dict[str, str]]
+    added: dict[str, int]
+    election_timeout: float
+    aliases: list[str]
+    ca_key: str
 
 
 class WorkerBrief(TypedDict):
@@ -403,6 +427,7 @@ class AuditPage(TypedDict):
 class Trust(TypedDict):
     ca: str
     proof: str
+    controller: NotRequired[str]
 
 
 class Certified(TypedDict):

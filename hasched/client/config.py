@@ -70,6 +70,10 @@ def user_file() -> str:
     return os.path.join(_xdg("XDG_CONFIG_HOME", "~/.config"), "hasched", "client.toml")
 
 
+def cache_dir() -> str:
+    return os.path.join(_xdg("XDG_CACHE_HOME", "~/.cache"), "hasched")
+
+
 def _xdg(variable: str, fallback: str) -> str:
     folder = os.environ.get(variable, "")
     return folder if os.path.isabs(folder) else os.path.expanduser(fallback)

@@ -133,6 +133,17 @@ class ReservationRequest(TypedDict):
     users: Names
 
 
+class AddControllerRequest(TypedDict):
+    name: str
+    url: str
+    raft: str
+    link: str
+
+
+class JoinControllerRequest(TypedDict):
+    key_id: str
+
+
 class TransferRequest(TypedDict):
     to: str
 

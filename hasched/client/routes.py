@@ -100,6 +100,11 @@ HEALTH: ClientRoute[None, None, answers.Health] = ClientRoute("GET", HEALTH_PATH
 READY: ClientRoute[None, None, answers.Health] = ClientRoute("GET", "/readyz")
 STATUS: ClientRoute[None, None, answers.Status] = ClientRoute("GET", "/v1/status")
 TRANSFER: ClientRoute[None, requests.TransferRequest, answers.Transferred] = ClientRoute("POST", "/v1/leader/transfer")
+CONTROLLERS: ClientRoute[None, None, answers.Controllers] = ClientRoute("GET", "/v1/controllers")
+ADD_CONTROLLER: ClientRoute[None, requests.AddControllerRequest, answers.AddedController] = ClientRoute(
+    "POST", "/v1/controllers"
+)
+REMOVE_CONTROLLER: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("DELETE", "/v1/controllers/{name}")
 EVENTS: ClientRoute[requests.EventsQuery, None, bytes] = ClientRoute("GET", "/v1/events")
 USAGE: ClientRoute[requests.UsageQuery, None, answers.UsageReport] = ClientRoute("GET", "/v1/usage")
 BACKUP: ClientRoute[None, None, bytes] = ClientRoute("GET", "/v1/backup")
@@ -134,4 +139,7 @@ REVOKE_TOKEN: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("DELET
 AUDIT: ClientRoute[requests.PageQuery, None, answers.AuditPage] = ClientRoute("GET", "/v1/audit")
 TRUST: ClientRoute[requests.TrustQuery, None, answers.Trust] = ClientRoute("GET", "/v1/join")
 JOIN: ClientRoute[None, requests.JoinRequest, answers.Certified] = ClientRoute("POST", "/v1/join")
+JOIN_CONTROLLER: ClientRoute[None, requests.JoinControllerRequest, answers.JoinedController] = ClientRoute(
+    "POST", "/v1/join/controller"
+)
 RENEW: ClientRoute[None, requests.RenewRequest, answers.Certified] = ClientRoute("POST", "/v1/renew")

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from hasched.client.config import ClientConfig, Endpoint, load_config
+from hasched.client.endpoints import Endpoints
 from hasched.client.errors import ClientError, ConfigError, NotFound, Refused, Unavailable
 from hasched.client.http import HttpConnection, Response, quote, tls_context
 from hasched.model.errors import Invalid
@@ -43,6 +44,7 @@ _SHUN = 10.0
 _MAX_IDLE = 32
 HEALTH_PATH = "/healthz"
 _LEADER_HEADER = "x-hasched-leader"
+_CONTROLLERS_HEADER = "x-hasched-controllers"
 
 
 class _Retry(Exception):
@@ -84,7 +86,8 @@ class Transport:
         self.patience = patience
         self.on_outage: Callable[[str], None] | None = None
         """Told once, with the reason, when a request goes on trying beyond the usual patience."""
-        self._first = self.config.endpoints[0]
+        self.endpoints = Endpoints(self.config)
+        self._first = self.endpoints.all[0]
         self._shunned: dict[Endpoint, float] = {}
         self._pid = os.getpid()
         self._tls: ssl.SSLContext | None = None
@@ -233,7 +236,7 @@ class Transport:
 
     def _round(self, request: _Call, patience: float) -> tuple[HttpConnection, Response]:
         """Tries each controller once at most, always the likeliest leader next."""
-        untried = list(self.config.endpoints)
+        untried = list(self.endpoints.all)
         while untried and (not request.rounds or time.monotonic() < request.deadline):
             first = self._first
             endpoint = first if first in untried else untried[0]
@@ -253,8 +256,10 @@ class Transport:
         raise _Retry
 
     def _try(self, request: _Call, endpoint: Endpoint) -> tuple[HttpConnection, Response]:
-        timeout = request.allowance(0.4) if len(self.config.endpoints) > 1 else _SILENCE
+        timeout = request.allowance(0.4) if len(self.endpoints.all) > 1 else _SILENCE
         connection, response = self._exchange(request, endpoint, timeout, self._watcher(request, endpoint))
+        if _CONTROLLERS_HEADER in response.headers or (response.status < 300 and self._leader_in(response) is endpoint):
+            self.endpoints.learn(response.headers.get(_CONTROLLERS_HEADER, ""), endpoint)
         self._first = self._leader_in(response) or endpoint
         if 200 <= response.status < 300:
             return connection, response
@@ -266,6 +271,14 @@ class Transport:
             if response.status == 429:
                 time.sleep(request.allowance(0.05))
             raise _Retry(request.verdict)
+        if (
+            response.status == 401
+            and _CONTROLLERS_HEADER not in response.headers
+            and not self.endpoints.is_configured(endpoint)
+        ):
+            # Another cluster has taken over a learned address.
+            self.endpoints.learn("", endpoint)
+            raise _Retry(error["message"])
         kind = NotFound if response.status == 404 else Refused
         hint = f" (the client config is {self.config.source})" if response.status == 401 and self.config.source else ""
         raise kind(error["message"] + hint, response.status, str(error.get("code", "")))
@@ -321,7 +334,7 @@ class Transport:
         """Whether a silent controller is alive. Raises `TimeoutError` where another is the better bet."""
         if not urgent and self._probe(request, endpoint):
             return True
-        for other in self.config.endpoints:
+        for other in self.endpoints.preferred:
             if other is endpoint or not (answer := self._probe(request, other)):
                 continue
             leader = self._leader_in(answer)
@@ -338,9 +351,9 @@ class Transport:
             return None
 
     def _leader_in(self, response: Response) -> Endpoint | None:
-        """Only a configured endpoint is followed: no answer can send the token elsewhere."""
+        """Only an endpoint that the client may use anyway is followed."""
         url = response.headers.get(_LEADER_HEADER, "").lower().rstrip("/")
-        leader = next((endpoint for endpoint in self.config.endpoints if endpoint.url == url), None)
+        leader = next((endpoint for endpoint in self.endpoints.preferred if endpoint.url == url), None)
         return leader if leader and self._shunned.get(leader, 0.0) <= time.monotonic() else None
 
     def _kept(self, endpoint: Endpoint) -> HttpConnection | None:

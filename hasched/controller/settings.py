@@ -1,10 +1,11 @@
 """What one controller is told at its start. All that the cluster must agree on is in the replicated config instead."""
 
+import re
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
+from hasched.model.cluster import MAX_CONTROLLERS
 from hasched.model.errors import Invalid
 from hasched.model.hostnames import is_loopback
 from hasched.node.logs import LogFormat, LogLevel
@@ -12,7 +13,6 @@ from hasched.node.settings import Address, split_address
 from hasched_raft import Timing
 from hasched_raft.membership import member_id
 
-MAX_MEMBERS = 9
 REMOVED_FILE = "removed"
 """In the folder of a controller that has been told of its removal."""
 APPLY_LINGER = 0.05
@@ -50,8 +50,8 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.name not in self.members:
             raise Invalid(f"the members ({', '.join(self.members)}) do not include this controller, {self.name}")
-        if len(self.members) > MAX_MEMBERS:
-            raise Invalid(f"a cluster has at most {MAX_MEMBERS} controllers")
+        if len(self.members) > MAX_CONTROLLERS:
+            raise Invalid(f"a cluster has at most {MAX_CONTROLLERS} controllers")
         if any("#" in name for name in self.members) or any(version < 0 for version in self.added.values()):
             raise Invalid("a member's name has no '#', and the numbers in `added` are not negative")
         for member in self.members.values():
@@ -100,7 +100,6 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def url_address(url: str) -> Address:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or parts.path.strip("/"):
+    if not (found := re.fullmatch(r"(?i)https?://(\[[^][/\s]+\]:\w+|[^][/\r\n]+)/*", url)):
         raise Invalid(f"{url!r} is not a controller's url; write https://HOST:PORT")
-    return split_address(parts.netloc)
+    return split_address(found[1])

@@ -6,8 +6,9 @@ import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import tomli_w
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
@@ -24,10 +25,20 @@ from hasched.node.datadir import write_file
 
 TIMEOUT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 2**20
+_DRAFT_KEY, _DRAFT_CA = "joining-key.pem", "joining-ca.pem"
 
 
-def join(folder: Path, name: str, endpoints: Sequence[str], token: str, settings: Mapping[str, object]) -> None:
-    """Leaves `folder` ready for `hasched worker`. It can be repeated after any failure."""
+class Invitation(NamedTuple):
+    """A token, with a cluster that has proven to know it."""
+
+    endpoints: Sequence[str]
+    token: str
+    ca: str
+    controller: str
+    """The one that the token is for. Empty where it enrolls workers."""
+
+
+def invitation(endpoints: Sequence[str], token: str) -> Invitation:
     config = ClientConfig(endpoints, token)
     secret_hash = pki.token_hash(config.token)
     unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -38,14 +49,43 @@ def join(folder: Path, name: str, endpoints: Sequence[str], token: str, settings
     ca = str(trust.get("ca"))
     if not hmac.compare_digest(str(trust.get("proof")).encode(), pki.trust_proof(secret_hash, ca).encode()):
         raise Invalid("what answered does not know this token, so it may not be the cluster; check both")
+    return Invitation(endpoints, token, ca, str(trust.get("controller", "")))
 
+
+def _prepare(folder: Path, invited: Invitation) -> Transport:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The key of an unfinished join is kept, as the cluster may already have pinned the name to it.
-    draft_key, draft_ca = folder / "joining-key.pem", folder / "joining-ca.pem"
-    if not draft_key.exists():
-        write_file(draft_key, key_pem(new_key()))
-    write_file(draft_ca, ca, 0o644)
-    with Transport(ClientConfig(endpoints, token, str(draft_ca))) as transport:
+    if not (folder / _DRAFT_KEY).exists():
+        write_file(folder / _DRAFT_KEY, key_pem(new_key()))
+    write_file(folder / _DRAFT_CA, invited.ca, 0o644)
+    return Transport(ClientConfig(invited.endpoints, invited.token, str(folder / _DRAFT_CA)))
+
+
+def join_controller(folder: Path, invited: Invitation, aliases: Sequence[str] = ()) -> None:
+    """Leaves `folder` ready for `hasched controller`, which starts empty. It can be repeated after any failure."""
+    from hasched.controller.settings import ControllerSettings, url_address
+    from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
+
+    if any((folder / name).exists() for name in ("controller.toml", LOG_FILE, SNAPSHOT_FILE)):
+        raise Invalid(f"{folder} holds a controller already; if that one was removed, delete the folder first")
+    with _prepare(folder, invited) as transport:
+        key_id = pki.public_key_id(load_key(folder / _DRAFT_KEY).public_key())
+        answer = routes.JOIN_CONTROLLER.call(transport, {"key_id": key_id})
+    settings = msgspec.convert(answer, ControllerSettings)
+    write_file(folder / pki.CA_KEY_FILE, answer["ca_key"])
+    write_file(folder / pki.CA_FILE, invited.ca, 0o644)
+    write_file(folder / pki.KEY_FILE, (folder / _DRAFT_KEY).read_bytes())
+    hosts = [url_address(settings.advertised.url)[0], *answer["aliases"], *aliases]
+    Authority.load(folder).equip(folder, pki.Identity("controller", settings.name), hosts)
+    write_file(folder / "controller.toml", tomli_w.dumps(msgspec.to_builtins(settings)))
+    for draft in (_DRAFT_KEY, _DRAFT_CA):
+        (folder / draft).unlink()
+
+
+def join_worker(folder: Path, invited: Invitation, name: str, settings: Mapping[str, object]) -> None:
+    """Leaves `folder` ready for `hasched worker`. It can be repeated after any failure."""
+    draft_key, draft_ca = folder / _DRAFT_KEY, folder / _DRAFT_CA
+    with _prepare(folder, invited) as transport:
         answer = routes.JOIN.call(transport, {"name": name, "public_key": _public_pem(draft_key)})
 
     path = folder / "worker.toml"

@@ -1,4 +1,4 @@
-"""A cluster on this machine: three controllers and some workers, each a background process with a folder of its own.
+"""A cluster on this machine: some controllers and workers, each a background process with a folder of its own.
 
 `cluster.toml` keeps the ports and `ca/` the authority, so a node whose folder was deleted can be equipped again. It
 then comes back with an empty disk: bootstrap stores are written once, before `cluster.toml` exists.
@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from hasched.state import State
 
 CONTROLLERS = ("c1", "c2", "c3")
+"""Unless another number is asked for."""
 MAX_WORKERS = 256
 HOST = "127.0.0.1"
 # Below the range from which the kernel gives out source ports, so that a stopped node's port stays free.
@@ -44,13 +45,15 @@ PORT_SECONDS = 4.0
 LOCAL_CERTIFICATE_DAYS = 20 * 365
 
 
-class LocalLayout(msgspec.Struct, frozen=True):
+class LocalLayout(msgspec.Struct, frozen=True, omit_defaults=True):
     cluster_id: str
     ports: dict[str, tuple[int, int, int]]
     """API, raft and link, for each controller."""
     workers: int = 1
     cpus: int = 0
     gpus: int = 0
+    added: dict[str, int] = {}
+    """As in a controller's settings."""
 
 
 class LocalCluster:
@@ -70,25 +73,39 @@ class LocalCluster:
         return cls(folder, read_settings(LocalLayout, path)) if path.exists() else None
 
     @classmethod
-    def bootstrap(cls, folder: Path, first_port: int | None, config_text: str, config_name: str) -> "LocalCluster":
+    def bootstrap(
+        cls,
+        folder: Path,
+        first_port: int | None,
+        config_text: str,
+        config_name: str,
+        controllers: int = len(CONTROLLERS),
+    ) -> "LocalCluster":
         from hasched.deploy.bootstrap import first_state
 
-        return cls.bootstrap_from(folder, first_port, *first_state(first_admin(or_uid=True), config_text, config_name))
+        state, secret = first_state(first_admin(or_uid=True), config_text, config_name)
+        return cls.bootstrap_from(folder, first_port, state, secret, controllers)
 
     @classmethod
     def bootstrap_from(
-        cls, folder: Path, first_port: int | None, origin: "State | Path", secret: str
+        cls,
+        folder: Path,
+        first_port: int | None,
+        origin: "State | Path",
+        secret: str,
+        controllers: int = len(CONTROLLERS),
     ) -> "LocalCluster":
         from hasched.deploy.bootstrap import bootstrap_member, new_cluster_id, write_client_file
         from hasched.node.ca import Authority
 
-        ports = _choose_ports(first_port, 3 * len(CONTROLLERS))
+        names = [f"c{number}" for number in range(1, controllers + 1)]
+        ports = _choose_ports(first_port, 3 * controllers)
         cluster = cls(
             folder,
-            LocalLayout(new_cluster_id(), {name: (next(ports), next(ports), next(ports)) for name in CONTROLLERS}),
+            LocalLayout(new_cluster_id(), {name: (next(ports), next(ports), next(ports)) for name in names}),
         )
         unfinished = folder / UNFINISHED_FILE
-        for name in (*CONTROLLERS, "ca"):
+        for name in (*names, "ca"):
             if unfinished.exists():
                 shutil.rmtree(folder / name, ignore_errors=True)
             elif (folder / name).exists():
@@ -96,7 +113,7 @@ class LocalCluster:
         unfinished.touch()
         (folder / "ca").mkdir(mode=0o700)
         Authority.create().save(folder / "ca")
-        for name in CONTROLLERS:
+        for name in names:
             (folder / name).mkdir(mode=0o700)
             bootstrap_member(folder / name, cluster.layout.cluster_id, origin)
         write_client_file(folder / "client.toml", cluster.endpoints, secret)
@@ -105,12 +122,16 @@ class LocalCluster:
         return cluster
 
     @property
+    def controllers(self) -> list[str]:
+        return list(self.layout.ports)
+
+    @property
     def workers(self) -> list[str]:
         return [f"w{number}" for number in range(1, self.layout.workers + 1)]
 
     @property
     def nodes(self) -> list[str]:
-        return [*CONTROLLERS, *self.workers]
+        return [*self.controllers, *self.workers]
 
     @property
     def endpoints(self) -> list[str]:
@@ -121,6 +142,47 @@ class LocalCluster:
 
     def pid(self, name: str) -> int | None:
         return running_pid(self.folder / name)
+
+    def free_ports(self) -> tuple[int, int, int]:
+        """For one more controller. Those of a node that is stopped look free, and are not."""
+        taken = {port for ports in self.layout.ports.values() for port in ports}
+        free = (port for port in _choose_ports(None, len(taken) + 3) if port not in taken)
+        return next(free), next(free), next(free)
+
+    @staticmethod
+    def addresses(ports: tuple[int, int, int]) -> dict[str, str]:
+        api, raft, link = ports
+        return {"url": f"http://{HOST}:{api}", "raft": f"{HOST}:{raft}", "link": f"{HOST}:{link}"}
+
+    def add_controller(self, name: str, ports: tuple[int, int, int], added: int) -> None:
+        """One that the cluster has just added. It starts empty, whatever an earlier one of its name has left."""
+        self.clear(name)
+        self._set_controllers(self.layout.ports | {name: ports}, self.layout.added | {name: added})
+
+    def keep_only(self, controllers: Collection[str]) -> None:
+        """The others are no longer members. They are stopped, and their folders are left."""
+        if gone := [name for name in self.controllers if name not in controllers]:
+            self.end([(name, "pid") for name in gone])
+            ports = {name: each for name, each in self.layout.ports.items() if name not in gone}
+            self._set_controllers(ports, {name: each for name, each in self.layout.added.items() if name not in gone})
+
+    def clear(self, name: str) -> None:
+        self.end([(name, "pid")])
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def _set_controllers(self, ports: dict[str, tuple[int, int, int]], added: dict[str, int]) -> None:
+        """The files that list them are written first, so that a run that is cut short does it all again."""
+        self.layout = msgspec.structs.replace(self.layout, ports=ports, added=added)
+        lists = {self.folder / "client.toml": {"endpoints": self.endpoints}}
+        lists |= {self.folder / name / "worker.toml": {"controllers": self._links} for name in self.workers}
+        for path, listed in lists.items():
+            if path.exists():
+                write_file(path, tomli_w.dumps(read_document(path) | listed))
+        self.save()
+
+    @property
+    def _links(self) -> list[str]:
+        return [self.addresses(ports)["link"] for ports in self.layout.ports.values()]
 
     def resize(self, workers: int | None, cpus: int | None, gpus: int | None) -> None:
         """A worker that is running takes up a new offer at its next start."""
@@ -142,11 +204,11 @@ class LocalCluster:
 
         folder = self.folder / name
         folder.mkdir(mode=0o700, exist_ok=True)
-        who = Identity("controller" if name in CONTROLLERS else "worker", name)
+        who = Identity("controller" if name in self.controllers else "worker", name)
         if not (folder / CERT_FILE).exists():
             Authority.load(self.folder / "ca").equip(folder, who, days=LOCAL_CERTIFICATE_DAYS)
         if not (path := folder / f"{who.role}.toml").exists():
-            settings = self._controller_settings() if name in CONTROLLERS else self._worker_settings()
+            settings = self._controller_settings() if name in self.controllers else self._worker_settings()
             write_file(path, tomli_w.dumps({"name": name} | settings))
 
     def wait_for_ports(self, name: str) -> None:
@@ -161,7 +223,7 @@ class LocalCluster:
         folder, log = self.folder / name, self.folder / name / LOG_FILE
         if log.exists() and log.stat().st_size > LOG_ROTATE_BYTES:
             log.replace(folder / f"{LOG_FILE}.1")
-        role = "controller" if name in CONTROLLERS else "worker"
+        role = "controller" if name in self.controllers else "worker"
         with log.open("ab") as output:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", "hasched", role, "--dir", str(folder)],
@@ -200,15 +262,12 @@ class LocalCluster:
             raise Invalid(f"process {left[0]} does not end, even when killed")
 
     def _controller_settings(self) -> dict[str, object]:
-        members = {
-            name: {"url": f"http://{HOST}:{api}", "raft": f"{HOST}:{raft}", "link": f"{HOST}:{link}"}
-            for name, (api, raft, link) in self.layout.ports.items()
-        }
-        return {"cluster_id": self.layout.cluster_id, "members": members}
+        members = {name: self.addresses(ports) for name, ports in self.layout.ports.items()}
+        settings: dict[str, object] = {"cluster_id": self.layout.cluster_id, "members": members}
+        return settings | ({"added": self.layout.added} if self.layout.added else {})
 
     def _worker_settings(self) -> dict[str, object]:
-        links = [f"{HOST}:{ports[2]}" for ports in self.layout.ports.values()]
-        return {"controllers": links, "run_as": "self", "address": HOST} | self._offer()
+        return {"controllers": self._links, "run_as": "self", "address": HOST} | self._offer()
 
     def _offer(self) -> dict[str, object]:
         offer: dict[str, object] = {"cpus": self.layout.cpus} if self.layout.cpus else {}

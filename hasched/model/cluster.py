@@ -7,6 +7,8 @@ from hasched.model.jobs import Record
 Role = Literal["admin", "user", "viewer", "join"]
 Value = float | str | bool
 
+MAX_CONTROLLERS = 9
+
 
 class Gpu(Record, frozen=True):
     index: int

@@ -32,20 +32,22 @@ class Change:
         member, new = self._member, self._new
         if not self._leadership.may_change_membership():
             return ChangeRefused("the leader has yet to commit its first entry, or the last change", transient=True)
-        working = [voter for voter in new.voters if self._is_working(voter)]
+        working = [voter for voter in new.voters if self._is_working(voter, self._round)]
         for promoted in set(new.voters).difference(member.journal.membership.voters):
             if promoted not in working or member.library.match_index(promoted) < self._commit:
                 return ChangeRefused(f"{names([promoted])} has not caught up", transient=True)
         if not new.is_majority(working):
+            if new.is_majority([voter for voter in new.voters if self._is_working(voter, since_round=0)]):
+                return ChangeRefused("the other members are slow to answer", transient=True)
             return ChangeRefused(
                 f"that would leave no working majority: {new.majority} of {names(new.voters)} would be needed, "
                 f"and not enough can vote without {names(voter for voter in new.voters if voter not in working)}"
             )
         return None
 
-    def _is_working(self, voter: str) -> bool:
+    def _is_working(self, voter: str, since_round: int) -> bool:
         member = self._member
         if voter == member.context.name:
             return True
-        answered = self._leadership.is_responsive(voter) and self._leadership.progress[voter].round >= self._round
+        answered = self._leadership.is_responsive(voter) and self._leadership.progress[voter].round >= since_round
         return answered and voter not in member.rejoin.others

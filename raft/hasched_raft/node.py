@@ -230,8 +230,10 @@ class RaftNode:
         assert self._driver is not None
         while not condition():
             left = deadline - asyncio.get_running_loop().time()
-            if left <= 0 or not self._driver.running or not await wait_for_event(self._driver.stepped, left):
+            if left <= 0 or not self._driver.running:
                 return False
+            # Not its result: of several that wait, only the first finds the event still set.
+            await wait_for_event(self._driver.stepped, left)
         return True
 
     def compact(self, durable_index: int) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from hasched_raft import LogGap, LogState, NotLeader, Overloaded, RaftNode, messages
+from hasched_raft import ChangeRefused, LogGap, LogState, Membership, NotLeader, Overloaded, RaftNode, Removed, messages
+from hasched_raft.membership import member_id
 from hasched_raft.memory import MemoryHub, MemoryLog, MemorySink, MemorySource, VirtualLoop
 
 
@@ -21,6 +22,14 @@ class Violation(AssertionError):
 def require(condition, complaint):
     if not condition:
         raise Violation(complaint)
+
+
+def membership_in(data):
+    return msgspec.json.decode(data, type=tuple[Membership, int])[0] if data.startswith(b"[[") else None
+
+
+def last_membership(datas):
+    return next(filter(None, map(membership_in, reversed(datas))), None)
 
 
 @dataclass
@@ -50,6 +59,11 @@ class History:
     @property
     def position(self):
         return len(self.state), self.state[-1][0] if self.state else 0
+
+    in_entry = staticmethod(membership_in)
+
+    def in_state(self):
+        return last_membership([data for _, data in self.state])
 
     def apply(self, index, term, data):
         self.referee.expect(index == len(self.state) + 1, f"{self.name} applied entry {index} out of order")
@@ -88,7 +102,9 @@ class History:
 
 
 class Referee:
-    def __init__(self):
+    def __init__(self, first):
+        self.memberships = [first]
+        """Those that are chosen."""
         self.complaints = []
         self.chosen = []
         self.leaders = {}
@@ -107,6 +123,11 @@ class Referee:
     def applied(self, name, index, entry):
         if index == len(self.chosen) + 1:
             self.chosen.append(entry)
+            if new := membership_in(entry[1]):
+                old = self.memberships[-1]
+                is_next = new.version == old.version + 1 and len(set(old.voters) ^ set(new.voters)) <= 1
+                self.expect(is_next, f"the members went from {old} to {new} in one step")
+                self.memberships.append(new)
         elif self.chosen[index - 1 : index] != [entry]:
             what = "an acknowledged entry was lost" if index in self.acknowledged else "replicas diverged"
             self.complaints.append(f"{what}: {name} applied another entry {index}")
@@ -132,11 +153,14 @@ class Referee:
 class Cluster:
     def __init__(self, names, rng, options):
         self.names = list(names)
+        """Every member that there has been."""
+        self.listed = dict.fromkeys(names, tuple(names))
+        """The members that each is started with."""
         self.rng = rng
         self.options = options
         self.hub = MemoryHub(rng)
         self.hub.tap = self._tap
-        self.referee = Referee()
+        self.referee = Referee(Membership(0, tuple(sorted(names))))
         self.disks = {name: Disk() for name in names}
         self.nodes = {}
         self.machines = {}
@@ -145,6 +169,8 @@ class Cluster:
         self.on_change = lambda name: None
         self.strict_copies = True
         self.every_machine = []
+        self.proposed = []
+        """Every membership that a leader was asked for, after its term."""
         self._stopping = []
         self._serial = 0
 
@@ -162,12 +188,13 @@ class Cluster:
             self.every_machine.append(machine)
             node = RaftNode(
                 name,
-                self.names,
+                self.listed[name],
                 disk.log,
                 machine,
                 self.hub.network(name),
                 rng=random.Random(self.rng.random()),
                 on_change=lambda name=name: self._changed(name),
+                reader=machine,
                 **self.options,
             )
             try:
@@ -194,7 +221,52 @@ class Cluster:
     def _note_failure(self, name):
         failure = self[name]._driver.failure
         injected = (None, self.disks[name].log.error, *self.machines[name].raises.values())
-        self.referee.expect(failure in injected, f"{name} stopped taking part: {failure!r}")
+        was_removed = isinstance(failure, Removed) and self._is_retired(name)
+        self.referee.expect(was_removed or failure in injected, f"{name} stopped taking part: {failure!r}")
+
+    def _is_retired(self, name):
+        """A removal may be committed on some disks, and not yet applied by anybody."""
+        logged = (membership_in(entry[0]) for disk in self.disks.values() for entry in disk.log.entries)
+        return any(each and each.retires(name) for each in (self.membership, *logged))
+
+    @property
+    def membership(self):
+        return self.referee.memberships[-1]
+
+    def is_told(self, name):
+        """That it has been removed."""
+        return isinstance(self[name]._driver.failure, Removed)
+
+    async def change(self, leader, *, add=None, promote=None, remove=None):
+        """One try, from the last membership that the leader holds. `add` is a name, and the others are ids."""
+        old, self._serial = self[leader].membership, self._serial + 1
+        voters = {*old.voters, promote} - {remove, None}
+        learners = {*old.learners, add and member_id(add, old.version + 1)} - {promote, remove, None}
+        new = Membership(old.version + 1, tuple(sorted(voters)), tuple(sorted(learners)))
+        self.proposed.append((self[leader].term, new))
+        data = msgspec.json.encode((new, self._serial))
+        future = asyncio.ensure_future(self[leader].change(data))
+        future.add_done_callback(lambda _: self._answered(future, data))
+        await future
+        return new
+
+    def equip(self):
+        """Gives an empty disk to each member that has been added, and returns those."""
+        new = [name for name in self.membership.members if name not in self.disks]
+        for name in new:
+            self.names.append(name)
+            self.listed[name] = self.membership.members
+            self.wipe(name)
+        return new
+
+    async def add(self, leader, name):
+        """Returns its id, once it votes."""
+        await self.change(leader, add=name)
+        (new,) = self.equip()
+        await self.start(new)
+        await self.until(lambda: self[new].role == "follower", f"{new} to catch up")
+        await self.change(leader, promote=new)
+        return new
 
     def wipe(self, name):
         if name in self.nodes:
@@ -217,11 +289,22 @@ class Cluster:
     def _tap(self, sender, receiver, data):
         message = messages.decode(data)
         self.referee.sent(sender, receiver, message, self.disks[sender])
+        if isinstance(message, messages.VoteRequest | messages.Heartbeat) and sender in self.nodes:
+            self._check_membership(sender)
         if not self.rules:
             return data
         for rule in self.rules:
             message = message and rule(sender, receiver, message)
         return message and messages.encode(message)
+
+    def _check_membership(self, name):
+        """Whoever stands or leads must count by what its own log and snapshot say."""
+        node = self[name]
+        journal, state = node._driver.member.journal, self.machines[name].state
+        if self.proposed and len(state) >= journal.base_index:
+            held = [data for _, data in state[: journal.base_index]] + [entry[0] for entry in journal.entries]
+            right = last_membership(held) or self.referee.memberships[0]
+            self.referee.expect(node.membership == right, f"{name} counts by a membership that is not in its log")
 
     def watch(self, kind, *, sender=None, to=None, drop=False):
         """A list that collects such messages from now on."""
@@ -251,18 +334,23 @@ class Cluster:
         referee = self.referee
         if future.cancelled():
             return
-        if isinstance(future.exception(), NotLeader | Overloaded):
+        if isinstance(future.exception(), NotLeader | Overloaded | ChangeRefused):
             referee.refused.add(data)
         elif future.exception() is None:
             index, term = future.result()
             referee.acknowledged[index] = (term, data)
             referee.last_acknowledged = max(referee.last_acknowledged, index)
             # An ack may be on its way while its disk is wiped.
-            copies = sum(
-                disk.holds(index, term) or (disk.log.state.rejoining and not self.strict_copies)
-                for disk in self.disks.values()
-            )
-            referee.expect(2 * copies > len(self.names), f"entry {index} was acknowledged on a minority of disks")
+            copies = [
+                name
+                for name, disk in self.disks.items()
+                if disk.holds(index, term) or (disk.log.state.rejoining and not self.strict_copies)
+            ]
+            # The leader may have counted by a change that came after the entry.
+            in_force = last_membership([each for _, each in referee.chosen[:index]]) or referee.memberships[0]
+            later = [each for (made_in, each) in self.proposed if made_in == term and each.version > in_force.version]
+            is_safe = any(2 * len({*copies} & {*each.voters}) > len(each.voters) for each in (in_force, *later))
+            referee.expect(is_safe, f"entry {index} was acknowledged on a minority of disks")
 
     async def commit(self, name, count=1, size=0):
         outcomes = await asyncio.gather(*(self.propose(name, size) for _ in range(count)), return_exceptions=True)
@@ -302,7 +390,7 @@ class Cluster:
         """Wait until every running member follows one leader and has applied its whole log; then compare them."""
 
         def is_quiet():
-            nodes = self.nodes.values()
+            nodes = [self[name] for name in self.nodes if name in self.membership.members]
             leader = next((node for node in nodes if node.role == "leader"), None)
             last = leader and leader._driver.member.journal.last_index
             return leader and all(
@@ -311,7 +399,7 @@ class Cluster:
 
         await self.until(is_quiet, "the members to agree", seconds)
         await asyncio.sleep(0.01)
-        for name in self.nodes:
+        for name in sorted(set(self.nodes) & set(self.membership.members)):
             state = self.machines[name].state
             require(state == self.referee.chosen[: len(state)], f"replicas diverged: {name} has another state")
             for index, entry in self.referee.acknowledged.items():

@@ -14,7 +14,10 @@ import pytest
 from hasched_raft import Limits, RaftError, Timing
 from hasched_raft.following import Following
 from hasched_raft.leading import Leadership
+from hasched_raft.membership import MembershipLog, name_of
+from hasched_raft.messages import Append
 from tests.raft.cluster import Violation, require, simulate
+from tests.raft.test_hazards_membership import forget_the_snapshots_members
 
 FAULT_SECONDS = 20
 QUICK_SEEDS = 8
@@ -36,7 +39,9 @@ class Storm:
         """Half of the time a leader, since that is where faults matter most."""
         nodes = self.cluster.nodes
         leaders = [name for name in nodes if nodes[name].role == "leader"]
-        return self.rng.choice(leaders if leaders and self.rng.random() < 0.5 else self.cluster.names)
+        members = [name for name in self.cluster.names if name in self.cluster.membership.members]
+        others = members if self.rng.random() < 0.9 else self.cluster.names
+        return self.rng.choice(leaders if leaders and self.rng.random() < 0.5 else others)
 
     async def partition(self):
         self.cluster.hub.heal()
@@ -69,12 +74,17 @@ class Storm:
     async def restart(self):
         cluster = self.cluster
         cluster.crash(*[name for name in cluster.nodes if cluster.disks[name].log.error])
+        # Those that were removed come back too.
+        cluster.crash(*filter(cluster.is_told, list(cluster.nodes)))
+        cluster.equip()
         await cluster.start(*[name for name in cluster.names if name not in cluster.nodes])
 
     async def wipe(self):
         cluster, name = self.cluster, self.victim()
         lost = {other for other, disk in cluster.disks.items() if disk.log.state.rejoining} | {name}
-        if 2 * len(lost) < len(cluster.names):
+        current = cluster.membership
+        possible = [current, *(each for _, each in cluster.proposed if each.version > current.version)]
+        if all(2 * len(lost & {*each.voters}) < len(each.voters) for each in possible):
             cluster.wipe(name)
             await cluster.start(name)
 
@@ -90,6 +100,38 @@ class Storm:
 
         if (name := self.victim()) in self.cluster.nodes:
             self.tasks.append(asyncio.create_task(transfer(self.cluster[name])))
+
+    async def change_members(self):
+        """Asks every leader. It is for them to refuse what is not safe."""
+
+        async def change(name, **what):
+            with suppress(RaftError):
+                if name in cluster.nodes:
+                    await cluster.change(name, **what)
+                    await cluster.start(*cluster.equip())
+
+        cluster, rng = self.cluster, self.rng
+        for name in [name for name, node in cluster.nodes.items() if node.role == "leader"]:
+            held = cluster[name].membership
+            if held.learners and rng.random() < 0.8:
+                what = {"promote": rng.choice(held.learners)}
+            elif len(held.members) < 6 and rng.random() < 0.5:
+                what = {"add": rng.choice(sorted(set("abcdef") - set(map(name_of, held.members))))}
+            else:
+                what = {"remove": rng.choice(held.members)}
+            self.tasks.append(asyncio.create_task(change(name, **what)))
+            if rng.random() < 0.25:
+                await self._strike_at_the_change(name, held)
+
+    async def _strike_at_the_change(self, leader, held):
+        """Its entry reaches nobody, or only some."""
+        cluster = self.cluster
+        deaf = self.rng.sample(held.members, self.rng.randint(len(held.members) // 2, len(held.members)))
+        for name in deaf:
+            cluster.watch(Append, sender=leader, to=name, drop=True)
+        await asyncio.sleep(0.1)
+        cluster.rules.clear()
+        cluster.isolate(leader)
 
     async def use(self):
         cluster, rng = self.cluster, self.rng
@@ -122,6 +164,7 @@ class Storm:
             self.wipe: 2,
             self.fill_disk: 0.5,
             self.hand_over: 2,
+            self.change_members: self.rng.choice([0, 6, 20]),
         }
         user = asyncio.create_task(self.use())
         while cluster.now < FAULT_SECONDS:
@@ -138,11 +181,15 @@ class Storm:
         await self.restart()
         await cluster.until(lambda: all(task.done() for task in self.tasks), "every caller to get an answer")
         await asyncio.sleep(2)
+        await self.restart()
         await cluster.settle()
         leader = await cluster.leader()
         await cluster.commit(leader)
         require(await cluster.read(leader), "no progress: the leader cannot serve a read")
+        await self.restart()
         await cluster.settle()
+        removed = [name for name in cluster.nodes if name not in cluster.membership.members]
+        await cluster.until(lambda: all(map(cluster.is_told, removed)), "the removed members to stop")
 
 
 async def storm(cluster):
@@ -161,14 +208,20 @@ def test_a_few_seeds(size):
     # The runs must have had something to get wrong.
     assert sum(len(cluster.referee.acknowledged) for cluster in clusters) > 50 * QUICK_SEEDS
     assert sum(len(cluster.referee.leaders) for cluster in clusters) > 2 * QUICK_SEEDS
+    assert sum(cluster.membership.version for cluster in clusters) > QUICK_SEEDS // 2
     assert size == 1 or any(machine.installs for cluster in clusters for machine in cluster.every_machine)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "patch",
-    [(Following, "_safe_commit", lambda self, commit: commit), (Leadership, "confirmed_round", 10**9)],
-    ids=["unverified commits", "unconfirmed reads"],
+    [
+        (Following, "_safe_commit", lambda self, commit: commit),
+        (Leadership, "confirmed_round", 10**9),
+        (MembershipLog, "truncated", lambda self, index: None),
+        (MembershipLog, "loaded", forget_the_snapshots_members),
+    ],
+    ids=["unverified commits", "unconfirmed reads", "truncated change", "change in a snapshot"],
 )
 def test_the_schedules_find_a_planted_fault(patch, monkeypatch):
     monkeypatch.setattr(*patch)

@@ -83,6 +83,9 @@ class Cluster:
         self.run("up", "--dir", self.dir, *options, timeout=180)
         client = tomllib.loads(self.config_file.read_text())
         self.endpoints, self.token = client["endpoints"], client["token"]
+        self.urls = dict(
+            zip(tomllib.loads((self.dir / "cluster.toml").read_text())["ports"], self.endpoints, strict=True)
+        )
         self.transport = self.transport or Transport(load_config(self.config_file), patience=60)
 
     def down(self):
@@ -118,7 +121,7 @@ class Cluster:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         token = self.token if token is None else token
         sent = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
-        url = self.endpoints[CONTROLLERS.index(to or self.leader())] + path
+        url = self.urls[to or self.leader()] + path
         try:
             response = _direct.open(
                 urllib.request.Request(url, data, sent | (headers or {}), method=method), None, timeout
@@ -151,7 +154,7 @@ class Cluster:
 
     def followers(self):
         leader = self.leader()
-        return [name for name in CONTROLLERS if name != leader]
+        return [name for name in self.urls if name != leader]
 
     def pid(self, name, part=""):
         """Of a node, or of its `part`: "scheduler" or "keeper"."""

@@ -39,6 +39,7 @@ MAX_STRANGERS = 128
 MAX_STRANGER_BYTES = 32 * 2**20
 _LARGE_BODY = 64 * 1024
 _STARTED = web.RequestKey("started", bool)
+_AS_LEADER = web.RequestKey("as_leader", bool)
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -103,6 +104,8 @@ class Server:
         response.headers["X-Content-Type-Options"] = "nosniff"
         if url := self._parts.members.leader_url:
             response.headers["X-Hasched-Leader"] = url
+        if _AS_LEADER in request and (urls := self._parts.members.changed_urls):
+            response.headers["X-Hasched-Controllers"] = urls
 
     def _handler(self, route: Route, link: bool) -> Handler:
         kind = "stream" if route.slow else "write" if route.writes else "read"
@@ -205,6 +208,7 @@ class Server:
     async def _try(self, request: web.Request, route: Route, link: bool) -> web.StreamResponse:
         replica = self._replica
         if replica.leading:
+            request[_AS_LEADER] = True
             return await self._serve(request, route, link)
         if link or replica.leader in (None, replica.name):
             raise Unavailable(replica.why_not_leading())

@@ -16,6 +16,7 @@ from msgspec import Meta
 from hasched.controller.api.link import peer_of
 from hasched.controller.api.route import Context, Route
 from hasched.controller.service.base import Refused
+from hasched.controller.service.controllers import awaited_with
 from hasched.controller.workers.hub import barred
 from hasched.model.api import Answer, Request
 from hasched.model.cluster import Enrollment
@@ -34,6 +35,8 @@ class TrustQuery(Request, frozen=True):
 class Trust(Answer, frozen=True):
     ca: str
     proof: str
+    controller: str = ""
+    """The one that the token is for. Empty where it enrolls workers."""
 
 
 class JoinRequest(Request, frozen=True):
@@ -57,12 +60,15 @@ async def trust(context: Context) -> Trust:
     if token is None or token.role not in ("join", "admin"):
         raise Refused("unauthorized", "this is no join token of this cluster; make one with `hasched token create`")
     ca = await asyncio.to_thread((context.parts.folder / pki.CA_FILE).read_text)
-    return Trust(ca=ca, proof=pki.trust_proof(token.hash, ca))
+    member = awaited_with(context.parts.replica.state, token.id)
+    return Trust(ca=ca, proof=pki.trust_proof(token.hash, ca), controller=member.name if member else "")
 
 
 async def join(context: Context) -> Certified:
     name, key, state = context.body.name, _public_key(context.body.public_key), context.parts.replica.state
     check_node_name(name)
+    if context.caller.token and (member := awaited_with(state, context.caller.token.id)):
+        raise Invalid(f"this token is for the controller {member.name}, whose host needs hasched 0.2.0 or later")
     if name in state.workers and name not in state.enrollments:
         raise Refused("conflict", f"a worker is named {name} already; choose another name, or revoke that one first")
     answer = await _certify(context, name, key)

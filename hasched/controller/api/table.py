@@ -7,6 +7,7 @@ from aiohttp import web
 from hasched.controller.api import (
     backup,
     cluster,
+    controllers,
     events,
     jobs,
     join,
@@ -30,7 +31,7 @@ async def describe(ctx: Context) -> web.Response:
     return web.Response(body=_description(), content_type="application/json")
 
 
-_MODULES = (jobs, streams, cluster, tokens, join, recording, usage, backup, events, public)
+_MODULES = (jobs, streams, cluster, controllers, tokens, join, recording, usage, backup, events, public)
 ROUTES: list[Route] = [
     *(route for module in _MODULES for route in module.ROUTES),
     Route("GET", "/openapi.json", "public", describe, "This description", answer="application/json", local=True),

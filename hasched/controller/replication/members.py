@@ -32,6 +32,7 @@ from hasched.node.settings import Address, split_address
 from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM
 from hasched.state import Changes
 from hasched.version import __version__
+from hasched_raft.membership import added_in
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ class MemberView:
     """Only a leader knows."""
     problem: str | None
     voter: bool = True
+    added: int = 0
 
 
 class Members:
@@ -134,6 +136,12 @@ class Members:
         leader = self._replica.leader
         return self._book[leader].url if leader and self._book.controllers.get(leader) else None
 
+    @property
+    def changed_urls(self) -> str:
+        """Those of the voters, once they are no longer just the ones that clients were given at bootstrap."""
+        current = self._book.controllers
+        return " ".join(self._book[each.name].url for each in current.members if each.voter) if current.version else ""
+
     def own_info(self) -> Info:
         own, replica = self._settings.advertised, self._replica
         member = Member(replica.name, own.url, own.raft, own.link, __version__, levels.LEVEL)
@@ -165,11 +173,15 @@ class Members:
         """Every member, this one too, in the order of the set."""
         replica, now = self._replica, asyncio.get_running_loop().time()
         views = {
-            each.name: MemberView(each.name, self._book[each.name], False, None, None, None, None, each.voter)
+            each.name: MemberView(
+                each.name, self._book[each.name], False, None, None, None, None, each.voter, each.added
+            )
             for each in self._book.controllers.members
         }
         own = (self._settings.advertised, True, self.own_info(), 0.0, replica.applied, replica.problem)
-        views[replica.name] = MemberView(replica.name, *own, voter=replica.name in replica.voters)
+        views[replica.name] = MemberView(
+            replica.name, *own, voter=replica.name in replica.voters, added=added_in(replica.member_id)
+        )
         for peer in replica.peers():
             if (known := views.get(peer.name)) is None or peer.name == replica.name:
                 continue
@@ -178,7 +190,7 @@ class Members:
             if info and peer.info_at is not None:
                 skew = info.wall + (now - peer.info_at) - replica.wall()
             heard = (peer.connected, info, skew, peer.match_index, peer.problem)
-            views[peer.name] = MemberView(peer.name, known.addresses, *heard, voter=known.voter)
+            views[peer.name] = MemberView(peer.name, known.addresses, *heard, voter=known.voter, added=known.added)
         return list(views.values())
 
     def cut_off(self, views: list[MemberView]) -> dict[str, str]:

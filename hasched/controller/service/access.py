@@ -75,7 +75,7 @@ async def create_token(
     expires = None if request.lifetime is None else now + request.lifetime
     token, secret = pki.new_token(user, role, created=now, expires=expires, note=request.note, vouch=request.vouch)
     if key and own_secret:
-        token, secret = _repeatable(token, own_secret, key)
+        token, secret = repeatable(token, own_secret, key)
     result = first_result(replica, caller.user, key)
     if result is None:
         token = token if caller.admin else _own_token(replica.state, caller, token, now)
@@ -85,7 +85,7 @@ async def create_token(
     return NewToken(**msgspec.structs.asdict(_view(replica.state.tokens[token.id])), secret=secret)
 
 
-def _repeatable(token: Token, own_secret: str, key: RequestKey) -> tuple[Token, str]:
+def repeatable(token: Token, own_secret: str, key: RequestKey) -> tuple[Token, str]:
     """No secret is stored, yet a retry must show the same one. So it follows from the caller's own, and the key."""
     digest = hmac.digest(own_secret.encode(errors="replace"), f"{key.key}\0{key.digest}".encode(), "sha256")
     secret = "hs_" + base64.urlsafe_b64encode(digest).decode().rstrip("=")

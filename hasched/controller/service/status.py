@@ -57,6 +57,8 @@ class StatusViews:
             return f"{replica.name} is rebuilding its state from the other controllers"
         if not replica.leading and (replica.role != "follower" or replica.leader is None):
             return replica.why_not_leading()
+        if problem := self._parts.members.why_unreachable():
+            return problem
         return "" if self._parts.supervisor.status().synced else "its scheduler is starting"
 
     def own_view(self) -> ControllerView:
@@ -80,9 +82,14 @@ class StatusViews:
             clock_skew=round(member.clock_skew, 3) if member.reachable and member.clock_skew is not None else None,
             cert_expires=info.certificate_expires if info else None,
             level=replica.member_level(member.name),
+            raft=member.addresses.raft,
+            link=member.addresses.link,
+            added=member.added,
         )
 
     def _role(self, member: MemberView) -> str:
+        if not member.voter:
+            return "joining"
         if not member.reachable or member.info is None:
             return "unreachable"
         # What a peer last said may be from before the election, which this member has just proven that it won.
@@ -129,6 +136,9 @@ class StatusViews:
                 yield f"the controller {view.name} cannot be reached" + (
                     f": {member.problem}" if member.problem else ""
                 )
+            elif view.role == "joining":
+                doing = "is catching up" if member.reachable else "waits for its host to join and start it"
+                yield f"the new controller {view.name} {doing}, and does not vote yet"
             elif view.role == "rejoining":
                 yield f"the controller {view.name} is rebuilding its state, and cannot vote until it has"
             elif member.info and member.info.damaged:
@@ -136,6 +146,7 @@ class StatusViews:
             elif (view.lag or 0) > LAG_WARNING_ENTRIES:
                 yield f"the controller {view.name} is {view.lag:,} log entries behind"
             yield from self._node_warnings(view.name, view.clock_skew, view.cert_expires)
+        yield from self._parts.members.cut_off(members).values()
         if len(versions := {view.version for view in views if view.version}) > 1:
             yield f"the controllers run different versions: {', '.join(sorted(versions))}"
         level = self._replica.state.level

@@ -220,7 +220,9 @@ class Hub:
     def _handshake(self) -> Handshake:
         replica = self._replica
         links = tuple(sorted(member.link for member in replica.state.members.values() if member.link))
-        return Handshake(LINK_FORMAT, replica.name, self._term is not None, replica.state.epoch, replica.term, links)
+        return Handshake(
+            LINK_FORMAT, replica.member_id, self._term is not None, replica.state.epoch, replica.term, links
+        )
 
     def _send_handshakes(self) -> None:
         handshake = self._handshake()

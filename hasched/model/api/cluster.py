@@ -13,7 +13,7 @@ from hasched.model.jobs import Duration, Moment, Name, Names, Path
 class ControllerView(Answer, frozen=True):
     name: str
     role: str
-    """`leader`, `follower`, `candidate`, `rejoining`, `down` (out of service) or `unreachable`."""
+    """`leader`, `follower`, `candidate`, `rejoining`, `joining` (new), `down` (out of service) or `unreachable`."""
     term: int
     applied: int
     url: str
@@ -25,6 +25,10 @@ class ControllerView(Answer, frozen=True):
     cert_expires: float | None = None
     level: int = 1
     """The highest that it supports."""
+    raft: str = ""
+    link: str = ""
+    added: int = 0
+    """The version of the set of controllers that added it. 0 for one that the cluster was bootstrapped with."""
 
 
 WorkerState = Literal["up", "draining", "drained", "silent", "lost"]

@@ -20,11 +20,12 @@ LEAST_ROLE = {
         GET /  GET /static/{name}  GET /healthz  GET /readyz  GET /metrics  GET /openapi.json
         GET /v1/join  POST /v1/renew
     """,
-    "join": "POST /v1/join",
+    "join": "POST /v1/join  POST /v1/join/controller",
     "viewer": """
         GET /v1/jobs  GET /v1/history  GET /v1/jobs/{id}  GET /v1/jobs/{id}/why  POST /v1/jobs/wait
         GET /v1/status  GET /v1/throughput  GET /v1/queues  GET /v1/limits  GET /v1/resources  GET /v1/workers
         GET /v1/reservations  GET /v1/config  GET /v1/config/history  GET /v1/whoami  GET /v1/events  GET /v1/usage
+        GET /v1/controllers
     """,
     "user": """
         POST /v1/jobs  PATCH /v1/jobs/{id}  GET /v1/jobs/{id}/script  GET /v1/jobs/{id}/logs
@@ -38,7 +39,7 @@ LEAST_ROLE = {
         POST /v1/workers/drain  POST /v1/workers/resume  DELETE /v1/workers/{name}  POST /v1/workers/{name}/revoke
         POST /v1/reservations  DELETE /v1/reservations/{name}  POST /v1/leader/transfer  GET /v1/digest
         PUT /v1/config  POST /v1/config/check  POST /v1/config/rollback  GET /v1/audit  GET /v1/backup
-        GET /v1/recording
+        POST /v1/controllers  DELETE /v1/controllers/{name}  GET /v1/recording
     """,
 }
 EXPECTED = {pair: role for role, text in LEAST_ROLE.items() for pair in re.findall(r"(\w+) (/\S*)", text)}

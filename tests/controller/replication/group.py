@@ -36,6 +36,8 @@ class Group:
     def __init__(self, folder):
         self.folder, self.hub = folder, MemoryHub(random.Random(0))
         self.replicas, self.members, self._tasks = {}, {}, {}
+        self.closed = set()
+        """Who cannot reach whom on which port."""
 
     async def bootstrap(self, names=THREE, start=None, level=LEVEL):
         self.names, state = names, first_state("root")[0]
@@ -47,16 +49,21 @@ class Group:
             self.start(name)
         return await self.leader()
 
-    def start(self, name, **places):
+    def start(self, name, added=0, **places):
         def network():
-            return self.hub.network(name, members.encode_info)
+            return self.hub.network(settings.member_id, members.encode_info)
+
+        async def probe(peer, addresses, port):
+            if (name, peer, port) in self.closed:
+                raise ConnectionRefusedError
 
         folder = self.folder / name
         folder.mkdir(exist_ok=True)
         options = {"limits": Limits(tail_entries=0), "snapshot_interval": 0.5, "rng": random.Random(name)}
-        replica = self.replicas[name] = Replica(name, self.names, FolderDisk(folder, "test"), network, **options)
-        settings = settings_of(name, self.names, **places)
-        members = self.members[name] = Members(settings, replica, lambda: None, lambda *_: None, folder)
+        settings = replace(settings_of(name, (*self.names, name), **places), added={name: added})
+        disk = FolderDisk(folder, "test")
+        replica = self.replicas[name] = Replica(settings.member_id, settings.member_ids, disk, network, **options)
+        members = self.members[name] = Members(settings, replica, lambda: None, lambda *_: None, folder, probe)
         self._tasks[name] = [asyncio.create_task(replica.run()), asyncio.create_task(members.run())]
         return replica
 
