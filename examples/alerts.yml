@@ -63,12 +63,59 @@ groups:
         annotations:
           summary: The controllers' states differ, or did within a day. `hasched status` names the odd one out.
 
+      - alert: HaschedLogLost
+        expr: max(hasched_log_lost) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The controllers lack log entries that were acknowledged. `hasched status` says what to do.
+
+      - alert: HaschedBackupOverdue
+        expr: hasched_backup_overdue == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has taken no backup for too long. `hasched status` says why."
+
       - alert: HaschedWorkersOutOfReach
         expr: sum(hasched_workers{state=~"silent|lost"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} workers are silent or lost. `hasched workers` names them."
+
+      - alert: HaschedNoWorkerUp
+        expr: sum(hasched_workers{state="up"}) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker takes work, so no job can start. `hasched workers` says why.
+
+      - alert: HaschedWorkersDrained
+        expr: sum(hasched_workers{state=~"draining|drained"}) / sum(hasched_workers) > 0.1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the workers are drained. `hasched workers` says why."
+
+      - alert: HaschedJobsStuck
+        expr: >-
+          sum(hasched_jobs{state="pending"}) >= 1000
+          unless sum(hasched_jobs{state="running"}) > 0
+          unless sum(delta(hasched_jobs{state=~"done|failed|timeout"}[5m])) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} jobs are pending and none runs. `hasched why ID` says what one waits for."
+
+      - alert: HaschedJobsPilingUp
+        expr: >-
+          sum(hasched_jobs{state="pending"}) >= 1000
+          and sum(hasched_jobs{state="pending"}) > sum(hasched_jobs{state="pending"} offset 1h)
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs are pending, and the queue has grown for six hours."
 
       - alert: HaschedClockSkew
         expr: abs(hasched_member_clock_skew_seconds) > 5
@@ -83,7 +130,7 @@ groups:
           or hasched_worker_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         labels: {severity: warning}
         annotations:
-          summary: A certificate expires within two weeks. `hasched status` names the node.
+          summary: A certificate has failed to renew itself, and expires within two weeks. `hasched status` names the node.
 
       - alert: HaschedSheddingLoad
         expr: sum(rate(hasched_http_requests_total{status="429"}[5m])) > 1

@@ -41,7 +41,8 @@ def _create(argv: list[str]) -> int:
     add = parser.add_argument
     add("word", nargs="?", default="", metavar="USER", help="whose it is; by default yours")
     add("-u", "--user", default="", help="the same")
-    add("--role", choices=("admin", "user", "viewer", "join"), default="user", help="a join token enrolls workers")
+    roles = ("admin", "user", "viewer", "join", "backup")
+    add("--role", choices=roles, default="user", help="a join token only enrolls workers, a backup token only backs up")
     add("--join", dest="role", action="store_const", const="join", help="short for --role join")
     add("--vouch", action="store_true", help="hosts that join with it may vouch for their users")
     add("--expires", type=lifetime, metavar="DURATION", help="how long it lasts")

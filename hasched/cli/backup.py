@@ -3,10 +3,13 @@
 import argparse
 import os
 import shlex
+import shutil
+import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from hasched.cli.output import print_outcome
+from hasched.cli.output import note, print_outcome
 from hasched.cli.parsing import Parser, absolute_path, count
 from hasched.client import routes
 from hasched.client.transport import Transport
@@ -22,33 +25,58 @@ def backup(argv: list[str]) -> int:
     parser = Parser(
         "backup",
         "Saves the cluster's jobs, history, usage, config and tokens to a file, while the cluster keeps working.\n"
-        "The file holds users' scripts and environments, so only its owner can read it. It needs an admin's token.",
-        "hasched backup /backups/hasched.db",
+        "The file holds users' scripts and environments, so only its owner can read it.\n"
+        "It needs a token of the role backup or admin.",
+        "hasched backup /backups/hasched.db\nhasched backup - | gzip > hasched.db.gz",
         json=True,
     )
-    parser.add_argument("file", type=Path, metavar="FILE", help="an earlier backup there is replaced")
+    parser.add_argument("file", metavar="FILE", help="an earlier backup there is replaced; - is standard output")
     args = parser.parse_args(argv)
-    from hasched.persistence.snapshots import verify_file
+    if args.file == "-":
+        return _backup_to_output(args.json)
     from hasched_storage.database import sync_path
-    from hasched_storage.errors import StorageError
 
     target = Path(os.path.realpath(args.file))
     _check_target(target)
     draft = target.with_name(f".{target.name[:200]}.{os.getpid()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file, Transport() as transport:
-            transport.download(routes.BACKUP.path, file)
-        index, _ = verify_file(draft)
+        index = _fetch(draft, f"{args.file} is as it was")
         sync_path(draft)
         draft.replace(target)
         sync_path(target.parent)
-    except StorageError as error:
-        raise Invalid(f"the backup that arrived cannot be used, and {args.file} is as it was: {error}") from None
     finally:
         draft.unlink(missing_ok=True)
     size = target.stat().st_size
     line = f"Saved the cluster as of log entry {index} to {args.file} ({size / 2**20:.1f} MiB), and verified it."
     return print_outcome({"file": str(target), "bytes": size, "index": index}, line, args.json)
+
+
+def _backup_to_output(as_json: bool) -> int:
+    """By way of a temporary file, since a pipe cannot take back a download that breaks off or fails its check."""
+    if as_json:
+        raise Invalid("standard output can take the backup or --json, not both")
+    if sys.stdout.isatty():
+        raise Invalid("a backup is not text; send it to a file or a pipe, as in: hasched backup - | gzip > FILE")
+    with TemporaryDirectory(prefix="hasched-backup-") as folder:
+        index = _fetch(draft := Path(folder, "backup.db"), "nothing was written")
+        with draft.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+    sys.stdout.flush()
+    note(f"Wrote the cluster as of log entry {index}, verified.")
+    return 0
+
+
+def _fetch(draft: Path, otherwise: str) -> int:
+    """Returns the index of the last log entry in it."""
+    from hasched.persistence.snapshots import verify_file
+    from hasched_storage.errors import StorageError
+
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file, Transport() as transport:
+        transport.download(routes.BACKUP.path, file)
+    try:
+        return verify_file(draft)[0]
+    except StorageError as error:
+        raise Invalid(f"the backup that arrived cannot be used, and {otherwise}: {error}") from None
 
 
 def _check_target(target: Path) -> None:
@@ -79,12 +107,12 @@ def restore(argv: list[str]) -> int:
     folder, members = args.dir, parse_members(args.members)
     _check_options(args, folder)
     admin = first_admin(args.admin)
-    old_authority = args.ca or (args.source if members and args.source.is_dir() and not args.new_ca else None)
+    old_authority = args.ca or (_controller_of(args.source) if members and not args.new_ca else None)
     authority = Authority.load(old_authority) if old_authority else None
     made = not folder.exists()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
-        with restored(args.source, folder, admin, same_authority=bool(authority)) as outcome:
+        with restored(args.source, folder, admin, same_authority=bool(authority), next_id=args.next_id) as outcome:
             if members:
                 deployment = Deployment(authority or Authority.create(), new_cluster_id(), members, tuple(args.alias))
                 deployment.write(folder, outcome.snapshot, outcome.token, args.worker)
@@ -96,10 +124,21 @@ def restore(argv: list[str]) -> int:
     return _report(outcome, folder, list(members), bool(authority), args.json)
 
 
+def _controller_of(source: Path) -> Path | None:
+    """The folder whose CA goes with the source: itself, or the one whose own backup it is."""
+    from hasched.node.pki import CA_KEY_FILE
+    from hasched.persistence.backups import BACKUPS
+
+    if source.is_dir():
+        return source
+    above = source.absolute().parent
+    return above.parent if above.name == BACKUPS and (above.parent / CA_KEY_FILE).exists() else None
+
+
 def _restore_parser() -> Parser:
     parser = Parser(
         "restore",
-        "Makes a new cluster from a backup, or from the folder of a stopped controller when the quorum is lost.\n"
+        "Makes a new cluster from a backup, or from the folder of a stopped controller (but see recover).\n"
         "Jobs that were running become lost, and pending ones held. With no controllers named, the new cluster is\n"
         "a local one, for `hasched up`.",
         "hasched restore hasched.db --dir restored\n"
@@ -112,13 +151,14 @@ def _restore_parser() -> Parser:
     add("--dir", type=absolute_path, default="hasched-restored", help="where to write (default: %(default)s)")
     add("--admin", type=to_wire, metavar="USER", help="whom the new admin token is for (default: you)")
     add("--port", type=count, metavar="FIRST", help="for a local cluster: use the nine ports from this one up")
+    add("--next-id", type=count, default=0, metavar="ID", help="where job ids go on (default: after a wide gap)")
     add("--alias", action="append", default=[], metavar="HOST", help="another name that clients use for controllers")
     add("--worker", action="append", default=[], metavar="NAME", help="also write a worker's folder")
     authority = parser.add_mutually_exclusive_group().add_argument
     authority(
         "--ca", type=Path, metavar="DIR", help="keep the CA of this old controller, so that no worker joins again"
     )
-    authority("--new-ca", action="store_true", help="make a new CA even when restoring from a controller's folder")
+    authority("--new-ca", action="store_true", help="make a new CA even when the source is in a controller's folder")
     return parser
 
 
@@ -147,5 +187,5 @@ def _report(outcome: "Restored", folder: Path, members: list[str], kept_ca: bool
     if kept_ca:
         print("Workers keep their certificates. One that knows no new controller's address needs it in worker.toml.")
     else:
-        print("The cluster has a new CA, so each worker must join again, from an empty folder.")
+        print("The cluster has a new CA, so each worker must run `hasched join` again. Its folder and name stay.")
     return 0

@@ -56,6 +56,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "audit": ("cli.access:audit", "list what admins did"),
         "backup": ("cli.backup:backup", "save the cluster's state to a file"),
         "restore": ("cli.backup:restore", "make a new cluster from a backup"),
+        "recover": ("cli.recover:main", "go on from one controller, when most are gone for good"),
         "record": ("cli.record:main", "save the scheduler's recording"),
         "sim": ("cli.sim:main", "replay a recording, a backup or a workload in the simulator"),
     },

@@ -44,6 +44,7 @@ def _print_status(answer: Status) -> None:
     scheduler = answer["scheduler"]
     age = scheduler["last_round_age"]
     rounds = "no round yet" if age is None else f"last round {views.duration(age)} ago"
+    backup = answer.get("last_backup")
     versions = f"epoch {answer['epoch']}, config version {answer['config_version']}, level {answer.get('level', 1)}"
     print_fields(
         [
@@ -52,6 +53,7 @@ def _print_status(answer: Status) -> None:
             ("scheduler", rounds + (f", {scheduler['restarts']} restarts" if scheduler["restarts"] else "")),
             ("workers", _workers(answer["workers"])),
             ("jobs", views.counts(answer["jobs"]) or "none"),
+            ("backup", "none" if backup is None else f"{views.duration(max(0, answer['time'] - backup))} ago"),
         ]
     )
     print()

@@ -262,6 +262,8 @@ class Status(TypedDict):
     epoch: int
     warnings: list[str]
     level: NotRequired[int]
+    time: float
+    last_backup: NotRequired[float | None]
 
 
 class Health(TypedDict):

@@ -108,6 +108,7 @@ REMOVE_CONTROLLER: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("
 EVENTS: ClientRoute[requests.EventsQuery, None, bytes] = ClientRoute("GET", "/v1/events")
 USAGE: ClientRoute[requests.UsageQuery, None, answers.UsageReport] = ClientRoute("GET", "/v1/usage")
 BACKUP: ClientRoute[None, None, bytes] = ClientRoute("GET", "/v1/backup")
+ACCEPT_LOSS: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("POST", "/v1/accept-loss")
 RECORDING: ClientRoute[None, None, bytes] = ClientRoute("GET", "/v1/recording")
 
 QUEUES: ClientRoute[None, None, answers.Queues] = ClientRoute("GET", "/v1/queues")

@@ -15,20 +15,26 @@ from pathlib import Path
 from aiohttp import web
 
 from hasched.controller.api.app import build_apps, runner_for
+from hasched.controller.backups import Backups
 from hasched.controller.listening import listen_address
 from hasched.controller.notify import Notifier
 from hasched.controller.parts import Parts
 from hasched.controller.replication.members import Members
 from hasched.controller.replication.reach import http_probe
 from hasched.controller.replication.replica import Replica, Unavailable
+from hasched.controller.replication.witness import Witness
 from hasched.controller.settings import REMOVED_FILE, ControllerSettings
 from hasched.controller.supervisor import Supervisor
 from hasched.controller.workers.hub import Hub
 from hasched.model.errors import Invalid
 from hasched.node import loops, pki
+from hasched.node.ca import shared_secret
 from hasched.node.datadir import holds_folder, lock_folder
 from hasched.node.logs import set_up_logging
+from hasched.node.renewal import keep_renewed, sign_own
 from hasched.node.settings import Address, join_address, load_settings
+from hasched.node.watermark_file import keep_watermark, load_watermark
+from hasched.persistence.backups import BackupFolder
 from hasched.persistence.disk import FolderDisk
 from hasched.scheduler.launch import Options, ProcessLauncher
 from hasched.version import __version__
@@ -105,25 +111,36 @@ class _Daemon:
 
     def _assemble(self) -> Parts:
         folder, settings = self._folder, self._settings
+        disk = FolderDisk(folder, settings.cluster_id)
         replica = Replica(
             settings.member_id,
             settings.member_ids,
-            FolderDisk(folder, settings.cluster_id),
+            disk,
             self._new_network,
             timing=settings.timing,
             limits=Limits(tail_entries=settings.log_tail),
             snapshot_interval=settings.snapshot_interval,
         )
-        hub = Hub(replica, lambda events: supervisor.feed(events))
+        witness = Witness(replica, shared_secret(folder), load_watermark(folder), disk.keep_for_good)
+        hub = Hub(replica, lambda events: supervisor.feed(events), witness)
         options = Options(settings.name, str(folder), settings.recording_mb, settings.log_format, settings.log_level)
         supervisor: Supervisor = Supervisor(replica, hub.soft_state, ProcessLauncher(options))
         probe = http_probe(self._client_tls)
-        members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial, folder, probe)
+        members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial, folder, probe, witness)
         self._notifier = Notifier(replica)
-        return Parts(folder, settings, replica, members, supervisor, hub, self._client_tls, self._notifier.problems)
+        return Parts(
+            folder, settings, replica, members, supervisor, hub, witness, self._client_tls, self._notifier.problems
+        )
 
     def _works(self, parts: Parts) -> list[Coroutine[None, None, object]]:
+        folder, settings = self._folder, self._settings
+        kept = BackupFolder(folder / settings.backup_dir, settings.name, settings.backup_keep)
+        backups = Backups(parts.replica, kept, settings.backup_interval, parts.members.note_backup)
         return [
+            *([backups.run()] if settings.backup_keep else []),
+            keep_renewed(folder, lambda: asyncio.to_thread(sign_own, folder, settings.name)),
+            keep_watermark(folder, parts.witness.next_watermark),
+            parts.witness.run(),
             self._replicate(parts.replica),
             parts.supervisor.run(),
             parts.hub.run(),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hasched.controller.replication.members import Members
 from hasched.controller.replication.replica import Replica
+from hasched.controller.replication.witness import Witness
 from hasched.controller.settings import ControllerSettings
 from hasched.controller.supervisor import Supervisor
 from hasched.controller.workers.hub import Hub
@@ -20,6 +21,7 @@ class Parts:
     members: Members
     supervisor: Supervisor
     hub: Hub
+    witness: Witness
     client_tls: ssl.SSLContext | None = None
     """For calls to another controller's link port. A simulated controller has none."""
     receiver_problems: Mapping[str, str] = field(default_factory=dict)

@@ -44,6 +44,9 @@ class ControllerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     snapshot_interval: Annotated[float, Meta(gt=0, description="seconds between updates of the snapshot")] = 2.0
     log_tail: Annotated[int, Meta(ge=0, description="log entries kept from before the snapshot")] = 5000
     recording_mb: Annotated[int, Meta(ge=0, description="disk for the scheduler's recording; 0 turns it off")] = 512
+    backup_interval: Annotated[float, Meta(ge=1, description="seconds between its own backups")] = 3600.0
+    backup_keep: Annotated[int, Meta(ge=0, le=1000, description="how many of those it keeps; 0 takes none")] = 4
+    backup_dir: Annotated[str, Meta(description="where it keeps them, relative to its folder")] = "backups"
     log_format: Annotated[LogFormat, Meta(description="plain or json")] = "plain"
     log_level: Annotated[LogLevel, Meta(description="debug, info, warning or error")] = "info"
 

@@ -53,10 +53,12 @@ def first_state(
     return state, secret
 
 
-def bootstrap_member(folder: Path, cluster_id: str, origin: State | Path) -> None:
+def bootstrap_member(
+    folder: Path, cluster_id: str, origin: State | Path, index: int = BOOTSTRAP_INDEX, term: int = BOOTSTRAP_TERM
+) -> None:
     """`origin` is a first state, or the snapshot that a restore has prepared."""
-    Snapshots.bootstrap(folder / SNAPSHOT_FILE, cluster_id, origin, BOOTSTRAP_INDEX, BOOTSTRAP_TERM)
-    SqliteLog.found(folder / LOG_FILE, cluster_id, index=BOOTSTRAP_INDEX, term=BOOTSTRAP_TERM)
+    Snapshots.bootstrap(folder / SNAPSHOT_FILE, cluster_id, origin, index, term)
+    SqliteLog.found(folder / LOG_FILE, cluster_id, index=index, term=term)
 
 
 def write_client_file(path: Path, endpoints: Sequence[str], token: str, ca: str = "") -> None:

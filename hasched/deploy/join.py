@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import tomli_w
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from hasched.client import routes
 from hasched.client.config import ClientConfig, Endpoint
@@ -20,8 +19,9 @@ from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.tomlfile import read_document
 from hasched.node import pki
-from hasched.node.ca import Authority, certificate_hosts, key_pem, load_key, new_key
+from hasched.node.ca import Authority, key_pem, load_key, new_key, public_pem
 from hasched.node.datadir import write_file
+from hasched.node.renewal import replace_certificate, sign_own
 
 TIMEOUT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 2**20
@@ -86,7 +86,7 @@ def join_worker(folder: Path, invited: Invitation, name: str, settings: Mapping[
     """Leaves `folder` ready for `hasched worker`. It can be repeated after any failure."""
     draft_key, draft_ca = folder / _DRAFT_KEY, folder / _DRAFT_CA
     with _prepare(folder, invited) as transport:
-        answer = routes.JOIN.call(transport, {"name": name, "public_key": _public_pem(draft_key)})
+        answer = routes.JOIN.call(transport, {"name": name, "public_key": public_pem(draft_key)})
 
     path = folder / "worker.toml"
     kept = read_document(path) if path.exists() else {}
@@ -100,25 +100,17 @@ def renew(folder: Path, hosts: Sequence[str] = ()) -> None:
     """A controller signs its own, adding `hosts` to its names. A worker asks a controller."""
     who, _ = pki.read_certificate(folder / pki.CERT_FILE)
     if who and who.role == "controller":
-        key, names = load_key(folder / pki.KEY_FILE).public_key(), [*certificate_hosts(folder / pki.CERT_FILE), *hosts]
-        _replace_certificate(folder, Authority.load(folder).sign(who, key, names))
+        replace_certificate(folder, sign_own(folder, who.name, hosts))
         return
     if hosts:
         raise Invalid("only a controller's certificate holds host names")
-    links = [Endpoint(f"https://{link}") for link in read_document(folder / "worker.toml").get("controllers", [])]
-    body = {"public_key": _public_pem(folder / pki.KEY_FILE)}
+    from hasched.worker.dial import recall_addresses
+
+    listed = read_document(folder / "worker.toml").get("controllers", [])
+    links = [Endpoint(f"https://{link}") for link in dict.fromkeys((*listed, *recall_addresses(folder)))]
+    body = {"public_key": public_pem(folder / pki.KEY_FILE)}
     answer = _ask_any(links, pki.client_context(folder), routes.RENEW.method, routes.RENEW.path, body)
-    _replace_certificate(folder, answer["certificate"])
-
-
-def _replace_certificate(folder: Path, pem: bytes | str) -> None:
-    """Root may do this for a node that runs as another user, so no key is written, and no umask applies."""
-    write_file(folder / pki.CERT_FILE, pem, 0o644)
-    (folder / pki.CERT_FILE).chmod(0o644)
-
-
-def _public_pem(key_file: Path) -> str:
-    return load_key(key_file).public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+    replace_certificate(folder, answer["certificate"])
 
 
 def _ask_any(

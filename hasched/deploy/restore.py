@@ -40,7 +40,7 @@ class Restored:
 
 
 @contextmanager
-def restored(source: Path, scratch: Path, admin: str, *, same_authority: bool) -> Iterator[Restored]:
+def restored(source: Path, scratch: Path, admin: str, *, same_authority: bool, next_id: int = 0) -> Iterator[Restored]:
     """The snapshot lasts as long as the block, in a folder under `scratch`."""
     from_folder = source.is_dir()
     original = source / SNAPSHOT_FILE if from_folder else source
@@ -50,15 +50,32 @@ def restored(source: Path, scratch: Path, admin: str, *, same_authority: bool) -
         raise Invalid(f"the controller in {original.parent} is running as process {pid}; stop it first")
     with TemporaryDirectory(prefix=".restoring-", dir=scratch) as name:
         folder = Path(name)
-        _copy(original, folder / SNAPSHOT_FILE)
-        if from_folder:
-            _copy(source / LOG_FILE, folder / LOG_FILE)
+        copy_stores(original, folder, with_log=from_folder)
         try:
-            outcome = _prepare(folder, admin, same_authority, from_folder)
+            outcome = _prepare(folder, admin, same_authority, from_folder, next_id)
         except (StorageError, UnreadableEntry) as error:
             message = str(error).replace(str(folder / SNAPSHOT_FILE), str(original)).replace(name, str(source))
             raise Invalid(f"cannot restore: {message}") from None
         yield outcome
+
+
+def copy_stores(snapshot: Path, folder: Path, *, with_log: bool) -> None:
+    _copy(snapshot, folder / SNAPSHOT_FILE)
+    if with_log:
+        _copy(snapshot.with_name(LOG_FILE), folder / LOG_FILE)
+
+
+def replayed(snapshots: Snapshots, *, with_log: bool) -> tuple[State, Changes, tuple[int, int]]:
+    """The state of copied stores, what of it the snapshot lacks, and the last index and term that they know of."""
+    state, index, term = snapshots.load()
+    changes, reached = Changes(), (index, term)
+    if with_log:
+        with snapshots.file.reading() as reader:
+            cluster_id = reader.meta.cluster_id
+        changes, reached = _replay(snapshots.path.with_name(LOG_FILE), cluster_id, state, index, term)
+    if not state.tokens:
+        raise Invalid("this controller had not yet caught up, so it holds nothing; use another, or a backup")
+    return state, changes, reached
 
 
 def _copy(database: Path, target: Path) -> None:
@@ -67,25 +84,18 @@ def _copy(database: Path, target: Path) -> None:
         shutil.copyfile(file, target.with_name(target.name + file.name.removeprefix(database.name)))
 
 
-def _prepare(folder: Path, admin: str, same_authority: bool, with_log: bool) -> Restored:
+def _prepare(folder: Path, admin: str, same_authority: bool, with_log: bool, next_id: int) -> Restored:
     with Snapshots(folder / SNAPSHOT_FILE) as snapshots:
-        state, index, term = snapshots.load()
-        changes = Changes()
-        if with_log:
-            with snapshots.file.reading() as reader:
-                cluster_id = reader.meta.cluster_id
-            changes, index = _replay(folder / LOG_FILE, cluster_id, state, index, term)
-        if not state.tokens:
-            raise Invalid("this controller had not yet caught up, so it holds nothing; use another, or a backup")
+        state, changes, (index, term) = replayed(snapshots, with_log=with_log)
         now, as_of, before = time.time(), state.time, dict(state.counts)
         token, secret = new_token(admin, "admin", created=now, note="made when the cluster was restored")
-        changes.merge(restore(state, now, token, same_authority=same_authority))
+        changes.merge(restore(state, now, token, same_authority=same_authority, next_id=next_id))
         snapshots.write(changes, index, term)
     lost, held = state.counts["lost"] - before["lost"], max(0, state.counts["held"] - before["held"])
     return Restored(folder / SNAPSHOT_FILE, secret, as_of, index, lost, held, state.next_id, state.epoch)
 
 
-def _replay(path: Path, cluster_id: str, state: State, index: int, term: int) -> tuple[Changes, int]:
+def _replay(path: Path, cluster_id: str, state: State, index: int, term: int) -> tuple[Changes, tuple[int, int]]:
     """Applies the whole log. Its last entries may have been acknowledged without this member knowing it."""
     if not path.exists():
         raise StorageError(f"{path} is missing; to do without the log, give the folder's {SNAPSHOT_FILE} as the file")
@@ -96,8 +106,8 @@ def _replay(path: Path, cluster_id: str, state: State, index: int, term: int) ->
         for data, number, _ in entries:
             if number > index and data:
                 changes.merge(apply(state, data)[1])
-        return changes, max(index, log_state.last_index)
+        return changes, (max(index, log_state.last_index), max(term, log_state.term))
     if log_state.base[0] > index:
         raise StorageError(f"{path} starts after the snapshot ends; to do without it, give the {SNAPSHOT_FILE}")
     # The snapshot had just come from the leader, and replaces this log.
-    return changes, index
+    return changes, (index, max(term, log_state.term))

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from hasched.model.jobs import Record
+from hasched.model.jobs import Ranges, Record
 
-Role = Literal["admin", "user", "viewer", "join"]
+Role = Literal["admin", "user", "viewer", "join", "backup"]
 Value = float | str | bool
 
 MAX_CONTROLLERS = 9
@@ -61,6 +61,21 @@ class Worker(Record, frozen=True):
     derived: dict[str, float] = {}
     """Capacities that resource plugins worked out."""
     since: float = 0.0
+    testimony: Literal["", "awaited", "allowed"] = ""
+    """Set from a recovery until it has said what it ran. Nobody waits for one that had been lost before."""
+
+
+class Recovery(Record, frozen=True):
+    """What is left to know of the times that the cluster went on from one controller."""
+
+    term: int
+    """Leaders from before the last such time had lower terms."""
+    as_of: float
+    """The time of the last entry that the survivor had."""
+    skipped: Ranges = ()
+    """The job ids that may have been issued in lost entries."""
+    unheard: tuple[str, ...] = ()
+    """The workers that will never say all that they ran."""
 
 
 class Reservation(Record, frozen=True):

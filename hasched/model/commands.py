@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from hasched.model.cluster import ControllerSet, Enrollment, Facts, Member, Reservation, Token
 from hasched.model.config import Config
 from hasched.model.decisions import Binding
-from hasched.model.jobs import Exit, JobSpec, JobState, Ranges, Record
+from hasched.model.jobs import Exit, JobSpec, JobState, Ranges, Record, Share, Signal, Stop
 
 
 class _Command(Record, frozen=True, tag_field="type"):
@@ -166,7 +166,69 @@ class Purge(_Command, frozen=True, tag="purge"):
 
 
 class Continue(_Command, frozen=True, tag="continue"):
-    """Does a bounded slice of unfinished bulk work. It is also a new leader's barrier."""
+    """Does a bounded slice of unfinished bulk work. At level 1 it is also a new leader's barrier."""
+
+
+class BeginTerm(_Command, frozen=True, tag="begin_term"):
+    """A new leader's barrier. `hasched.model.watermarks` says what the nonce is for."""
+
+    term: int
+    nonce: int
+
+
+class NoteLoss(_Command, frozen=True, tag="note_loss"):
+    """The witness has seen entries that this log lacks. The ids are as in `Loss`."""
+
+    witness: str
+    generation: int
+    first_id: int
+    next_id: int
+
+
+class AcceptLoss(_Command, frozen=True, tag="accept_loss"):
+    pass
+
+
+class SkipIds(_Command, frozen=True, tag="skip_ids"):
+    issued: int
+    """The ids below this were issued in entries that this log lacks."""
+
+
+class FoundAttempt(Record, frozen=True):
+    """What one worker knows of an attempt."""
+
+    job: int
+    attempt: int
+    exit: Exit | None = None
+    forgotten: bool = False
+    """It has ended there, and the worker no longer knows how."""
+    shares: tuple[Share, ...] = ()
+    """Empty where the worker no longer has the assignment, from which all the fields below are taken too."""
+    lease: float | None = None
+    stop: Stop | None = None
+    signals: tuple[Signal, ...] = ()
+    time_limit: float | None = None
+    user: str = ""
+    spec: JobSpec | None = None
+    """With `user`, only for a job that the state lacks."""
+
+
+class Adopt(_Command, frozen=True, tag="adopt"):
+    """A part of what a worker says, after a recovery, that it has run."""
+
+    host: str
+    journal: str
+    boot: str
+    attempts: tuple[FoundAttempt, ...] = ()
+    last: bool = True
+    whole: bool = True
+    """False where it may have run more than it knows."""
+
+
+class Clear(_Command, frozen=True, tag="clear"):
+    """No worker has run these jobs, which a recovery held. One that a person has dealt with since is left alone."""
+
+    jobs: tuple[int, ...]
 
 
 Command = (
@@ -192,6 +254,12 @@ Command = (
     | Delivered
     | Purge
     | Continue
+    | BeginTerm
+    | NoteLoss
+    | AcceptLoss
+    | SkipIds
+    | Adopt
+    | Clear
 )
 
 

@@ -266,6 +266,8 @@ class Attempt(Record, frozen=True):
     """The last few."""
     ended: float | None = None
     warned: Warned | None = None
+    unconfirmed: tuple[str, ...] = ()
+    """For an attempt that was found on a worker after a recovery: its hosts that have yet to say that they have it."""
 
 
 class Note(Record, frozen=True):

@@ -47,6 +47,9 @@ HOLD_UNSTARTABLE = 2
 LIVE_MEMBERSHIP = 2
 """The set of controllers can be changed through the log."""
 
+WATERMARKS = 2
+"""A leader opens its term with `BeginTerm`, and a worker of this level shows its watermark when it connects."""
+
 R = TypeVar("R", bound=Record)
 
 _encode = msgspec.json.Encoder().encode

@@ -23,6 +23,7 @@ from typing import Protocol
 from hasched.model.cluster import Facts, Value
 from hasched.model.jobs import Exit, Record
 from hasched.model.launch import Assignment, Key, Reply, Request, Usage, Wanted
+from hasched.model.watermarks import Watermark
 
 LINK_FORMAT = 1
 LINK_PATH = "/link"
@@ -45,6 +46,8 @@ class Handshake(_Message, frozen=True, tag="greeting"):
     term: int
     controllers: tuple[str, ...] = ()
     """Their link addresses, as far as this one knows."""
+    recovered: int = 0
+    """A worker that last obeyed a term below this one has missed a recovery, and puts a `Testimony` in its `Hello`."""
 
 
 class Rejection(_Message, frozen=True, tag="rejection"):
@@ -63,6 +66,7 @@ class Welcome(_Message, frozen=True, tag="welcome"):
     """The attempts that the log has as live in this journal."""
     beat: float
     """Seconds between heartbeats."""
+    watermark: Watermark | None = None
 
 
 class Work(_Message, frozen=True, tag="work"):
@@ -71,6 +75,7 @@ class Work(_Message, frozen=True, tag="work"):
     """Environments and scripts by hash. The agent keeps them for the rest of the connection."""
     evict: tuple[str, ...] = ()
     """Blobs that the agent drops once it has passed these assignments on."""
+    watermark: Watermark | None = None
 
 
 class Committed(_Message, frozen=True, tag="committed"):
@@ -82,6 +87,7 @@ class Committed(_Message, frozen=True, tag="committed"):
 
 class Echo(_Message, frozen=True, tag="echo"):
     beat: float
+    watermark: Watermark | None = None
 
 
 class Renewal(_Message, frozen=True, tag="renewal"):
@@ -97,6 +103,25 @@ class Question(_Message, frozen=True, tag="question"):
 
 class Ping(_Message, frozen=True, tag="knock"):
     """Asks for a `Handshake`, to learn that an idle connection still works."""
+
+    watermark: Watermark | None = None
+
+
+class Recalled(Record, frozen=True):
+    job: int
+    attempt: int
+    assignment: Assignment | None = None
+    exit: Exit | None = None
+
+
+class Testimony(Record, frozen=True):
+    """What a worker has run in this epoch, for a leader whose log may lack some of it."""
+
+    attempts: tuple[Recalled, ...] = ()
+    forgotten: tuple[Key, ...] = ()
+    """Those of which it knows only that they have ended."""
+    whole: bool = False
+    """False under a keeper of 0.1.0, which does not tell what it has forgotten."""
 
 
 class Holding(Record, frozen=True):
@@ -118,6 +143,8 @@ class Hello(_Message, frozen=True, tag="hello"):
     """With `epoch`, the latest leader that the worker has obeyed."""
     holdings: tuple[Holding, ...] = ()
     """Of that epoch, ended or not."""
+    watermark: Watermark | None = None
+    testimony: Testimony | None = None
 
 
 class Ready(_Message, frozen=True, tag="ready"):

@@ -1,7 +1,9 @@
 """The cluster's certificate authority, which every controller holds so that any leader can enrol a worker."""
 
+import hashlib
 import ipaddress
 import re
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -99,6 +101,18 @@ def new_key() -> ec.EllipticCurvePrivateKey:
 
 def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def public_pem(key_file: Path) -> str:
+    return load_key(key_file).public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def shared_secret(folder: Path) -> bytes:
+    """The same on every controller, and known to no worker. Without the CA's key, it is this process's alone."""
+    if not (folder / CA_KEY_FILE).exists():
+        return secrets.token_bytes(32)
+    number = Authority.load(folder).key.private_numbers().private_value
+    return hashlib.sha256(f"hasched watermarks {number}".encode()).digest()
 
 
 def load_key(path: Path) -> ec.EllipticCurvePrivateKey:

@@ -23,6 +23,12 @@ SNAPSHOT_FILE = "snapshot.db"
 TRANSFERS = "transfers"
 DAMAGED = "damaged"
 KEEP_DAMAGED = 2
+DIVERGED = "diverged"
+
+
+def dated_folder(parent: Path) -> Path:
+    now = time.time_ns()
+    return parent / f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(now // 10**9))}.{now % 10**9:09d}"
 
 
 class Outgoing:
@@ -76,6 +82,7 @@ class FolderDisk:
         self.history = History(self.snapshots)
         self._log: SqliteLog | None = None
         self._transfers = itertools.count(1)
+        self._aside = DAMAGED
 
     def open(self) -> tuple[LogStore, State, Position]:
         log, snapshot = self.folder / LOG_FILE, self.folder / SNAPSHOT_FILE
@@ -98,16 +105,18 @@ class FolderDisk:
             if log is not None:
                 log.close()
 
+    def keep_for_good(self) -> None:
+        """The next files to be set aside are sound, and hold what no other controller has."""
+        self._aside = DIVERGED
+
     def set_aside(self) -> None:
         with translate_errors(self.folder):
             for old in sorted((self.folder / DAMAGED).glob("*"), reverse=True)[KEEP_DAMAGED - 1 :]:
                 shutil.rmtree(old, ignore_errors=True)
-        now = time.time_ns()
-        target = (
-            self.folder / DAMAGED / f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(now // 10**9))}.{now % 10**9:09d}"
-        )
+        target = dated_folder(self.folder / self._aside)
         for name in (LOG_FILE, SNAPSHOT_FILE):
             database.set_aside(self.folder / name, target)
+        self._aside = DAMAGED
 
     def note(self, changes: Changes) -> None:
         self.history.note(changes)

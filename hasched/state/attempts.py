@@ -58,12 +58,13 @@ def record_exit(txn: Txn, job: Job, exit_: Exit) -> None:
     lifecycle.save(txn, job)
 
 
-def abandon(txn: Txn, job: Job, reason: str) -> None:
-    """Ends a live job as lost, whatever its policy."""
+def abandon(txn: Txn, job: Job, reason: str, *, again: bool = False) -> None:
+    """Ends a live job as lost, or with `again` puts it back in the queue, whatever its policy."""
     attempt = job.attempts[-1]
     silent = [share.host for share in attempt.allocation.shares if job.id in txn.state.on_worker[share.host]]
     exits = [Exit(job.id, attempt.number, host, "lost", reason=reason) for host in silent]
-    _settle(txn, with_attempt(job, exits=(*attempt.exits, *exits), stop=None), exits[0], _Verdict("lost", reason))
+    job = with_attempt(job, exits=(*attempt.exits, *exits), stop=None)
+    _settle(txn, job, exits[0], _Verdict("lost", reason, again))
 
 
 def drain(txn: Txn, worker: Worker, reason: str, by: str) -> None:

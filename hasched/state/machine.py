@@ -15,7 +15,19 @@ from msgspec.structs import replace
 from hasched.model import commands, levels
 from hasched.model.cluster import ControllerSet
 from hasched.model.commands import Call, Done, Entry, Refusal, RequestKey, Result
-from hasched.state import admin, controllers, dispatch, keys, notices, submit, sweeps, upkeep, workers
+from hasched.state import (
+    admin,
+    controllers,
+    dispatch,
+    keys,
+    lineage,
+    notices,
+    recovery,
+    submit,
+    sweeps,
+    upkeep,
+    workers,
+)
 from hasched.state.rows import Changes, KeyPage
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
@@ -49,6 +61,12 @@ _HANDLERS: dict[type, _Handler] = _FOR_ANYBODY | {
     commands.SeeMember: controllers.see_member,
     commands.Delivered: notices.delivered,
     commands.Purge: upkeep.purge,
+    commands.BeginTerm: lineage.begin_term,
+    commands.NoteLoss: lineage.note_loss,
+    commands.AcceptLoss: lineage.accept_loss,
+    commands.SkipIds: recovery.skip_ids,
+    commands.Adopt: recovery.adopt,
+    commands.Clear: recovery.clear,
 }
 
 

@@ -14,6 +14,7 @@ from hasched.model.cluster import (
     FairUsage,
     Member,
     Notice,
+    Recovery,
     Reservation,
     Token,
     Worker,
@@ -21,6 +22,7 @@ from hasched.model.cluster import (
 from hasched.model.commands import Control, Update
 from hasched.model.config import ConfigVersion
 from hasched.model.jobs import Job, JobState, Ranges, Record
+from hasched.model.watermarks import Loss, TermStart
 
 
 class SchedulerClaim(Record, frozen=True):
@@ -52,7 +54,7 @@ class Header(Record, frozen=True):
     retention: Retention = Retention()
     next_id: int = 1
     id_debt: float = 0.0
-    """Ids issued ahead of the rate that a restore reckons with."""
+    """Ids issued ahead of `ID_RATE`."""
     config_version: int = 0
     claim: SchedulerClaim = SchedulerClaim()
     sequence: int = 0
@@ -68,6 +70,12 @@ class Header(Record, frozen=True):
     """The highest that any entry was written at."""
     controllers: ControllerSet | None = None
     """None until the set that the cluster was bootstrapped with is first changed."""
+    term_starts: tuple[TermStart, ...] = ()
+    generation: int = 0
+    """With `term_starts`: see `hasched.model.watermarks`."""
+    loss: Loss | None = None
+    """Until an operator has accepted it."""
+    recovery: Recovery | None = None
 
 
 class Sweep(Record, frozen=True, tag="sweep"):

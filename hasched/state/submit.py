@@ -1,7 +1,6 @@
 """`Submit`: admits a batch of jobs, all or none, and gives them their ids.
 
-Ids are issued no faster than `ID_RATE`, after a burst. No real use comes near that, but it lets a restore tell from the
-clock alone how far the ids can have got since its backup.
+Ids are issued no faster than `ID_RATE`, after a burst. No real use comes near that, but a runaway loop of arrays does.
 """
 
 from hasched.model.arrays import parse_array

@@ -12,6 +12,7 @@ from hasched.model.commands import Done, Drain, Expire, Lose, Register, RemoveWo
 from hasched.model.errors import nearest
 from hasched.model.jobs import Exit, Job
 from hasched.state import attempts
+from hasched.state.recovery import give_up_on
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
 
@@ -93,6 +94,7 @@ def remove(txn: Txn, command: RemoveWorker) -> Done:
     name = _find(txn.state, command.name).name
     if jobs := txn.state.used[name].attempts:
         raise Refused("conflict", f"{name} still has {jobs} jobs; drain it and wait until they end or are lost")
+    give_up_on(txn, txn.state.workers[name])
     txn.put("workers", name, None)
     txn.audit("remove_worker", name)
     return Done(count=1)

@@ -23,6 +23,7 @@ from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Handsha
 from hasched.worker.keeper import protocol as keeper
 from hasched.worker.keeper.protocol import Held, boot_time
 from hasched.worker.keeper_link import KeeperGone, KeeperLink, outdated
+from hasched.worker.recollection import Recollection
 from hasched.worker.reconcile import reconcile
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ class Agent:
         """Replaced, never changed in place."""
         self.keeper: keeper.KeeperHello | None = None
         """Set while there is a keeper."""
+        self.recollection = Recollection()
         self._link, self._facts, self._wall, self._clock = keeper_link, facts, wall, clock
         self._instance = f"{(rng or random.SystemRandom()).getrandbits(64):016x}"
         self._has_keeper = asyncio.Event()
@@ -167,6 +169,7 @@ class Agent:
         self._obeyed = hello.epoch, hello.term
         self._held = {each.key: each for each in hello.held}
         self._wanted, self._owners, self._usage = {}, {}, ()
+        self.recollection.follow(hello)
         self._drain = hello.sick or _drain_of(hello.held) or self._drain
         # One that is idle now has just been started, and another would be no different.
         self._replace_when_idle = bool(outdated(hello)) and not all(each.exit for each in hello.held)
@@ -222,7 +225,7 @@ class Agent:
         if not (known := tuple(key for key in keys if key in self._held)):
             return
         for key in known:
-            del self._held[key]
+            self.recollection.forget(self._held.pop(key))
             self._wanted.pop(key, None)
             # The job's next attempt may have come here before this one's result was acknowledged.
             if (key[0], key[1] + 1) not in self._held:
@@ -266,7 +269,9 @@ class Agent:
             if each.epoch == epoch
         )
         spoken = min(LINK_FORMAT, handshake.format)
-        return link.Hello(spoken, self._instance, journal.journal, journal.boot, epoch, term, holdings)
+        missed = epoch == handshake.epoch and term < handshake.recovered
+        known = (self.recollection.watermark, self.recollection.testimony(self._held.values()) if missed else None)
+        return link.Hello(spoken, self._instance, journal.journal, journal.boot, epoch, term, holdings, *known)
 
     def _take(self, session: _Session, message: link.Down) -> Rejection | None:
         match message:
@@ -284,6 +289,7 @@ class Agent:
                 self._forget(message.keys)
                 self._drain = "" if message.drain == self._drain else self._drain
             case link.Echo():
+                self.recollection.see(message.watermark)
                 session.heartbeat_interval = message.beat
                 self._patience = max(PATIENCE, self._patience - message.beat / 4)
             case link.Renewal():
@@ -294,6 +300,8 @@ class Agent:
         if (welcome.epoch, welcome.term) != self._obeyed:
             self._obeyed = welcome.epoch, welcome.term
             self._link.send(keeper.Obey(*self._obeyed))
+        self.recollection.enter(welcome.epoch)
+        self.recollection.see(welcome.watermark)
         plan = reconcile(self._held.values(), welcome.epoch, welcome.expected)
         session.epoch, session.heartbeat_interval, session.dying = welcome.epoch, welcome.beat, set(plan.kill)
         if plan.kill:
@@ -325,6 +333,7 @@ class Agent:
             self._send(link.Ready(facts, outdated(said)))
 
     def _take_work(self, session: _Session, work: link.Work) -> None:
+        self.recollection.see(work.watermark)
         session.blobs.update(work.blobs)
         blobs: dict[str, str] = {}
         needs_lease = False
@@ -333,6 +342,7 @@ class Agent:
                 self._held[each.key] = Held(each.job, each.attempt, each.epoch)
                 blobs |= {name: session.blobs[name] for name in (each.env, each.script) if name in session.blobs}
                 needs_lease |= each.lease is not None
+            self.recollection.assigned(each)
             self._wanted[each.key], self._owners[each.job] = each.wanted, each.user
         level = min(LEVEL, self.keeper.level if self.keeper else 0)
         if beyond := tuple(each for each in work.assignments if each.level > level):

@@ -17,7 +17,9 @@ from hasched.model.errors import Invalid
 from hasched.node import pki
 from hasched.node.datadir import holds_folder, lock_folder
 from hasched.node.logs import set_up_logging
+from hasched.node.renewal import keep_renewed
 from hasched.node.systemd import is_shutting_down
+from hasched.node.watermark_file import keep_watermark, load_watermark
 from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, recall_addresses, remember_addresses
@@ -67,9 +69,11 @@ async def _serve(name: str, folder: Path, settings: WorkerSettings, lock: int, s
             agent.serve if agent else None,
             remembered=recall_addresses(folder),
             remember=None if settings.pin_addresses else partial(remember_addresses, folder),
+            watermark=(lambda: agent.recollection.watermark) if agent else None,
         )
         if listener:
             works.append(Relay(name, finder, dialler, agent, runs_as_self=settings.run_as == "self").serve(listener))
+        works.append(keep_renewed(folder, partial(_new_certificate, dialler, finder)))
         log.info("hasched %s %s", __version__, "runs jobs" if agent else "serves local users")
         try:
             watch = _watch_folder(folder, lock, dialler, finder)
@@ -89,6 +93,14 @@ async def _until_stopped(stop: asyncio.Event, agent: Agent | None, folder: Path)
         log.info("running jobs go on")
 
 
+async def _new_certificate(dialler: Dialler, finder: Finder) -> bytes:
+    if problem := dialler.expired():
+        raise Invalid(problem)
+    while finder.leader is None:
+        await finder.next_change.wait()
+    return await dialler.renew(finder.leader)
+
+
 def _certified_name(folder: Path, settings: WorkerSettings) -> str:
     who, _ = pki.read_certificate(folder / pki.CERT_FILE)
     if who is None or who.role != "worker" or settings.name not in ("", who.name):
@@ -102,6 +114,8 @@ def _assemble(name: str, folder: Path, settings: WorkerSettings) -> tuple[Agent,
     offer = settings.offer(gpus)
     agent = Agent(SocketLink(folder, settings.for_keeper(name, folder, offer, gpus)), offer)
     works: list[Work] = [Monitor(agent, settings, folder).run(), agent.run()]
+    agent.recollection.see(load_watermark(folder))
+    works.append(keep_watermark(folder, agent.recollection.next_watermark))
     if gpus.trouble or any(gpu.uuid for gpu in gpus.gpus):
         works.append(GpuWatch(agent, gpus, settings.seconds("script_timeout")).run())
     return agent, works

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -11,7 +12,9 @@ import msgspec
 
 from hasched.model.errors import Invalid
 from hasched.model.link import LINK_PATH, MAX_MESSAGE, AgentEnd, Down
+from hasched.model.units import format_moment
 from hasched.node import pki
+from hasched.node.ca import public_pem
 from hasched.node.channel import Channel
 from hasched.node.datadir import write_file
 from hasched.node.settings import split_address
@@ -19,6 +22,7 @@ from hasched.node.settings import split_address
 log = logging.getLogger(__name__)
 
 ADDRESS_FILE = "controllers.json"
+RENEW_SECONDS = 10.0
 
 _decoder: msgspec.msgpack.Decoder[Down] = msgspec.msgpack.Decoder(Down)
 
@@ -28,6 +32,7 @@ class Dialler:
         self._folder = folder
         self.tls = pki.client_context(folder)
         self._stamp = self._certificate_stamp()
+        self._expires = pki.read_certificate(folder / pki.CERT_FILE)[1]
         # Names are looked up at every dial, since a controller may come back at another address.
         self.http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False),
@@ -36,11 +41,21 @@ class Dialler:
             auto_decompress=False,
         )
 
+    def expired(self) -> str:
+        """What to tell people once no controller will speak to this host, not even to renew its certificate."""
+        if time.time() <= self._expires:
+            return ""
+        return (
+            f"this host's certificate expired at {format_moment(self._expires)}; "
+            "an admin must run `hasched workers revoke` for it, and then `hasched join` here"
+        )
+
     def take_up_renewal(self) -> bool:
         """Whether there was a new certificate on disk, which the connections that follow then use."""
         if (stamp := self._certificate_stamp()) != self._stamp:
             # Caught between its key and its certificate, it is tried again next time.
             with contextlib.suppress(Invalid):
+                self._expires = pki.read_certificate(self._folder / pki.CERT_FILE)[1]
                 self.tls, self._stamp = pki.client_context(self._folder), stamp
                 return True
         return False
@@ -50,6 +65,18 @@ class Dialler:
             return [(self._folder / name).stat().st_mtime_ns for name in (pki.CA_FILE, pki.CERT_FILE, pki.KEY_FILE)]
         except OSError:
             return None
+
+    async def renew(self, address: str) -> bytes:
+        """A new certificate for this host's key, from the controller with that link address."""
+        body, timeout = {"public_key": public_pem(self._folder / pki.KEY_FILE)}, aiohttp.ClientTimeout(RENEW_SECONDS)
+        try:
+            async with self.http.post(f"https://{address}/v1/renew", json=body, ssl=self.tls, timeout=timeout) as reply:
+                answer = await reply.json()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ConnectionError(f"{address}: {explain(error)}") from None
+        if not reply.ok:
+            raise Invalid(answer["error"]["message"])
+        return str(answer["certificate"]).encode()
 
     @contextlib.asynccontextmanager
     async def dial(self, address: str) -> AsyncIterator[AgentEnd]:

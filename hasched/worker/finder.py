@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 
 from hasched.model.link import AgentEnd, Closed, Down, Handshake, Ping, Rejection, Up
+from hasched.model.watermarks import Watermark
 
 log = logging.getLogger(__name__)
 
@@ -75,11 +76,13 @@ class Finder:
         *,
         remembered: Iterable[str] = (),
         remember: Callable[[tuple[str, ...]], None] | None = None,
+        watermark: Callable[[], Watermark | None] | None = None,
         rng: random.Random | None = None,
     ) -> None:
         """Without `serve` it only keeps track of who leads. Without `remember` it dials nothing but `addresses`."""
         self._configured, self._remembered = tuple(addresses), tuple(remembered)
         self._dial, self._serve, self._remember = dial, serve, remember
+        self._watermark = watermark
         self._rng = rng or random.Random()
         self._watched: set[str] = set()
         self._lines: dict[str, _ControllerLine] = {}
@@ -123,7 +126,7 @@ class Finder:
         if line.missed >= MAX_MISSED:
             line.close("it does not answer")
         line.missed += 1
-        line.send(Ping())
+        line.send(Ping(self._watermark() if self._watermark else None))
 
     async def _sleep(self, seconds: float) -> bool:
         """Ends early, with True, when the leader changes."""
@@ -184,6 +187,9 @@ class Finder:
         self._lines[name] = line
         self._problems.pop(line.address, None)
         try:
+            if self._watermark:
+                # A controller that has just started waits for this before it takes part in an election.
+                line.send(Ping(self._watermark()))
             self._on_handshake(line)
             while self._serve is None or self._leader is not line:
                 await line.next()

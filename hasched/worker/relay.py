@@ -62,6 +62,9 @@ class Relay:
                 own.append((await loop.connect_accepted_socket(server, connection))[1])
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if problem := self._dialler.expired():
+            # Not 503, on which a client would wait for a cure that cannot come.
+            return _error(403, "forbidden", problem)
         if request.path == "/readyz":
             ready = self._agent.in_step if self._agent else self._finder.leader is not None
             return web.json_response({"name": self._name, "ready": True}) if ready else self._no_leader()

@@ -21,6 +21,7 @@ from hasched_raft.errors import (
     TransferFailed,
 )
 from hasched_raft.files import FileSink, FileSource
+from hasched_raft.guard import Guard
 from hasched_raft.membership import Membership, MembershipReader
 from hasched_raft.node import RaftNode
 from hasched_raft.protocols import (
@@ -49,6 +50,7 @@ __all__ = [
     "EntryTooLarge",
     "FileSink",
     "FileSource",
+    "Guard",
     "Halt",
     "Limits",
     "Link",

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
+from hasched_raft.guard import Guard
 from hasched_raft.journal import Journal
 from hasched_raft.library import Library
 from hasched_raft.membership import Membership
@@ -21,6 +22,7 @@ class Context:
     journal: Journal
     library: Library
     outbox: Outbox
+    guard: Guard
     connected: set[str] = field(default_factory=set)
     membership: Membership = field(init=False)
     peers: tuple[str, ...] = field(init=False)
@@ -43,4 +45,8 @@ class Context:
 
     @property
     def may_stand(self) -> bool:
-        return not self.journal.rejoining and self.name in self.membership.voters
+        return not self.journal.rejoining and self.name in self.membership.voters and self.passes_guard
+
+    @property
+    def passes_guard(self) -> bool:
+        return not self.guard.closed and self.journal.covers(self.guard.floor)

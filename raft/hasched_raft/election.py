@@ -88,6 +88,8 @@ class Election:
         theirs, mine = (request.last_term, request.last_index), (journal.last_term, journal.last_index)
         content = context.library.is_leader or now < self._loyal_until
         granted = not content and not journal.rejoining and request.term >= journal.term and theirs >= mine
+        guard = context.guard
+        granted = granted and not guard.closed and theirs >= (guard.floor.term, guard.floor.index)
         context.outbox.post(peer, PreVoteReply(journal.term, request.term, granted))
         if granted and (theirs > mine or peer < context.name or not self._supporters):
             self._give_way(now)

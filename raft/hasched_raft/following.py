@@ -38,6 +38,9 @@ class Following:
     def on_append(self, leader: str, append: Append) -> None:
         context, journal = self._context, self._context.journal
         news = self._skip_held(append)
+        floor = context.guard.floor
+        if news and news.entries and news.entries[0][1] <= floor.index and journal.covers(floor):
+            return  # Only a leader that has gone back in time could ask this.
         accepted = news is None or context.library.append(leader, news)
         if accepted:
             self._verified = (append.term, max(self._matched(), append.prev_index + len(append.entries)))

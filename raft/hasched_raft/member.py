@@ -13,6 +13,7 @@ from hasched_raft.context import Context
 from hasched_raft.election import Election
 from hasched_raft.errors import Removed
 from hasched_raft.following import Following
+from hasched_raft.guard import Guard
 from hasched_raft.journal import Journal, Write
 from hasched_raft.leading import Leadership
 from hasched_raft.library import Library
@@ -51,6 +52,7 @@ class Member:
         limits: Limits,
         rng: random.Random,
         now: float,
+        guard: Guard | None = None,
     ) -> None:
         journal.check_continues(snapshot)
         journal.align(snapshot)
@@ -59,7 +61,7 @@ class Member:
         self.journal = journal
         self.library = Library(name, journal, limits)
         self.outbox = Outbox(journal)
-        self.context = Context(name, boot, timing, limits, rng, journal, self.library, self.outbox)
+        self.context = Context(name, boot, timing, limits, rng, journal, self.library, self.outbox, guard or Guard())
         self.election = Election(self.context, now)
         self.rejoin = Rejoin(self.context, now)
         self.leadership: Leadership | None = None
@@ -104,6 +106,8 @@ class Member:
         """Raises Removed."""
         self._follow_membership(now)
         match message:
+            case _ if peer in self.context.guard.shunned:
+                pass
             case _ if self.journal.committed_membership.retires(peer):
                 if not isinstance(message, m.Retired):
                     self.outbox.post(peer, m.Retired(0))
@@ -219,7 +223,7 @@ class Member:
 
     def step(self, now: float) -> Effects:
         self._follow_membership(now)
-        if self.leadership is not None and not self.leadership.is_fit(now):
+        if self.leadership is not None and not (self.leadership.is_fit(now) and self.context.passes_guard):
             self.library.step_down()
         elif not self.rejoin.knows_term:
             self.rejoin.tick(now)
@@ -236,20 +240,21 @@ class Member:
         context = self.context
         if self.leader is not None:
             return None
+        if context.guard.reason:
+            return context.guard.reason
         name, total = name_of(context.name), len(context.membership.voters)
         away = [peer for peer in context.voters if peer not in context.connected]
         rejoining = (self.rejoin.others & context.connected) | ({context.name} if self.journal.rejoining else set())
         lost = sorted(rejoining.intersection(context.membership.voters))
         if total - len(lost) < context.majority:
             return (
-                f"too few intact stores: use restore ({names(lost)} lost the stored log, "
+                f"too few intact stores: use restore or recover ({names(lost)} lost the stored log, "
                 f"and {context.majority} of {total} members must have theirs)"
             )
         if total - len(lost) - len(away) >= context.majority:
             return "an election is under way" if self.rejoin.knows_term else f"{name} is rejoining"
         reason = f"no quorum: {context.majority} of {total} members are needed, and {name} cannot reach {names(away)}"
         if lost:
-            reason += (
-                f"; {names(lost)} lost the stored log and cannot vote (if the rest are gone for good, use restore)"
-            )
+            reason += f"; {names(lost)} lost the stored log and cannot vote"
+            reason += " (if the rest are gone for good, use restore or recover)"
         return reason

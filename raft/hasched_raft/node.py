@@ -13,6 +13,7 @@ from typing import Any
 from hasched_raft.changes import Change
 from hasched_raft.driver import Driver
 from hasched_raft.errors import ChangeRefused, EntryTooLarge, NotLeader, Overloaded, RaftError, TransferFailed
+from hasched_raft.guard import Guard
 from hasched_raft.journal import Journal
 from hasched_raft.leading import Leadership
 from hasched_raft.member import Member
@@ -44,12 +45,14 @@ class RaftNode:
         rng: random.Random | None = None,
         on_change: Callable[[], object] | None = None,
         reader: MembershipReader | None = None,
+        guard: Guard | None = None,
     ) -> None:
         """`on_change` is called when role, leader or term has changed, before any further entry is applied."""
         if name not in members or len(set(members)) != len(members):
             raise ValueError(f"the members {list(members)} must be distinct and include {name!r}")
         self.name = name
         self._memberships = MembershipLog(members, reader)
+        self._guard = guard
         self._store = store
         self._machine = machine
         self._network = network
@@ -70,7 +73,9 @@ class RaftNode:
         try:
             journal = Journal(*await loop.run_in_executor(self._disk, self._store.load), self._memberships)
             snapshot = Position(*self._machine.position)
-            member = Member(self.name, journal, snapshot, self._timing, self._limits, self._rng, loop.time())
+            member = Member(
+                self.name, journal, snapshot, self._timing, self._limits, self._rng, loop.time(), self._guard
+            )
             self._driver = Driver(
                 member, snapshot.index, self._store, self._machine, self._network, self._disk, self._on_change
             )
@@ -84,6 +89,11 @@ class RaftNode:
         if self._driver is not None:
             await self._driver.stop()
         self._disk.shutdown(wait=False)
+
+    def heed_guard(self) -> None:
+        """A leader that the guard no longer lets lead steps down now, and not at its next heartbeat."""
+        if self._driver is not None:
+            self._driver.wake()
 
     def fail(self, error: BaseException) -> None:
         """Stop taking part before the next message, as if the store had raised this."""

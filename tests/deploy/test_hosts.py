@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -128,20 +129,44 @@ def test_a_join_needs_a_join_token_and_a_free_name(hosts, tmp_path):
     assert not (tmp_path / pki.CERT_FILE).exists()
 
 
-def test_status_warns_of_an_expiring_certificate_until_it_is_renewed(hosts):
-    def warned(name):
-        return any(name in warning and "certificate" in warning for warning in hosts.status()["warnings"])
+def days_left(folder):
+    return (pki.read_certificate(folder / pki.CERT_FILE)[1] - time.time()) / 86400
 
-    authority = Authority.load(hosts.dir / "c1")
+
+@pytest.mark.slow
+def test_controllers_workers_and_login_hosts_renew_their_certificates_or_say_why_not(hosts):
+    def warned():
+        return [each for each in hosts.status()["warnings"] if "certificate" in each]
+
+    def whoami():
+        return hosts.run("whoami", env={"HASCHED_CONFIG": "", "HASCHED_SOCKET": str(path)}, check=False, timeout=20)
+
+    authority, login, path = Authority.load(hosts.dir / "c1"), hosts.dir / "login1", hosts.dir / "login1.sock"
+    assert hosts.join("login1", hosts.token, "--login-only").returncode == 0
+    authority.equip(login, pki.Identity("worker", "login1"), days=200)
+    hosts.start("login1", "worker", "--dir", login, "--socket", path)
     authority.equip(hosts.dir / "c3", pki.Identity("controller", "c3"), ["127.0.0.3"], days=3)
     authority.equip(hosts.dir / "node1", pki.Identity("worker", "node1"), days=3)
-    hosts.stop("node1")
-    hosts.start_worker("node1")
-    for name in ("c3", "node1"):
-        wait_until(lambda name=name: warned(name), f"a warning about {name}")
-        hosts.run("cert", "renew", "--dir", hosts.dir / name)
-        wait_until(lambda name=name: not warned(name), f"the warning about {name} to go")
+    wait_until(lambda: all(days_left(hosts.dir / name) > 700 for name in ("c3", "node1", "login1")), "the renewals")
+    wait_until(lambda: min(each["cert_expires"] for each in hosts.status()["controllers"]) > time.time() + 6e7)
     assert hosts.transport.ask(hosts.transport.config.endpoints[2]).status == 200
+
+    hosts.run("workers", "revoke", "login1")
+    authority.equip(login, pki.Identity("worker", "login1"), days=3)
+    wait_until(lambda: any("login1 expires in" in each for each in warned()), "a warning about the login host")
+    wait_until(lambda: "cannot renew the certificate" in (hosts.dir / "login1.log").read_text(), "it to say why")
+    authority.equip(login, pki.Identity("worker", "login1"), days=-1)
+    wait_until(lambda: "certificate expired at" in whoami().stderr, "its users to be told")
+    hosts.stop("login1")
+    wait_until(lambda: not warned(), "the warnings to go")
+
+
+def test_a_certificate_is_renewed_on_request_too(hosts):
+    for name in ("c3", "node1"):
+        before = (hosts.dir / name / pki.CERT_FILE).read_bytes()
+        hosts.run("cert", "renew", "--dir", hosts.dir / name)
+        assert (hosts.dir / name / pki.CERT_FILE).read_bytes() != before
+    hosts.wait_for_worker("node1")
 
 
 def test_a_revoked_worker_can_neither_renew_nor_work_until_it_joins_again(hosts):
@@ -278,3 +303,22 @@ def test_a_cluster_is_bootstrapped_once(tmp_path):
     with pytest.raises(Invalid, match="bootstrapped once"):
         init(["--dir", str(tmp_path), "c1=localhost"])
     assert ((tmp_path / "c1" / "raft.db").read_bytes(), (tmp_path / "client.toml").read_text()) == before
+
+
+@pytest.mark.slow
+def test_after_a_restore_under_a_new_authority_a_worker_joins_again_from_its_folder_with_no_revoke(tmp_path):
+    place = f"c1=127.0.0.1:{free_port_run(3)}"
+    with hosts_in(tmp_path / "old") as old, hosts_in(tmp_path / "new") as new:
+        old.init(place)
+        old.start_controller("c1")
+        token = old.join_token()
+        assert old.join("node1", token).returncode == 0
+        old.start_worker("node1")
+        (tmp_path / "backup.db").write_bytes(old.run("backup", "-", text=False).stdout)
+        old.stop("c1")
+        old.run("restore", tmp_path / "backup.db", "--dir", new.dir, place)
+        new.transport = Transport(load_config(new.config_file), patience=60)
+        new.start_controller("c1")
+        new.status()
+        assert new.join("node1", token, "--dir", old.dir / "node1").returncode == 0
+        assert new.run("run", "--", "printenv", "HASCHED_HOST").stdout == "node1\n"

@@ -1,6 +1,7 @@
-"""`hasched restore`, on files and folders, with no cluster running."""
+"""`hasched restore` and `hasched recover`, on files and folders, with no cluster running."""
 
 import json
+import shutil
 import time
 import tomllib
 from contextlib import closing
@@ -9,13 +10,16 @@ import pytest
 
 from hasched.cli.backup import backup, restore
 from hasched.deploy.bootstrap import Deployment, first_state, parse_members
+from hasched.deploy.recover import recover
 from hasched.model import commands as c
 from hasched.model.errors import Invalid
 from hasched.node.ca import Authority
 from hasched.node.pki import token_hash
 from hasched.persistence.disk import FolderDisk
 from hasched.state import digest, validate_state
+from hasched.state.recovery import AWAITING
 from hasched_raft.protocols import LogState
+from hasched_storage import database
 from tests.state.harness import entry, spec, submission
 
 MEMBERS = [f"n{number}=127.0.0.1:{9000 + 10 * number}" for number in range(5)]
@@ -86,3 +90,54 @@ def test_a_backup_replaces_nothing_but_a_backup(survivor, tmp_path):
     for target in (survivor / "key.pem", survivor / "raft.db", survivor, tmp_path / "no" / "folder.db"):
         with pytest.raises(Invalid, match=r"not a backup|name a plain file|not a folder"):
             backup([str(target)])
+
+
+def test_a_controllers_own_backup_keeps_the_authority_beside_it(survivor, tmp_path):
+    (survivor / "backups").mkdir()
+    source = shutil.copy(survivor / "snapshot.db", survivor / "backups" / "n0-20300101T000000Z.db")
+    restore([str(source), "--dir", str(new := tmp_path / "new"), "--next-id", "500", MEMBERS[0]])
+    assert ((new / "ca.pem").read_bytes(), state_of(new / "n0").next_id) == ((survivor / "ca.pem").read_bytes(), 500)
+
+
+def recovered_state(folder):
+    settings = tomllib.loads((folder / "controller.toml").read_text())
+    with closing(FolderDisk(folder, settings["cluster_id"])) as disk:
+        store, state, position = disk.open()
+        assert not store.load()[0].rejoining and position.term > 100_000 and disk.cluster_id != "old"
+    validate_state(state)
+    return state
+
+
+def test_a_survivor_is_recovered_in_place_with_its_whole_log_and_its_old_files_kept(survivor):
+    before = (survivor / "raft.db").read_bytes()
+    done = recover(survivor, force=False)
+    state = recovered_state(survivor)
+    assert ([job.reason for job in state.jobs.values()], done.held, state.epoch) == ([AWAITING] * 2, 2, 1)
+    assert [file.read_bytes() for file in survivor.glob("before-recovery/*/raft.db")] == [before]
+    assert recover(survivor, force=False).next_id > done.next_id
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_recovery_that_is_cut_short_is_finished_by_the_next(survivor, monkeypatch, steps):
+    real, left = database.set_aside, iter(range(steps, -1, -1))
+
+    def set_aside(*arguments):
+        real(*arguments)
+        if not next(left):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(database, "set_aside", set_aside)
+        recover(survivor, force=False)
+    recover(survivor, force=False)
+    assert len(recovered_state(survivor).jobs) == 2
+
+
+def test_a_folder_that_cannot_be_recovered_is_left_as_it_is(survivor, tmp_path):
+    with pytest.raises(Invalid, match=r"has no controller\.toml"):
+        recover(tmp_path, force=False)
+    (survivor / "raft.db").write_bytes(b"nonsense" * 999)
+    before = {file: file.read_bytes() for file in survivor.iterdir()}
+    with pytest.raises(Invalid, match=f"cannot recover: {survivor}/raft.db is damaged"):
+        recover(survivor, force=False)
+    assert {file: file.read_bytes() for file in survivor.iterdir() if file.name != "pid"} == before

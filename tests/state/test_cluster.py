@@ -146,16 +146,28 @@ class TestRestore:
         assert ({worker.state for worker in m.state.workers.values()}, m.state.used) == ({"lost"}, {})
         m.ok(c.Enroll(Enrollment("w1", "new key"), joining=True), "joiner")
 
-    def test_ids_and_epoch_pass_all_that_the_old_cluster_or_an_earlier_restore_can_have_reached(self):
+    def test_ids_and_epoch_pass_those_of_the_old_cluster_and_of_an_earlier_restore(self):
         old, first, second = (Machine(check=False) for _ in range(3))
         self.restored(first, 5)
-        self.restored(second, 35)
-        for m, seconds in ((old, 35), (first, 30)):
-            m.ok(c.Continue(), elapsed=seconds)
-            while isinstance(m.call(submission(spec(array="1-500000")), "ann", elapsed=0), c.Done):
-                pass
-            assert m.state.next_id <= second.state.next_id
+        self.restored(second, 86400)
+        for m, arrays, later in ((old, 19, first), (first, 8, second)):
+            m.ok(submission(*[spec(array="1-1000000")] * arrays), "ann")
+            assert m.state.next_id < later.state.next_id
         assert old.state.epoch < first.state.epoch < second.state.epoch
+
+    @pytest.mark.parametrize(("age", "times"), [(60, 50), (86400, 50), (365 * 86400, 15)])
+    def test_ids_stay_within_what_slurms_tools_hold(self, m, age, times):
+        for number in range(times):
+            before = m.state.next_id
+            restore(m.state, m.state.time + age, token(f"new{number}"), same_authority=False)
+            assert before + 2_000_000 < m.state.next_id < 2**31
+
+    def test_an_operator_may_say_where_ids_go_on_but_not_take_them_back(self, m):
+        m.submit(), m.submit()
+        with pytest.raises(Invalid, match="ids up to 2"):
+            restore(m.state, m.time, token("new"), same_authority=False, next_id=2)
+        restore(m.state, m.time, token("new"), same_authority=False, next_id=5000)
+        assert m.submit() == 5000
 
     def test_a_clock_behind_the_backup_is_refused(self, m):
         with pytest.raises(Invalid, match="set the clock"):

@@ -150,6 +150,7 @@ class Keeper:
             self.machine = machine.Machine(self.name, self.boot, self.ledger)
         self.news, ledger = asyncio.Queue(), self.ledger
         said = {"sick": self.sick, "prolog": bool(self.prolog), "version": self.version, "level": self.level}
+        said |= {"assignments": self.machine.assignments(), "forgotten": tuple(ledger.forgotten)}
         hello = KeeperHello(ledger.id, self.boot, self.machine.held(), ledger.epoch, ledger.term, **said)
         self.turn()
         return hello

@@ -19,6 +19,7 @@ from hasched.model.link import USER_HEADER
 ANYBODY = Caller("", "viewer")
 _ROLES = {
     "join": {"join", "admin"},
+    "backup": {"backup", "admin"},
     "viewer": {"viewer", "user", "admin"},
     "user": {"user", "admin"},
     "admin": {"admin"},

@@ -1,4 +1,4 @@
-"""`GET /v1/backup`: a copy of the leader's snapshot that holds every write acknowledged before the request."""
+"""The routes for bad days: a backup, and giving up log entries that were lost."""
 
 import asyncio
 from contextlib import closing
@@ -6,7 +6,8 @@ from contextlib import closing
 from aiohttp import web
 
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
-from hasched.model.commands import Audit
+from hasched.model.api import Acknowledged
+from hasched.model.commands import AcceptLoss, Audit
 from hasched_storage.errors import StorageError
 
 CHUNK = 1 << 20
@@ -14,6 +15,7 @@ MEDIA_TYPE = "application/vnd.sqlite3"
 
 
 async def backup(ctx: Context) -> web.StreamResponse:
+    """A copy of the leader's snapshot that holds every write acknowledged before the request."""
     replica, loop = ctx.parts.replica, asyncio.get_running_loop()
     # The entry also dates the backup, which is what a restore reckons the ids from.
     await ctx.commit(Audit("backup"))
@@ -36,4 +38,13 @@ async def backup(ctx: Context) -> web.StreamResponse:
     return response
 
 
-ROUTES = [Route("GET", "/v1/backup", "admin", backup, "A backup of the whole cluster", answer=MEDIA_TYPE, slow=True)]
+async def accept_loss(ctx: Context) -> Acknowledged:
+    return Acknowledged(names=((await ctx.commit(AcceptLoss())).name,))
+
+
+ROUTES = [
+    Route("GET", "/v1/backup", "backup", backup, "A backup of the whole cluster", answer=MEDIA_TYPE, slow=True),
+    Route(
+        "POST", "/v1/accept-loss", "admin", accept_loss, "Give up the log entries that were lost", answer=Acknowledged
+    ),
+]

@@ -69,7 +69,8 @@ async def join(context: Context) -> Certified:
     check_node_name(name)
     if context.caller.token and (member := awaited_with(state, context.caller.token.id)):
         raise Invalid(f"this token is for the controller {member.name}, whose host needs hasched 0.2.0 or later")
-    if name in state.workers and name not in state.enrollments:
+    # A restore under a new authority clears the journal, which frees the name.
+    if name in state.workers and state.workers[name].journal and name not in state.enrollments:
         raise Refused("conflict", f"a worker is named {name} already; choose another name, or revoke that one first")
     answer = await _certify(context, name, key)
     vouch = bool(context.caller.token and context.caller.token.vouch)

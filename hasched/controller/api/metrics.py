@@ -65,6 +65,9 @@ class Metrics(Collector):
         yield _gauge("damaged", "Whether this member waits to rebuild a damaged snapshot.", replica.damage is not None)
         mismatch = bool(self._parts.members.mismatches())
         yield _gauge("state_mismatch", "Whether replicas' states differ, or did within a day.", mismatch)
+        lost = bool(replica.state.header.loss or self._parts.witness.problem)
+        yield _gauge("log_lost", "Whether acknowledged log entries are known to be missing.", lost)
+        yield from self._of_backups()
         yield _gauge("level", "The level that the cluster works at.", replica.state.level)
         yield _gauge("raft_term", "The current term.", replica.term)
         yield _gauge("raft_applied_index", "The last log entry applied.", replica.applied)
@@ -83,6 +86,15 @@ class Metrics(Collector):
             yield from self._of_cluster()
             if scheduler.last_round_age is not None:
                 yield _gauge("scheduler_last_round_age_seconds", "Time since the last round.", scheduler.last_round_age)
+
+    def _of_backups(self) -> Iterator[Metric]:
+        info, settings = self._parts.members.own_info(), self._parts.settings
+        age = None if info.last_backup is None else max(0.0, info.wall - info.last_backup)
+        if age is not None:
+            yield _gauge("backup_age_seconds", "Time since this member took its last backup.", age)
+        if settings.backup_keep:
+            overdue = age is None or age > 2 * settings.backup_interval
+            yield _gauge("backup_overdue", "Whether this member has missed two backups, or has none.", overdue)
 
     def _of_cluster(self) -> Iterator[Metric]:
         state, members = self._parts.replica.state, self._views.controllers()
@@ -105,8 +117,9 @@ class Metrics(Collector):
         yield _counter("notices_dropped", "Notifications dropped undelivered.", state.header.dropped_notices)
         yield _gauge("receivers_failing", "Receivers that take no notifications.", len(self._parts.receiver_problems))
         yield _gauge("config_version", "The version of the config in force.", state.config_version)
-        if expiries := [when for name in state.workers if (when := self._parts.hub.view(name).cert_expires)]:
-            text = "When the first worker's certificate expires."
+        expiries = [when for name in state.workers if (when := self._parts.hub.view(name).cert_expires)]
+        if expiries := [*expiries, *self._parts.hub.login_certificates().values()]:
+            text = "When the first certificate of a worker or a login host expires."
             yield _gauge("worker_certificate_expiry_timestamp_seconds", text, min(expiries))
 
 

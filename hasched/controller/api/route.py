@@ -28,8 +28,8 @@ from hasched.controller.service.workers import WorkerViews
 from hasched.model.commands import Command, Done, RequestKey
 from hasched.model.jobs import Job
 
-Access = Literal["public", "join", "viewer", "user", "admin"]
-"""The least role. A `join` route takes join tokens and admins; a join token is good for nothing else."""
+Access = Literal["public", "join", "backup", "viewer", "user", "admin"]
+"""The least role. A `join` or `backup` route takes admins and tokens of that role, which are good for nothing else."""
 
 REAUTHORIZE_EVERY = 3.0
 

@@ -24,6 +24,7 @@ from hasched.controller.replication.agreement import Mark, outvoted
 from hasched.controller.replication.membership import controller_set, id_of, with_member
 from hasched.controller.replication.reach import Findings, Port, Probe, Prober, closed_ports, place_of
 from hasched.controller.replication.replica import Replica, Unavailable
+from hasched.controller.replication.witness import Standing, Witness
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.model import levels
 from hasched.model.cluster import Member
@@ -61,6 +62,9 @@ class Info(msgspec.Struct, frozen=True):
     outvoted_at: int | None = None
     """The index at which it lately found itself the odd one out."""
     reaches: Findings = {}
+    standing: Standing | None = None
+    last_backup: float | None = None
+    backup_problem: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +94,7 @@ class Members:
         redial: Callable[[str, Address], None],
         folder: Path | None = None,
         probe: Probe | None = None,
+        witness: Witness | None = None,
     ) -> None:
         """`redial` is given raft's id of a member. Without a `probe`, this controller tries nobody's ports."""
         self._settings = settings
@@ -102,6 +107,8 @@ class Members:
         self._differing: tuple[str, ...] = ()
         self._outvoted: tuple[int, float] | None = None
         """The index, and the loop's time."""
+        self._witness = witness
+        self._backup: tuple[float | None, str] = (None, "")
         self.certificate_expires: float | None = None
         replica.listen(self)
 
@@ -159,14 +166,21 @@ class Members:
             replica.agreement.peers_that(agree=True),
             self._outvoted[0] if self._outvoted else None,
             self._prober.findings if self._prober else {},
+            self._witness.standing() if self._witness else None,
+            *self._backup,
         )
+
+    def note_backup(self, taken: float | None, problem: str) -> None:
+        self._backup = taken, problem
 
     def encode_info(self) -> bytes:
         return msgspec.json.encode(self.own_info())
 
     def on_info(self, peer: str, data: bytes) -> None:
-        replica = self._replica
-        if replica.term == BOOTSTRAP_TERM and (info := _decode(data)) and replica.name in info.recorded:
+        replica, info = self._replica, _decode(data)
+        if self._witness:
+            self._witness.hear_peer(peer, info.standing if info else None)
+        if replica.term == BOOTSTRAP_TERM and info and replica.name in info.recorded:
             replica.start_empty(f"{peer} knows that {replica.name} has run before, so this folder is an unused copy")
 
     def views(self) -> list[MemberView]:
@@ -231,7 +245,9 @@ class Members:
         infos = {view.name: view.info if view.reachable else None for view in views if view.name != replica.name}
         replica.agreement.keep_only(infos)
         for peer, info in infos.items():
-            replica.agreement.hear(peer, info.mark if info else None)
+            # Where the histories have parted, the odd one out may be the only one that is intact.
+            apart = self._witness and self._witness.is_apart(peer)
+            replica.agreement.hear(peer, info.mark if info and not apart else None)
         differing = replica.agreement.peers_that(agree=False)
         for peer in set(differing).difference(self._differing):
             log.error("the state of %s differs from this controller's, near log entry %d", peer, replica.applied)

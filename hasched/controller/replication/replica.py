@@ -23,18 +23,21 @@ from hasched.controller.replication.membership import SetReader
 from hasched.controller.replication.proposals import Proposals, Unavailable, refused
 from hasched.model import levels
 from hasched.model.cluster import ControllerSet
-from hasched.model.commands import Call, Command, Continue, Purge, Refusal, RequestKey, Result
+from hasched.model.commands import BeginTerm, Call, Command, Continue, Purge, Refusal, RequestKey, Result
 from hasched.persistence.history import History
 from hasched.state import Changes, State
+from hasched.state.lineage import has_begun
 from hasched_raft import (
     ApplyFailed,
     ChangeRefused,
+    Guard,
     Limits,
     LogGap,
     Membership,
     Network,
     OutcomeUnknown,
     Peer,
+    Position,
     RaftError,
     RaftNode,
     Timing,
@@ -101,6 +104,7 @@ class Replica:
         self.node: RaftNode | None = None
         self.leader_changes = 0
         self.agreement = Agreement()
+        self.guard = Guard()
         self._new_network = new_network
         self._timing, self._limits = timing or Timing(), limits or Limits()
         self._snapshot_interval = snapshot_interval
@@ -139,6 +143,11 @@ class Replica:
     @property
     def voters(self) -> tuple[str, ...]:
         return tuple(map(name_of, self.membership.voters))
+
+    @property
+    def position(self) -> Position | None:
+        """Of the last entry applied, while this member takes part."""
+        return self._machine.position if self._machine else None
 
     @property
     def history(self) -> History:
@@ -285,6 +294,7 @@ class Replica:
                 rng=self._rng,
                 on_change=self._on_change,
                 reader=self._reader,
+                guard=self.guard,
             )
             await self._take_part(node, machine)
         finally:
@@ -393,7 +403,7 @@ class Replica:
 
     async def _lead(self, proposals: Proposals) -> None:
         """Commits the barrier entry, and from then on whatever the state needs: a new level, bulk work, retention."""
-        command: Command | None = Continue()
+        command: Command | None = self._begin_term(proposals) or Continue()
         while True:
             try:
                 if command is not None:
@@ -405,11 +415,18 @@ class Replica:
             except Unavailable:
                 await asyncio.sleep(RETRY_SECONDS)
 
+    def _begin_term(self, proposals: Proposals) -> BeginTerm | None:
+        if proposals.level < levels.WATERMARKS or has_begun(self.state, self.term):
+            return None
+        return BeginTerm(self.term, self._rng.randrange(1, 2**53))
+
     async def _next_background_task(self, proposals: Proposals) -> Command | None:
         self._work.clear()
         if (supported := min(map(self.member_level, self.members))) > proposals.level:
             log.info("every controller supports level %d, so the cluster moves up to it", supported)
             proposals.level = supported
+        if begin := self._begin_term(proposals):
+            return begin
         if self.state.has_work or self.state.level < proposals.level:
             return Continue()
         # A new bound on the history is taken up at once.

@@ -9,6 +9,7 @@ from hasched.controller.replication.members import MemberView
 from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.views import all_counts
 from hasched.controller.service.workers import worker_state
+from hasched.controller.service.workforce import capacity_warnings
 from hasched.model.api.cluster import (
     ControllerView,
     Health,
@@ -92,6 +93,8 @@ class StatusViews:
             return "joining"
         if not member.reachable or member.info is None:
             return "unreachable"
+        if self._parts.witness.is_apart(member.name):
+            return "down"
         # What a peer last said may be from before the election, which this member has just proven that it won.
         if member.name != self._replica.name and member.info.role in ("leader", "candidate"):
             return "follower" if member.match_index else "candidate"
@@ -102,10 +105,13 @@ class StatusViews:
             replica, state, scheduler = self._replica, self._replica.state, self._parts.supervisor.status()
             members = self._parts.members.views()
             controllers = tuple(map(self._controller, members))
-            workers = sorted(state.workers.items())
+            workers = {name: worker_state(self._parts, each) for name, each in sorted(state.workers.items())}
             warnings = [
+                *self._loss_warnings(),
                 *self._parts.members.mismatches(),
+                *self._parts.hub.recovery_warnings(),
                 *self._member_warnings(members, controllers),
+                *capacity_warnings(state, workers, replica.wall()),
                 *self._notice_warnings(),
                 *self._worker_warnings(),
             ]
@@ -120,7 +126,7 @@ class StatusViews:
                 cluster=state.config.cluster.name,
                 leader=replica.name,
                 controllers=controllers,
-                workers=tuple(WorkerBrief(name=name, state=worker_state(self._parts, each)) for name, each in workers),
+                workers=tuple(WorkerBrief(name=name, state=each) for name, each in workers.items()),
                 jobs=all_counts(state.counts),
                 scheduler=msgspec.convert(scheduler, SchedulerView, from_attributes=True),
                 config_version=state.config_version,
@@ -128,6 +134,17 @@ class StatusViews:
                 time=replica.wall(),
                 warnings=tuple(warnings),
                 level=state.level,
+                last_backup=max(filter(None, (each.info.last_backup for each in members if each.info)), default=None),
+            )
+
+    def _loss_warnings(self) -> Iterator[str]:
+        if loss := self._replica.state.header.loss:
+            jobs = f", with jobs {loss.first_id} to {loss.next_id - 1}" if loss.next_id > loss.first_id else ""
+            yield (
+                f"ACKNOWLEDGED LOG ENTRIES ARE LOST{jobs}: a controller had gone back in time, and the cluster went on "
+                f"without what {loss.witness} has seen, so it may have issued those ids again. To keep what it has "
+                "done since, run `hasched recover --accept-loss`. To go back instead, stop every controller, and run "
+                "`hasched recover --dir FOLDER` on one that has the entries"
             )
 
     def _member_warnings(self, members: list[MemberView], views: tuple[ControllerView, ...]) -> Iterator[str]:
@@ -139,12 +156,16 @@ class StatusViews:
             elif view.role == "joining":
                 doing = "is catching up" if member.reachable else "waits for its host to join and start it"
                 yield f"the new controller {view.name} {doing}, and does not vote yet"
+            elif self._parts.witness.is_apart(view.name):
+                yield f"the controller {view.name} has log entries that the others lack, so it stays out, untouched"
             elif view.role == "rejoining":
                 yield f"the controller {view.name} is rebuilding its state, and cannot vote until it has"
             elif member.info and member.info.damaged:
                 yield f"the controller {view.name} has a damaged snapshot, and rebuilds it once the others can spare it"
             elif (view.lag or 0) > LAG_WARNING_ENTRIES:
                 yield f"the controller {view.name} is {view.lag:,} log entries behind"
+            if member.reachable and member.info and member.info.backup_problem:
+                yield f"the controller {view.name} cannot take its backups: {member.info.backup_problem}"
             yield from self._node_warnings(view.name, view.clock_skew, view.cert_expires)
         yield from self._parts.members.cut_off(members).values()
         if len(versions := {view.version for view in views if view.version}) > 1:
@@ -165,10 +186,7 @@ class StatusViews:
             yield f"too many notifications wait, so the oldest are being dropped ({dropped:,} so far)"
 
     def _worker_warnings(self) -> Iterator[str]:
-        workers = self._replica.state.workers
-        if not workers:
-            yield "no worker has joined, so no job can start"
-        for name, worker in sorted(workers.items()):
+        for name, worker in sorted(self._replica.state.workers.items()):
             link = self._parts.hub.view(name)
             if worker.state == "lost":
                 yield f"the worker {name} is lost"
@@ -180,6 +198,8 @@ class StatusViews:
             if link.rival:
                 yield f"the worker {name} has a rival: {link.rival}"
             yield from self._node_warnings(name, link.skew, link.cert_expires)
+        for name, expires in sorted(self._parts.hub.login_certificates().items()):
+            yield from self._node_warnings(name, None, expires)
 
     def _node_warnings(self, name: str, skew: float | None, expires: float | None) -> Iterator[str]:
         if skew is not None and abs(skew) > SKEW_WARNING_SECONDS:
@@ -187,4 +207,4 @@ class StatusViews:
             yield f"clock skew: {name} is {format_duration(abs(skew))} {side} the leader"
         if expires is not None and (left := expires - self._replica.wall()) < CERTIFICATE_WARNING_SECONDS:
             when = f"expires in {format_duration(left)}" if left > 0 else "has expired"
-            yield f"the certificate of {name} {when}; renew it with `hasched cert renew`"
+            yield f"the certificate of {name} {when}; it has not renewed itself, and its log says why"

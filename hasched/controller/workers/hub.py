@@ -7,16 +7,21 @@ and `session` the conversation. The hub reaches agents through `ControllerEnd` a
 
 import asyncio
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from hasched.controller.replication.replica import Replica
+from hasched.controller.replication.witness import Witness
 from hasched.controller.workers.assignments import Orders
 from hasched.controller.workers.liveness import CertifiedNode, Feed, Liveness, barred
+from hasched.controller.workers.recovery import Doubts
 from hasched.controller.workers.session import RETRY_SECONDS, Session, reject
 from hasched.model.cluster import Value
 from hasched.model.events import Event
 from hasched.model.launch import Failure, Reply, Request
 from hasched.model.link import LINK_FORMAT, Closed, ControllerEnd, Handshake, Hello, Ping, Rejection
+from hasched.model.watermarks import Watermark
 from hasched.state import Changes
 
 __all__ = ["CertifiedNode", "Hub", "LinkView", "barred"]
@@ -28,6 +33,9 @@ IDLE_SECONDS = 120.0
 MAX_CONNECTIONS_PER_NAME = 16
 HEAD_START_SECONDS = 2.0
 """How long a name with running jobs is kept for the journal that has them, before another may lose them."""
+WITNESSES = 3
+WITNESS_SECONDS = 0.05
+"""So many workers hear so soon of each new job id. The others hear of it with their next heartbeat."""
 RIVAL_SECONDS = 3 * RETRY_SECONDS
 RIVAL = "a second agent is using this worker's certificate; stop one, or give it its own with `hasched join`"
 
@@ -57,18 +65,25 @@ class _Term:
     orders: Orders
     level: int
     """The cluster's, as the sessions have registered their workers."""
+    doubts: Doubts | None
     sessions: dict[str, Session] = field(default_factory=dict)
+    kept_out: set[str] = field(default_factory=set)
+    """The workers that have seen log entries which this history lacks."""
+    told_id: int = 0
+    telling: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class _AgentLine:
     channel: ControllerEnd
     heard: float
+    expires: float | None
 
 
 class Hub:
-    def __init__(self, replica: Replica, feed: Feed) -> None:
+    def __init__(self, replica: Replica, feed: Feed, witness: Witness | None = None) -> None:
         self._replica = replica
+        self._witness = witness
         self._feed = feed
         self._lines: dict[str, list[_AgentLine]] = {}
         self._term: _Term | None = None
@@ -108,6 +123,17 @@ class Hub:
             if each and each.attempt == attempt.number
         }
 
+    def login_certificates(self) -> dict[str, float]:
+        """When those of the connected hosts that run no jobs expire."""
+        lines = (item for item in self._lines.items() if item[0] not in self._replica.state.workers)
+        return {name: expires for name, each in lines if (expires := each[-1].expires)}
+
+    def recovery_warnings(self) -> Iterator[str]:
+        if self._term and self._term.doubts:
+            yield from self._term.doubts.warnings()
+        for name in sorted(self._term.kept_out) if self._term and self._replica.state.header.loss else ():
+            yield f"the worker {name} is kept out, with its jobs untouched, until the loss is dealt with"
+
     def soft_state(self) -> list[Event]:
         return self._term.hosts.soft_state() if self._term else []
 
@@ -122,7 +148,7 @@ class Hub:
         if self._closed:
             return
         now = asyncio.get_running_loop().time
-        line, lines = _AgentLine(channel, now()), self._lines.setdefault(peer.name, [])
+        line, lines = _AgentLine(channel, now(), peer.expires), self._lines.setdefault(peer.name, [])
         if len(lines) >= MAX_CONNECTIONS_PER_NAME:
             min(lines, key=lambda each: each.heard).channel.close("there are too many connections under its name")
         lines.append(line)
@@ -132,6 +158,8 @@ class Hub:
             while True:
                 message = await channel.receive()
                 line.heard = now()
+                if self._witness and isinstance(message, Ping | Hello):
+                    self._witness.hear(peer.name, message.watermark)
                 if isinstance(message, Ping):
                     channel.send(self._handshake())
                 elif session:
@@ -181,8 +209,12 @@ class Hub:
         term, self._term = self._term, None
         for session in list(term.sessions.values()) if term else ():
             session.close(f"{self._replica.name} no longer leads")
+        if term and term.doubts:
+            term.doubts.close()
         if leading:
-            self._term = _Term(Liveness(self._replica, self._feed), Orders(self._replica), self._replica.state.level)
+            replica = self._replica
+            doubts = Doubts(replica) if replica.state.header.recovery else None
+            self._term = _Term(Liveness(replica, self._feed), Orders(replica), replica.state.level, doubts)
             self._elected.set()
         self._send_handshakes()
 
@@ -213,6 +245,22 @@ class Hub:
                 asyncio.get_running_loop().call_soon(term.hosts.announce, host)
         if changes.jobs:
             term.orders.refresh(changes.jobs)
+        if changes.workers and term.doubts:
+            term.doubts.reconsider()
+        if self._witness and not term.telling:
+            self._tell_witnesses(term)
+
+    def _tell_witnesses(self, term: _Term) -> None:
+        """A job that only waits reaches no worker, and somebody besides the controllers must know of it."""
+        term.telling = term.told_id != self._replica.state.next_id
+        if term.telling:
+            term.told_id = self._replica.state.next_id
+            for session in islice((each for each in term.sessions.values() if each.host.ready), WITNESSES):
+                session.echo()
+            asyncio.get_running_loop().call_later(WITNESS_SECONDS, self._tell_witnesses, term)
+
+    def _watermark(self) -> Watermark | None:
+        return self._witness.watermark if self._witness else None
 
     def _all_lines(self) -> list[_AgentLine]:
         return [line for lines in self._lines.values() for line in lines]
@@ -220,9 +268,9 @@ class Hub:
     def _handshake(self) -> Handshake:
         replica = self._replica
         links = tuple(sorted(member.link for member in replica.state.members.values() if member.link))
-        return Handshake(
-            LINK_FORMAT, replica.member_id, self._term is not None, replica.state.epoch, replica.term, links
-        )
+        recovered = replica.state.header.recovery.term if replica.state.header.recovery else 0
+        leading = self._term is not None
+        return Handshake(LINK_FORMAT, replica.member_id, leading, replica.state.epoch, replica.term, links, recovered)
 
     def _send_handshakes(self) -> None:
         handshake = self._handshake()
@@ -239,7 +287,9 @@ class Hub:
             return None
         if earlier := term.sessions.get(peer.name):
             earlier.close("it has connected again")
-        session = term.sessions[peer.name] = Session(self._replica, term.hosts, term.orders, peer, channel, hello)
+        session = term.sessions[peer.name] = Session(
+            self._replica, term.hosts, term.orders, peer, channel, hello, self._watermark
+        )
         return session
 
     def _refusal(self, term: _Term, peer: CertifiedNode, hello: Hello) -> Rejection | None:
@@ -248,6 +298,10 @@ class Hub:
             return Rejection(f"it speaks link format {hello.format}, not {LINK_FORMAT}; upgrade it", RETRY_SECONDS)
         if why := barred(state, peer.name, peer.key):
             return Rejection(why, RETRY_SECONDS)
+        if self._witness and (why := self._witness.objection(peer.name)):
+            term.kept_out.add(peer.name)
+            return Rejection(why, HEAD_START_SECONDS, lasting=False)
+        term.kept_out.discard(peer.name)
         host, holder = term.hosts.get(peer.name), term.sessions.get(peer.name)
         if holder and not holder.ended and holder.instance != hello.instance:
             # A host that lost power leaves its connection behind. Only one that goes on speaking is a rival.

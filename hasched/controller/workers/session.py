@@ -7,7 +7,7 @@ if one of them finds the log unavailable, it hangs up, and the agent says everyt
 import asyncio
 import itertools
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from hasched.controller.replication.replica import Replica, Unavailable
 from hasched.controller.workers.assignments import Mirror, Orders, journal_of
 from hasched.controller.workers.liveness import MAX_REASON, CertifiedNode, Liveness
+from hasched.controller.workers.recovery import hear_testimony
 from hasched.model.cluster import Facts
 from hasched.model.commands import Call, Command, Drain, Refusal, Register, Report, Result
 from hasched.model.launch import Failure, Key, Reply, Request
@@ -36,7 +37,9 @@ from hasched.model.link import (
     Results,
     Up,
     Welcome,
+    Work,
 )
+from hasched.model.watermarks import Watermark
 from hasched.state.attempts import open_share
 
 log = logging.getLogger(__name__)
@@ -69,6 +72,7 @@ class Session:
         peer: CertifiedNode,
         channel: ControllerEnd,
         hello: Hello,
+        watermark: Callable[[], Watermark | None],
     ) -> None:
         self.peer, self.instance = peer, hello.instance
         self.host = hosts.get(peer.name)
@@ -77,7 +81,8 @@ class Session:
         """When another agent first asked for this name."""
         self._replica, self._hosts, self._orders, self._channel = replica, hosts, orders, channel
         self._journal, self._boot = hello.journal, hello.boot
-        self._mirror = Mirror(self.host, hello.journal, channel.send, self.close)
+        self._watermark = watermark
+        self._mirror = Mirror(self.host, hello.journal, self._send_work, self.close)
         self._welcomed = False
         self._facts: Facts | None = None
         """As the agent gave them, which may be more than the log can take yet."""
@@ -146,6 +151,9 @@ class Session:
         if self._facts and not self.ended:
             self._spawn(self._register(self._facts))
 
+    def echo(self) -> None:
+        self._channel.send(Echo(self._hosts.heartbeat_interval, self._watermark()))
+
     def check_record(self) -> None:
         """Starts over if the log no longer has the worker as this session registered it."""
         if self.host.ready and not self._is_registered():
@@ -178,6 +186,9 @@ class Session:
         finally:
             del self._questions[number]
 
+    def _send_work(self, work: Work) -> None:
+        self._channel.send(replace(work, watermark=self._watermark()))
+
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks[task] = None
@@ -200,9 +211,12 @@ class Session:
         if (hello.epoch, hello.term) > (epoch, term):
             self.reject(f"it has obeyed a later leader (epoch {hello.epoch}, term {hello.term})")
             return
+        if refusal := await hear_testimony(self._replica, self.host.name, hello):
+            self.reject(f"what it says that it ran before the recovery cannot be taken: {refusal}")
+            return
         expected = self._orders.attach(self._mirror, hello.holdings if hello.epoch == epoch else ())
         self._welcomed, self.host.heard = True, self._hosts.now()
-        self._channel.send(Welcome(epoch, term, expected, self._hosts.heartbeat_interval))
+        self._channel.send(Welcome(epoch, term, expected, self._hosts.heartbeat_interval, self._watermark()))
         self._orders.refresh(list(self._mirror.attempts), only=self._mirror)
 
     async def _register(self, facts: Facts) -> None:
@@ -301,7 +315,7 @@ class Session:
             self._channel.send(receipt)
 
     def _take_heartbeat(self, heartbeat: Heartbeat) -> None:
-        self._channel.send(Echo(self._hosts.heartbeat_interval))
+        self.echo()
         usage = [each for each in heartbeat.usage if self._mirror.find(each.job, each.attempt)]
         self._hosts.take_heartbeat(self.host, heartbeat, usage)
         if self._mirror.leases:

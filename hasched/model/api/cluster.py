@@ -60,6 +60,8 @@ class Status(Answer, frozen=True):
     warnings: tuple[str, ...]
     level: int = 1
     """What the log may hold. It rises once every controller supports a higher one."""
+    last_backup: float | None = None
+    """When the newest of the backups that the controllers take by themselves was taken."""
 
 
 class Health(Answer, frozen=True):

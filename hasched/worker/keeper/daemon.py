@@ -268,6 +268,8 @@ class Keeper:
             journal=ledger.id,
             boot=self._boot,
             held=self._machine.held(),
+            assignments=self._machine.assignments(),
+            forgotten=tuple(ledger.forgotten),
             epoch=ledger.epoch,
             term=ledger.term,
             isolation=self._host.isolation.kind,

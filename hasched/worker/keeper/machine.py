@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Literal
 
+from msgspec.structs import replace
+
 from hasched.model.jobs import Exit, Fault, Outcome
 from hasched.model.launch import Assignment, Key, Wanted
 from hasched.worker.keeper.journal.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Reaped, Spawned
@@ -171,6 +173,9 @@ class Machine:
         )
         ended = (Held(*key, each.epoch) if key in self._untold else each for key, each in self.ledger.exited.items())
         return (*live, *ended)
+
+    def assignments(self) -> tuple[Assignment, ...]:
+        return tuple(replace(each.launch.assignment, wanted=each.wanted) for each in self._live.values())
 
     def standing(self, key: Key) -> Literal["live", "ended", "unknown"]:
         if key in self._live:

@@ -185,6 +185,10 @@ class KeeperHello(_Message, frozen=True, tag="hello"):
     """The settings that have changed, and that only a new keeper can take up."""
     level: int = 1
     """The highest level of job that it obeys in full: see `hasched.model.levels`."""
+    assignments: tuple[Assignment, ...] = ()
+    """Of the live attempts, each with what is wanted of it now."""
+    forgotten: tuple[Key, ...] | None = None
+    """The latest attempts of this epoch that have ended and are no longer held, oldest first."""
 
 
 class Ended(_Message, frozen=True, tag="ended"):

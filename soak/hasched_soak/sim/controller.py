@@ -13,6 +13,7 @@ import msgspec
 from hasched.controller.parts import Parts
 from hasched.controller.replication.members import Members
 from hasched.controller.replication.replica import Replica
+from hasched.controller.replication.witness import Witness
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.controller.supervisor import Supervisor
 from hasched.controller.workers.hub import CertifiedNode, Hub
@@ -47,6 +48,7 @@ class SimController(Node):
         self.recording = MemoryStore(variety.recording_bytes) if variety.recording_bytes else None
         self.launcher = InlineLauncher(self.wall)
         self._variety = variety
+        self._witness: Witness | None = None
         self._parts: Parts | None = None
 
     @property
@@ -72,21 +74,32 @@ class SimController(Node):
             rng=self.new_rng(),
         )
         self.referee.watch(replica)
-        hub = Hub(replica, lambda events: supervisor.feed(events))
+        witness = self._witness = Witness(
+            replica, b"", self._witness.watermark if self._witness else None, lambda: None
+        )
+        hub = Hub(replica, lambda events: supervisor.feed(events), witness)
         self.launcher = InlineLauncher(self.wall, self.recording, delay=self._round_time)
         supervisor: Supervisor = Supervisor(replica, hub.soft_state, self.launcher, self.new_rng())
-        members: Members = Members(settings, replica, lambda: None, lambda *_: None)
-        self._parts = Parts(Path(self.name), settings, replica, members, supervisor, hub)
+        members: Members = Members(settings, replica, lambda: None, lambda *_: None, witness=witness)
+        self._parts = Parts(Path(self.name), settings, replica, members, supervisor, hub, witness)
         await Api(self._parts).listen()
         accept = partial(Messages, lambda connection: asyncio.create_task(_serve_worker(hub, connection)))
         await self.network.create_server(accept, self.name, LINK_PORT)
-        return [replica.run(), supervisor.run(), hub.run(), members.run()]
+        return [replica.run(), supervisor.run(), hub.run(), members.run(), witness.run()]
 
     def _raft_network(self, members: Members) -> TlsNetwork:
         peers = {name: (name, RAFT_PORT) for name in self._variety.site.controllers}
         identify = itemgetter("name")
         return TlsNetwork(
-            self.name, CLUSTER_ID, peers[self.name], peers, _TLS, _TLS, identify, info=members.encode_info
+            self.name,
+            CLUSTER_ID,
+            peers[self.name],
+            peers,
+            _TLS,
+            _TLS,
+            identify,
+            info=members.encode_info,
+            on_info=members.on_info,
         )
 
     def _round_time(self) -> float:

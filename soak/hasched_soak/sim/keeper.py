@@ -240,6 +240,8 @@ class SimKeeper:
             ledger.epoch,
             ledger.term,
             shortage=self._shortage,
+            assignments=self._machine.assignments(),
+            forgotten=tuple(ledger.forgotten),
             prolog=bool(self._prolog),
             version=__version__,
             format=LAUNCH_FORMAT,

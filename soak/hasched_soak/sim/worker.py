@@ -66,7 +66,8 @@ class SimWorker(Node):
         facts = Facts(site.cpus, site.mem_mb, gpus, address=self.name)
         link = _Link(self.name, self._start_keeper)
         agent = Agent(link, facts, wall=self.wall, clock=self.host.clock, rng=self.new_rng())
-        finder = Finder([addresses(name).link for name in site.controllers], _dial, agent.serve, rng=self.new_rng())
+        links = [addresses(name).link for name in site.controllers]
+        finder = Finder(links, _dial, agent.serve, watermark=lambda: agent.recollection.watermark, rng=self.new_rng())
         return [agent.run(), finder.run()]
 
     def _start_keeper(self) -> None:

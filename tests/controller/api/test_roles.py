@@ -21,6 +21,7 @@ LEAST_ROLE = {
         GET /v1/join  POST /v1/renew
     """,
     "join": "POST /v1/join  POST /v1/join/controller",
+    "backup": "GET /v1/backup",
     "viewer": """
         GET /v1/jobs  GET /v1/history  GET /v1/jobs/{id}  GET /v1/jobs/{id}/why  POST /v1/jobs/wait
         GET /v1/status  GET /v1/throughput  GET /v1/queues  GET /v1/limits  GET /v1/resources  GET /v1/workers
@@ -38,14 +39,15 @@ LEAST_ROLE = {
     "admin": """
         POST /v1/workers/drain  POST /v1/workers/resume  DELETE /v1/workers/{name}  POST /v1/workers/{name}/revoke
         POST /v1/reservations  DELETE /v1/reservations/{name}  POST /v1/leader/transfer  GET /v1/digest
-        PUT /v1/config  POST /v1/config/check  POST /v1/config/rollback  GET /v1/audit  GET /v1/backup
-        POST /v1/controllers  DELETE /v1/controllers/{name}  GET /v1/recording
+        PUT /v1/config  POST /v1/config/check  POST /v1/config/rollback  GET /v1/audit
+        POST /v1/controllers  DELETE /v1/controllers/{name}  GET /v1/recording  POST /v1/accept-loss
     """,
 }
 EXPECTED = {pair: role for role, text in LEAST_ROLE.items() for pair in re.findall(r"(\w+) (/\S*)", text)}
 MAY_USE = {
     "nobody": {"public"},
     "join": {"public", "join"},
+    "backup": {"public", "backup"},
     "viewer": {"public", "viewer"},
     "user": {"public", "viewer", "user"},
     "admin": set(LEAST_ROLE),

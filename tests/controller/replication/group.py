@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hasched.controller.replication.members import Members
 from hasched.controller.replication.replica import Replica
+from hasched.controller.replication.witness import Witness
 from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.deploy.bootstrap import bootstrap_member, first_state
 from hasched.model.commands import Submission, Submit
@@ -18,6 +19,7 @@ from hasched.model.levels import LEVEL
 from hasched.persistence.disk import DAMAGED, FolderDisk
 from hasched.state import digest
 from hasched_raft import Limits
+from hasched_raft.membership import name_of
 from hasched_raft.memory import MemoryHub, VirtualLoop
 
 THREE = ("c1", "c2", "c3")
@@ -35,9 +37,20 @@ def settings_of(name, names=THREE, **places):
 class Group:
     def __init__(self, folder):
         self.folder, self.hub = folder, MemoryHub(random.Random(0))
-        self.replicas, self.members, self._tasks = {}, {}, {}
         self.closed = set()
         """Who cannot reach whom on which port."""
+        self.replicas, self.members, self.witnesses, self._tasks = {}, {}, {}, {}
+        self.hub.tap, self._passed = self._pass_standing, {}
+
+    def _pass_standing(self, sender, receiver, message):
+        """On the real network, each connection opens with this."""
+        one, other = self.replicas.get(name_of(sender)), self.replicas.get(name_of(receiver))
+        if one and other and (sender, receiver) not in self.hub.blocked:
+            news = (one.node, other.node, one.applied)
+            if news != self._passed.get((sender, receiver)):
+                self._passed[sender, receiver] = news
+                self.witnesses[other.name].hear_peer(sender, self.witnesses[one.name].standing())
+        return message
 
     async def bootstrap(self, names=THREE, start=None, level=LEVEL):
         self.names, state = names, first_state("root")[0]
@@ -63,8 +76,10 @@ class Group:
         settings = replace(settings_of(name, (*self.names, name), **places), added={name: added})
         disk = FolderDisk(folder, "test")
         replica = self.replicas[name] = Replica(settings.member_id, settings.member_ids, disk, network, **options)
-        members = self.members[name] = Members(settings, replica, lambda: None, lambda *_: None, folder, probe)
-        self._tasks[name] = [asyncio.create_task(replica.run()), asyncio.create_task(members.run())]
+        stored = self.witnesses[name].watermark if name in self.witnesses else None
+        witness = self.witnesses[name] = Witness(replica, b"", stored, disk.keep_for_good)
+        members = self.members[name] = Members(settings, replica, lambda: None, lambda *_: None, folder, probe, witness)
+        self._tasks[name] = [asyncio.create_task(each.run()) for each in (replica, members, witness)]
         return replica
 
     async def stop(self, *names):
@@ -78,8 +93,9 @@ class Group:
     async def ended(self, name):
         """Waits for a replica to stop by itself, and raises what stopped it."""
         del self.replicas[name]
-        replica, members = self._tasks.pop(name)
-        members.cancel()
+        replica, *others = self._tasks.pop(name)
+        for task in others:
+            task.cancel()
         await asyncio.wait_for(replica, 60)
 
     async def leader(self):
