@@ -105,6 +105,8 @@ class Rig:
         self._logs_read: dict[Path, int] = {}
         self._numbers = count(1)
         self._released = set(self.nodes if released else ())
+        self.runs_release: set[str] = set()
+        """The nodes whose latest process is of the last release."""
         self._released_segments: set[Path] = set()
         for name in ("logs", "clocks", "pythons", "recordings", "cluster", "commands"):
             (folder / name).mkdir(mode=0o700)
@@ -204,6 +206,7 @@ class Rig:
         common = {"name": node, "pin_addresses": True}
         (self.home(node) / f"{role}.toml").write_text(tomli_w.dumps(common | settings | self.settings[node]))
         python, released = str(self.folder / "pythons" / node), node in self._released
+        self.runs_release = self.runs_release | {node} if released else self.runs_release - {node}
         env = clean_environment(released=released) | {
             launcher.CLOCK: str(self.folder / "clocks" / node),
             launcher.PYTHON: python,

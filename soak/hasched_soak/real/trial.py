@@ -6,10 +6,17 @@ Trials may follow each other on one cluster. Each marks its jobs with a prefix o
 import asyncio
 import json
 import random
+import sqlite3
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from hasched.persistence.disk import SNAPSHOT_FILE
+from hasched.persistence.snapshots import Snapshots
+from hasched.state import digest as digest_of
 from hasched_soak.clients import ApiAnswer, ApiRequest, Clients, Json, NoAnswer, final_of, needs_attempts
 from hasched_soak.evidence import Demands, Evidence, LeaderSighting, Promise, ReplicaDigest, Violation
 from hasched_soak.real.faults import Faults
@@ -33,6 +40,7 @@ class Trial:
         self.evidence = Evidence(site=rig.site, demands=demands, start=rig.now())
         self.clients = Clients(self, self.evidence, random.Random(rng.random()), rig.now, rig.jobs.command)
         self.faults = Faults(rig, self.evidence.faults, random.Random(rng.random()))
+        self._loads = count(1)
         self.complete = False
         """It came to its final listing, without which only its findings count."""
 
@@ -69,7 +77,8 @@ class Trial:
     @asynccontextmanager
     async def load(self, clients: int, pause: float, in_flight: int, longest: float) -> AsyncIterator[None]:
         """The mixed load runs meanwhile. Faults must have healed by the end."""
-        workload = MixedLoad(self.site, random.Random(self.rng.random()), self.prefix, in_flight, longest)
+        prefix = f"{self.prefix}{next(self._loads)}-"
+        workload = MixedLoad(self.site, random.Random(self.rng.random()), prefix, in_flight, longest)
         stop = asyncio.Event()
         task = asyncio.create_task(self.clients.run(workload, stop, clients, pause))
         try:
@@ -114,8 +123,20 @@ class Trial:
     async def compare_replicas(self) -> None:
         await until("the replicas to reach one index", lambda: self._take_digests(PATIENCE), "P6")
 
+    async def compare_snapshots(self) -> None:
+        """Of a cluster at rest. The harness hashes what each controller has stored, so any releases can be compared."""
+
+        async def probe() -> bool:
+            rig = self.rig
+            digests = [await asyncio.to_thread(_stored_digest, name, rig.home(name)) for name in self.site.controllers]
+            self.evidence.digests += digests
+            return len({digest.applied for digest in digests}) == 1
+
+        await until("the snapshots to reach one index", probe, "P6")
+
     async def _take_digests(self, seconds: float) -> bool:
-        """Whether every controller answered for the same index."""
+        """Whether every controller answered for the same index. The last release hashes in a way of its own."""
+        comparable = set(self.site.controllers) - self.rig.runs_release
 
         async def ask(name: str) -> ReplicaDigest | None:
             with suppress(NoAnswer, TimeoutError):
@@ -125,7 +146,7 @@ class Trial:
             return None
 
         digests = [digest for digest in await asyncio.gather(*map(ask, self.site.controllers)) if digest]
-        self.evidence.digests += digests
+        self.evidence.digests += [digest for digest in digests if digest.controller in comparable]
         return len(digests) == len(self.site.controllers) and len({digest.applied for digest in digests}) == 1
 
     async def _conclude(self) -> None:
@@ -190,6 +211,16 @@ async def verify_recordings(rig: Rig) -> tuple[list[Violation], dict[str, float]
     if not decisions and not violations:
         violations.append(Violation("P9", "nothing_recorded", "no recording holds a decision"))
     return violations, {"recordings_verified": len(files), "decisions_replayed": decisions}
+
+
+def _stored_digest(controller: str, home: Path) -> ReplicaDigest:
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, SNAPSHOT_FILE)
+        with closing(sqlite3.connect(home / SNAPSHOT_FILE)) as live, closing(sqlite3.connect(copy)) as target:
+            live.backup(target)
+        with Snapshots(copy) as snapshots:
+            state, index, _ = snapshots.load()
+    return ReplicaDigest(controller, index, digest_of(state))
 
 
 def _leaves(errors: ExceptionGroup[Exception]) -> list[Exception]:

@@ -3,7 +3,7 @@
 The order is the hardest that a site could choose. One worker goes first, so a new agent serves old controllers, and two
 go last, so old agents serve a cluster at the new level. In between the lead passes both ways, and each release rebuilds
 a controller of the other from its snapshot. Jobs run, wait and stay suspended from before the first step to after the
-last.
+last. The load rests between the phases, for the snapshots of old and new controllers to be compared.
 """
 
 import signal
@@ -33,14 +33,10 @@ async def rolling_upgrade(stage: Stage) -> None:
     (held,) = (await stage.do(submit)).reply.ids
     keepers = {worker: stage.rig.keeper_pid(worker) for worker in SITE.workers}
 
-    async with stage.light_load():
-        await _upgrade(stage, EARLY_WORKER)
-        await stage.serves(*SITE.workers)
-        await _upgrade_controllers(stage)
-        for worker in LATE_WORKERS:
-            await stage.serves(*SITE.workers)
-            await _upgrade(stage, worker)
-        await stage.serves(*SITE.workers)
+    for phase in (_first_controller, _second_controller, _last_controller, _late_workers):
+        async with stage.light_load():
+            await phase(stage)
+        await stage.compare_snapshots()
 
     kept = {worker: stage.rig.keeper_pid(worker) for worker in SITE.workers}
     stage.expect(kept == keepers, "P4", f"the keepers were {keepers}, and are {kept} though their jobs still run")
@@ -58,19 +54,22 @@ async def rolling_upgrade(stage: Stage) -> None:
     async def keepers_are_new() -> bool:
         return all(stage.rig.keeper_pid(worker) not in (None, pid) for worker, pid in keepers.items())
 
-    for worker in SITE.workers:
-        await stage.restart_agent(worker)
     await until("the idle keepers of the release to be replaced", keepers_are_new)
     await stage.serves(*SITE.workers)
 
 
-async def _upgrade_controllers(stage: Stage) -> None:
-    await stage.make_leader(SECOND)
+async def _first_controller(stage: Stage) -> None:
+    await _upgrade(stage, EARLY_WORKER)
+    await _leads(stage, SECOND)
     await _upgrade(stage, FIRST)
-    await _rebuild(stage, FIRST)
-    await _leads(stage, FIRST)
+    for name in (FIRST, SECOND, FIRST):
+        await _leads(stage, name)
+
+
+async def _second_controller(stage: Stage) -> None:
     await _rebuild(stage, LAST)
     await _leads(stage, SECOND)
+    await _rebuild(stage, FIRST)
     # Between the install and the restart, an old controller that loses its scheduler starts the new one.
     stage.rig.install_checkout(SECOND)
     async with stage.faults.kill_scheduler(SECOND):
@@ -80,6 +79,10 @@ async def _upgrade_controllers(stage: Stage) -> None:
         await _leads(stage, name)
     async with stage.faults.kill(FIRST):
         await stage.other_leader(FIRST)
+    await _leads(stage, FIRST)
+
+
+async def _last_controller(stage: Stage) -> None:
     await _leads(stage, FIRST)
     async with stage.faults.kill(LAST, number=signal.SIGTERM):
         # A member that is down could still come back as it was.
@@ -93,7 +96,13 @@ async def _upgrade_controllers(stage: Stage) -> None:
 
     await until(f"the cluster to reach level {LEVEL}", has_risen, "P6")
     await stage.make_leader(LAST)
-    await stage.compare_replicas()
+
+
+async def _late_workers(stage: Stage) -> None:
+    for worker in LATE_WORKERS:
+        await stage.serves(*SITE.workers)
+        await _upgrade(stage, worker)
+    await stage.serves(*SITE.workers)
 
 
 async def _upgrade(stage: Stage, node: str) -> None:
@@ -106,7 +115,6 @@ async def _upgrade(stage: Stage, node: str) -> None:
 
 
 async def _rebuild(stage: Stage, follower: str) -> None:
-    await stage.compare_replicas()
     async with stage.faults.wipe_controller(follower):
         pass
 
@@ -115,7 +123,6 @@ async def _leads(stage: Stage, name: str) -> None:
     """While an old controller remains."""
     await stage.make_leader(name)
     await stage.serves(*SITE.workers)
-    await stage.compare_replicas()
     await _is_held_back(stage)
 
 
