@@ -43,8 +43,12 @@ test-soak test-compose test-vm: test-%: .venv/.extra-dev
 test-clients test-browser test-mpi: test-%: .venv/.extra-dev .venv/.extra-%
 	$(PYTEST) -q -m $*
 
+# The longest files are left to `make test`: they explore hasched's own logic, whose libraries other tests cover.
+LONGEST := tests/*/test_properties.py tests/raft/test_random_schedules.py tests/cluster/test_failover.py
+test-lowest: LONGEST += tests/soak/sim/test_simulation.py
+
 test-lowest test-newest: test-%:
-	PYTHON=$(PYTHON) .ci/test-versions $* -q $(PARALLEL)
+	PYTHON=$(PYTHON) .ci/test-versions $* -q $(PARALLEL) $(addprefix --ignore=,$(wildcard $(LONGEST)))
 
 lint: .venv/.extra-dev
 	$(BIN)/ruff check .
