@@ -33,10 +33,16 @@ class Parser(argparse.ArgumentParser):
             self.add_argument("--json", action="store_true", help="print JSON")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        self._given_options = [
-            word.partition("=")[0] for word in takewhile("--".__ne__, args or ()) if word[:2] == "--"
-        ]
+        self._note_options(args)
         return super().parse_known_args(args, namespace)
+
+    def parse_known_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._note_options(args)
+        return super().parse_known_intermixed_args(args, namespace)
+
+    def _note_options(self, args: Any) -> None:
+        words = takewhile("--".__ne__, args or ())
+        self._given_options = [word.partition("=")[0] for word in words if word[:2] == "--"]
 
     def error(self, message: str) -> NoReturn:
         # A misspelt option is the cause of whatever argparse then says about the word after it.
