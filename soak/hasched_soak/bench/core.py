@@ -44,12 +44,12 @@ MIX = (
 
 
 def _cluster(hosts: int) -> Core:
-    """Hosts of 32 or 64 CPUs; half have a tag, and a tenth have eight cards."""
-    core, cards = Core(), tuple(Gpu(index, "A100", 81920, index // 4) for index in range(8))
+    """Hosts of 32 or 64 CPUs; half have a tag, and a tenth have eight GPUs."""
+    core, gpus = Core(), tuple(Gpu(index, "A100", 81920, index // 4) for index in range(8))
     events: list[Event] = [ConfigChanged(0, 1, CONFIG)]
     for number in range(hosts):
         cpus = 64 if number % 3 else 32
-        facts = Facts(cpus, cpus * 4096, () if number % 10 else cards, tags=("ssd",) * (number % 2), level=LEVEL)
+        facts = Facts(cpus, cpus * 4096, () if number % 10 else gpus, tags=("ssd",) * (number % 2), level=LEVEL)
         events.append(WorkerChanged(0, Worker(f"n{number}", facts)))
     core.push(events)
     core.run_round(0)
