@@ -39,7 +39,7 @@ def new_keyring() -> Keyring | None:
         call("keyctl", _SET_PERMISSIONS, serial, _JOINABLE_BY_OWNER)
     except OSError as error:
         # Where the calls are missing or forbidden, jobs cannot reach keys either. Only root has several users' jobs.
-        if error.errno in (errno.ENOSYS, errno.EPERM) or os.geteuid() != 0:
+        if error.errno in (errno.ENOSYS, errno.EPERM, errno.EACCES) or os.geteuid() != 0:
             return None
         raise
     return Keyring(name, serial)
