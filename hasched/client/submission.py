@@ -23,6 +23,8 @@ MAX_BATCH_JOBS = 1000
 MAX_BATCH_BYTES = 7 << 20
 _LOGIN_VARIABLES = ("HOME", "LANG", "LOGNAME", "SHELL", "USER")
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+_NOT_SENT = ("", "HASCHED_TOKEN", rlimits.LOGIN)
+"""The cluster keeps no token in the clear. A 0.1.0 keeper leaves the mark in a job, whose own jobs do not want it."""
 
 
 def surroundings() -> dict[str, Any]:
@@ -31,8 +33,7 @@ def surroundings() -> dict[str, Any]:
         folder = os.getcwd()
     except OSError:
         folder = ""
-    # The environment is stored with the job, and the cluster keeps no token in the clear.
-    env = {to_wire(name): to_wire(value) for name, value in os.environ.items() if name not in ("", "HASCHED_TOKEN")}
+    env = {to_wire(name): to_wire(value) for name, value in os.environ.items() if name not in _NOT_SENT}
     env[rlimits.VARIABLE] = rlimits.of_this_process()
     fields = {"cwd": to_wire(folder), "env": env, "submit_host": to_wire(os.uname().nodename)}
     return fields | _umask()
@@ -58,7 +59,8 @@ def complete(fields: Mapping[str, Any], around: Mapping[str, Any]) -> dict[str, 
             if equals or name in ours:
                 spec["env"][name] = value if equals else ours[name]
     if "propagate" in spec:
-        spec["env"] = (spec["env"] or {}) | {rlimits.VARIABLE: rlimits.of_this_process(tuple(spec.pop("propagate")))}
+        limits = rlimits.of_this_process(tuple(spec.pop("propagate")))
+        spec["env"] = _with_limits(spec["env"], limits, around["env"]) | {rlimits.VARIABLE: limits}
     elif limits := around["env"].get(rlimits.VARIABLE):
         spec["env"] = _with_limits(spec["env"], limits, around["env"])
     if spec.get("chdir"):
