@@ -3,7 +3,7 @@
 With cgroups the kernel holds the limits, and the sampler has two things to do: it keeps borrowers of memory ranked for
 the kernel's choice, and ends one that the kernel has hit. Without them it also kills the processes that take a job over
 its memory, ends a job with too many, brings back those that leave their cores, and stops those that run while
-suspended.
+suspended. Either way it has jobs moved off crowded cores.
 """
 
 import asyncio
@@ -76,6 +76,7 @@ class Sampler:
                 if self._is_live(run):
                     self._look_at(run, self._samples[run])
                 await asyncio.sleep(0)
+            self._isolation.spread(boot_time())
             if "memory" not in self._isolation.controllers:
                 await self._poll_memory()
             for run in filter(self._is_live, live):

@@ -55,6 +55,16 @@ class CoreTable(Generic[K]):
             self.load.subtract(binding.cores)
         return self._settle()
 
+    def spare(self, binding: Binding) -> dict[int, bool]:
+        """The cores that no job is known to have, each with whether it is on a NUMA node that the binding is on."""
+        home, busy = {self.node_of.get(core) for core in binding.cores}, self._busy(self.node_of)
+        return {core: node in home for core, node in self.node_of.items() if not self.load[core] and core not in busy}
+
+    def rebind(self, binding: Binding, cores: Cores) -> None:
+        self.load.subtract(binding.cores)
+        self.load.update(cores)
+        binding.cores = cores
+
     def _settle(self) -> list[K]:
         if max(self.load.values(), default=0) < 2:
             return []

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from hasched.model.launch import Assignment
-from hasched.worker.keeper.process import devices, keyring, memory, procfs
+from hasched.worker.keeper.process import crowding, devices, keyring, memory, procfs
 from hasched.worker.keeper.process.cgroups import Bounds, Hierarchy
 from hasched.worker.keeper.process.cores import Binding, Cores, CoreTable, Marks, nodes_of
 from hasched.worker.keeper.process.delegation import NoCgroup, open_hierarchy
@@ -25,6 +25,7 @@ JOBS_PART = 0.75
 """Of the processes that the host can have. The rest is for the system."""
 LEAST_RATE = 4096
 LATELY = 5.0
+SPREAD_EVERY = 2.0
 
 _POLLED = {"memory": "memory", "cpuset": "CPU binding", "pids": "processes"}
 """What the sampler takes over from a missing controller."""
@@ -44,6 +45,9 @@ class Isolation:
         self._oom_kills, self._counted_at, self._oom_killed_at = 0, -math.inf, -math.inf
         self._suspended: set[ProcessTree] = set()
         self._marks = Marks()
+        self._spread_at = -math.inf
+        self._core_times: dict[int, crowding.CoreUse] = {}
+        self._cpu_seen: dict[ProcessTree, tuple[Cores, float]] = {}
         self._table: CoreTable[ProcessTree] = CoreTable({}, self._marks.busy)
         kernel = [int(procfs.read(f"/proc/sys/kernel/{name}") or 32_768) for name in ("pid_max", "threads-max")]
         self._all_processes = int(JOBS_PART * min(kernel + (self.hierarchy.most_processes() if self.hierarchy else [])))
@@ -124,6 +128,26 @@ class Isolation:
         self._suspended.discard(tree)
         if tree in self._jobs and (binding := self._jobs[tree][1]):
             self._follow([*self._table.add(tree, binding), tree])
+
+    def spread(self, now: float) -> None:
+        """Moves the jobs that are crowded on their cores to idle ones. Called at each sample."""
+        if (seconds := now - self._spread_at) < SPREAD_EVERY:
+            return
+        movable = {
+            tree: binding
+            for tree, (_, binding) in self._jobs.items()
+            if binding and not binding.named and tree not in self._suspended
+        }
+        times = crowding.core_times() if movable else {}
+        use = crowding.use_between(self._core_times, times, seconds)
+        for tree, (cores, cpu_seconds) in self._cpu_seen.items():
+            if (binding := movable.get(tree)) and binding.cores == cores:
+                own = (tree.cpu_seconds - cpu_seconds) / seconds
+                if crowding.is_crowded(cores, own, use):
+                    self._table.rebind(binding, crowding.roomier(cores, use, self._table.spare(binding)))
+                    self._follow([tree])
+        self._spread_at, self._core_times = now, times
+        self._cpu_seen = {tree: (binding.cores, tree.cpu_seconds) for tree, binding in movable.items()}
 
     def kernel_killed_lately(self) -> bool:
         """Whether the kernel has just killed some process of the host for want of memory. Called at each sample."""
