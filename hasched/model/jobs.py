@@ -58,14 +58,14 @@ class Needs(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mem_mb: Amount | None = None
     """For each task."""
     gpus: Amount = 0
-    """Cards for each task."""
+    """GPUs for each task."""
     hosts: Count | None = None
     tasks_per_host: Count | None = None
     mem_per_host_mb: Amount | None = None
     """Zero asks for all of each host's memory."""
     gpus_per_host: Amount = 0
     gpu_percent: Annotated[int, Meta(ge=1, le=100)] | None = None
-    """With this or `gpu_mem_mb` the job takes a share of each card, not the whole."""
+    """With this or `gpu_mem_mb` the job takes a share of each GPU, not the whole."""
     gpu_mem_mb: Amount | None = None
     gpu_models: Names = ()
     """Any of these, matched without case against whole words of the GPU's model name."""
@@ -156,7 +156,7 @@ class GpuUse(Record, frozen=True):
     percent: int
     mem_mb: int
     exclusive: bool = False
-    """No other job may use the card: a whole card, or a share under `mutex`."""
+    """No other job may use the GPU: a whole GPU, or a share under `mutex`."""
 
 
 class Share(Record, frozen=True):
@@ -167,7 +167,7 @@ class Share(Record, frozen=True):
     cpus: int
     mem_mb: int = 0
     gpus: tuple[GpuUse, ...] = ()
-    """In task order, where cards were asked for by task."""
+    """In task order, where GPUs were asked for by task."""
     cores: tuple[int, ...] = ()
     """Bound cores in task order; empty where the job asked for no affinity."""
     amounts: dict[str, float] = {}
