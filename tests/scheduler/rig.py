@@ -37,7 +37,7 @@ async def until(condition, seconds=600.0):
 
 class LoneReplica:
     name = "c1"
-    members = ("c1", "c2", "c3")
+    voters = ("c1", "c2", "c3")
 
     def __init__(self):
         self.state = State()

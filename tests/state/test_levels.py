@@ -12,7 +12,7 @@ from hasched.model.jobs import JobSpec, TimeWarning
 from hasched.model.levels import LEVEL
 from hasched.state import State, UnreadableEntry, apply, digest
 from tests.state import schema as tool
-from tests.state.harness import START, Machine, entry, spec, submission
+from tests.state.harness import START, Machine, entry, on, spec, submission
 
 RELEASED = {1: "70ad8236cc36cad8"}
 GOOD = c.Call(submission(spec()), "ann")
@@ -148,10 +148,10 @@ def test_a_job_needs_the_level_of_the_options_that_reach_its_worker(fields, leve
 def test_a_job_is_not_dispatched_to_a_worker_that_would_drop_an_option():
     m = Machine()
     m.register("w1", facts=Facts(4, 8000))
-    id_ = m.submit(stdin="x", mem_mb=1)
+    id_ = m.submit(stdin="x")
     assert "would ignore part of it" in m.refused(m.batch(m.dispatch(id_)))
     m.register("w1", facts=Facts(4, 8000, level=2))
-    assert m[m.start(id_)].state == "running"
+    assert m[m.start(id_, on("w1", mem_mb=1))].state == "running"
 
 
 @pytest.mark.usefixtures("newer")
