@@ -311,6 +311,7 @@ def test_after_a_restore_under_a_new_authority_a_worker_joins_again_from_its_fol
     with hosts_in(tmp_path / "old") as old, hosts_in(tmp_path / "new") as new:
         old.init(place)
         old.start_controller("c1")
+        old.status()
         token = old.join_token()
         assert old.join("node1", token).returncode == 0
         old.start_worker("node1")

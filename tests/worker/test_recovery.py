@@ -49,7 +49,7 @@ async def go_on(world, *names):
     world.leader.silent.clear()
     world.elect("c1")
     await until(lambda: all(map(world.usable, names or ("w1",))), 5)
-    await asyncio.sleep(0.5)
+    await asyncio.sleep(3)
     validate_state(world.state)
 
 

@@ -120,7 +120,7 @@ class Witness:
 
     def is_apart(self, name: str) -> bool:
         """Whether that controller's history has parted from this one's."""
-        return name in map(name_of, self._replica.guard.shunned)
+        return name in self._apart()
 
     def objection(self, worker: str) -> str:
         """Why this leader must give the worker no orders, by the watermark that it has just shown."""
@@ -157,7 +157,7 @@ class Witness:
             self._set_guard()
             self._act()
             if (problem := self._explain()) and problem != self.problem:
-                log.log(logging.ERROR if self._lost or self._replica.guard.shunned else logging.WARNING, "%s", problem)
+                log.log(logging.ERROR if self._lost or self._apart() else logging.WARNING, "%s", problem)
             self.problem = self._replica.guard.reason = problem
 
     def _seal(self, mark: Watermark) -> str:
@@ -224,6 +224,20 @@ class Witness:
             for mark in self._lost.values()
         )
 
+    def _apart(self) -> dict[str, Standing]:
+        """By name. One that has been replaced since it was last heard is no longer of interest."""
+        replica = self._replica
+        shunned = sorted(replica.guard.shunned.intersection(replica.membership.members))
+        return {name_of(member): self._peers[member] for member in shunned}
+
+    def _together(self) -> list[str]:
+        """The members that could elect a leader with this one, if they are a majority."""
+        replica, apart = self._replica, self._apart()
+        present = [peer.name for peer in replica.peers() if peer.connected and not peer.rejoining]
+        present += [replica.name] if replica.role in ("follower", "candidate") else []
+        voters = [name for name in present if name in replica.voters and name not in apart]
+        return voters if len(voters) > len(replica.voters) // 2 else []
+
     def _away(self) -> list[str]:
         return [peer.name for peer in self._replica.peers() if not peer.connected]
 
@@ -244,10 +258,11 @@ class Witness:
         if replica.leader is not None:
             return ""
         behind = self._highest if stuck else None
-        source, mark = next(iter(self._lost.items()), None) or behind or ("", None)
-        if mark and mark.generation > lineage_of(replica.state).generation and not replica.guard.shunned:
+        source, mark = (next(iter(self._lost.items())) if self._must_stop() else behind) or ("", None)
+        if mark and mark.generation > lineage_of(replica.state).generation and not self._apart():
             return f"{source} follows a cluster that was recovered without {replica.name}, so stop it for good"
-        apart = {name_of(member): self._peers[member] for member in sorted(replica.guard.shunned)}
+        away = self._away()
+        apart = {} if self._together() else {name: peer for name, peer in self._apart().items() if name not in away}
         if any(peer.has_leader for peer in apart.values()):
             return (
                 f"{replica.name} has log entries that {', '.join(apart)} lost and went on without, so it stays out, "
@@ -263,12 +278,9 @@ class Witness:
 
     def _is_stuck(self) -> bool:
         """Whether a majority has been together for a while, and none of them is allowed to lead."""
-        replica, now = self._replica, asyncio.get_running_loop().time()
-        present = [peer.name for peer in replica.peers() if peer.connected and not peer.rejoining]
-        present += [replica.name] if replica.role in ("follower", "candidate") else []
-        together = sum(name in replica.voters for name in present) > len(replica.voters) // 2
+        replica, now, present = self._replica, asyncio.get_running_loop().time(), self._together()
         behind = self._highest is not None and self._highest[1].index > replica.applied
-        if replica.leader is not None or self._waiting or not (together and behind):
+        if replica.leader is not None or self._waiting or not (present and behind):
             self._stuck = None
         elif self._stuck is None or self._stuck[0] != present:
             self._stuck = present, now
@@ -282,7 +294,7 @@ class Witness:
         ranks = {name: rank for name, rank in sorted(ranks.items()) if name in replica.members and name not in away}
         recover = "stop every controller, and run `hasched recover --dir FOLDER` on "
         recover += max(ranks, key=ranks.__getitem__, default=replica.name)
-        if away and not replica.guard.shunned:
+        if away and not self._must_stop() and not self._apart():
             return f"Start {', '.join(away)}. If that cannot be done, {recover}"
         return f"To go on, {recover}"
 

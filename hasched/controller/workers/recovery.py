@@ -25,6 +25,8 @@ from hasched.state.recovery import IN_DOUBT, is_awaiting, is_news, may_testify, 
 BATCH_ATTEMPTS = 250
 BATCH_BYTES = 1 << 20
 JOBS_A_TURN = 1000
+FIRST_PAUSE_SECONDS = 2.0
+"""Nobody waits for a worker that joined in the lost entries, so it gets the time that it needs to dial."""
 PAUSE_SECONDS = 0.1
 RECOUNT_SECONDS = 5.0
 MAX_NAMED = 5
@@ -130,6 +132,7 @@ class Doubts:
             )
 
     async def _run(self) -> None:
+        await asyncio.sleep(FIRST_PAUSE_SECONDS)
         while True:
             self._changed.clear()
             with suppress(Unavailable):

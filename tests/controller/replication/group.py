@@ -46,7 +46,7 @@ class Group:
         """On the real network, each connection opens with this."""
         one, other = self.replicas.get(name_of(sender)), self.replicas.get(name_of(receiver))
         if one and other and (sender, receiver) not in self.hub.blocked:
-            news = (one.node, other.node, one.applied)
+            news = (one.node, other.node, one.applied, one.leader)
             if news != self._passed.get((sender, receiver)):
                 self._passed[sender, receiver] = news
                 self.witnesses[other.name].hear_peer(sender, self.witnesses[one.name].standing())

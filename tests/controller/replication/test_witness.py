@@ -104,6 +104,10 @@ async def test_one_that_has_issued_ids_goes_on_and_reports_the_loss_and_the_inta
     assert (leader.leading, loss.witness, loss.first_id, loss.next_id) == (True, "c1", 1, 3)
     assert (await leader.commit(ONE_JOB, "bob")).ids[0] > 2
     assert [job.user for job in intact.state.jobs.values()] == ["ann"] * 2 and "stays out" in intact.why_not_leading()
+    follower = next(each for each in group.replicas.values() if each.role == "follower" and each is not intact)
+    await leader.transfer(follower.name)
+    leader = await group.leader()
+    assert not any(group.witnesses[name].problem for name in ("c2", "c3"))
     show(group, seen)
     assert "left as they are" in group.witnesses[leader.name].objection("w1")
 
