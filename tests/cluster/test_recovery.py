@@ -144,6 +144,8 @@ def test_backups_are_taken_unasked_and_bounded_and_status_says_when_no_worker_ta
         assert "no worker is up (1 drained), so no job can start; 5,000 jobs are pending" in shown.stderr
         assert " ago" in next(line for line in shown.stdout.splitlines() if line.startswith("backup"))
 
+        assert "nothing to accept" in cluster.run("recover", "--accept-loss", check=False).stderr
+
         only = {"HASCHED_TOKEN": cluster.json("token", "create", "--role", "backup")["secret"]}
         (tmp_path / "piped.db").write_bytes(cluster.run("backup", "-", env=only, text=False).stdout)
         assert verify_file(tmp_path / "piped.db")[0] > 1

@@ -86,7 +86,7 @@ class Controller:
     """Stands in for a replica. One without a quorum may still believe that it leads, and then never answers."""
 
     def __init__(self, world, name):
-        self.world, self.name, self.state = world, name, State()
+        self.world, self.name, self.member_id, self.state = world, name, name, State()
         self.leading, self.term, self.quorum, self.applied = False, 0, True, 0
         self.silent, self.events = {}, []
         self.hub = Hub(self, self.feed)

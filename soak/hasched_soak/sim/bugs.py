@@ -46,6 +46,8 @@ def _answer_before_sync() -> Iterator[None]:
     with (
         patch.object(Outbox, "post", lambda outbox, peer, message: outbox._free.append((peer, message))),
         patch.object(Outbox, "applicable", property(lambda outbox: outbox._journal.commit)),
+        # With watermarks, the cluster would notice what it has lost, and stop before anybody could read that.
+        patch("hasched.controller.replication.witness.Witness.watermark", None),
     ):
         yield
 
