@@ -142,7 +142,7 @@ class Journal:
 
     def align(self, snapshot: Position) -> None:
         """Take account of a durable snapshot. A log that covers it keeps its tail, which may be acknowledged."""
-        self.memberships.loaded(snapshot.index, tail_kept=self.covers(snapshot))
+        self.memberships.loaded(snapshot.index, self.covers(snapshot))
         if not self.covers(snapshot):
             self.entries[:] = [(b"", snapshot.index, snapshot.term)]
             self.size = 0

@@ -22,6 +22,7 @@ from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.command import progress, suite_parser
 from hasched_soak.evidence import Demands, Site
+from hasched_soak.real import membership
 from hasched_soak.real.bugs import EARLY_ARCHIVE
 from hasched_soak.real.rig import CLIENT, MEM_MB, Rig
 from hasched_soak.real.suite import add_options, case_of, repeat_command, run_suite
@@ -42,7 +43,7 @@ class FaultKind(NamedTuple):
     role: Role
     strike: Strike
     needs: tuple[str, ...] = ()
-    """What it must have to itself: the node's `process` or `clock`, or the one `disk` that may be harmed."""
+    """What it must have to itself: the node's `process` or `clock`, or the one `disk` or `address` to harm."""
     longest: float = 8.0
 
 
@@ -58,6 +59,23 @@ async def _hand_over(trial: Trial, node: str, rng: random.Random) -> AsyncIterat
     with trial.faults.recorded("hand-over", node, control=True), suppress(NoAnswer):
         await trial.rig.gateway.send(node, ApiRequest("POST", "/v1/leader/transfer", {}))
     yield
+
+
+def _replace(trial: Trial, node: str, rng: random.Random) -> AbstractAsyncContextManager[None]:
+    return membership.replaced(trial, node, dead=rng.random() < 0.5)
+
+
+def _grow(trial: Trial, node: str, rng: random.Random) -> AbstractAsyncContextManager[None]:
+    return membership.grown(trial, leads=rng.random() < 0.5)
+
+
+def _unreachable(trial: Trial, node: str, rng: random.Random) -> AbstractAsyncContextManager[None]:
+    return trial.faults.close_ports(_last_leader(trial) or node)
+
+
+def _last_leader(trial: Trial) -> str | None:
+    leaders = trial.evidence.leaders
+    return leaders[-1].leader if leaders and leaders[-1].leader in trial.site.controllers else None
 
 
 def _peer(trial: Trial, node: str, rng: random.Random) -> list[str]:
@@ -93,6 +111,9 @@ KINDS: dict[str, FaultKind] = {
     ),
     "fill controller": FaultKind(3, "controller", lambda t, node, _: t.faults.fill_disk(node), _PROCESS),
     "skew controller": FaultKind(3, "controller", _skew, ("clock",), 20),
+    "replace controller": FaultKind(3, "controller", _replace, _DISK, 3),
+    "add and remove controller": FaultKind(3, "controller", _grow, ("disk",), 12),
+    "unreachable leader": FaultKind(3, "controller", _unreachable, ("address",), 5),
     "kill agent": FaultKind(5, "worker", lambda t, node, _: t.faults.kill(node), _PROCESS),
     "pause agent": FaultKind(3, "worker", lambda t, node, _: t.faults.pause(node), _PROCESS, 24),
     "kill keeper": FaultKind(2, "worker", lambda t, node, _: t.faults.kill_keeper(node), _PROCESS, 1),
@@ -145,7 +166,9 @@ class _Chaos:
         kind, rng = KINDS[blow.kind], random.Random(blow.seed)
         nodes = await self._targets(kind.role, rng)
         # One order for all, so that no two blows wait for each other.
-        names = sorted({need if need == "disk" else f"{need} {node}" for need in kind.needs for node in nodes})
+        names = sorted(
+            {need if need in ("disk", "address") else f"{need} {node}" for need in kind.needs for node in nodes}
+        )
         async with AsyncExitStack() as stack:
             for name in names:
                 await stack.enter_async_context(self._locks.setdefault(name, asyncio.Lock()))
@@ -157,8 +180,7 @@ class _Chaos:
         if role != "controller":
             return self._trial.rig.nodes if role == "all" else (rng.choice(site.workers),)
         anyone, aims_at_leader = rng.choice(site.controllers), rng.random() < 0.35
-        leaders = self._trial.evidence.leaders
-        return ((leaders[-1].leader if leaders and aims_at_leader else None) or anyone,)
+        return ((_last_leader(self._trial) if aims_at_leader else None) or anyone,)
 
     async def _report(self) -> None:
         evidence, rig = self._trial.evidence, self._trial.rig

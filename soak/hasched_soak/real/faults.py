@@ -132,7 +132,7 @@ class Faults:
 
     def _ways(self, node: str, others: Sequence[str] = (), direction: Direction = "both") -> list[Way]:
         site = self._rig.site
-        others = others or (site.controllers if node in site.workers else self._rig.nodes)
+        others = others or (*(site.controllers if node in site.workers else self._rig.nodes), self._rig.spare)
         out = [(node, other) for other in others if other != node]
         back = [(other, node) for _, other in out]
         return {"both": out + back, "out": out, "in": back}[direction]
@@ -174,6 +174,21 @@ class Faults:
                 yield
             finally:
                 task.cancel()
+
+    @asynccontextmanager
+    async def close_ports(self, controller: str) -> Lasting:
+        """Nobody can dial its link port, nor the load its API, while raft goes on. It must not stay the leader."""
+        rig = self._rig
+        api, _, link = rig.cluster.layout.ports[controller]
+
+        async def does_not_lead() -> bool:
+            view = await rig.health(controller)
+            return not view or view["role"] != "leader"
+
+        harm = {"control": True, "cuts": rig.site.workers}
+        with self.recorded("unreachable", controller, **harm), rig.network.closed(api), rig.network.closed(link):
+            await until(f"{controller}, which nobody can reach, to hand over", does_not_lead)
+            yield
 
     # Disks and clocks
 

@@ -40,7 +40,8 @@ class ProxyNetwork:
     def __init__(self) -> None:
         self._conditions: dict[Way, _Condition] = defaultdict(_Condition)
         self._servers: list[asyncio.Server] = []
-        self._connections: dict[asyncio.Task[None], Way] = {}
+        self._connections: dict[asyncio.Task[None], tuple[Way, int]] = {}
+        self._closed_ports: list[int] = []
         self._routes: dict[tuple[str, str, int], str] = {}
 
     async def route(self, source: str, target: str, port: int) -> str:
@@ -73,28 +74,42 @@ class ProxyNetwork:
             for condition in conditions:
                 condition.delays.remove(seconds)
 
+    @contextmanager
+    def closed(self, port: int) -> Iterator[None]:
+        """Whoever dials it is hung up on, and so is whoever has. Its owner's own calls go on."""
+        self._closed_ports.append(port)
+        for task, (_, dialled) in self._connections.items():
+            if dialled == port:
+                task.cancel()
+        try:
+            yield
+        finally:
+            self._closed_ports.remove(port)
+
     def drop(self, ways: Iterable[Way]) -> None:
         """Closes the connections between those nodes, whichever dialled, with all that they hold."""
         pairs = {frozenset(way) for way in ways}
-        for task, way in self._connections.items():
+        for task, (way, _) in self._connections.items():
             if frozenset(way) in pairs:
                 task.cancel()
 
     async def close(self) -> None:
         for server in self._servers:
             server.close()
-        self.drop(self._connections.values())
+        self.drop(way for way, _ in self._connections.values())
         await asyncio.gather(*self._connections, return_exceptions=True)
 
     def _accept(self, way: Way, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._connect(way, port, reader, writer))
-        self._connections[task] = way
+        self._connections[task] = way, port
         task.add_done_callback(self._connections.pop)
         task.add_done_callback(lambda _: writer.close())
 
     async def _connect(self, way: Way, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         there, back = self._conditions[way], self._conditions[way[1], way[0]]
         await there.open.wait()
+        if port in self._closed_ports:
+            return
         try:
             far_reader, far_writer = await asyncio.open_connection(HOST, port)
         except OSError:

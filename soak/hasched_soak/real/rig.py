@@ -91,12 +91,14 @@ class Rig:
     def __init__(self, folder: Path, site: Site, bugs: Sequence[str], released: Path | None) -> None:
         self.folder, self.site = folder, site
         self.nodes = (*site.controllers, *site.workers)
+        self.spare = f"c{len(site.controllers) + 1}"
+        """A controller that is a member only while a fault has added it."""
         self.network = ProxyNetwork()
         self.jobs = MarkingJobs(folder / "jobs")
         self.now = self.jobs.now
-        self.settings: dict[str, Json] = {name: {} for name in self.nodes}
+        self.settings: dict[str, Json] = {name: {} for name in (*self.nodes, self.spare)}
         """Laid over the rig's own at a node's next start."""
-        self.bugs = {name: list(bugs) for name in self.nodes}
+        self.bugs = {name: list(bugs) for name in self.settings}
         self.expected_errors: list[str] = []
         """A traceback that ends in one of these is no finding, nor is a mismatch if `MISMATCH` is here."""
         self._findings: list[Violation] = []
@@ -110,7 +112,7 @@ class Rig:
         self._released_segments: set[Path] = set()
         for name in ("logs", "clocks", "pythons", "recordings", "cluster", "commands"):
             (folder / name).mkdir(mode=0o700)
-        for name in self.nodes:
+        for name in self.settings:
             (folder / "clocks" / name).write_bytes(launcher.SKEW.pack(0))
             self._write_python(name, str(released or sys.executable))
 
@@ -155,10 +157,12 @@ class Rig:
         """From now on the controllers are those of this cluster. The workers keep their folders."""
         self.cluster = cluster
         self.token = str(read_document(cluster.folder / "client.toml")["token"])
-        ports = cluster.layout.ports
+        self.spare_ports = cluster.free_ports()
+        self._ports = ports = cluster.layout.ports | {self.spare: self.spare_ports}
         proxied = {name: f"http://{await self.network.route(CLIENT, name, ports[name][0])}" for name in ports}
         self.gateway = HttpGateway(proxied, self.token, CLIENT_TIMEOUT)
-        self.observer = HttpGateway(dict(zip(ports, cluster.endpoints, strict=True)), self.token, OBSERVER_TIMEOUT)
+        direct = {name: cluster.addresses(each)["url"] for name, each in self._ports.items()}
+        self.observer = HttpGateway(direct, self.token, OBSERVER_TIMEOUT)
         self._stack.push_async_callback(self.gateway.close)
         self._stack.push_async_callback(self.observer.close)
 
@@ -193,14 +197,14 @@ class Rig:
         async def is_up() -> object:
             if self.pid(node) is None:
                 raise Broken("P8", "cannot_start", f"{node} ended at its start: {self.log_of(node)[-300:]}")
-            if node in self.site.controllers:
+            if node not in self.site.workers:
                 return await self.health(node)
             return running_pid(self.home(node)) and self.keeper_pid(node)
 
         await until(f"{node} to start", is_up)
 
     async def launch(self, node: str) -> "asyncio.Future[int]":
-        role = "controller" if node in self.site.controllers else "worker"
+        role = "worker" if node in self.site.workers else "controller"
         self.cluster.equip(node)
         settings = await (self._controller_settings if role == "controller" else self._worker_settings)(node)
         common = {"name": node, "pin_addresses": True}
@@ -255,17 +259,20 @@ class Rig:
         return code, out.read_text(errors="replace"), errors
 
     async def _controller_settings(self, node: str) -> Json:
+        """Each lists the site's controllers, as at bootstrap. The others dial the spare directly."""
         members = {}
-        for (name, (_, raft, link)), url in zip(self.cluster.layout.ports.items(), self.cluster.endpoints, strict=True):
-            members[name] = {"url": url}
+        for name in dict.fromkeys((*self.site.controllers, node)):
+            _, raft, link = self._ports[name]
+            members[name] = self.cluster.addresses(self._ports[name])
             for kind, port in (("raft", raft), ("link", link)):
                 members[name][kind] = f"{HOST}:{port}" if name == node else await self.network.route(node, name, port)
         # Frequent snapshots and a short log make every lagging member catch up from a snapshot.
         storage = {"snapshot_interval": 0.5, "log_tail": 50}
-        return {"cluster_id": self.cluster.layout.cluster_id, "members": members} | storage
+        added = {"added": {node: version}} if (version := self.cluster.layout.added.get(node)) else {}
+        return {"cluster_id": self.cluster.layout.cluster_id, "members": members} | storage | added
 
     async def _worker_settings(self, node: str) -> Json:
-        links = [await self.network.route(node, name, ports[2]) for name, ports in self.cluster.layout.ports.items()]
+        links = [await self.network.route(node, name, ports[2]) for name, ports in self._ports.items()]
         offer = {"cpus": self.site.cpus, "gpus": self.site.gpus, "mem": f"{MEM_MB}M", "numa": 1, "address": HOST}
         scratch = self.folder / "scratch" / node
         scratch.mkdir(parents=True, exist_ok=True)
@@ -302,7 +309,7 @@ class Rig:
 
     async def leadership(self) -> tuple[str | None, int]:
         """Who says that it leads, in the latest term."""
-        views = await asyncio.gather(*map(self.health, self.site.controllers))
+        views = await asyncio.gather(*map(self.health, self.cluster.controllers))
         leaders = [
             (view["term"], view["name"]) for view in views if view and view["role"] == "leader" and view["ready"]
         ]

@@ -13,6 +13,7 @@ from hasched.node import pki
 from hasched.persistence.disk import DAMAGED, LOG_FILE, SNAPSHOT_FILE
 from hasched_soak.clients import Json
 from hasched_soak.evidence import Call, Step
+from hasched_soak.real import membership
 from hasched_soak.real.bugs import MISAPPLIED, POISON
 from hasched_soak.real.rig import CLIENT, MISMATCH, Broken, until
 from hasched_soak.scenarios.stage import Stage, scenario
@@ -318,6 +319,29 @@ async def replica_diverges(stage: Stage) -> None:
     digests[:] = [each for each in digests if each.controller != odd or each.applied > healed]
 
 
+async def controllers_change(stage: Stage) -> None:
+    """A controller is added, leads and is removed, and a dead one is replaced: a running job notices nothing."""
+    job = await stage.submit(code=9)
+    await stage.started(job)
+    async with stage.light_load():
+        async with membership.grown(stage, leads=True):
+            await stage.serves(*stage.site.workers)
+        async with membership.replaced(stage, await stage.rig.leader(), dead=True):
+            await stage.serves(stage.site.workers[0])
+    stage.finish(job)
+    stage.expect((await stage.reaches(job.id, "failed"))["attempt"] == 1, "P4", "the job was started again")
+
+
+async def leader_is_unreachable(stage: Stage) -> None:
+    """Nobody can dial the leader, while raft goes on: it hands over, is not ready, and the status says why."""
+    old = await stage.rig.leader()
+    async with stage.faults.close_ports(old):
+        await stage.serves(*stage.site.workers)
+        view, warnings = await stage.rig.health(old), (await stage.rig.ask("GET", "/v1/status"))["warnings"]
+        stage.expect(not (view and view["ready"]), "P8", f"{old} says that it is ready")
+        stage.expect(f"cannot reach {old}" in str(warnings), "P8", "the status is silent")
+
+
 async def old_backup_restored(stage: Stage) -> None:
     """An old backup is restored: new ids are new, and old workers' reports attach to nothing."""
     rig, worker, backup = stage.rig, stage.site.workers[0], stage.rig.folder / "backup.db"
@@ -371,6 +395,8 @@ SCENARIOS = [
     *map(scenario, (scheduler_dies_at_the_cap, restart_without_workers, restart_in_every_state, block_zeroed)),
     *map(scenario, (wipe_while_another_lags, leader_disk_fills, newer_snapshot_format, an_hour_off, rolling_restart)),
     scenario(deposed_leader_is_asked),
+    scenario(leader_is_unreachable),
+    scenario(controllers_change, alone=True),
     scenario(mixed_versions, alone=True),
     scenario(replica_diverges, alone=True),
     scenario(old_backup_restored, alone=True),

@@ -24,7 +24,10 @@ from hasched.worker import agent
 from hasched.worker.keeper import machine as keeper_machine
 from hasched.worker.keeper.journal.records import Accepted, Forgotten
 from hasched.worker.keeper.machine import Machine, Pause, Result
+from hasched_raft.leading import Leadership
+from hasched_raft.membership import MembershipLog
 from hasched_raft.outbox import Outbox
+from hasched_raft.rejoin import Rejoin
 from hasched_soak.evidence import Promise
 
 Planted = AbstractContextManager[object]
@@ -50,6 +53,31 @@ def _answer_before_sync() -> Iterator[None]:
         patch("hasched.controller.replication.witness.Witness.watermark", None),
     ):
         yield
+
+
+@contextmanager
+def _change_before_commit() -> Iterator[None]:
+    """A new leader serves at once, and raft does not hold its changes back either."""
+
+    async def lead(original: Any, replica: Replica, *rest: Any) -> None:
+        replica._set_leading(True)
+        await original(replica, *rest)
+
+    with _wrapped(Replica, "_lead", lead), patch.object(Leadership, "_has_committed", lambda _: True):
+        yield
+
+
+def _ignore_members_in_snapshot() -> Planted:
+    def loaded(original: Any, log: MembershipLog, index: int, tail_kept: bool) -> None:
+        before = log._held[0][1]
+        original(log, index, tail_kept)
+        log._held[0] = index, before
+
+    return _wrapped(MembershipLog, "loaded", loaded)
+
+
+def _rejoin_by_settings() -> Planted:
+    return patch.object(Rejoin, "_memberships", lambda rejoin: [rejoin._context.membership])
 
 
 def _skip_journal() -> Planted:
@@ -143,6 +171,10 @@ def _spare_disowned() -> Planted:
 
 BUGS = {
     "answer-before-sync": SimBug("P1", _answer_before_sync),
+    "change-before-commit": SimBug("P1", _change_before_commit),
+    "rejoin-by-settings": SimBug("P1", _rejoin_by_settings),
+    "keep-truncated-change": SimBug("P6", lambda: patch.object(MembershipLog, "truncated", lambda *_: None)),
+    "ignore-members-in-snapshot": SimBug("P6", _ignore_members_in_snapshot),
     "ignore-suspend": SimBug("P1", _ignore_suspend),
     "ignore-cancel": SimBug("P1", _ignore_cancel),
     "repeat-signals": SimBug("P2", _repeat_signals),

@@ -42,23 +42,34 @@ class SimCluster:
         self.gateway = SimulatedGateway()
         self._rng = rng
 
+        spares = [f"c{len(site.controllers) + number}" for number in (1, 2)]
+
         def node(name: str) -> tuple[object, ...]:
-            hosts = (*site.controllers, *site.workers, CLIENT)
+            hosts = (*site.controllers, *spares, *site.workers, CLIENT)
             return name, hosts, self.network, self.referee, random.Random(rng.random()), variety.sync_seconds
 
         first = _first_state(config_text(site))
         self.controllers = [SimController(variety, first, *node(name)) for name in site.controllers]
         self.workers = [SimWorker(variety, *node(name)) for name in site.workers]
-        self.nodes: list[Node] = [*self.controllers, *self.workers]
+        self.spares = [SimController(variety, first, *node(name)) for name in spares]
+        """Hosts that run a controller only while a fault has added one there."""
+        self.nodes: list[Node] = [*self.controllers, *self.spares, *self.workers]
+
+    @property
+    def members(self) -> list[SimController]:
+        return [each for each in (*self.controllers, *self.spares) if each.settings]
+
+    def somebody_to_ask(self) -> SimController:
+        return self.last_leader() or self._rng.choice(self.members)
 
     def last_leader(self) -> SimController | None:
         name = self.evidence.leaders[-1].leader if self.evidence.leaders else None
-        return next((each for each in self.controllers if each.name == name), None)
+        return next((each for each in self.members if each.name == name), None)
 
     async def get(self, path: str, **query: str) -> Json:
         """Tries until it is answered with success; the caller bounds the wait."""
         while True:
-            controller = self.last_leader() or self._rng.choice(self.controllers)
+            controller = self.somebody_to_ask()
             try:
                 status, answer = await self.gateway.send(controller.name, ApiRequest("GET", path, None, query))
                 if status == 200:

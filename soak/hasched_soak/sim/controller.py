@@ -19,10 +19,11 @@ from hasched.controller.supervisor import Supervisor
 from hasched.controller.workers.hub import CertifiedNode, Hub
 from hasched.model.link import Up
 from hasched.node.channel import Channel
+from hasched.node.settings import Address
 from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM
 from hasched.scheduler.inline import InlineLauncher, MemoryStore
 from hasched.state import State
-from hasched_raft import Position, TlsNetwork
+from hasched_raft import Position, Removed, TlsNetwork
 from hasched_soak.sim.disk import MemoryDisk
 from hasched_soak.sim.http import API_PORT, Api
 from hasched_soak.sim.network import Messages
@@ -44,6 +45,11 @@ def addresses(name: str) -> Addresses:
 class SimController(Node):
     def __init__(self, variety: Variety, first: State, *node: Any) -> None:
         super().__init__(*node)
+        names = variety.site.controllers
+        self.settings = self._settings_with(dict.fromkeys(names, 0)) if self.name in names else None
+        """None while the host has no controller."""
+        self.knows_it_is_removed = False
+        self._raft: TlsNetwork | None = None
         self.disk = MemoryDisk(first, Position(BOOTSTRAP_INDEX, BOOTSTRAP_TERM))
         self.recording = MemoryStore(variety.recording_bytes) if variety.recording_bytes else None
         self.launcher = InlineLauncher(self.wall)
@@ -55,18 +61,29 @@ class SimController(Node):
     def replica(self) -> Replica | None:
         return self._parts.replica if self._parts else None
 
+    def _settings_with(self, added: dict[str, int]) -> ControllerSettings:
+        members = {name: addresses(name) for name in added}
+        return ControllerSettings(name=self.name, cluster_id=CLUSTER_ID, members=members, added=added)
+
+    def equip(self, added: dict[str, int]) -> None:
+        """As a join does. `added` has every controller of the set."""
+        self.settings, self.knows_it_is_removed = self._settings_with(added), False
+        self._witness = None
+        self.disk.wipe()
+
     def start(self) -> None:
         self._parts = None
         super().start()
 
     async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
-        variety, names = self._variety, self._variety.site.controllers
-        settings = ControllerSettings(name=self.name, cluster_id=CLUSTER_ID, members={n: addresses(n) for n in names})
+        variety, settings = self._variety, self.settings
+        if settings is None:
+            return [asyncio.Event().wait()]
         replica = Replica(
-            self.name,
-            names,
+            settings.member_id,
+            settings.member_ids,
             self.disk,
-            lambda: self._raft_network(members),
+            lambda: self._raft_network(settings.member_id, members),
             timing=settings.timing,
             limits=variety.limits,
             snapshot_interval=variety.snapshot_interval,
@@ -80,27 +97,31 @@ class SimController(Node):
         hub = Hub(replica, lambda events: supervisor.feed(events), witness)
         self.launcher = InlineLauncher(self.wall, self.recording, delay=self._round_time)
         supervisor: Supervisor = Supervisor(replica, hub.soft_state, self.launcher, self.new_rng())
-        members: Members = Members(settings, replica, lambda: None, lambda *_: None, witness=witness)
+        members: Members = Members(settings, replica, lambda: None, self._redial, witness=witness)
         self._parts = Parts(Path(self.name), settings, replica, members, supervisor, hub, witness)
         await Api(self._parts).listen()
         accept = partial(Messages, lambda connection: asyncio.create_task(_serve_worker(hub, connection)))
         await self.network.create_server(accept, self.name, LINK_PORT)
-        return [replica.run(), supervisor.run(), hub.run(), members.run(), witness.run()]
+        return [self._replicate(replica), supervisor.run(), hub.run(), members.run(), witness.run()]
 
-    def _raft_network(self, members: Members) -> TlsNetwork:
-        peers = {name: (name, RAFT_PORT) for name in self._variety.site.controllers}
-        identify = itemgetter("name")
-        return TlsNetwork(
-            self.name,
-            CLUSTER_ID,
-            peers[self.name],
-            peers,
-            _TLS,
-            _TLS,
-            identify,
-            info=members.encode_info,
-            on_info=members.on_info,
+    async def _replicate(self, replica: Replica) -> None:
+        """A removed controller's daemon would end. This one goes on refusing requests, which is the harder case."""
+        try:
+            await replica.run()
+        except Removed:
+            self.knows_it_is_removed = True
+            await asyncio.Event().wait()
+
+    def _redial(self, member: str, address: Address) -> None:
+        if self._raft:
+            self._raft.set_address(member, address)
+
+    def _raft_network(self, member_id: str, members: Members) -> TlsNetwork:
+        own, peers, identify = (self.name, RAFT_PORT), members.raft_addresses(), itemgetter("name")
+        self._raft = TlsNetwork(
+            member_id, CLUSTER_ID, own, peers, _TLS, _TLS, identify, info=members.encode_info, on_info=members.on_info
         )
+        return self._raft
 
     def _round_time(self) -> float:
         return self._variety.round_seconds * self.rng.random()

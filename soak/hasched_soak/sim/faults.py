@@ -1,4 +1,5 @@
 """The faults of a simulation, and the storm that deals them. Any may overlap any other, but for harm to two disks.
+A change of the controllers counts as such harm.
 
 Each seed leaves some kinds out, so that the rest meet each other more often. A blow may wait for a moment worth
 hitting, such as an election or the start of a task. Each records the harm that the promises allow it to do.
@@ -7,13 +8,14 @@ hitting, such as an election or the start of a task. Each records the harm that 
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, get_args
 
 from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.evidence import Fault
 from hasched_soak.sim.cluster import CLIENT, SimCluster
 from hasched_soak.sim.controller import SimController
+from hasched_soak.sim.membership import Operator
 from hasched_soak.sim.node import Node
 from hasched_soak.sim.referee import Moment
 from hasched_soak.sim.worker import SimWorker
@@ -29,7 +31,10 @@ POLL_SECONDS = 0.25
 class SimFault:
     """One fault. Each public method is a kind: it strikes, lasts for `seconds`, and heals."""
 
-    def __init__(self, cluster: SimCluster, disk_lock: asyncio.Lock, rng: random.Random, seconds: float) -> None:
+    def __init__(
+        self, cluster: SimCluster, disk_lock: asyncio.Lock, operator: Operator, rng: random.Random, seconds: float
+    ) -> None:
+        self._operator = operator
         self._cluster, self._network, self._disk_lock = cluster, cluster.network, disk_lock
         self._rng, self._seconds = rng, seconds
 
@@ -108,7 +113,7 @@ class SimFault:
             await self._hold(*(node.without_power() for node in nodes))
 
     async def black_out(self, _: Node) -> None:
-        await self.cut_power(*(self._cluster.nodes if self._coin() else self._cluster.controllers))
+        await self.cut_power(*(self._cluster.nodes if self._coin() else self._cluster.members))
 
     async def isolate(self, node: Node) -> None:
         """Clients still reach it."""
@@ -119,11 +124,18 @@ class SimFault:
         await self._cut("one-way", node, self._peers(node), out=out, back=not out)
 
     async def cut_link(self, node: SimController) -> None:
-        await self._cut("partition", node, [self._rng.choice(self._peers(node))])
+        cluster = self._cluster
+        await self._cut(
+            "partition",
+            node,
+            [self._rng.choice([each.name for each in (*cluster.members, *cluster.workers) if each is not node])],
+        )
 
     async def split(self, node: SimController) -> None:
         """Its workers still reach it."""
-        await self._cut("partition", node, [name for name in self._cluster.site.controllers if name != node.name])
+        await self._cut(
+            "partition", node, [name for name in self._peers(node) if name not in self._cluster.site.workers]
+        )
 
     async def lose_answers(self, node: SimController) -> None:
         ways = node.ways([CLIENT], back=False)
@@ -133,7 +145,7 @@ class SimFault:
         ways, site = node.ways(others, out=out, back=back), self._cluster.site
         target = f"{node.name} {'<' * back}-{'>' * out} {','.join(others)}"
         cuts = (node.name,) if isinstance(node, SimWorker) else tuple(name for name in others if name in site.workers)
-        control = isinstance(node, SimController) and any(name in site.controllers for name in others)
+        control = isinstance(node, SimController) and any(name not in site.workers for name in others)
         await self._hold(self._recorded(kind, target, cuts=cuts, control=control), self._network.cut(ways))
         if self._coin():
             self._network.reset(ways)
@@ -164,6 +176,79 @@ class SimFault:
                     await self._hold()
                 while node.disk.rejoining:
                     await asyncio.sleep(POLL_SECONDS)
+
+    async def replace(self, node: SimController) -> None:
+        """Dead or alive. A dead one comes back once it has been removed, and must stop by itself."""
+        if self._disk_lock.locked():
+            await self.kill(node)
+            return
+        async with self._disk_lock:
+            with self._absent("replace", node):
+                with node.killed() if self._coin() else nullcontext():
+                    await self._operator.remove(node)
+                await self._hold()
+                await self._operator.take_away(node)
+                await self._operator.add(node)
+
+    async def grow(self, node: SimController) -> None:
+        """By two, and back. Meanwhile a spare may lead, or a controller lose its disk at the worst moment."""
+        spares = self._cluster.spares
+        if self._disk_lock.locked():
+            await self.hand_over(node)
+            return
+        async with self._disk_lock:
+            with self._absent("grow", spares[0]):
+                for spare in spares:
+                    await self._operator.add(spare)
+                if self._coin():
+                    await self._wipe_beside_the_deposed()
+                else:
+                    with suppress(NoAnswer):
+                        request = ApiRequest("POST", "/v1/leader/transfer", {"to": spares[0].name})
+                        await self._cluster.gateway.send(node.name, request)
+                await self._hold()
+                for spare in spares:
+                    await self._operator.remove(spare)
+                    await self._operator.take_away(spare)
+
+    async def _wipe_beside_the_deposed(self) -> None:
+        """It comes back to a majority of those in its settings, who have missed an election that it was in."""
+        cluster, leader = self._cluster, self._cluster.last_leader()
+        *listed, victim = sorted(cluster.controllers, key=lambda each: each is not leader)
+        deposed = [each.name for each in listed[: len(cluster.controllers) // 2 + 1]]
+        rest = [each for each in cluster.members if each.name not in deposed and each is not victim]
+        with self._network.cut(way for each in rest for way in each.ways(deposed)):
+            with self._network.cut(victim.ways(deposed)):
+                await cluster.referee.wait_for("election", 3.0)
+            with self._network.cut(victim.ways([each.name for each in rest])):
+                with victim.killed():
+                    victim.disk.wipe()
+                await asyncio.sleep(6.0)
+        while victim.disk.rejoining:
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def interrupt_change(self, node: SimController) -> None:
+        """The leader is cut off at the instant that it appends a change, which a later leader then overwrites."""
+        cluster, spare = self._cluster, self._cluster.spares[0]
+        if self._disk_lock.locked():
+            await self.split(node)
+            return
+        async with self._disk_lock:
+            leader, request = cluster.last_leader() or node, self._operator.request_to_add(spare)
+
+            async def ask_once() -> None:
+                with suppress(NoAnswer):
+                    await cluster.gateway.send(leader.name, request)
+
+            asking = asyncio.create_task(ask_once())
+            await cluster.referee.wait_for("change", AIM_SECONDS)
+            with self._absent("interrupt-change", leader):
+                with self._network.cut(leader.ways()):
+                    await asyncio.sleep(2 + self._seconds)
+                    await asking
+                await asyncio.sleep(2)
+                await self._operator.insist(request)
+                await self._operator.remove(spare)
 
     async def wipe_worker(self, node: SimWorker) -> None:
         """Or damages its journal. The host does not restart."""
@@ -211,6 +296,9 @@ KINDS = (
     SimFaultKind(4, SimController, SimFault.delay, 8),
     SimFaultKind(4, SimController, SimFault.drop, 4),
     SimFaultKind(5, SimController, SimFault.wipe, 2),
+    SimFaultKind(4, SimController, SimFault.replace, 2),
+    SimFaultKind(3, SimController, SimFault.grow, 6),
+    SimFaultKind(3, SimController, SimFault.interrupt_change, 2),
     SimFaultKind(3, SimController, SimFault.fill, 6),
     SimFaultKind(3, SimController, SimFault.slow_disk, 6),
     SimFaultKind(3, SimController, SimFault.skew, 20),
@@ -234,7 +322,7 @@ class Storm:
     def __init__(self, cluster: SimCluster, rng: random.Random) -> None:
         self._cluster, self._rng = cluster, rng
         self._kinds = rng.sample(KINDS, round(KINDS_KEPT * len(KINDS)))
-        self._disk_lock = asyncio.Lock()
+        self._disk_lock, self._operator = asyncio.Lock(), Operator(cluster)
         self.blows: list[asyncio.Task[None]] = []
 
     async def rage(self, seconds: float) -> None:
@@ -257,10 +345,12 @@ class Storm:
         if rng.random() < 0.5:
             await cluster.referee.wait_for(rng.choice(get_args(Moment)), AIM_SECONDS)
             await asyncio.sleep(rng.choice((0, 0.002, 0.02)) * rng.random())
-        node = rng.choice([node for node in cluster.nodes if isinstance(node, kind.role)])
+        node = rng.choice([node for node in (*cluster.members, *cluster.workers) if isinstance(node, kind.role)])
         if kind.role is SimController and rng.random() < 0.4:
             node = cluster.last_leader() or node
         elif kind.role is SimWorker and rng.random() < 0.6:
             node = max(cluster.workers, key=lambda worker: len(worker.host.tasks))
         longest = min(kind.longest, BRIEF) if rng.random() < 0.3 else kind.longest
-        await kind.strike(SimFault(cluster, self._disk_lock, rng, min(rng.uniform(0, longest), left)), node)
+        await kind.strike(
+            SimFault(cluster, self._disk_lock, self._operator, rng, min(rng.uniform(0, longest), left)), node
+        )

@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
+from hasched.controller.replication.membership import membership_of
 from hasched.controller.replication.replica import Replica
 from hasched.state import Changes, State, validate_state
 from hasched_soak.evidence import Evidence, LeaderSighting, Mark, Promise, Violation
 from hasched_soak.sim.loop import Loop, current
 
-Moment = Literal["entry", "election", "load", "start", "end", "peril"]
-"""In peril are a write when disks hang before a power cut, and a read when there may be two leaders."""
+Moment = Literal["entry", "election", "load", "start", "end", "peril", "change"]
+"""In peril are a write when disks hang before a power cut, and a read when there may be two leaders.
+A change is one of the controllers, at the instant that its leader appends it."""
 
 VALIDATE_EVERY = 100
 """Entries."""
@@ -110,6 +112,16 @@ class _Watch:
 
     def applied(self, index: int, changes: Changes) -> None:
         self._referee.applied(self._replica.name, index, changes, self._replica.state)
+        self._check_membership(index)
+
+    def _check_membership(self, index: int) -> None:
+        """With its whole log applied, a member must count by the set that is in its state."""
+        node, stored = self._replica.node, self._replica.state.header.controllers
+        if node and node._driver and index == node._driver.member.journal.last_index:
+            is_right = node.membership == membership_of(stored) if stored else node.membership.version == 0
+            if not is_right:
+                detail = f"{self._replica.name} counts by {node.membership}, and its log says {stored}"
+                self._referee.find("P6", "membership_differs", detail)
 
     def reloaded(self) -> None:
         self._referee.counts["snapshots_installed"] += self._replica.node is not None

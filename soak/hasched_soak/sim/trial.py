@@ -29,6 +29,7 @@ from hasched_soak.sim.cluster import SimCluster
 from hasched_soak.sim.faults import Storm
 from hasched_soak.sim.host import command_of
 from hasched_soak.sim.loop import Livelock
+from hasched_soak.sim.membership import watching_changes
 from hasched_soak.sim.variety import Variety
 from hasched_soak.workload import MixedLoad
 
@@ -63,7 +64,7 @@ def simulate(seed: int, seconds: float, bugs: Sequence[str] = (), *, timeline: b
     cluster = SimCluster(variety, evidence, rng)
     cluster.referee.say("seed", f"{seed}: {variety}")
     trial = _Trial(cluster, rng)
-    with _surroundings(variety, bugs):
+    with _surroundings(variety, bugs), watching_changes(cluster):
         trial.play(seconds)
         figures = _replay(cluster) | cluster.referee.counts | {"virtual_seconds": round(evidence.end, 1)}
     words = ["hasched soak sim --seed", str(seed), f"--duration {seconds:g}s", *(f"--plant {bug}" for bug in bugs)]

@@ -67,7 +67,14 @@ class SimWorker(Node):
         link = _Link(self.name, self._start_keeper)
         agent = Agent(link, facts, wall=self.wall, clock=self.host.clock, rng=self.new_rng())
         links = [addresses(name).link for name in site.controllers]
-        finder = Finder(links, _dial, agent.serve, watermark=lambda: agent.recollection.watermark, rng=self.new_rng())
+        finder = Finder(
+            links,
+            _dial,
+            agent.serve,
+            remember=lambda _: None,
+            watermark=lambda: agent.recollection.watermark,
+            rng=self.new_rng(),
+        )
         return [agent.run(), finder.run()]
 
     def _start_keeper(self) -> None:

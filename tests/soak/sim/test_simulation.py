@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -23,10 +24,23 @@ from hasched_soak.workload import MixedLoad
 from tests.soak.processes import lives
 from tests.support.cluster import wait_until
 
+
+async def replace_the_leader_on_slow_disks(fault, node):
+    """The request to remove it reaches its heir while that is still syncing its first entry."""
+    with ExitStack() as stack:
+        for each in fault._cluster.controllers:
+            stack.enter_context(each.slowed(0.2))
+        await fault.replace(fault._cluster.last_leader() or node)
+
+
 # The whole storm meets these bugs in only some seeds, and any change to the product shifts which. So that no test rests
 # on luck, each gets the fault that it needs, among harmless ones.
 PROVOKED_BY = {
     "answer-before-sync": SimFaultKind(1, SimController, SimFault.black_out, 1),
+    "change-before-commit": SimFaultKind(3, SimController, replace_the_leader_on_slow_disks, 1),
+    "rejoin-by-settings": SimFaultKind(3, SimController, SimFault.grow, 1),
+    "keep-truncated-change": SimFaultKind(3, SimController, SimFault.interrupt_change, 1),
+    "ignore-members-in-snapshot": SimFaultKind(3, SimController, SimFault.replace, 1),
     "ignore-suspend": SimFaultKind(1, SimWorker, SimFault.skew, 5),
     "ignore-cancel": SimFaultKind(1, SimWorker, SimFault.skew, 5),
     "spare-disowned": SimFaultKind(0.4, SimWorker, SimFault.isolate, 25),
@@ -55,6 +69,11 @@ def test_a_seed_keeps_every_promise(seed):
 def test_the_load_holds_suspends_and_signals_jobs():
     cases = (simulate(seed, 60).case for seed in range(1, TRIES))
     assert any(all(case.figures[name] for name in ("holds", "suspensions", "signals_taken")) for case in cases)
+
+
+def test_the_storm_adds_and_removes_controllers():
+    cases = (simulate(seed, 30).case for seed in range(1, TRIES))
+    assert any(case.figures.get("controllers_added") and case.figures.get("controllers_removed") for case in cases)
 
 
 def test_a_seed_gives_one_trace_in_any_process(tmp_path):
