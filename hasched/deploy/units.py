@@ -19,6 +19,7 @@ Description=hasched controller
 Wants=network-online.target
 After=network-online.target
 RequiresMountsFor={folder}
+StartLimitIntervalSec=0
 
 [Service]
 User={user}
@@ -49,6 +50,7 @@ Requires={jobs}
 # At a shutdown the worker reports its jobs as lost, and a controller on the same host must be there to hear it.
 After=network-online.target remote-fs.target nss-user-lookup.target {jobs} {controller}
 RequiresMountsFor={folder}
+StartLimitIntervalSec=0
 
 [Service]
 RuntimeDirectory=hasched
@@ -79,6 +81,9 @@ RefuseManualStop=yes
 
 [Service]
 Type=exec
+# A worker that ran with Delegate=yes cannot start again until its own cgroup has taken its controllers back.
+ExecStartPre=-/bin/sh -c 'cd /sys/fs/cgroup/system.slice/{worker} 2>/dev/null || exit 0; for each in */ ./; do \\
+    echo -cpuset -cpu -io -memory -pids > $$each/cgroup.subtree_control; done 2>/dev/null'
 # It only keeps the cgroup in being.
 ExecStart=/bin/sleep infinity
 Restart=always
@@ -99,7 +104,7 @@ def controller_units(hasched: Sequence[str], folder: Path, user: str) -> dict[st
 
 def worker_units(hasched: Sequence[str], folder: Path) -> dict[str, str]:
     templates = {WORKER_UNIT: _WORKER, JOBS_UNIT: _JOBS}
-    return _filled(templates, hasched, folder, jobs=JOBS_UNIT, controller=CONTROLLER_UNIT)
+    return _filled(templates, hasched, folder, worker=WORKER_UNIT, jobs=JOBS_UNIT, controller=CONTROLLER_UNIT)
 
 
 def _filled(templates: dict[str, str], hasched: Sequence[str], folder: Path, **more: str) -> dict[str, str]:

@@ -12,12 +12,15 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hasched" / "vm"
 SERVER = Path(__file__).with_name("server.py")
+KEPT_FOR = 7 * 86400
+"""Seconds from a layer's last use."""
 RELEASE = "bookworm"
 PACKAGES = "systemd,systemd-sysv,udev,dbus,kmod,python3,iproute2,procps,keyutils"
 KERNEL = "linux-image-cloud-amd64"
@@ -75,6 +78,10 @@ def _cached(kind, inputs, make):
             draft.mkdir()
             make(draft)
             draft.rename(folder)
+        folder.touch()
+        for other in CACHE.glob(f"{kind}-*"):
+            if other.stat().st_mtime < time.time() - KEPT_FOR:
+                shutil.rmtree(other)
     return folder
 
 
