@@ -1,4 +1,4 @@
-"""`whoami`, `token` and `audit`: who may do what, and what admins did."""
+"""`whoami`, `token`, `user` and `audit`: who may do what, and what admins did."""
 
 from hasched.cli import views
 from hasched.cli.output import note, print_fields, print_json, print_listing, print_outcome
@@ -45,7 +45,7 @@ def _create(argv: list[str]) -> int:
     add("--role", choices=roles, default="user", help="a join token only enrolls workers, a backup token only backs up")
     add("--join", dest="role", action="store_const", const="join", help="short for --role join")
     add("--vouch", action="store_true", help="hosts that join with it may vouch for their users")
-    add("--expires", type=lifetime, metavar="DURATION", help="how long it lasts")
+    add("--expires", type=lifetime, metavar="DURATION", help="how long it lasts; a join token, a day by default")
     add("--note", default="", metavar="TEXT")
     args = parser.parse_args(argv)
     if args.vouch and args.role != "join":
@@ -60,7 +60,8 @@ def _create(argv: list[str]) -> int:
     with Transport() as transport:
         made = routes.CREATE_TOKEN.call(transport, wire(body))
     if not args.json:
-        note(f"Token {made['id']} for {made['user']} ({made['role']}). It is not shown again.")
+        until = f", until {views.moment(made['expires'])}" if made["expires"] else ""
+        note(f"Token {made['id']} for {made['user']} ({made['role']}){until}. It is not shown again.")
     return print_outcome(made, made["secret"], args.json)
 
 
@@ -71,6 +72,7 @@ def _list(argv: list[str]) -> int:
         role = each["role"] + ("+vouch" if each["vouch"] else "")
         return {
             "role": role,
+            "parent": each.get("parent", ""),
             "created": views.moment(each["created"]),
             "expires": views.moment(each["expires"]) or "never",
         }
@@ -78,18 +80,63 @@ def _list(argv: list[str]) -> int:
     args = Parser("token list", "List tokens, without their secrets.", "hasched token list", json=True).parse_args(argv)
     with Transport() as transport:
         answer = routes.TOKENS.call(transport)
-    print_listing(answer, answer["tokens"], ("id", "user", "role", "created", "expires", "note"), row, args.json)
+    headers = ("id", "user", "role", "created", "expires", "parent", "note")
+    print_listing(answer, answer["tokens"], headers, row, args.json)
     return 0
 
 
 def _revoke(argv: list[str]) -> int:
-    """End a token at once."""
-    parser = Parser("token revoke", "End a token at once.", "hasched token revoke 5f3a9c01", json=True)
+    """End a token at once, and those made with it."""
+    description = "End a token at once, and every token that was made with it."
+    parser = Parser("token revoke", description, "hasched token revoke 5f3a9c01", json=True)
     parser.add_argument("id", type=nonempty, metavar="ID", help="as 'hasched token list' shows it")
+    parser.add_argument("--keep-children", action="store_true", help="end only this one, as when replacing it (admins)")
     args = parser.parse_args(argv)
     with Transport() as transport:
-        answer = routes.REVOKE_TOKEN.at(args.id).call(transport)
-    return print_outcome(answer, f"revoked: {args.id}", args.json)
+        answer = routes.REVOKE_TOKEN.at(args.id).call(transport, query={"keep_children": args.keep_children})
+    more = f", and {answer['children']} made with it" if answer.get("children") else ""
+    return print_outcome(answer, f"revoked: {args.id}{more}", args.json)
+
+
+def user(argv: list[str]) -> int:
+    actions = {"lock": _lock, "unlock": _unlock, "locked": _locked}
+    return run_action("user", actions, argv, "hasched user lock ada\nhasched user unlock ada", "locked")
+
+
+def _lock(argv: list[str]) -> int:
+    """Lock a user out, on hosts that vouch too."""
+    description = "Lock a user out: revoke their tokens and all made with them, and let no host vouch for them."
+    parser = Parser("user lock", description, "hasched user lock ada", json=True)
+    parser.add_argument("user", type=nonempty, metavar="USER")
+    args = parser.parse_args(argv)
+    with Transport() as transport:
+        answer = routes.LOCK.at(wire(args.user)).call(transport)
+    if not args.json:
+        note(f"Their jobs go on; `hasched cancel --user {args.user}` ends them.")
+    return print_outcome(answer, f"locked out: {args.user}; tokens revoked: {answer['revoked']}", args.json)
+
+
+def _unlock(argv: list[str]) -> int:
+    """Let a user in again. Their tokens stay revoked."""
+    parser = Parser(
+        "user unlock", "Let a user in again. Their tokens stay revoked.", "hasched user unlock ada", json=True
+    )
+    parser.add_argument("user", type=nonempty, metavar="USER")
+    args = parser.parse_args(argv)
+    with Transport() as transport:
+        answer = routes.UNLOCK.at(wire(args.user)).call(transport)
+    return print_outcome(answer, f"not locked out: {args.user}", args.json)
+
+
+def _locked(argv: list[str]) -> int:
+    """List the users who are locked out."""
+    args = Parser("user locked", "List the users who are locked out.", "hasched user locked", json=True).parse_args(
+        argv
+    )
+    with Transport() as transport:
+        answer = routes.LOCKS.call(transport)
+    print_listing(answer, [{"user": name} for name in answer["users"]], ("user",), dict, args.json)
+    return 0
 
 
 def audit(argv: list[str]) -> int:

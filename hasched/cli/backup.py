@@ -112,7 +112,14 @@ def restore(argv: list[str]) -> int:
     made = not folder.exists()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
-        with restored(args.source, folder, admin, same_authority=bool(authority), next_id=args.next_id) as outcome:
+        with restored(
+            args.source,
+            folder,
+            admin,
+            same_authority=bool(authority),
+            next_id=args.next_id,
+            keep_tokens=args.keep_tokens,
+        ) as outcome:
             if members:
                 deployment = Deployment(authority or Authority.create(), new_cluster_id(), members, tuple(args.alias))
                 deployment.write(folder, outcome.snapshot, outcome.token, args.worker)
@@ -121,7 +128,7 @@ def restore(argv: list[str]) -> int:
     finally:
         if made and not any(folder.iterdir()):
             folder.rmdir()
-    return _report(outcome, folder, list(members), bool(authority), args.json)
+    return _report(outcome, folder, list(members), bool(authority), args)
 
 
 def _controller_of(source: Path) -> Path | None:
@@ -152,6 +159,7 @@ def _restore_parser() -> Parser:
     add("--admin", type=to_wire, metavar="USER", help="whom the new admin token is for (default: you)")
     add("--port", type=count, metavar="FIRST", help="for a local cluster: use the nine ports from this one up")
     add("--next-id", type=count, default=0, metavar="ID", help="where job ids go on (default: after a wide gap)")
+    add("--keep-tokens", action="store_true", help="keep the backup's tokens, though some may have been revoked since")
     add("--alias", action="append", default=[], metavar="HOST", help="another name that clients use for controllers")
     add("--worker", action="append", default=[], metavar="NAME", help="also write a worker's folder")
     authority = parser.add_mutually_exclusive_group().add_argument
@@ -171,14 +179,19 @@ def _check_options(args: argparse.Namespace, folder: Path) -> None:
         raise Invalid(f"{folder} holds a cluster already; restore into an empty folder, with --dir")
 
 
-def _report(outcome: "Restored", folder: Path, members: list[str], kept_ca: bool, as_json: bool) -> int:
-    if as_json:
+def _report(outcome: "Restored", folder: Path, members: list[str], kept_ca: bool, args: argparse.Namespace) -> int:
+    if args.json:
         fields = ("as_of", "index", "lost", "held", "next_id", "epoch")
-        answer = {"dir": str(folder), "kept_ca": kept_ca} | {name: getattr(outcome, name) for name in fields}
-        return print_outcome(answer, "", as_json)
+        answer = {"dir": str(folder), "kept_ca": kept_ca, "kept_tokens": args.keep_tokens}
+        answer |= {name: getattr(outcome, name) for name in fields}
+        return print_outcome(answer, "", args.json)
     print(f"Restored the cluster as of {format_moment(outcome.as_of)} (log entry {outcome.index}) into {folder}.")
     print(f"Running jobs now lost: {outcome.lost}. Pending jobs now held, as they may have run since: {outcome.held}.")
     print(f"Job ids go on from {outcome.next_id}. {folder / 'client.toml'} holds a new admin token.")
+    if args.keep_tokens:
+        print("The backup's tokens work again. Revoke any that were revoked since.")
+    else:
+        print("No other token works, as any may have been revoked since. Make new ones, or restore with --keep-tokens.")
     if not members:
         print(f"Start it with: hasched up --dir {shlex.quote(str(folder))}")
         return 0

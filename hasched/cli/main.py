@@ -50,6 +50,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Operate": {
         "config": ("cli.config:main", "check, apply, show or roll back the cluster config"),
         "token": ("cli.access:token", "create, list or revoke tokens"),
+        "user": ("cli.access:user", "lock a user out, or let one in again"),
         "reservation": ("cli.capacity:reservation", "set hosts aside for maintenance or for some users"),
         "controllers": ("cli.controllers:main", "list, add or remove controllers"),
         "leader": ("cli.status:leader", "hand the leadership to another controller"),

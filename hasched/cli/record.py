@@ -29,7 +29,8 @@ def export(argv: list[str]) -> int:
     parser.add_argument("--controller", metavar="NAME", help="whose recording (default: the leader's)")
     args = parser.parse_args(argv)
     with Transport() as cluster:
-        config = ClientConfig([_endpoint_of(cluster, args.controller)], cluster.config.token, cluster.config.ca)
+        own = cluster.config
+        config = ClientConfig([_endpoint_of(cluster, args.controller)], own.token, own.ca, own.source)
     with Transport(config) as controller:
         headers = _download(controller, args.file)
     name, size = headers.get("x-hasched-controller", ""), args.file.stat().st_size

@@ -10,7 +10,7 @@ import sys
 from hasched.cli.output import note, print_json, warn
 from hasched.client import routes
 from hasched.client.errors import ConfigError, Unavailable
-from hasched.client.submission import complete, send, surroundings, wire
+from hasched.client.submission import complete, complete_for_other, send, surroundings, wire
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.options.native import NATIVE, SECTIONS, SUBMISSION
@@ -166,7 +166,15 @@ def _understand(layers: list[Layer]) -> tuple[Settings, Settings]:
         raise Invalid("--wrap stands in place of a script, so a script cannot hold it")
     for warning in warnings:
         warn(warning)
+    if switches.get("user") and (switches.get("dry_run") or wire(switches["user"]) != _own_name()):
+        # The script may be that user's work, so only the command line can ask for a variable of ours.
+        return complete_for_other(fields, surroundings(), layers[-1].settings.get("variables", ())), switches
     return complete(fields, surroundings()), switches
+
+
+def _own_name() -> str:
+    with Transport() as transport:
+        return routes.WHOAMI.call(transport)["user"]
 
 
 def _send(transport: Transport, spec: Settings, switches: Settings) -> tuple[list[int], list[str]]:

@@ -404,6 +404,7 @@ class TokenView(TypedDict):
     expires: float | None
     note: str
     vouch: bool
+    parent: str
 
 
 class NewToken(TokenView):
@@ -412,6 +413,21 @@ class NewToken(TokenView):
 
 class Tokens(TypedDict):
     tokens: list[TokenView]
+
+
+class Revoked(TypedDict):
+    names: list[str]
+    children: int
+
+
+class Locked(TypedDict):
+    user: str
+    locked: bool
+    revoked: int
+
+
+class Locks(TypedDict):
+    users: list[str]
 
 
 class AuditView(TypedDict):

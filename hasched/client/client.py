@@ -41,10 +41,12 @@ class Client:
     ) -> None:
         if config and endpoints:
             raise Invalid("give a config file or endpoints, not both")
+        source = ""
         if not endpoints:
             found = load_config(config)
+            source = found.source
             endpoints, token, ca = [each.url for each in found.endpoints], token or found.token, ca or found.ca
-        self._transport = Transport(ClientConfig(endpoints, token, os.fspath(ca)), patience=patience)
+        self._transport = Transport(ClientConfig(endpoints, token, os.fspath(ca), source), patience=patience)
 
     def __enter__(self) -> Self:
         return self

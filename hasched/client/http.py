@@ -65,6 +65,8 @@ class HttpConnection:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint = endpoint
         self.reusable = False
+        self.proven = endpoint.tls or bool(endpoint.path)
+        """Whether a token may go over it."""
         self._watch: Callable[[], float] = _give_up
         self._buffer = bytearray()
         self._socket = _connect(endpoint, timeout)
@@ -86,6 +88,10 @@ class HttpConnection:
                 f"the certificate of {self.endpoint.url} is not trusted ({error.verify_message}); "
                 "set ca in client.toml to the cluster's ca.pem, and use a name that the certificate holds"
             ) from None
+
+    def peer(self) -> tuple[str, int]:
+        host, port = self._socket.getpeername()[:2]
+        return host, port
 
     def close(self) -> None:
         self.reusable = False

@@ -171,6 +171,10 @@ class TokenRequest(TypedDict, total=False):
     vouch: bool
 
 
+class RevokeQuery(TypedDict, total=False):
+    keep_children: bool
+
+
 class TrustQuery(TypedDict):
     token_id: str
 

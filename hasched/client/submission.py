@@ -68,6 +68,16 @@ def complete(fields: Mapping[str, Any], around: Mapping[str, Any]) -> dict[str, 
     return spec
 
 
+def complete_for_other(fields: Mapping[str, Any], around: Mapping[str, Any], asked: Iterable[str]) -> dict[str, Any]:
+    """The same for a job that another user will own, and can read. Of ours it gets only the variables in `asked`."""
+    ours = {name: around["env"][name] for name in map(to_wire, asked) if name in around["env"]}
+    plain = {name: value for name, value in fields.items() if name not in ("inherit_env", "propagate")}
+    spec = complete(plain, {"cwd": around["cwd"], "submit_host": around["submit_host"], "env": ours})
+    # The path is for a keeper of level 1, which takes a job's variables as all that there are.
+    spec["env"] = {"PATH": _LOGIN_PATH, rlimits.LOGIN: rlimits.LOGIN_BENEATH} | spec["env"] if spec["env"] else None
+    return spec
+
+
 def _login(ours: Mapping[str, str]) -> dict[str, str]:
     return {"PATH": _LOGIN_PATH} | {name: ours[name] for name in _LOGIN_VARIABLES if name in ours}
 

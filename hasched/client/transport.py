@@ -6,6 +6,8 @@ so it takes effect once.
 
 A dead controller refuses the connection, but a frozen one is just silent, like a busy one. So while an answer is
 overdue, the transport asks the other controllers who leads, and moves on as soon as they name another.
+
+Over plain HTTP, a token goes only to a controller that has shown on that connection that it knows it.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from hasched.client.endpoints import Endpoints
 from hasched.client.errors import ClientError, ConfigError, NotFound, Refused, Unavailable
 from hasched.client.http import HttpConnection, Response, quote, tls_context
 from hasched.model.errors import Invalid
+from hasched.model.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,12 +46,23 @@ _SHUN = 10.0
 """For so long, a leader that could not be reached is spoken to through a follower."""
 _MAX_IDLE = 32
 HEALTH_PATH = "/healthz"
+_SECRET_PREFIX = "hs_"
+"""What lacks it is no token of any cluster, and needs no guarding."""
 _LEADER_HEADER = "x-hasched-leader"
 _CONTROLLERS_HEADER = "x-hasched-controllers"
 
 
 class _Retry(Exception):
     """A controller cannot serve just now, or a whole round has failed."""
+
+
+class _Unproven(OSError):
+    """What listens at an endpoint has not shown that it knows the token."""
+
+    def __init__(self, response: Response, endpoint: Endpoint) -> None:
+        said = _error_in(response, endpoint)["message"] if response.status in (401, 403, 503) else ""
+        super().__init__(printable(said[:300]) or "it did not prove to be this cluster, so the token was not sent")
+        self.response = response
 
 
 class _Call:
@@ -236,7 +250,7 @@ class Transport:
 
     def _round(self, request: _Call, patience: float) -> tuple[HttpConnection, Response]:
         """Tries each controller once at most, always the likeliest leader next."""
-        untried = list(self.endpoints.all)
+        untried, unproven = list(self.endpoints.all), dict[Endpoint, _Unproven]()
         while untried and (not request.rounds or time.monotonic() < request.deadline):
             first = self._first
             endpoint = first if first in untried else untried[0]
@@ -246,14 +260,28 @@ class Transport:
                 return self._try(request, endpoint)
             except (OSError, _Retry, ConfigError) as error:
                 request.failures[endpoint.url] = _cause(error)
+                if isinstance(error, _Unproven):
+                    unproven[endpoint] = error
                 if not isinstance(error, _Retry):
                     self._shunned[endpoint] = time.monotonic() + _SHUN
                 # Time spent in a healthy long poll is no part of the outage.
                 request.deadline = min(request.deadline, max(began, time.monotonic() - _SILENCE) + patience)
                 if isinstance(error, ConfigError) and not untried and not request.verdict and not request.maybe_applied:
                     raise
+        self._raise_if_unknown(request, unproven)
         request.rounds += 1
         raise _Retry
+
+    def _raise_if_unknown(self, request: _Call, unproven: dict[Endpoint, _Unproven]) -> None:
+        """A follower may lag, so its word that the token is unknown is final only where no other has more to say."""
+        in_doubt = request.verdict or any(each.response.status == 503 for each in unproven.values())
+        for endpoint, error in unproven.items():
+            leads = error.response.headers.get(_LEADER_HEADER, "").lower().rstrip("/") == endpoint.url
+            if error.response.status == 401 and self.endpoints.is_configured(endpoint) and (leads or not in_doubt):
+                raise Refused(f"{error}{self._config_hint()}", 401, "unauthorized")
+
+    def _config_hint(self) -> str:
+        return f" (the client config is {self.config.source})" if self.config.source else ""
 
     def _try(self, request: _Call, endpoint: Endpoint) -> tuple[HttpConnection, Response]:
         timeout = request.allowance(0.4) if len(self.endpoints.all) > 1 else _SILENCE
@@ -280,7 +308,7 @@ class Transport:
             self.endpoints.learn("", endpoint)
             raise _Retry(error["message"])
         kind = NotFound if response.status == 404 else Refused
-        hint = f" (the client config is {self.config.source})" if response.status == 401 and self.config.source else ""
+        hint = self._config_hint() if response.status == 401 else ""
         raise kind(error["message"] + hint, response.status, str(error.get("code", "")))
 
     def _exchange(
@@ -294,6 +322,8 @@ class Transport:
             if endpoint.tls and not kept:
                 self._tls = self._tls or tls_context(self.config.ca)
                 connection.secure(self._tls)
+            if not connection.proven and "Authorization" in request.headers:
+                self._prove(connection)
             sent = True
             connection.send(request.method, request.target, request.headers, request.body)
             response = connection.head()
@@ -303,12 +333,20 @@ class Transport:
         except BaseException as error:
             connection.close()
             request.maybe_applied |= sent
-            if not kept or not isinstance(error, OSError) or isinstance(error, TimeoutError):
+            if not kept or not isinstance(error, OSError) or isinstance(error, TimeoutError | _Unproven):
                 raise
         # The controller may just have closed connections that were idle.
         while stale := self._kept(endpoint):
             stale.close()
         return self._exchange(request, endpoint, timeout, watch)
+
+    def _prove(self, connection: HttpConnection) -> None:
+        if self.config.token.startswith(_SECRET_PREFIX):
+            from hasched.client.proof import challenge  # Only a local cluster's clients pay for the import.
+
+            if response := challenge(connection, self.config):
+                raise _Unproven(response, connection.endpoint)
+        connection.proven = True
 
     def _watcher(self, request: _Call, endpoint: Endpoint) -> Callable[[], float]:
         """What to do each time that `endpoint` has been silent for a while: wait on, or raise."""

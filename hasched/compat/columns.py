@@ -10,11 +10,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from hasched.compat.line import UsageError
 from hasched.model.errors import nearest
-from hasched.model.text import printable
+from hasched.model.text import kept_apart, printable
 
 Row = TypeVar("Row")
 
 _LONG_WIDTH = 20
+_SEPARATORS = "|,;"
+"""Where a format has one of these between its fields, a program is going to split the line at it."""
+_FREE_TEXT = {"NAME", "ACCOUNT", "COMMENT", "WORK_DIR", "COMMAND"}
 
 
 class Field(NamedTuple, Generic[Row]):
@@ -87,7 +90,11 @@ def chosen(settings: Mapping[str, Any], fields: Mapping[str, Field[Row]], defaul
 
 def print_columns(columns: Sequence[Column[Row]], rows: Iterable[Row], header: bool) -> None:
     lines = ["".join(column.cell(column.field.title) for column in columns)] if header else []
-    print_lines(lines + ["".join(column.cell(column.field.value(row)) for column in columns) for row in rows])
+    between = {char for column in columns for char in column.after}
+    bars = "".join(between & set(_SEPARATORS))
+    barred = [(column, bars if column.field.title in _FREE_TEXT else "") for column in columns]
+    lines += ("".join(each.cell(kept_apart(str(each.field.value(row)), bar)) for each, bar in barred) for row in rows)
+    print_lines(lines)
 
 
 def print_lines(lines: Iterable[str]) -> None:

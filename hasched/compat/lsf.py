@@ -18,7 +18,7 @@ from hasched.compat.line import CommandLine, UsageError, connect, job_refs, list
 from hasched.compat.listing import ListedJob, fetch, picks_nothing
 from hasched.compat.submitting import exit_code, interactive, script_layers, submit, understand, wait_for
 from hasched.model.errors import nearest
-from hasched.model.text import decode, printable
+from hasched.model.text import decode, kept_apart, printable
 from hasched.model.units import parse_signal
 from hasched.options.lsf import LSF
 from hasched.options.table import Layer, Option, Settings, field, fixed, refused
@@ -118,6 +118,16 @@ _FIELDS: dict[str, Callable[[ListedJob], object]] = {
     "exit_reason": lambda job: job.row["reason"] if job.row["state"] in ENDED else "",
     "pend_reason": lambda job: job.row["reason"] if job.row["state"] in WAITING else "",
     "sub_cwd": lambda job: job.row["cwd"],
+}
+_FREE_TEXT = {
+    "from_host",
+    "job_name",
+    "proj_name",
+    "job_description",
+    "command",
+    "sub_cwd",
+    "exit_reason",
+    "pend_reason",
 }
 _ALIASES = {"id": "jobid", "name": "job_name", "project": "proj_name", "cmd": "command"}
 _USUAL = {"jobid": 7, "user": 7, "stat": 5, "queue": 10, "from_host": 11, "exec_host": 11, "job_name": 10}
@@ -231,8 +241,9 @@ def _formatted(jobs: Sequence[ListedJob], settings: Settings) -> list[str]:
         records = [{name.upper(): str(_FIELDS[name](job)) for name, _, _ in columns} for job in jobs]
         return [json.dumps({"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}, indent=2)]
     rows = [[name.upper() for name, _, _ in columns]] if settings.get("header", True) else []
-    rows += ([printable(str(_FIELDS[name](job))) or "-" for name, _, _ in columns] for job in jobs)
     between = delimiter.strip().strip("'\"") or " "
+    barred = [(name, between.strip() * (name in _FREE_TEXT)) for name, _, _ in columns]
+    rows += ([kept_apart(printable(str(_FIELDS[name](job))), bar) or "-" for name, bar in barred] for job in jobs)
     return [
         between.join(fit(value, width, right) for value, (_, width, right) in zip(row, columns, strict=True))
         for row in rows

@@ -96,7 +96,10 @@ class Admission:
         return cautions
 
     def _over_limit(self, needs: Needs, queue: str, user: str, project: str) -> str | None:
-        catalog, job = self._catalog, SlimJob(1, user, self._queue(queue), 0.0, needs, project=project)
+        catalog, job = (
+            self._catalog,
+            SlimJob(1, user, self._queue(queue), 0.0, needs, project=project, loose_project=True),
+        )
         group = Group(key_of(job), job)
         group.counters = Limits(catalog.fleet).counters(job)
         if not group.counters:

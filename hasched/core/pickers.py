@@ -2,6 +2,9 @@
 
 Each keeps its jobs in a `Line`, which a round walks from the start. A line is sorted only as far as rounds have read
 it, so a change costs a heap operation, and reading the same front again costs next to nothing.
+
+A job's `preference` orders its user's own line. Between users only the jobs at the heads of their lines are compared,
+by priority and id, so no preference takes a job past one that another user submitted earlier.
 """
 
 import bisect
@@ -9,8 +12,9 @@ import heapq
 from abc import abstractmethod
 
 from hasched.core.interfaces import Picker, Usage
-from hasched.model.config import Project, User
+from hasched.model.config import Config, Project, User
 from hasched.model.events import SlimJob
+from hasched.model.projects import NamedProjects
 
 Rank = tuple[float, ...]
 _Entry = tuple[Rank, int, int, SlimJob]
@@ -113,13 +117,6 @@ class Fcfs(KeyedPicker):
         return ()
 
 
-class Priority(KeyedPicker):
-    """The highest job priority first."""
-
-    def key(self, job: SlimJob) -> Rank:
-        return (-job.priority,)
-
-
 class _Turns:
     """Names in order of a key that changes. A name without a key has no turn."""
 
@@ -133,11 +130,83 @@ class _Turns:
         elif self._keys.get(name) != key:
             self._keys[name] = key
             heapq.heappush(self._heap, (key, name))
+            if len(self._heap) > 2 * len(self._keys) + 64:
+                self._heap = sorted((each, other) for other, each in self._keys.items())
 
     def first(self) -> tuple[Rank, str] | None:
         while self._heap and self._keys.get(self._heap[0][1]) != self._heap[0][0]:
             heapq.heappop(self._heap)
         return self._heap[0] if self._heap else None
+
+
+class _Preferences:
+    """Those of the jobs that a picker holds, for telling places."""
+
+    def __init__(self) -> None:
+        self._sorted: dict[tuple[str, int], list[int]] = {}
+
+    def add(self, job: SlimJob) -> None:
+        if job.preference:
+            bisect.insort(self._sorted.setdefault((job.user, job.priority), []), job.preference)
+
+    def remove(self, job: SlimJob) -> None:
+        if job.preference:
+            own = self._sorted[job.user, job.priority]
+            del own[bisect.bisect(own, job.preference) - 1]
+            if not own:
+                del self._sorted[job.user, job.priority]
+
+    def above(self, job: SlimJob) -> int:
+        own = self._sorted.get((job.user, job.priority), ())
+        return len(own) - bisect.bisect(own, job.preference)
+
+
+class Priority(Picker):
+    """The highest job priority first."""
+
+    def __init__(self, usage: Usage) -> None:
+        super().__init__(usage)
+        self._lines: dict[str, Line] = {}
+        self._preferences = _Preferences()
+        self._turns = _Turns()
+        self._moved: set[str] = set()
+        """The users whose turn is out of date."""
+        self._read: set[str] = set()
+        """Those whose line must be rewound. A round that reaches few users costs nothing for the rest."""
+
+    def on_job_added(self, job: SlimJob) -> None:
+        if job.user not in self._lines:
+            self._lines[job.user] = Line()
+        self._lines[job.user].add((-job.priority, -job.preference), job)
+        self._preferences.add(job)
+        self._moved.add(job.user)
+
+    def on_job_removed(self, job: SlimJob) -> None:
+        self._lines[job.user].remove(job)
+        self._preferences.remove(job)
+        if not self._lines[job.user]:
+            del self._lines[job.user]
+        self._moved.add(job.user)
+
+    def begin_round(self, now: float) -> None:
+        for user in self._read & self._lines.keys():
+            self._lines[user].rewind()
+        self._moved |= self._read
+        self._read = set()
+
+    def next_job(self) -> SlimJob | None:
+        for user in self._moved:
+            entry = self._lines[user].peek() if user in self._lines else None
+            self._turns.set(user, entry and (entry[0][0], entry[1]))
+        self._moved = set()
+        if (first := self._turns.first()) is None:
+            return None
+        self._moved.add(first[1])
+        self._read.add(first[1])
+        return self._lines[first[1]].next()
+
+    def rank(self, job: SlimJob, now: float) -> Rank:
+        return -job.priority, self._preferences.above(job)
 
 
 class Fairshare(Picker):
@@ -148,6 +217,7 @@ class Fairshare(Picker):
     def __init__(self, usage: Usage) -> None:
         super().__init__(usage)
         self._lines: dict[tuple[str, str], Line] = {}
+        self._preferences = _Preferences()
         self._now: float | None = None
         """Set during a round, like everything below."""
         self._projects = _Turns()
@@ -156,17 +226,23 @@ class Fairshare(Picker):
         self._user_usage: dict[tuple[str, str], float] = {}
         self._moved: set[tuple[str, str]] = set()
 
+    def on_config(self, config: Config) -> None:
+        super().on_config(config)
+        self._named = NamedProjects(config)
+
     def on_job_added(self, job: SlimJob) -> None:
-        account = job.project, job.user
+        account = self._named.of(job), job.user
         if account not in self._lines:
             self._lines[account] = Line()
-        self._lines[account].add((-job.priority,), job)
+        self._lines[account].add((-job.priority, -job.preference), job)
+        self._preferences.add(job)
         if self._now is not None:
             self._moved.add(account)
 
     def on_job_removed(self, job: SlimJob) -> None:
-        account = job.project, job.user
+        account = self._named.of(job), job.user
         self._lines[account].remove(job)
+        self._preferences.remove(job)
         if not self._lines[account]:
             del self._lines[account]
         if self._now is not None:
@@ -183,10 +259,10 @@ class Fairshare(Picker):
         self._projects, self._users, self._project_usage, self._user_usage = _Turns(), {}, {}, {}
 
     def on_dispatch(self, job: SlimJob) -> None:
-        account = job.project, job.user
+        account = self._named.of(job), job.user
         if self._now is not None and account in self._user_usage:
             usage = self.usage.of_user(*account, self._now)
-            self._project_usage[job.project] += usage - self._user_usage[account]
+            self._project_usage[account[0]] += usage - self._user_usage[account]
             self._user_usage[account] = usage
 
     def next_job(self) -> SlimJob | None:
@@ -206,7 +282,7 @@ class Fairshare(Picker):
             self._user_usage[account] = self.usage.of_user(project, user, now)
         of_project, of_user = self._scores(account, self._project_usage[project], self._user_usage[account])
         entry = self._lines[account].peek() if account in self._lines else None
-        self._users[project].set(user, entry and (of_user, *entry[0], entry[1]))
+        self._users[project].set(user, entry and (of_user, entry[0][0], entry[1]))
         first = self._users[project].first()
         self._projects.set(project, first and (of_project, *first[0]))
 
@@ -215,9 +291,9 @@ class Fairshare(Picker):
         return of_project / project.shares, of_user / user.shares
 
     def rank(self, job: SlimJob, now: float) -> Rank:
-        account = job.project, job.user
-        scores = self._scores(account, self.usage.of_project(job.project, now), self.usage.of_user(*account, now))
-        return (*scores, -job.priority)
+        account = self._named.of(job), job.user
+        scores = self._scores(account, self.usage.of_project(account[0], now), self.usage.of_user(*account, now))
+        return (*scores, -job.priority, self._preferences.above(job))
 
 
 _PROJECT, _USER = Project(), User()

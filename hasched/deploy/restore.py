@@ -40,7 +40,9 @@ class Restored:
 
 
 @contextmanager
-def restored(source: Path, scratch: Path, admin: str, *, same_authority: bool, next_id: int = 0) -> Iterator[Restored]:
+def restored(
+    source: Path, scratch: Path, admin: str, *, same_authority: bool, next_id: int = 0, keep_tokens: bool = False
+) -> Iterator[Restored]:
     """The snapshot lasts as long as the block, in a folder under `scratch`."""
     from_folder = source.is_dir()
     original = source / SNAPSHOT_FILE if from_folder else source
@@ -52,7 +54,7 @@ def restored(source: Path, scratch: Path, admin: str, *, same_authority: bool, n
         folder = Path(name)
         copy_stores(original, folder, with_log=from_folder)
         try:
-            outcome = _prepare(folder, admin, same_authority, from_folder, next_id)
+            outcome = _prepare(folder, admin, same_authority, from_folder, next_id, keep_tokens)
         except (StorageError, UnreadableEntry) as error:
             message = str(error).replace(str(folder / SNAPSHOT_FILE), str(original)).replace(name, str(source))
             raise Invalid(f"cannot restore: {message}") from None
@@ -84,12 +86,16 @@ def _copy(database: Path, target: Path) -> None:
         shutil.copyfile(file, target.with_name(target.name + file.name.removeprefix(database.name)))
 
 
-def _prepare(folder: Path, admin: str, same_authority: bool, with_log: bool, next_id: int) -> Restored:
+def _prepare(
+    folder: Path, admin: str, same_authority: bool, with_log: bool, next_id: int, keep_tokens: bool
+) -> Restored:
     with Snapshots(folder / SNAPSHOT_FILE) as snapshots:
         state, changes, (index, term) = replayed(snapshots, with_log=with_log)
         now, as_of, before = time.time(), state.time, dict(state.counts)
         token, secret = new_token(admin, "admin", created=now, note="made when the cluster was restored")
-        changes.merge(restore(state, now, token, same_authority=same_authority, next_id=next_id))
+        changes.merge(
+            restore(state, now, token, same_authority=same_authority, next_id=next_id, keep_tokens=keep_tokens)
+        )
         snapshots.write(changes, index, term)
     lost, held = state.counts["lost"] - before["lost"], max(0, state.counts["held"] - before["held"])
     return Restored(folder / SNAPSHOT_FILE, secret, as_of, index, lost, held, state.next_id, state.epoch)

@@ -107,6 +107,10 @@ class Token(Record, frozen=True):
     note: str = ""
     vouch: bool = False
     """Hosts that join with this token may vouch for their users."""
+    parent: str = ""
+    """The id of the token that it was made with, and is revoked with."""
+    host: str = ""
+    """The host that vouched for its maker. It is revoked with that host."""
 
 
 class Enrollment(Record, frozen=True):

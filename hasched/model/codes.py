@@ -35,6 +35,7 @@ SkipCode = Literal[
     "suspended",
     "stopping",
     "resuming",
+    "admin_order",
     "no_elements",
     "too_many_attempts",
     "in_history",

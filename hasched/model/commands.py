@@ -132,6 +132,13 @@ class CreateToken(_Command, frozen=True, tag="create_token"):
 
 class RevokeToken(_Command, frozen=True, tag="revoke_token"):
     id: str
+    keep_children: bool = False
+    """The tokens that were made with it stay, and pass to its own parent."""
+
+
+class LockUser(_Command, frozen=True, tag="lock_user"):
+    user: str
+    locked: bool = True
 
 
 class CreateReservation(_Command, frozen=True, tag="create_reservation"):
@@ -247,6 +254,7 @@ Command = (
     | Enroll
     | CreateToken
     | RevokeToken
+    | LockUser
     | CreateReservation
     | DeleteReservation
     | SeeMember

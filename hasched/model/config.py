@@ -130,6 +130,8 @@ class Qos(Section, frozen=True):
 
     queue: str = ""
     priority: int = 0
+    users: tuple[str, ...] = ()
+    """Who may name it; empty means anybody who may use its queue."""
 
 
 class Receiver(Section, frozen=True):

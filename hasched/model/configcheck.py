@@ -7,8 +7,11 @@ import re
 from collections.abc import Collection, Iterator
 from urllib.parse import urlsplit
 
+import msgspec
+
 from hasched.model.config import Config, Queue, Receiver, covers
 from hasched.model.errors import nearest
+from hasched.model.jobs import JobSpec
 from hasched.model.tomlfile import Key, refuse
 from hasched.model.tomlrecords import write_duration
 
@@ -21,6 +24,13 @@ MAX_GROUP_MEMBERS = 100_000
 _NAME = re.compile(r"[^\s,~*?\[\]]{1,256}")
 _RESOURCE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _RESERVED = frozenset({*BUILT_IN_CAPS, *LIMIT_KEYS, "caps", "hname", "ut"})
+_MOST = {
+    "time_limit": "3650d",
+    "mem_mb": "2^40 MiB",
+    "cpus": "1,000,000",
+    "tasks": "1,000,000",
+    "project": "256 characters",
+}
 _GROUP_KINDS = ("users", "projects", "queues", "hosts")
 
 
@@ -36,6 +46,8 @@ def check_references(config: Config) -> None:
     _check_default_queue(config)
     for name, queue in config.queues.items():
         _check_queue(name, queue, config)
+    for name, user in config.users.items():
+        _check_default(("users", name, "project"), "project", user.project)
     _check_resources(config)
     _check_timeouts(config)
     for name, receiver in config.notify.items():
@@ -114,6 +126,10 @@ def _check_queue(name: str, queue: Queue, config: Config) -> None:
             raise refuse((*key, field), "must be above 0; leave it out for no limit")
     if queue.default_time and queue.max_time and queue.default_time > queue.max_time:
         raise refuse((*key, "default_time"), f"is longer than max_time ({write_duration(queue.max_time)})")
+    timed = "default_time" if queue.default_time else "max_time"
+    filled = {timed: "time_limit", "default_mem": "mem_mb", "cpus_per_gpu": "cpus", "min_tasks": "tasks"}
+    for field, option in filled.items():
+        _check_default((*key, field), option, getattr(queue, field))
     if queue.max_tasks and queue.min_tasks > queue.max_tasks:
         raise refuse((*key, "min_tasks"), f"is above max_tasks ({queue.max_tasks})")
     for other, victim in config.queues.items() if queue.preempts else ():
@@ -121,6 +137,14 @@ def _check_queue(name: str, queue: Queue, config: Config) -> None:
         if named and victim.priority >= queue.priority and covers(queue.preempts, config.groups.queues, other):
             problem = f"{other!r} has priority {victim.priority}, which is not below this queue's {queue.priority}"
             raise refuse((*key, "preempts"), f"{problem}; a queue preempts only lower ones")
+
+
+def _check_default(key: Key, option: str, value: object) -> None:
+    """A value that goes into jobs and is beyond what a job may hold would have every submit refused."""
+    try:
+        msgspec.convert({"command": ["-"], option: value}, JobSpec)
+    except msgspec.ValidationError:
+        raise refuse(key, f"is more than a job can have, which is {_MOST[option]}; lower it or leave it out") from None
 
 
 def _check_resources(config: Config) -> None:

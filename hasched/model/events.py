@@ -20,6 +20,7 @@ class SlimJob(Record, frozen=True):
     state: JobState = "pending"
     project: str = ""
     priority: int = 0
+    """What counts against other users' jobs: that which an admin or a QoS gave, or less."""
     time_limit: float | None = None
     begin: float | None = None
     waits_for: tuple[int, ...] = ()
@@ -38,6 +39,10 @@ class SlimJob(Record, frozen=True):
     warned: Warned | None = None
     level: int = 1
     """The lowest level of a worker that obeys all that it asks for."""
+    preference: int = 0
+    """The priority that its user has added. It orders only that user's jobs."""
+    loose_project: bool = False
+    """`project` may be made up, and counts only where the config names it."""
 
 
 class _Event(Record, frozen=True, tag_field="type"):

@@ -331,6 +331,14 @@ class Job(Record, frozen=True):
     notes: tuple[Note, ...] = ()
     retried: int = 0
     """How many of its `retries` are spent."""
+    halted_by: str = ""
+    """The admin who held, suspended or cancelled it. Of an array, it covers the elements that have no record."""
+    pinned: tuple[str, ...] = ()
+    """The fields that an admin has updated."""
+    granted: int | None = None
+    """The most of its priority that counts against other users' jobs. None where all of it does."""
+    defaults: tuple[str, ...] = ()
+    """The fields of its spec that its queue filled in."""
 
     @property
     def live_attempt(self) -> Attempt | None:

@@ -44,6 +44,21 @@ WHOLE_WORD_MODELS = 2
 HOLD_UNSTARTABLE = 2
 """Rule: a job that hosts keep failing to start is held, and does not fail or go round every host."""
 
+ADMINS_ORDERS = 2
+"""Rule: a job records what an admin has ordered for it, and its owner cannot undo that."""
+
+GRANTED_PRIORITY = 2
+"""Rule: a job records how much of its priority a QoS gave, and a QoS is only for those who may use its queue."""
+
+NAMED_PROJECTS = 2
+"""Rule: a project that the config does not name is refused, or its usage goes to the user's default project."""
+
+QUEUE_DEFAULTS = 2
+"""Rule: a job records what its queue filled in, and another queue fills that in afresh."""
+
+TOKEN_PARENTS = 2
+"""A token records the token or host that it was made with."""
+
 LIVE_MEMBERSHIP = 2
 """The set of controllers can be changed through the log."""
 

@@ -32,6 +32,8 @@ MAX_EXITS = 500
 """In one `Results`, which bounds the work of one log entry."""
 USER_HEADER = "X-Hasched-User"
 """On a request that a worker relays: the percent-encoded name of the local user who made it."""
+SYSTEM_HEADER = "X-Hasched-System-Account"
+"""Beside it, where that user is one of the host's system accounts."""
 
 
 class _Message(Record, frozen=True, tag_field="type"):

@@ -10,6 +10,8 @@ VARIABLE = "HASCHED_RLIMITS"
 """As in `NOFILE=1024,STACK=8388608,AS=-1`, where -1 is unlimited."""
 LOGIN = "HASCHED_LOGIN_ENV"
 """The job wants the minimal login environment of its host. It has one of its own only to carry the limits."""
+LOGIN_BENEATH = "beneath"
+"""As the value of `LOGIN`: the job's own variables go on top of that environment."""
 NAMES = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
 
 _KINDS: dict[str, int] = {name: getattr(resource, f"RLIMIT_{name}") for name in NAMES}

@@ -66,6 +66,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else _escape(char) for char in text)
 
 
+def kept_apart(text: str, separator: str) -> str:
+    """One field of a line that programs split at `separator`, whose characters are shown as escapes."""
+    return text.translate({ord(char): f"\\x{ord(char):02x}" if char.isascii() else _escape(char) for char in separator})
+
+
 def _escape(char: str) -> str:
     if ord(char) in _FROM_WIRE:
         return f"\\x{ord(char) - _STRAY_BASE:02x}"

@@ -19,6 +19,9 @@ Document = dict[str, Any]
 Key = tuple[str | int, ...]
 
 MAX_FILE_BYTES = 1 << 20
+MAX_KEY_PARTS = 32
+"""The parser's time and memory grow with the square of a dotted key's parts."""
+_NEXT_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 
 
 def read_document(path: str | os.PathLike[str]) -> Document:
@@ -34,6 +37,9 @@ def read_document(path: str | os.PathLike[str]) -> Document:
 
 def load_document(text: str | bytes, name: str) -> Document:
     clean = decode_file(text if isinstance(text, bytes) else to_bytes(text), name)
+    if clean.count(".") >= MAX_KEY_PARTS and (long := re.search(f"(?:{_NEXT_PART}){{{MAX_KEY_PARTS}}}", clean)):
+        line = clean.count("\n", 0, long.start()) + 1
+        raise Invalid(f"{name} is nested too deeply: line {line} has a key of more than {MAX_KEY_PARTS} parts")
     try:
         return tomllib.loads(clean)
     except RecursionError:

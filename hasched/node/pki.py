@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hasched.model.cluster import Role, Token
 from hasched.model.errors import Invalid
+from hasched.model.proof import token_hash as token_hash
+from hasched.model.proof import token_id as token_id
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
@@ -101,15 +103,6 @@ def _context(protocol: ssl._SSLMethod, folder: Path) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     load_certificate(context, folder)
     return context
-
-
-def token_hash(secret: str) -> str:
-    """A secret holds 256 random bits, so a plain hash is enough."""
-    return hashlib.sha256(secret.encode("utf-8", "surrogatepass")).hexdigest()
-
-
-def token_id(secret_hash: str) -> str:
-    return secret_hash[:12]
 
 
 def trust_proof(secret_hash: str, ca: str) -> str:

@@ -150,7 +150,7 @@ SUBMISSION = [
         "--key KEY", "repeating the submission with this key, within a day, makes no second job", field("key", _key)
     ),
     Option("--strict", "refuse a job that no known host could ever fit", fixed(strict=True)),
-    Option("--user USER", "submit for this user (admins)", field("user")),
+    Option("--user USER", "submit for this user, with only the variables of --env (admins)", field("user")),
     Option("--dry-run", "print the job as it was understood, and submit nothing", fixed(dry_run=True)),
 ]
 NATIVE = Dialect("#HASCHED", "", [option for section in SECTIONS.values() for option in section])

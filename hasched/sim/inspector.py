@@ -135,6 +135,7 @@ class Inspector:
             ("project", job.project),
             ("queue", job.queue),
             ("priority", job.priority or ""),
+            ("preference", job.preference or ""),
             ("submitted", time(job.submitted)),
             ("begins", job.begin and time(job.begin)),
             ("time limit", job.time_limit and format_duration(job.time_limit)),

@@ -113,7 +113,17 @@ class _Reading:
 
 
 def _choices(job: SlimJob) -> tuple[object, ...]:
-    return job.state, job.queue, job.needs, job.priority, job.time_limit, job.begin, job.throttle, job.project
+    return (
+        job.state,
+        job.queue,
+        job.needs,
+        job.priority,
+        job.preference,
+        job.time_limit,
+        job.begin,
+        job.throttle,
+        job.project,
+    )
 
 
 def _unstarted(job: SlimJob) -> SlimJob:

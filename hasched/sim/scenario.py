@@ -202,6 +202,7 @@ class _Scenario:
                 needs=needs,
                 state="held" if entry.hold else "pending",
                 project=entry.project,
+                loose_project=bool(entry.project),
                 priority=entry.priority,
                 time_limit=spec.time_limit,
                 begin=entry.begin,

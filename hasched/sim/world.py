@@ -298,7 +298,8 @@ class SimulatedCluster:
             "mem": sum(share.mem_mb + share.assured_mb for share in shares) / 1024,
         }
         cost = max(0.0, until - job.started) * sum(used[name] * weight for name, weight in scheduler.weights.items())
-        old = self._usage.get((job.project, job.user)) or FairUsage(job.project, job.user, 0.0, self._now)
+        project = self._gate.projects.of(job)
+        old = self._usage.get((project, job.user)) or FairUsage(project, job.user, 0.0, self._now)
         value = old.value * decay(self._now - old.time, scheduler.half_life) + cost
         self._out.append(self._note(FairUsageChanged(self._now, replace(old, value=value, time=self._now))))
 

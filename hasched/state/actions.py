@@ -9,11 +9,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hasched.model import arrays
+from hasched.model import arrays, levels
 from hasched.model.commands import Action, Control, Update
-from hasched.model.jobs import ENDED, LIVE, WAITING, Job, JobState, Signal, Stop
-from hasched.state import codes, dependencies, lifecycle
-from hasched.state.admission import PLACEMENT_FIELDS, RUNNING_FIELDS, updated_spec
+from hasched.model.jobs import ENDED, LIVE, WAITING, Job, JobSpec, JobState, Signal, Stop
+from hasched.state import codes, dependencies, lifecycle, orders
+from hasched.state.admission import PLACEMENT_FIELDS, RUNNING_FIELDS, defaults_after, updated_spec
 from hasched.state.elements import waiting_state
 from hasched.state.lifecycle import event_time, noted, own_record, save, with_attempt
 from hasched.state.submit import check_reservation
@@ -44,26 +44,46 @@ def _stop(txn: Txn, job: Job, order: Stop) -> int:
 def _cancel(txn: Txn, job: Job, _: Control) -> int:
     if job.array is None:
         _require(job, WAITING | LIVE)
+    text, number = _by(txn, codes.CANCELLED), 1
     if (attempt := job.live_attempt) is None:
-        return lifecycle.cancel_waiting(txn, job, _by(txn, codes.CANCELLED))
-    if attempt.stop and attempt.stop.then == "cancel":
-        return 1
-    return _stop(txn, job, Stop("cancel", _by(txn, codes.CANCELLED), txn.state.config.cluster.kill_grace))
+        number = lifecycle.cancel_waiting(txn, job, text)
+    elif not (attempt.stop and attempt.stop.then == "cancel"):
+        _stop(txn, job, Stop("cancel", text, txn.state.config.cluster.kill_grace))
+    if number and orders.overrules(txn, job):
+        txn.put("jobs", job.id, orders.halted(txn, txn.state.jobs[job.id]))
+    return number
 
 
-def _set_held(txn: Txn, job: Job, command: Control) -> int:
-    held = command.action == "hold"
-    state: JobState = "held" if held else "pending"
-    text = _by(txn, "held" if held else "released")
+def _hold(txn: Txn, job: Job, _: Control) -> int:
+    taking_over = orders.would_halt(txn, job)
     if job.array is None:
-        _require(job, {"pending"} if held else {"held"})
-        save(txn, noted(own_record(txn, job.id), txn.now, text, state=state, reason=""))
-        return 1
-    number = arrays.count(job.array.ready) + arrays.count(job.array.blocked)
-    if job.array.held == held or not number:
+        _require(job, WAITING if taking_over else {"pending"})
+        job = own_record(txn, job.id)
+    elif job.array.held and not taking_over:
         return 0
-    array = lifecycle.recounted(job.array, waiting_state(job.array), state, number)
-    lifecycle.save_array(txn, noted(job, txn.now, text, reason=""), replace(array, held=held))
+    job = orders.halted(txn, job)
+    return _set_waiting(txn, noted(job, txn.now, _by(txn, "held"), reason=orders.hold_reason(job)), "held")
+
+
+def _release(txn: Txn, job: Job, _: Control) -> int:
+    if job.array is None:
+        _require(job, {"held"})
+    elif not job.array.held:
+        return 0
+    orders.require_unhalted(txn, job)
+    free = noted(own_record(txn, job.id), txn.now, _by(txn, "released"), reason="", halted_by="")
+    if not (number := _set_waiting(txn, free, "pending")) and job.halted_by:
+        txn.put_job(replace(job, halted_by=""))
+    return number
+
+
+def _set_waiting(txn: Txn, job: Job, state: JobState) -> int:
+    if job.array is None:
+        save(txn, replace(job, state=state))
+        return 1
+    if number := arrays.count(job.array.ready) + arrays.count(job.array.blocked):
+        array = lifecycle.recounted(job.array, waiting_state(job.array), state, number)
+        lifecycle.save_array(txn, job, replace(array, held=state == "held"))
     return number
 
 
@@ -72,19 +92,22 @@ def _requeue(txn: Txn, job: Job, _: Control) -> int:
     if job.array is not None:
         return _requeue_compact(txn, job, text)
     _require(job, LIVE | ENDED)
+    orders.require_unhalted(txn, job)
+    if job.parent in txn.state.jobs:
+        orders.require_unhalted(txn, txn.state.jobs[job.parent])
     if len(job.attempts) >= codes.MAX_ATTEMPTS:
         raise Refused("conflict", codes.TOO_MANY_ATTEMPTS)
     if attempt := job.live_attempt:
         if attempt.stop and attempt.stop.then in ("cancel", "requeue"):
             raise Refused("conflict", codes.STOPPING)
-        return _stop(txn, job, Stop("requeue", text, txn.state.config.cluster.kill_grace))
+        return _stop(txn, replace(job, halted_by=""), Stop("requeue", text, txn.state.config.cluster.kill_grace))
     if job.parent and job.parent not in txn.state.jobs:
         raise Refused("conflict", codes.ARRAY_IN_HISTORY)
     if job.id not in txn.state.jobs:
         _require_unfollowing(txn.state.jobs[job.parent])
     waits = _rejudged(txn, job).waits_for
     fresh = replace(own_record(txn, job.id), exit_code=None, signal=None, reason="", retried=0, waits_for=waits)
-    save(txn, noted(fresh, txn.now, text, state="pending", ended=None))
+    save(txn, noted(fresh, txn.now, text, state="pending", ended=None, halted_by=""))
     return 1
 
 
@@ -93,11 +116,13 @@ def _requeue_compact(txn: Txn, job: Job, text: str) -> int:
     assert array is not None
     if not (number := arrays.count(array.cancelled)):
         return 0
+    orders.require_unhalted(txn, job)
     _require_unfollowing(job)
     held = array.held and bool(array.ready)
     array = lifecycle.recounted(array, "cancelled", "held" if held else "pending", number)
     array = replace(array, ready=arrays.union(array.ready, array.cancelled), cancelled=(), cancelled_for="", held=held)
-    lifecycle.save_array(txn, noted(_rejudged(txn, job), txn.now, text), array)
+    job = noted(_rejudged(txn, job), txn.now, text, halted_by=job.halted_by if held else "")
+    lifecycle.save_array(txn, job, array)
     return number
 
 
@@ -123,22 +148,29 @@ def _suspend(txn: Txn, job: Job, _: Control) -> int:
     _require(job, LIVE)
     _require_unstopped(job)
     attempt = job.attempts[-1]
-    if attempt.suspension == "user":
+    if attempt.suspension == "user" and not orders.would_halt(txn, job):
         raise Refused("conflict", codes.wrong_state("suspended"))
     since = event_time(job, txn.now) if attempt.suspended_at is None else attempt.suspended_at
-    job = with_attempt(job, suspension="user", suspended_at=since, warned=None)
+    job = with_attempt(orders.halted(txn, job), suspension="user", suspended_at=since, warned=None)
     save(txn, noted(job, txn.now, _by(txn, "suspended"), state="suspended"))
     return 1
 
 
-def _resume(txn: Txn, job: Job, _: Control) -> int:
+def _resume(txn: Txn, job: Job, command: Control) -> int:
     if job.array is not None:
         return 0
+    if job.state == "held" and job.reason == orders.STILL_SUSPENDED:
+        return _release(txn, job, command)
     _require(job, {"suspended"})
+    orders.require_unhalted(txn, job)
+    if job.halted_by and (stop := job.attempts[-1].stop) and stop.then != "cancel":
+        # It is too late for this attempt, but the next need not wait.
+        save(txn, noted(job, txn.now, _by(txn, "resume asked for"), halted_by=""))
+        return 1
     _require_unstopped(job)
     if job.attempts[-1].suspension != "user":
         raise Refused("conflict", codes.RESUMING)
-    save(txn, noted(with_attempt(job, suspension="resuming"), txn.now, _by(txn, "resume asked for")))
+    save(txn, noted(with_attempt(job, suspension="resuming"), txn.now, _by(txn, "resume asked for"), halted_by=""))
     return 1
 
 
@@ -152,6 +184,8 @@ def _signal(txn: Txn, job: Job, command: Control) -> int:
     if job.array is not None:
         return 0
     _require(job, LIVE)
+    if job.state == "suspended" and command.signal == "CONT":
+        orders.require_unhalted(txn, job)
     job = signalled(job, command.signal, command.to)
     save(txn, noted(job, txn.now, _by(txn, f"signal {command.signal} sent")))
     return 1
@@ -159,13 +193,20 @@ def _signal(txn: Txn, job: Job, command: Control) -> int:
 
 ACTIONS: dict[Action, Callable[[Txn, Job, Control], int]] = {
     "cancel": _cancel,
-    "hold": _set_held,
-    "release": _set_held,
+    "hold": _hold,
+    "release": _release,
     "requeue": _requeue,
     "suspend": _suspend,
     "resume": _resume,
     "signal": _signal,
 }
+
+
+def _granted_after(txn: Txn, job: Job, spec: JobSpec) -> int | None:
+    if txn.privileged or txn.state.level < levels.GRANTED_PRIORITY:
+        return None
+    granted = job.spec.priority if job.granted is None else job.granted
+    return None if granted == spec.priority else granted
 
 
 def update(txn: Txn, job: Job, command: Update) -> int:
@@ -175,12 +216,16 @@ def update(txn: Txn, job: Job, command: Update) -> int:
         return 0
     if job.live_attempt and (fixed := sorted(changes.keys() - RUNNING_FIELDS - {"throttle"})):
         raise Refused("conflict", f"it has started, so its {', '.join(fixed)} can no longer change")
-    spec = txn.state.pool.spec(updated_spec(job, changes, txn.state.config, admin=txn.privileged))
+    spec = txn.state.pool.spec(updated_spec(job, changes, txn.state.config, txn.state.level, admin=txn.privileged))
+    pinned = orders.pinned_after(txn, job, changes, spec)
+    granted = _granted_after(txn, job, spec) if "priority" in changes else job.granted
+    defaults = defaults_after(job, changes, spec) if txn.state.level >= levels.QUEUE_DEFAULTS else ()
     if "reservation" in changes:
         check_reservation(txn.state, spec, job.user)
     if job.live_attempt is None and changes.keys() & PLACEMENT_FIELDS:
         txn.void_decisions()
     job = noted(own_record(txn, job.id), txn.now, _by(txn, f"{', '.join(sorted(changes))} updated"), spec=spec)
+    job = replace(job, pinned=pinned, granted=granted, defaults=defaults)
     if "after" in changes:
         job = dependencies.behind_namesake(txn.state, replace(job, waits_for=()))
     if (array := job.array) is None:

@@ -1,17 +1,15 @@
-"""The operators' commands: config, tokens, enrollments and reservations. Each leaves an audit entry."""
+"""The operators' commands: config, enrollments and reservations. Each leaves an audit entry."""
 
 from msgspec.structs import replace
 
 from hasched.model import commands
-from hasched.model.cluster import Token
 from hasched.model.commands import Done
 from hasched.model.config import ConfigVersion
 from hasched.model.errors import nearest
-from hasched.state import notices
+from hasched.state import notices, tokens
 from hasched.state.txn import Refused, Txn, clip
 
 MAX_CONFIGS = 50
-MAX_TOKENS = 100_000
 MAX_ENROLLMENTS = 100_000
 MAX_RESERVATIONS = 1000
 
@@ -35,51 +33,6 @@ def apply_config(txn: Txn, command: commands.ApplyConfig) -> Done:
     return Done(version=version)
 
 
-def create_token(txn: Txn, command: commands.CreateToken) -> Done:
-    state, token = txn.state, command.token
-    _check_own(txn, token)
-    # By the steady time, so that a leader far in the future drops no token that is still good.
-    now = min(txn.now, state.header.steady_time)
-    for id_ in sorted(id_ for id_, each in state.tokens.items() if each.expires is not None and each.expires <= now):
-        txn.put("tokens", id_, None)
-    if token.id in state.tokens or token.hash in state.token_by_hash:
-        raise Refused("conflict", f"there is a token {token.id} already; try again")
-    if len(state.tokens) >= MAX_TOKENS:
-        raise Refused("too_many", f"the cluster holds {MAX_TOKENS:,} tokens, the most that it can; revoke some")
-    txn.put("tokens", token.id, replace(token, created=token.created or txn.now))
-    _audit_token(txn, "create_token", token)
-    return Done(name=token.id)
-
-
-def revoke_token(txn: Txn, command: commands.RevokeToken) -> Done:
-    if (token := txn.state.tokens.get(command.id)) is None:
-        raise Refused("not_found", f"there is no token {clip(command.id, 80)!r}; see `hasched token list`")
-    _check_own(txn, token)
-    if token.role == "admin" and not any(_outlasts(other, token, txn.now) for other in txn.state.tokens.values()):
-        raise Refused("conflict", "this is the last admin token, or the last that never expires; create another first")
-    txn.put("tokens", token.id, None)
-    _audit_token(txn, "revoke_token", token)
-    return Done(name=token.id)
-
-
-def _check_own(txn: Txn, token: Token) -> None:
-    if not txn.privileged and (token.user != txn.user or token.role not in ("user", "viewer") or token.vouch):
-        raise Refused("forbidden", "only an admin may manage tokens other than their own user and viewer tokens")
-
-
-def _outlasts(other: Token, token: Token, now: float) -> bool:
-    """Whether `other` keeps the cluster open to its admins without `token`."""
-    if other.role != "admin" or other.id == token.id:
-        return False
-    return other.expires is None or (token.expires is not None and other.expires > now)
-
-
-def _audit_token(txn: Txn, action: str, token: Token) -> None:
-    """The trail is bounded, so it leaves out what users may do at will: that could push out all that admins did."""
-    if txn.privileged:
-        txn.audit(action, f"{token.id} for {token.user}, role {token.role}")
-
-
 def enroll(txn: Txn, command: commands.Enroll) -> Done:
     state, new = txn.state, command.enrollment
     old = state.enrollments.get(new.name)
@@ -93,6 +46,8 @@ def enroll(txn: Txn, command: commands.Enroll) -> Done:
     if old is None and len(state.enrollments) >= MAX_ENROLLMENTS:
         raise Refused("too_many", f"the cluster knows {MAX_ENROLLMENTS:,} host names, the most that it can; reuse one")
     txn.put("enrollments", new.name, new)
+    if new.revoked:
+        tokens.revoke_vouched(txn, new.name)
     txn.audit("revoke_worker" if new.revoked else "enroll", new.name + (", vouches for its users" if new.vouch else ""))
     return Done(name=new.name)
 

@@ -10,10 +10,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from hasched.model import levels
 from hasched.model.arrays import parse_array
 from hasched.model.config import Config, Queue, covers
 from hasched.model.errors import Invalid, nearest
 from hasched.model.jobs import Job, JobSpec, Needs
+from hasched.model.projects import NamedProjects, default_project
 from hasched.model.units import format_duration
 from hasched.state.txn import Refused, clip
 
@@ -25,13 +27,15 @@ WAITING_FIELDS = (
     | PLACEMENT_FIELDS
     | {"after", "on_lost", "launch", "warning", "chdir", "stdin", "stdout", "stderr", "append", "throttle"}
 )
+QUEUE_FIELDS = ("cpus", "mem_mb", "time_limit")
+"""What a queue may fill in."""
 
 _RESERVES_MEMORY = re.compile(r"rusage\s*\[(?:[^\]]{0,1000}[:,\s])?mem\s*=", re.IGNORECASE)
 _ENCODE = msgspec.json.Encoder().encode
 _DECODE = msgspec.json.Decoder(JobSpec).decode
 
 
-def admit(spec: JobSpec, user: str, config: Config) -> JobSpec:
+def admit(spec: JobSpec, user: str, config: Config, level: int) -> JobSpec:
     """The spec as it is stored, without environment and script. Raises `Refused`."""
     if "\0" in "".join(spec.command):
         raise Refused("invalid", "the command holds a NUL character, which no program can be given; remove it")
@@ -43,14 +47,47 @@ def admit(spec: JobSpec, user: str, config: Config) -> JobSpec:
     fields: dict[str, Any] = {"env": None, "script": None}
     if not spec.name:
         fields["name"] = spec.command[0].rpartition("/")[2][:256] or "job"
-    if not spec.project and user in config.users:
-        fields["project"] = config.users[user].project
+    if not spec.project:
+        fields["project"] = default_project(user, config)
+    elif level >= levels.NAMED_PROJECTS:
+        _check_named(spec.project, config)
     if spec.qos:
         if (qos := config.qos.get(spec.qos)) is None:
             raise Refused("invalid", f"there is no qos {spec.qos!r}; {nearest(spec.qos, config.qos)}")
+        if level >= levels.GRANTED_PRIORITY:
+            _check_qos(spec.qos, user, config)
         fields["queue"] = spec.queue or qos.queue
         fields["priority"] = max(-(2**31), min(spec.priority + qos.priority, 2**31))
     return _place(replace(spec, **fields), user, config)
+
+
+def _check_named(project: str, config: Config) -> None:
+    if config.projects and project not in config.projects and project not in (names := NamedProjects(config).names):
+        raise Refused("invalid", f"there is no project {project!r}; {nearest(project, names)}")
+
+
+def _check_qos(name: str, user: str, config: Config) -> None:
+    """Its queue's users count even for a job in another queue, which would otherwise get the priority for nothing."""
+    qos = config.qos[name]
+    lists = qos.users, config.queues[qos.queue].users if qos.queue in config.queues else ()
+    if not all(covers(names, config.groups.users, user) for names in lists):
+        raise Refused("forbidden", f"{user} may not use qos {name!r}; ask an admin to add you to it")
+
+
+def defaults_in(stored: JobSpec, asked: JobSpec) -> tuple[str, ...]:
+    """The fields that the queue filled in."""
+    return tuple(name for name in QUEUE_FIELDS if getattr(asked, name) is None and getattr(stored, name) is not None)
+
+
+def defaults_after(job: Job, changes: dict[str, object], spec: JobSpec) -> tuple[str, ...]:
+    """The same for an update that made `spec`. A value that changes without being given has come from the queue."""
+    return tuple(
+        name
+        for name in QUEUE_FIELDS
+        if getattr(spec, name) is not None
+        and changes.get(name) is None
+        and (name in job.defaults or name in changes or getattr(spec, name) != getattr(job.spec, name))
+    )
 
 
 def admitted_alike(spec: JobSpec, other: JobSpec) -> bool:
@@ -62,7 +99,7 @@ def admitted_alike(spec: JobSpec, other: JobSpec) -> bool:
     )
 
 
-def updated_spec(job: Job, changes: dict[str, object], config: Config, *, admin: bool = False) -> JobSpec:
+def updated_spec(job: Job, changes: dict[str, object], config: Config, level: int, *, admin: bool = False) -> JobSpec:
     """The job's spec with `changes`, admitted again where they bear on that. Raises `Refused`."""
     for name in changes:
         if name not in WAITING_FIELDS:
@@ -70,7 +107,14 @@ def updated_spec(job: Job, changes: dict[str, object], config: Config, *, admin:
     if changes.get("after"):
         raise Refused("invalid", "dependencies can only be cleared, with an empty list; submit a new job to add some")
     fields = msgspec.to_builtins(job.spec) | {name: value for name, value in changes.items() if name != "throttle"}
+    if "queue" in changes:
+        fields |= {name: None for name in job.defaults if name not in changes}
     spec = _checked(fields | _outdated_defaults(job.spec, changes, config))
+    if "project" in changes and level >= levels.NAMED_PROJECTS:
+        if spec.project:
+            _check_named(spec.project, config)
+        else:
+            spec = replace(spec, project=default_project(job.user, config))
     if job.live_attempt is None:
         return _place(spec, job.user, config) if changes.keys() & PLACEMENT_FIELDS else spec
     if spec.time_limit != job.spec.time_limit and not admin:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.jobs import Attempt, Exit, Job, JobState, Stop
-from hasched.state import lifecycle, notices, usage
+from hasched.state import lifecycle, notices, orders, usage
 from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.store import State
 from hasched.state.txn import Txn, clip
@@ -129,7 +129,8 @@ def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
         return
     if by_person or (verdict.again and attempt.number < txn.state.config.cluster.max_attempts):
         retried = 0 if by_person else job.retried + verdict.retry
-        lifecycle.save(txn, noted(job, ended, f"back in the queue: {reason}", state="pending", retried=retried))
+        job = noted(job, ended, f"back in the queue: {reason}", state="pending", retried=retried)
+        lifecycle.save(txn, replace(job, state="held", reason=orders.STILL_SUSPENDED) if job.halted_by else job)
         return
     if verdict.again:
         reason += f"; it has had {attempt.number} attempts, the most that max_attempts allows"

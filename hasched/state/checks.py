@@ -59,6 +59,9 @@ def _cluster_problems(state: State) -> Iterator[str]:
         yield "the outbox has a gap"
     if state.delivered.keys() != state.config.notify.keys():
         yield "the receivers are not those of the config"
+    for token in state.tokens.values():
+        if state.is_locked(token.user) or (token.parent and token.parent not in state.tokens and not token.expires):
+            yield f"token {token.id} has outlasted its user's lock or its parent"
     for host, used in state.used.items():
         if host not in state.workers:
             yield f"{host} is in use but is no worker"
@@ -77,6 +80,8 @@ def _job_problems(state: State, job: Job) -> Iterator[str]:
         for dependency in job.waits_for:
             if (target := state.job(dependency.job)) is None or target.ended is not None:
                 yield f"it still waits for job {dependency.job}, which has ended"
+    if job.halted_by and job.state == "pending" and not job.array:
+        yield "it is pending, though an admin has stopped it"
     if job.parent and job.ended is None and job.parent not in state.jobs:
         yield "its array has left memory"
     yield from _array_problems(state, job) if job.array else _attempt_problems(job)

@@ -14,6 +14,7 @@ from hasched.model.codes import OutcomeCode, SkipCode
 from hasched.model.commands import Action
 from hasched.model.jobs import ENDED, TRANSITIONS, Exit, Job, JobState
 from hasched.state.attempts import last_word
+from hasched.state.orders import HALTED
 
 CANCELLED = "cancelled"
 NEVER_MET = "a dependency can never be met: "
@@ -47,6 +48,7 @@ _SKIPS: dict[str, SkipCode] = {
     IN_HISTORY: "ended",
     STOPPING: "stopping",
     RESUMING: "resuming",
+    HALTED: "admin_order",
     TOO_MANY_ATTEMPTS: "too_many_attempts",
     ARRAY_IN_HISTORY: "in_history",
     DEPENDENCY_IN_HISTORY: "in_history",

@@ -47,4 +47,8 @@ def compact_element(parent: Job, id_: int) -> Job | None:
         index=arrays.parse_array(parent.spec.array).index_at(id_ - parent.id - 1),
         reason=array.cancelled_for if cancelled else "",
         ended=array.cancelled_at if cancelled else None,
+        halted_by=parent.halted_by,
+        pinned=parent.pinned,
+        granted=parent.granted,
+        defaults=parent.defaults,
     )

@@ -28,6 +28,7 @@ def slim(job: Job, jobs: dict[int, Job]) -> SlimJob:
     """For a job that has not ended."""
     spec = job.spec
     parent = jobs.get(job.parent) if job.parent else None
+    priority = spec.priority if job.granted is None else min(spec.priority, job.granted)
     lean = SlimJob(
         id=job.id,
         user=job.user,
@@ -36,7 +37,9 @@ def slim(job: Job, jobs: dict[int, Job]) -> SlimJob:
         needs=_needs(_NEEDS_OF(spec)),
         state=job.state,
         project=spec.project,
-        priority=spec.priority,
+        loose_project=bool(spec.project),
+        priority=priority,
+        preference=spec.priority - priority,
         time_limit=spec.time_limit,
         begin=spec.begin,
         waits_for=tuple(each.job for each in job.waits_for[:MAX_WAITS]) if job.waits_for else (),

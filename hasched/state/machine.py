@@ -25,6 +25,7 @@ from hasched.state import (
     recovery,
     submit,
     sweeps,
+    tokens,
     upkeep,
     workers,
 )
@@ -40,8 +41,8 @@ _FOR_ANYBODY: dict[type, _Handler] = {
     commands.Submit: submit.submit,
     commands.Control: sweeps.control,
     commands.Update: sweeps.update,
-    commands.CreateToken: admin.create_token,
-    commands.RevokeToken: admin.revoke_token,
+    commands.CreateToken: tokens.create,
+    commands.RevokeToken: tokens.revoke,
     commands.Audit: admin.audit,
     commands.Continue: lambda txn, command: Done(),
 }
@@ -56,6 +57,7 @@ _HANDLERS: dict[type, _Handler] = _FOR_ANYBODY | {
     commands.Drain: workers.drain,
     commands.RemoveWorker: workers.remove,
     commands.Enroll: admin.enroll,
+    commands.LockUser: tokens.lock,
     commands.CreateReservation: admin.create_reservation,
     commands.DeleteReservation: admin.delete_reservation,
     commands.SeeMember: controllers.see_member,

@@ -77,6 +77,8 @@ class Pool:
         same = self._values.setdefault
         force_setattr(job, "spec", (before and self._like(job.spec, before.spec)) or self.spec(job.spec))
         force_setattr(job, "user", same(job.user, job.user))
+        if job.defaults:
+            force_setattr(job, "defaults", same(job.defaults, job.defaults))
         if job.env:
             force_setattr(job, "env", same(job.env, job.env))
         if job.script:

@@ -200,8 +200,8 @@ def _made_pending(txn: Txn, job: Job) -> Job:
         attempts.abandon(txn, job, "its outcome was in log entries that were lost", again=True)
     job = txn.state.jobs[job.id]
     fresh = replace(job, state="pending", waits_for=(), reason="", exit_code=None, signal=None, ended=None)
-    lifecycle.save(txn, fresh)
-    return fresh
+    lifecycle.save(txn, replace(fresh, halted_by=""))
+    return txn.state.jobs[job.id]
 
 
 def _start(txn: Txn, job: Job, told: FoundAttempt, host: str) -> None:

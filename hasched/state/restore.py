@@ -1,7 +1,8 @@
 """Turns the state of a backup, or of a surviving controller, into the first state of a new cluster.
 
 Nothing is known of what happened after a backup. So what was running is lost, what was pending is held, since it may
-have run, and the next id moves well past those that are likely to have been issued meanwhile.
+have run, and the next id moves well past those that are likely to have been issued meanwhile. Any token may have
+been revoked, so none is kept unless the operator asks for it.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from hasched.model.cluster import Token
 from hasched.model.commands import CreateToken, Refusal
 from hasched.model.errors import Invalid
 from hasched.model.levels import LEVEL
-from hasched.state import admin, attempts, recovery
+from hasched.state import attempts, recovery, tokens
 from hasched.state.machine import apply_calls
 from hasched.state.recovery import hold_job, id_after_gap
 from hasched.state.rows import Changes, SchedulerClaim
@@ -25,7 +26,9 @@ LOST = "it was running at the backup that this cluster was restored from"
 HELD = "it was pending at the backup that this cluster was restored from, and may have run since"
 
 
-def restore(state: State, now: float, token: Token, *, same_authority: bool, next_id: int = 0) -> Changes:
+def restore(
+    state: State, now: float, token: Token, *, same_authority: bool, next_id: int = 0, keep_tokens: bool = False
+) -> Changes:
     """`token` is the new cluster's first admin token. Without the old authority, every worker has to join again.
 
     `next_id` is for an operator who knows how far the ids had got.
@@ -36,7 +39,7 @@ def restore(state: State, now: float, token: Token, *, same_authority: bool, nex
     if 0 < next_id < state.next_id:
         raise Invalid(f"the backup has job ids up to {state.next_id - 1}, so they cannot go on from {next_id}")
     next_id = next_id or id_after_gap(state.next_id, now - state.time)
-    return _rewrite(state, now, 1, _begin_anew, now, token, same_authority, next_id)
+    return _rewrite(state, now, 1, _begin_anew, now, token, same_authority, next_id, keep_tokens)
 
 
 def recover(state: State, now: float, term: int, survivor: str) -> Changes:
@@ -62,7 +65,7 @@ def _finish_work(state: State, now: float, level: int) -> Changes:
     return changes
 
 
-def _begin_anew(txn: Txn, now: float, token: Token, same_authority: bool, next_id: int) -> None:
+def _begin_anew(txn: Txn, now: float, token: Token, same_authority: bool, next_id: int, keep_tokens: bool) -> None:
     state, header = txn.state, txn.state.header
     txn.head(
         # By the clock, so that a second restore of the same backup is later than the first.
@@ -74,6 +77,7 @@ def _begin_anew(txn: Txn, now: float, token: Token, same_authority: bool, next_i
         term_starts=(),
         loss=None,
         recovery=None,
+        locked=tuple(name for name in header.locked if name != token.user),
     )
     for id_ in sorted(state.live):
         attempts.abandon(txn, state.jobs[id_], LOST)
@@ -83,10 +87,11 @@ def _begin_anew(txn: Txn, now: float, token: Token, same_authority: bool, next_i
     for name, worker in sorted(state.workers.items()):
         journal = worker.journal * same_authority
         txn.put("workers", name, replace(worker, state="lost", since=now, journal=journal, testimony=""))
-    for table in ("members",) if same_authority else ("members", "enrollments"):
+    kept = {"members": False, "enrollments": same_authority, "tokens": keep_tokens}
+    for table in (name for name in kept if not kept[name]):
         for name in sorted(getattr(state, table)):
             txn.put(table, name, None)
     txn.user = token.user
     txn.admin = True
-    admin.create_token(txn, CreateToken(token))
+    tokens.create(txn, CreateToken(token))
     txn.audit("restore", f"epoch {header.epoch} became {state.epoch}; job ids go on from {state.next_id}")

@@ -76,6 +76,8 @@ class Header(Record, frozen=True):
     loss: Loss | None = None
     """Until an operator has accepted it."""
     recovery: Recovery | None = None
+    locked: tuple[str, ...] = ()
+    """The users who are locked out, sorted."""
 
 
 class Sweep(Record, frozen=True, tag="sweep"):

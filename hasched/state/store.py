@@ -5,6 +5,7 @@ rows in another order than one that lived through them, so whatever decides a ch
 or a set.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, get_args
@@ -17,6 +18,7 @@ from hasched.model.cluster import AuditEntry, Enrollment, FairUsage, Member, Not
 from hasched.model.commands import RequestKey, Result
 from hasched.model.config import Config, ConfigVersion
 from hasched.model.jobs import ENDED, LIVE, WAITING, Dependency, Job, JobState
+from hasched.model.projects import NamedProjects
 from hasched.state.charges import IdsByHost, Used, UsedByHost, millionths, tally
 from hasched.state.checksum import Checksum
 from hasched.state.elements import compact_counts, compact_element, element_id, last_id
@@ -58,6 +60,7 @@ class State:
         self.work: dict[int, Work] = {}
         self.key_pages: dict[int, KeyPage] = {}
         self.pool = Pool()
+        self._projects = NamedProjects(_DEFAULT_CONFIG)
         self._checksum = Checksum({name: getattr(self, name) for name in TABLES})
         self._clear_indexes()
 
@@ -113,6 +116,16 @@ class State:
     def config(self) -> Config:
         version = self.header.config_version
         return self.configs[version].config if version else _DEFAULT_CONFIG
+
+    @property
+    def projects(self) -> NamedProjects:
+        if self._projects.config is not self.config:
+            self._projects = NamedProjects(self.config)
+        return self._projects
+
+    def is_locked(self, user: str) -> bool:
+        at = bisect_left(locked := self.header.locked, user)
+        return locked[at : at + 1] == (user,)
 
     @property
     def level(self) -> int:

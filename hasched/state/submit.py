@@ -3,13 +3,14 @@
 Ids are issued no faster than `ID_RATE`, after a burst. No real use comes near that, but a runaway loop of arrays does.
 """
 
+from hasched.model import levels
 from hasched.model.arrays import parse_array
 from hasched.model.commands import Done, Submission, Submit
 from hasched.model.config import covers
 from hasched.model.errors import nearest
 from hasched.model.jobs import Array, Job, JobSpec, JobState
 from hasched.state import dependencies, lifecycle
-from hasched.state.admission import admit, admitted_alike
+from hasched.state.admission import admit, admitted_alike, defaults_in
 from hasched.state.elements import last_id
 from hasched.state.store import State
 from hasched.state.txn import Admitted, Refused, Txn
@@ -60,22 +61,29 @@ def _check_effort(command: Submit) -> None:
         raise Refused("invalid", f"one request takes {most}, and {MAX_INDEX_TEXT:,} characters of indexes; split it")
 
 
-def _admitted(txn: Txn, asked: JobSpec) -> JobSpec:
-    """The spec as it is stored."""
+def _admitted(txn: Txn, asked: JobSpec) -> tuple[JobSpec, tuple[str, ...]]:
+    """The spec as it is stored, and the fields that its queue filled in."""
     state, last = txn.state, txn.admitted
     if last and last.user == txn.user and last.config is state.config and admitted_alike(asked, last.asked):
-        spec = state.pool.with_command(last.stored, asked.command)
+        spec, defaults = state.pool.with_command(last.stored, asked.command), last.defaults
     elif asked.env is not None or asked.script is not None:
         raise Refused("invalid", "a job's environment and script must come as blobs")
     else:
-        spec = state.pool.spec(admit(asked, txn.user, state.config))
-        txn.admitted = Admitted(txn.user, state.config, asked, spec)
+        spec = state.pool.spec(admit(asked, txn.user, state.config, state.level))
+        defaults = state.pool.share(defaults_in(spec, asked)) if state.level >= levels.QUEUE_DEFAULTS else ()
+        txn.admitted = Admitted(txn.user, state.config, asked, spec, defaults)
     check_reservation(state, spec, txn.user)
-    return spec
+    return spec, defaults
+
+
+def _granted(txn: Txn, asked: JobSpec) -> int | None:
+    if not asked.priority or txn.privileged or txn.state.level < levels.GRANTED_PRIORITY:
+        return None
+    return txn.state.config.qos[asked.qos].priority if asked.qos else 0
 
 
 def _add(txn: Txn, id_: int, submission: Submission, command: Submit) -> Job:
-    state, spec = txn.state, _admitted(txn, submission.spec)
+    state, (spec, defaults) = txn.state, _admitted(txn, submission.spec)
     waiting: JobState = "held" if spec.hold else "pending"
     waits, never = (
         dependencies.unmet(state, tuple(each for each in spec.after if not each.each), command.archived)
@@ -92,6 +100,8 @@ def _add(txn: Txn, id_: int, submission: Submission, command: Submit) -> Job:
         script=submission.script and _keep_blob(txn, submission.script, command),
         waits_for=waits,
         array=_new_array(id_, spec, waiting) if spec.array else None,
+        granted=_granted(txn, submission.spec),
+        defaults=defaults,
     )
     job = dependencies.behind_namesake(state, job)
     txn.put("jobs", id_, job)

@@ -45,6 +45,7 @@ class Admitted(NamedTuple):
     config: Config
     asked: JobSpec
     stored: JobSpec
+    defaults: tuple[str, ...]
 
 
 class Txn:

@@ -4,6 +4,7 @@ import math
 
 import msgspec
 
+from hasched.model import levels
 from hasched.model.cluster import FairUsage
 from hasched.model.jobs import Attempt, Job
 from hasched.state.rows import Span
@@ -69,7 +70,10 @@ def charge_attempt(txn: Txn, job: Job, ended: float) -> None:
     )
     if not cost > 0:
         return
-    key = msgspec.json.encode((job.spec.project, job.user)).decode()
-    old = txn.state.fair_usage.get(key) or FairUsage(job.spec.project, job.user, 0.0, txn.now)
+    project = job.spec.project
+    if txn.state.level >= levels.NAMED_PROJECTS:
+        project = txn.state.projects.charged(project, job.user)
+    key = msgspec.json.encode((project, job.user)).decode()
+    old = txn.state.fair_usage.get(key) or FairUsage(project, job.user, 0.0, txn.now)
     value = old.value * decay(txn.now - old.time, scheduler.half_life) + cost
     txn.put("fair_usage", key, FairUsage(old.project, old.user, min(value, _MOST), max(txn.now, old.time)))

@@ -22,7 +22,8 @@ from yarl import URL
 
 from hasched.model.api import MAX_BODY
 from hasched.model.errors import Invalid
-from hasched.model.link import USER_HEADER
+from hasched.model.link import SYSTEM_HEADER, USER_HEADER
+from hasched.node.accounts import is_system_account
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, explain
 from hasched.worker.finder import Finder
@@ -78,6 +79,8 @@ class Relay:
             if (user := owner or await self._user(uid)) is None:
                 return _error(403, "forbidden", f"uid {uid} has no user name on {self._name}; use a token")
             headers[USER_HEADER] = quote(user, safe="", errors="replace")
+            if is_system_account(user):
+                headers[SYSTEM_HEADER] = "1"
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 body = await request.clone(client_max_size=MAX_BODY + 1).read()

@@ -126,6 +126,32 @@ def test_tokens_and_the_audit_trail(cli, monkeypatch):
     assert "token" in cli("whoami", code=1).err
 
 
+def test_locking_a_user_out(cli, monkeypatch):
+    secret = cli("token", "create", "leaver").out.strip()
+    assert "tokens revoked: 1" in cli("user", "lock", "leaver").out
+    assert ["leaver"] in cli("user", "locked").rows
+    cli("user", "unlock", "leaver")
+    assert cli.json("user", "locked") == {"users": []}
+    monkeypatch.setenv("HASCHED_TOKEN", secret)
+    assert "revoked" in cli("whoami", code=1).err
+
+
+def test_a_job_for_another_user_gets_only_what_the_command_line_asks_for(cli, cluster, monkeypatch, tmp_path):
+    for name in ("PRIVATE", "ASKED"):
+        monkeypatch.setenv(name, name.lower())
+    (tmp_path / "job.sh").write_text('#HASCHED --env PRIVATE\necho "$PRIVATE/$ASKED/$GIVEN/${HOME:+home}"\n')
+
+    def stored(*words):
+        job = cli.submit(*words, "job.sh")
+        cli("wait", job)
+        return cluster.api("GET", f"/v1/jobs/{job}/script")["env"], cluster.run("logs", job).stdout
+
+    assert stored("--user", "ada") == (None, "///home\n")
+    env, output = stored("--user", "ada", "--env", "ASKED", "--env", "GIVEN=1")
+    assert (set(env), output) == ({"PATH", "HASCHED_LOGIN_ENV", "ASKED", "GIVEN"}, "/asked/1/home\n")
+    assert stored("--user", cli.json("whoami")["user"])[0]["ASKED"] == "asked"
+
+
 def test_events_go_on_across_a_change_of_leader(cli, cluster):
     with subprocess.Popen([*HASCHED, "events", "--json"], env=cluster.env, stdout=subprocess.PIPE) as following:
         try:

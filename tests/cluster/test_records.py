@@ -119,10 +119,14 @@ def test_restoring_an_old_backup_and_a_lost_quorum(tmp_path):
         for name in (survivor, *old.followers()):
             old.kill(name)
     for source, has_later in ((tmp_path / "backup.db", False), (old.dir / survivor, True)):
-        old.run("restore", source, "--dir", folder := tmp_path / f"new-{has_later}")
+        old.run("restore", source, "--dir", folder := tmp_path / f"new-{has_later}", *["--keep-tokens"] * has_later)
         with Cluster(folder) as new:
             assert [new.job(id_)["state"] for id_ in (done, running, pending)] == ["done", "lost", "held"]
-            assert new.http("GET", f"/v1/jobs/{later}", token=old.token)[0] == (200 if has_later else 404)
+            assert new.http(
+                "GET",
+                f"/v1/jobs/{later}",
+            )[0] == (200 if has_later else 404)
+            assert new.http("GET", "/v1/whoami", token=old.token)[0] == (200 if has_later else 401)
             fresh = new.wait_for(submit(new, "true"))
             assert (fresh["state"], fresh["id"] > later + 10**6) == ("done", True)
             new.run("release", pending)

@@ -324,3 +324,12 @@ def test_several_names_pick_the_jobs_of_each(call):
     jobs = [str(call.sbatch(f"-H -J {name} --wrap true")) for name in ("one", "two", "three")]
     assert call("squeue -h -n one,two -o %i").lines == jobs[:2]
     assert call(f"sacct -nXP -j {','.join(jobs)} --name one --name three -o jobid").lines == jobs[::2]
+
+
+def test_a_name_cannot_add_a_field_to_a_line_that_programs_split(call, cluster):
+    spec = {"command": ["true"], "hold": True, "name": "a|COMPLETED;b"}
+    (job,) = cluster.api("POST", "/v1/jobs", {"jobs": [spec]})["ids"]
+    assert call(f"sacct -nXP -j {job} -o JobName,State").out == "a\\x7cCOMPLETED;b|PENDING\n"
+    assert call(f"sacct -nXP --delimiter ';' -j {job} -o JobName,State").out == "a|COMPLETED\\x3bb;PENDING\n"
+    assert call(f"squeue -hj {job} -o '%j|%T'").out == "a\\x7cCOMPLETED;b|PENDING\n"
+    assert call(f"""bjobs -noheader -o "job_name stat delimiter='|'" {job}""").out == "a\\x7cCOMPLETED;b|PSUSP\n"

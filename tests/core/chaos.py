@@ -48,7 +48,7 @@ LIMITS = (
     '[limits.b]\nqueues = ["low"]\njobs = 3\ngpus = 2',
     '[limits.c]\nper = ["user", "host"]\ncpus = "75%"\njobs = 3',
     '[limits.d]\nhosts = ["w1", "w2"]\nusers = ["ann", "bob"]\ntasks = 5\nmem = 5000',
-    '[limits.e]\nper = ["project"]\nlic = 2\nscratch = 6',
+    '[limits.e]\nper = ["project"]\nlic = 2\nscratch = 6\n[projects.p]',
 )
 CONFIG = """
 [scheduler]
@@ -94,7 +94,7 @@ class Chaos:
         self.commit(commands.Claim("c1"))
 
     def commit(self, command, user=""):
-        (result,), changes = apply_calls(self.state, self.now, 0.0, [Call(command, user, admin=True)], LEVEL)
+        (result,), changes = apply_calls(self.state, self.now, 0.0, [Call(command, user)], LEVEL)
         self.push(*events_of(self.state, changes))
         assert not changes.faults
         return result

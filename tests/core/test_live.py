@@ -244,7 +244,7 @@ def test_jobs_that_are_not_ready(lab):
 
 @pytest.mark.parametrize(("picker", "favoured"), [("priority", ("--priority", 5)), ("fairshare", ("-P", "idle"))])
 def test_pickers(lab, picker, favoured):
-    lab.configure(f'[scheduler]\npicker = "{picker}"')
+    lab.configure(f'[scheduler]\npicker = "{picker}"\n[projects.idle]')
     first = lab.start("-n", "12")
     lab.pend("resources", "-n", "12")
     later = lab.pend("resources", "-n", "12", *favoured)

@@ -5,7 +5,7 @@ import pytest
 from hasched.core.rounds import backfill
 from hasched.core.rounds import round as rounds
 from hasched.model.cluster import FairUsage, Reservation
-from hasched.model.decisions import Preempt, Reserve, Resume
+from hasched.model.decisions import Dispatch, Preempt, Reserve, Resume
 from hasched.model.events import Claimed, FairUsageChanged, ReservationChanged, ReservationRemoved, WorkerSilence
 from tests.core.rig import Rig, gpus
 
@@ -343,3 +343,51 @@ def test_a_job_suspended_by_its_user_resumes_only_when_asked_and_its_host_answer
     rig.push(WorkerSilence(0, "w1", False))
     assert rig.decide() == (Resume(1, 1),)
     assert rig.decide() == ()
+
+
+def one_by_one(rig):
+    """The jobs in the order in which one CPU takes them."""
+    rig.host(cpus=1)
+    order = []
+    while rig.jobs:
+        rig.decide()
+        (started,) = rig.of(Dispatch)
+        order.append(started.job)
+        rig.end(started.job)
+    return order
+
+
+@pytest.mark.parametrize("picker", ["priority", "fairshare"])
+def test_a_users_preference_orders_only_their_own_jobs(picker):
+    rig = Rig(scheduler(picker=picker))
+    for user, fields in (
+        ("ann", {}),
+        ("bob", {}),
+        ("ann", {"preference": 10**6}),
+        ("cy", {}),
+        ("dee", {"priority": 1}),
+    ):
+        rig.submit(user=user, **fields)
+    assert rig.core.why(2, rig.now).position < rig.core.why(3, rig.now).position < rig.core.why(1, rig.now).position
+    assert one_by_one(rig) == [5, 2, 3, 1, 4]
+
+
+@pytest.mark.parametrize(("named", "order"), [("", [2, 1]), ("[projects.new]", [1, 2])])
+def test_a_made_up_project_gets_no_fresh_fair_share(named, order):
+    rig = Rig(scheduler(picker="fairshare") + named)
+    rig.push(FairUsageChanged(rig.now, FairUsage("", "ann", 10**6, rig.now)))
+    rig.submit(user="ann", project="new", loose_project=True)
+    rig.submit(user="bob")
+    assert one_by_one(rig) == order
+
+
+@pytest.mark.parametrize(
+    "limit",
+    ['per = ["project"]', 'per = ["project"]\nprojects = ["p*"]', 'projects = ["lab"]\n[users.ann]\nproject = "lab"'],
+)
+def test_a_made_up_project_escapes_no_limit(limit):
+    rig = Rig(f"[limits.few]\njobs = 2\n{limit}", hosts=1)
+    for number in range(4):
+        rig.submit(project=f"p{number}", loose_project=True)
+    rig.decide()
+    assert len(rig.of(Dispatch)) == 2

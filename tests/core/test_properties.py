@@ -32,7 +32,8 @@ def limit_use(state):
     """Worked out from the state machine's records alone."""
     use = Counter()
     for job in state.jobs.values():
-        who = {"user": job.user, "queue": job.spec.queue, "project": job.spec.project}
+        project = job.spec.project if job.spec.project in state.config.projects else ""
+        who = {"user": job.user, "queue": job.spec.queue, "project": project}
         for name, limit in state.config.limits.items() if job.live_attempt else ():
             if not (covers(limit.users, {}, job.user) and covers(limit.queues, {}, job.spec.queue)):
                 continue

@@ -321,5 +321,5 @@ def test_after_a_restore_under_a_new_authority_a_worker_joins_again_from_its_fol
         new.transport = Transport(load_config(new.config_file), patience=60)
         new.start_controller("c1")
         new.status()
-        assert new.join("node1", token, "--dir", old.dir / "node1").returncode == 0
+        assert new.join("node1", new.join_token(), "--dir", old.dir / "node1").returncode == 0
         assert new.run("run", "--", "printenv", "HASCHED_HOST").stdout == "node1\n"

@@ -128,3 +128,31 @@ def test_settings_and_their_difference():
 def test_a_bad_setting_is_refused(setting):
     with pytest.raises(Invalid):
         with_settings(Config(), [setting])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'queues.q.max_time = "3651d"',
+        'queues.q.default_time = "3651d"',
+        f"queues.q.default_mem = {2**40 + 1}",
+        "queues.q.cpus_per_gpu = 1000001",
+        "queues.q.min_tasks = 1000001",
+        f'users.ann.project = "{"p" * 257}"',
+    ],
+    ids=lambda line: line.split()[0],
+)
+def test_a_value_that_no_job_could_hold_is_refused(line):
+    with pytest.raises(Invalid, match=f"{line.split()[0]}: is more than a job can have"):
+        parse_config(line)
+
+
+def test_a_long_max_time_is_fine_where_no_job_gets_it():
+    assert parse_config('queues.q = {max_time = "3651d", default_time = "3650d"}').queues["q"].max_time == 3651 * 86400
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", "x = {{ {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a", ' "a" ', "'.'"])
+def test_a_key_of_very_many_parts_is_refused_unparsed(form, part):
+    with pytest.raises(Invalid, match="line 2 has a key of more than 32 parts"):
+        parse_config("\n" + form.format(".".join([part] * 20_000)))

@@ -169,6 +169,12 @@ class TestRestore:
         restore(m.state, m.time, token("new"), same_authority=False, next_id=5000)
         assert m.submit() == 5000
 
+    @pytest.mark.parametrize(("keep", "left"), [(False, ["new"]), (True, ["new", "perhaps revoked since"])])
+    def test_old_tokens_come_back_only_when_asked_for(self, m, keep, left):
+        m.ok(c.CreateToken(token("perhaps revoked since")))
+        restore(m.state, m.time, token("new"), same_authority=False, keep_tokens=keep)
+        assert sorted(m.state.tokens) == left
+
     def test_a_clock_behind_the_backup_is_refused(self, m):
         with pytest.raises(Invalid, match="set the clock"):
             self.restored(m, -86400)

@@ -102,7 +102,7 @@ class TestUpdate:
         m.ok(c.Update(m.submit(tasks=4, max_tasks=6), {"requests": ["span[ptile=2]"], "priority": 3}), "ann")
         slim = events_of(m.state, m.changes)[0].job
         assert (slim.needs.tasks, slim.needs.max_tasks, slim.needs.requests) == (4, 6, ("span[ptile=2]",))
-        assert slim.priority == 3
+        assert (slim.priority, slim.preference) == (0, 3)
 
     @pytest.mark.parametrize(
         ("changes", "words"),

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hasched.model import commands as c
 from hasched.model.arrays import from_ids
+from hasched.model.cluster import Token
 from hasched.model.decisions import Preempt, Resume
 from hasched.model.jobs import Dependency, Exit, GpuUse
 from hasched.state import digest
@@ -79,6 +80,7 @@ class Walk:
             on_lost=rng.choice(("fail", "requeue", "fence")),
             launch=rng.choice(("once", "each")),
             project=rng.choice(("", "p")),
+            priority=rng.choice((0, 0, 2)),
         )
         env = rng.choice("abc")
         key = rng.choice((None, c.RequestKey(str(rng.randrange(40)), "digest", rng.random() < 0.3)))
@@ -118,18 +120,27 @@ class Walk:
 
     def control(self):
         rng = self.rng
+        caller = rng.choice((("root", True), ("root", True), ("ann", False)))
         if rng.random() < 0.15:
             changes = rng.choice(({"priority": 1}, {"cpus": 2}, {"after": []}, {"throttle": 1}, {"name": "x"}))
-            return c.Call(c.Update(self.any_id(), changes))
+            return c.Call(c.Update(self.any_id(), changes), *caller)
         named = c.Selector((self.any_id(), self.any_id()))
         selector = rng.choice((named, named, named, c.Selector(user="ann", name="x"), c.Selector(states=("held",))))
-        return c.Call(c.Control(rng.choice(ACTIONS), selector, "HUP"), "root", admin=True)
+        return c.Call(c.Control(rng.choice(ACTIONS), selector, "HUP"), *caller)
 
     def rare(self):
         rng, host = self.rng, self.rng.choice(HOSTS)
         register = c.Register(host, FACTS, rng.choice((f"j-{host}", "other")), rng.choice(("boot", "next")))
         delivered = c.Delivered(rng.choice(("one", "two")), rng.randint(0, self.state.header.next_notice))
-        return c.Call(rng.choice((c.Lose(host), register, register, register, c.Drain(HOSTS, ""), delivered)))
+        common = (c.Lose(host), register, register, register, c.Drain(HOSTS, ""), delivered)
+        return c.Call(self.access() if rng.random() < 0.25 and self.state.level > 1 else rng.choice(common))
+
+    def access(self):
+        rng, id_, user = self.rng, self.rng.choice("stuv"), self.rng.choice(USERS)
+        create = c.CreateToken(Token(id_, f"hash of {id_}", user, "user", parent=rng.choice(("", *"stuv"))))
+        return rng.choice(
+            (create, create, c.RevokeToken(id_, rng.random() < 0.3), c.LockUser(user, rng.random() < 0.4))
+        )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from hasched.compat.columns import Column, Field, fit, moment, named, print_line
 from hasched.compat.line import JOB_WORD, ONE_CLUSTER, CommandLine, UsageError, connect, job_refs, listed
 from hasched.compat.listing import ListedJob, fetch, filters, picks_nothing
 from hasched.model.errors import Invalid
-from hasched.model.text import printable
+from hasched.model.text import kept_apart, printable
 from hasched.model.units import parse_moment
 from hasched.options.table import Option, Settings, field, fixed, host_list, refused, word_list
 
@@ -80,6 +80,7 @@ _VALUES: dict[str, tuple[int, Callable[[ListedJob], object]]] = {
 FIELDS = {name: Field("", name, value) for name, (_, value) in _VALUES.items()}
 _OF_THE_JOB = {"Partition", "User", "UID", "QOS", "Priority", "Reason", "Timelimit", "TimelimitRaw", "ReqMem"}
 _OF_THE_JOB |= {"ReqTRES", "WorkDir", "Comment"}
+_FREE_TEXT = {"JobName", "Account", "User", "Partition", "QOS", "WorkDir", "Comment"}
 _OF_THE_STEP = {"MaxRSS", "AveCPU", "NTasks"}
 
 
@@ -136,6 +137,8 @@ def sacct(argv: list[str]) -> int:
     titles = [[column.field.title for column in columns]] if settings.get("header", True) else []
     if "closed" in settings:
         bar = settings.get("delimiter", "|")
+        barred = [bar * (column.field.title in _FREE_TEXT) for column in columns]
+        rows = [list(map(kept_apart, row, barred)) for row in rows]
         print_lines(bar.join(row) + bar * settings["closed"] for row in titles + rows)
     else:
         rules = [["-" * column.width for column in columns] for _ in titles]
@@ -188,7 +191,7 @@ def _cell(column: Column[ListedJob], text: str) -> str:
 
 
 def sacctmgr(argv: list[str]) -> int:
-    """Tools ask which accounts a user may name, and take an empty list as leave to name any, which is so."""
+    """Tools ask which accounts a user may name, and take an empty list as leave to try any."""
     _, given = _ACCOUNTS.read(argv)
     if (
         given[:1] not in (["list"], ["show"])

@@ -14,7 +14,7 @@ from hasched.controller.replication.replica import Replica
 from hasched.controller.service import access as service_access
 from hasched.controller.service.base import Caller, Refused
 from hasched.controller.workers.hub import barred
-from hasched.model.link import USER_HEADER
+from hasched.model.link import SYSTEM_HEADER, USER_HEADER
 
 ANYBODY = Caller("", "viewer")
 _ROLES = {
@@ -43,7 +43,8 @@ def authorize(request: web.Request, route: Route, replica: Replica, *, link: boo
         caller = service_access.bearer(replica.state, secret, replica.wall())
     elif worker and (user := request.headers.get(USER_HEADER)):
         job = request.match_info["id"] if route.steps else None
-        caller = service_access.relayed(replica.state, worker, unquote(user), job, replica.wall())
+        system = SYSTEM_HEADER in request.headers
+        caller = service_access.relayed(replica.state, worker, unquote(user), job, replica.wall(), system=system)
     else:
         raise no_token()
     if caller.role not in _ROLES[route.access]:

@@ -12,6 +12,7 @@ from hasched.controller.api import (
     jobs,
     join,
     openapi,
+    proof,
     public,
     recording,
     streams,
@@ -31,7 +32,7 @@ async def describe(ctx: Context) -> web.Response:
     return web.Response(body=_description(), content_type="application/json")
 
 
-_MODULES = (jobs, streams, cluster, controllers, tokens, join, recording, usage, backup, events, public)
+_MODULES = (jobs, streams, cluster, controllers, tokens, join, recording, usage, backup, events, proof, public)
 ROUTES: list[Route] = [
     *(route for module in _MODULES for route in module.ROUTES),
     Route("GET", "/openapi.json", "public", describe, "This description", answer="application/json", local=True),

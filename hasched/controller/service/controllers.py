@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hasched.controller.parts import Parts
 from hasched.controller.replication.membership import controller_set, with_member, without_member
-from hasched.controller.service.access import repeatable
+from hasched.controller.service.access import as_stored, child_of, repeatable
 from hasched.controller.service.base import Caller, Refused, done, first_result
 from hasched.controller.settings import url_address
 from hasched.model.api.controllers import AddControllerRequest, AddedController
@@ -34,20 +34,19 @@ async def add(
     replica, now = parts.replica, parts.replica.wall()
     note = f"joins the controller {request.name}"
     token, secret = pki.new_token(caller.user, "join", created=now, expires=now + JOIN_SECONDS, note=note)
-    if key and own_secret:
-        token, secret = repeatable(token, own_secret, key)
-    if not first_result(replica, caller.user, key):
+    token, secret = repeatable(child_of(replica.state, caller, token), secret, own_secret, key)
+    if not (result := first_result(replica, caller.user, key)):
         current = controller_set(replica.state, parts.settings)
         member = replace(_new_member(parts, current, request), token=token.id)
         calls = (
             Call(CreateToken(token), caller.user, caller.admin, key),
             Call(Audit("add_controller", f"{member.name} at {member.url}"), caller.user, caller.admin),
         )
-        done(await replica.change_controllers(with_member(current, member), *calls))
-    if (added := awaited_with(replica.state, token.id)) is None:
+        result = done(await replica.change_controllers(with_member(current, member), *calls))
+    if (added := awaited_with(replica.state, result.name)) is None:
         raise Refused("conflict", f"an earlier try added {request.name}, and its token is no longer good")
-    expires = replica.state.tokens[token.id].expires if token.id in replica.state.tokens else now
-    return AddedController(name=added.name, added=added.added, secret=secret, expires=expires or now)
+    token, secret = as_stored(replica.state, result, secret, own_secret, key)
+    return AddedController(name=added.name, added=added.added, secret=secret, expires=token.expires or now)
 
 
 def _new_member(parts: Parts, current: ControllerSet, request: AddControllerRequest) -> ControllerRecord:

@@ -149,7 +149,8 @@ class JobService:
         synced = self._supervisor.status().synced
         ask = (synced or known_reason(job) is None) if waits else synced and job.state == "suspended"
         why = (await self._supervisor.why([job.id]))[0] if ask else Why(job.id, None)
-        reason = why.reason or known_reason(job)
+        # The scheduler does not know whose hold it is.
+        reason = (job.halted_by and known_reason(job)) or why.reason or known_reason(job)
         return WhyView(
             job=job.id,
             state=job.state,

@@ -102,7 +102,8 @@ class Submitter:
         changes = kept_task_count(job.spec, changes) | changes
         if fields := {name: value for name, value in changes.items() if name != "throttle"}:
             try:
-                spec = machine.updated_spec(job, fields, self._replica.state.config, admin=caller.admin)
+                state = self._replica.state
+                spec = machine.updated_spec(job, fields, state.config, state.level, admin=caller.admin)
             except machine.Refused as refusal:
                 raise Refused(refusal.code, refusal.message) from None
             if spec.warning and "warning" in changes:
@@ -131,7 +132,8 @@ class Submitter:
         """The warnings of a job that is admitted. Most jobs are like the one before, in their request or the last."""
         last = self._judged
         if not (last and last.user == user and last.strict == strict and machine.admitted_alike(spec, last.spec)):
-            warnings = self._warnings(machine.admit(spec, user, self._replica.state.config), user, strict=strict)
+            state = self._replica.state
+            warnings = self._warnings(machine.admit(spec, user, state.config, state.level), user, strict=strict)
             last = self._judged = _Judged(spec, user, strict, warnings)
         return last.warnings
 

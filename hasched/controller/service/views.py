@@ -23,6 +23,7 @@ from hasched.model.decisions import Reason, Why
 from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Attempt, Exit, Job, JobSpec, JobState, Note
 from hasched.model.units import format_duration, format_signal
 from hasched.state.codes import cancelled_by, outcome_code
+from hasched.state.orders import hold_reason
 
 ROW_COMMAND_CHARS = 1024
 _HOSTS_NAMED = 8
@@ -58,7 +59,7 @@ def outcome(job: Job) -> JobOutcome:
 def known_reason(job: Job) -> Reason | None:
     """Why a job waits, as far as its record tells."""
     if job.state == "held":
-        return Reason("held", job.reason or "held until it is released")
+        return Reason("held", job.reason or hold_reason(job) or "held until it is released")
     if job.state == "pending" and job.waits_for:
         ids = ", ".join(str(each.job) for each in job.waits_for[:5])
         return Reason("dependency", f"waits for job {ids}{', ...' if len(job.waits_for) > 5 else ''}")

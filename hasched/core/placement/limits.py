@@ -17,6 +17,7 @@ from hasched.model.config import Cap, Limit, covers
 from hasched.model.decisions import LimitUse
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation, Share
+from hasched.model.projects import NamedProjects
 
 _SCALES = {"jobs": 1, "tasks": 1, "cpus": 1, "mem": 1, "gpus": 100}
 _ROWS = {"jobs": CPUS, "tasks": CPUS, "cpus": CPUS, "mem": MEM, "gpus": IDLE_CARDS}
@@ -74,6 +75,7 @@ class Limits:
             for name, limit in self._limits.items()
         }
         self._counters: dict[tuple[str, ...], Counter] = {}
+        self._named = NamedProjects(fleet.config)
         self._accounts: dict[tuple[str, str, str], tuple[Counter, ...]] = {}
 
     def _cap(self, limit: Limit, resource: str, cap: Cap) -> Amount:
@@ -103,12 +105,13 @@ class Limits:
         return (
             covers(limit.users, groups.users, job.user)
             and covers(limit.queues, groups.queues, job.queue)
-            and covers(limit.projects, groups.projects, job.project)
+            and any(covers(limit.projects, groups.projects, name) for name in (job.project, self._named.of(job)))
         )
 
     def _counter(self, name: str, job: SlimJob) -> Counter:
         limit, fleet = self._limits[name], self._fleet
-        instance: dict[str, str] = {each: getattr(job, each) for each in limit.per if each != "host"}
+        account = {"user": job.user, "queue": job.queue, "project": self._named.of(job)}
+        instance: dict[str, str] = {each: account[each] for each in limit.per if each != "host"}
         key = ("limit", name, *instance.values())
         if key not in self._counters:
             per_host, hosts = "host" in limit.per, fleet.hosts(limit.hosts) if limit.hosts else None

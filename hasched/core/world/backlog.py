@@ -27,7 +27,7 @@ HOSTS: Wake = ("hosts",)
 ANYTHING: Wake = ("anything",)
 """Woken by every round that follows a change."""
 
-Key = tuple[Needs, str, str, str, int, float | None, int, int]
+Key = tuple[Needs, str, str, str, int, int, float | None, int, int]
 _MAX_INTERNED = 10_000
 _UNBOUND = Shape([])
 
@@ -35,7 +35,17 @@ _UNBOUND = Shape([])
 def key_of(job: SlimJob) -> Key:
     """The fingerprint. An array is a group of its own, and its elements with records are grouped apart from others."""
     array_id = -job.id if job.elements is not None else job.parent
-    return job.needs, job.user, job.queue, job.project, job.priority, job.time_limit, job.level, array_id
+    return (
+        job.needs,
+        job.user,
+        job.queue,
+        job.project,
+        job.priority,
+        job.preference,
+        job.time_limit,
+        job.level,
+        array_id,
+    )
 
 
 class Group:

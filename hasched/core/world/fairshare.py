@@ -3,9 +3,10 @@
 import math
 
 from hasched.model.cluster import FairUsage
-from hasched.model.config import Scheduler
+from hasched.model.config import Config, Scheduler
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation
+from hasched.model.projects import NamedProjects
 
 HEAD_START = 60
 """Seconds that a job counts for as it starts, so that users take turns within one round."""
@@ -15,12 +16,13 @@ _RATE_UNIT = 1000
 class FairLedger:
     def __init__(self) -> None:
         self.settings = Scheduler()
+        self._named = NamedProjects(Config())
         self.ended: dict[str, dict[str, FairUsage]] = {}
         self._running: dict[str, dict[str, tuple[int, int]]] = {}
         """The sum of rates, and of each rate times its start. Whole numbers, so the order of charges is immaterial."""
 
-    def reset(self, settings: Scheduler) -> None:
-        self.settings, self._running = settings, {}
+    def reset(self, config: Config) -> None:
+        self.settings, self._named, self._running = config.scheduler, NamedProjects(config), {}
 
     def record(self, usage: FairUsage) -> None:
         self.ended.setdefault(usage.project, {})[usage.user] = usage
@@ -32,7 +34,7 @@ class FairLedger:
             weighted += share.cpus * weights.get("cpus", 0) + gpus * weights.get("gpus", 0)
             weighted += (share.mem_mb + share.assured_mb) / 1024 * weights.get("mem", 0)
         rate = sign * round(weighted * _RATE_UNIT)
-        users = self._running.setdefault(job.project, {})
+        users = self._running.setdefault(self._named.of(job), {})
         rates, moments = users.pop(job.user, (0, 0))
         if rates + rate:
             users[job.user] = rates + rate, moments + rate * int(started)

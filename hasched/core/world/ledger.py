@@ -79,7 +79,7 @@ class Ledger:
         self.epoch: Final = epoch
         """Tells this ledger from the world's earlier ones."""
         self._usage, self._lineup = usage, lineup
-        usage.reset(self.fleet.config.scheduler)
+        usage.reset(self.fleet.config)
 
     def bind(self, group: Group) -> None:
         """Compiles the group's job for this ledger."""

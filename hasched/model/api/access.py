@@ -1,6 +1,6 @@
-"""Tokens and the audit trail."""
+"""Tokens, locks and the audit trail."""
 
-from hasched.model.api import Answer, PageSize, Request
+from hasched.model.api import Acknowledged, Answer, PageSize, Request
 from hasched.model.cluster import AuditEntry, Role
 from hasched.model.jobs import Duration, Name
 
@@ -22,6 +22,7 @@ class TokenRequest(Request, frozen=True):
     """The caller, where empty."""
     role: Role = "user"
     lifetime: Duration | None = None
+    """Without one, a join token lasts a day. No token outlasts the one that makes it."""
     note: Name = ""
     vouch: bool = False
 
@@ -34,6 +35,8 @@ class TokenView(Answer, frozen=True):
     expires: float | None
     note: str
     vouch: bool
+    parent: str
+    """The id of the token that it was made with, and is revoked with. Empty where there is none."""
 
 
 class NewToken(TokenView, frozen=True):
@@ -43,6 +46,27 @@ class NewToken(TokenView, frozen=True):
 
 class Tokens(Answer, frozen=True):
     tokens: tuple[TokenView, ...]
+
+
+class RevokeQuery(Request, frozen=True):
+    keep_children: bool = False
+    """For admins: the tokens that were made with it stay."""
+
+
+class Revoked(Acknowledged, frozen=True):
+    children: int
+    """How many tokens went with it."""
+
+
+class Locked(Answer, frozen=True):
+    user: str
+    locked: bool
+    revoked: int
+    """How many tokens this took."""
+
+
+class Locks(Answer, frozen=True):
+    users: tuple[str, ...]
 
 
 class AuditQuery(Request, frozen=True):

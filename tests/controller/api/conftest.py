@@ -6,7 +6,7 @@ def new_token(cluster):
     """Makes tokens as the admin, and revokes those that are left afterwards."""
     before = {token["id"] for token in cluster.api("GET", "/v1/tokens")["tokens"]}
     yield lambda user, role="user", **more: cluster.api("POST", "/v1/tokens", {"user": user, "role": role, **more})
-    for token in cluster.api("GET", "/v1/tokens")["tokens"]:
+    for token in reversed(cluster.api("GET", "/v1/tokens")["tokens"]):
         if token["id"] not in before:
             cluster.api("DELETE", f"/v1/tokens/{token['id']}")
 

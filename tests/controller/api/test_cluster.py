@@ -94,8 +94,11 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(cluster, h
     assert described == {(route.method, route.path) for route in ROUTES}
 
     job = held(array="1-3")
+    by_token_id = ("/v1/join", "/v1/proof")
     readable = [
-        r for r in ROUTES if r.method == "GET" and isinstance(r.answer, type) and not r.slow and r.path != "/v1/join"
+        r
+        for r in ROUTES
+        if r.method == "GET" and isinstance(r.answer, type) and not r.slow and r.path not in by_token_id
     ]
     for route in readable:
         status, answer, _ = cluster.http("GET", route.path.format(id=job))

@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from hasched.controller.api.table import ROUTES
-from hasched.model.link import USER_HEADER
+from hasched.model.link import SYSTEM_HEADER, USER_HEADER
 from hasched.node import pki
 from hasched.node.ca import Authority, load_key
 from tests.controller.api.wire import ask, bearer, connect, exchange
@@ -18,7 +18,7 @@ from tests.support.cluster import wait_until
 LEAST_ROLE = {
     "public": """
         GET /  GET /static/{name}  GET /healthz  GET /readyz  GET /metrics  GET /openapi.json
-        GET /v1/join  POST /v1/renew
+        GET /v1/join  POST /v1/renew  GET /v1/proof
     """,
     "join": "POST /v1/join  POST /v1/join/controller",
     "backup": "GET /v1/backup",
@@ -41,6 +41,7 @@ LEAST_ROLE = {
         POST /v1/reservations  DELETE /v1/reservations/{name}  POST /v1/leader/transfer  GET /v1/digest
         PUT /v1/config  POST /v1/config/check  POST /v1/config/rollback  GET /v1/audit
         POST /v1/controllers  DELETE /v1/controllers/{name}  GET /v1/recording  POST /v1/accept-loss
+        GET /v1/locks  PUT /v1/locks/{name}  DELETE /v1/locks/{name}
     """,
 }
 EXPECTED = {pair: role for role, text in LEAST_ROLE.items() for pair in re.findall(r"(\w+) (/\S*)", text)}
@@ -57,7 +58,7 @@ NO_JOB = 2**50
 
 def probe(connection, route, job, headers):
     """A request that changes nothing even where it is let through."""
-    path = re.sub(r"{\w+}", "absent", route.path.replace("{id}", str(job))) + "?no_such_field=1" * bool(route.query)
+    path = re.sub(r"{\w+}", "-absent", route.path.replace("{id}", str(job))) + "?no_such_field=1" * bool(route.query)
     return exchange(connection, route.method, path, {"no_such_field": 1} if route.body else None, headers)[0]
 
 
@@ -162,6 +163,8 @@ def test_a_vouching_host_gives_the_role_user_to_ordinary_users_until_it_is_revok
 
     assert reach("alice") == routes_of("user")
     assert reach("root") == reach("r%6Fot") == reach("operator") == routes_of("nobody")
+    for headers in ({USER_HEADER: "daemon"}, {USER_HEADER: "alice", SYSTEM_HEADER: "1"}):
+        assert ask(cluster, leader, "GET", "/v1/whoami", headers=headers, certificate=folder)[0] == 403
     who = ask(cluster, leader, "GET", "/v1/whoami", headers={USER_HEADER: "alice"}, certificate=folder)[1]
     assert (who["user"], who["role"], who["host"]) == ("alice", "user", "login-host")
     follower = cluster.followers()[0]

@@ -1,8 +1,12 @@
+import time
+
 import pytest
 
 from hasched.model.hostnames import short_hosts
 from hasched.model.launch import Element, Peer
+from hasched.worker.keeper.launch.notices import notice
 from hasched.worker.keeper.launch.patterns import expand
+from hasched.worker.keeper.machine import Result
 from tests.worker.keeper.harness import assignment
 
 ELEMENT = {"element": Element(40, 7)}
@@ -37,3 +41,8 @@ def test_patterns(pattern, fields, expected):
 )
 def test_host_lists_keep_their_order(hosts, expected):
     assert short_hosts(hosts.split()) == expected
+
+
+def test_a_notice_shows_a_users_control_characters_as_text():
+    line = notice(assignment("x"), Result("launch_failed", reason="no \x1b[2J\x9b file"), None, time.localtime())
+    assert line.endswith(": no \\x1b[2J\\x9b file\n")

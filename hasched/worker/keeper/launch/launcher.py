@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hasched.model import rlimits
 from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment, StepSpec
-from hasched.model.text import to_bytes, to_wire
+from hasched.model.text import printable, to_bytes, to_wire
 from hasched.worker.keeper.launch import environment, mpi
 from hasched.worker.keeper.launch.flavors import TaskPlace
 from hasched.worker.keeper.launch.gpus import JobGpus
@@ -191,7 +191,7 @@ class JobLauncher:
                 if not first_choice:
                     scratch, may_move = files.move_to_scratch(self._account), False
                     note = f"cannot enter {folder} on {job.share.host} ({error}); running in scratch folder {scratch}"
-                    plan.note = to_bytes(f"hasched: {note}\n") if job.cwd else b""
+                    plan.note = to_bytes(f"hasched: {printable(note)}\n") if job.cwd else b""
                 first_choice = ""
             else:
                 files.note_opened(plan.stdout, plan.stderr)
@@ -201,6 +201,8 @@ class JobLauncher:
 def _base(sent: environment.Env | None, account: Account) -> environment.Env:
     if sent is None:
         return environment.login(account)
+    if sent.get(_LOGIN) == rlimits.LOGIN_BENEATH.encode():
+        return environment.login(account) | {name: value for name, value in sent.items() if name != _LOGIN}
     return environment.login(account) | {_LIMITS: sent.get(_LIMITS, b"")} if _LOGIN in sent else sent
 
 

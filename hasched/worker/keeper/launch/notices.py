@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hasched.model.jobs import Stop
 from hasched.model.launch import Assignment
+from hasched.model.text import printable
 from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Result
 
@@ -35,7 +36,7 @@ def notice(job: Assignment, result: Result, stop: Stop | None, now: time.struct_
     if cause is None or not (cause.local or _has_own_error_output(job)):
         return ""
     when, host = time.strftime("%Y-%m-%dT%H:%M:%S", now), job.share.host
-    reason = " ".join(result.reason.splitlines())
+    reason = printable(" ".join(result.reason.splitlines()))
     if job.flavor == "slurm" and cause.slurm is not None:
         return f"hasched: *** JOB {job.job} ON {host} CANCELLED AT {when}{cause.slurm} *** {reason}".rstrip() + "\n"
     return f"hasched: job {job.job} {cause.words} on {host} at {when}{reason and ': '}{reason}\n"
