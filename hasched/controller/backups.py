@@ -7,7 +7,8 @@ from contextlib import closing
 
 from hasched.controller.replication.replica import Replica, Unavailable
 from hasched.persistence.backups import BackupFolder
-from hasched_storage.errors import StorageError
+from hasched.persistence.disk import FolderDisk
+from hasched_storage.errors import Corrupt, StorageError
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +20,16 @@ class Backups:
     """Only a member that knows a leader takes any: a stale state must not push out good backups, or look fresh."""
 
     def __init__(
-        self, replica: Replica, folder: BackupFolder, interval: float, report: Callable[[float | None, str], None]
+        self,
+        replica: Replica,
+        disk: FolderDisk,
+        folder: BackupFolder,
+        interval: float,
+        report: Callable[[float | None, str], None],
     ) -> None:
         """`report` is told when the last backup was taken, and why the last try failed, if it did."""
         self._replica, self._folder, self._interval, self._report = replica, folder, interval, report
+        self._disk = disk
         self._taken: float | None = None
 
     async def run(self) -> None:
@@ -46,8 +53,10 @@ class Backups:
         now = replica.wall()
         try:
             await replica.save()
-            copy = await asyncio.to_thread(replica.disk.export)
-        except StorageError as error:
+            size = await asyncio.to_thread(self._disk.snapshots.file.used_bytes)
+            await asyncio.to_thread(self._folder.make_room, size, self._disk.folder, now)
+            copy = await asyncio.to_thread(self._disk.export)
+        except Corrupt as error:
             raise replica.cannot_read("its snapshot into a copy", error) from None
         with closing(copy):
             await asyncio.to_thread(self._folder.add, copy, now)

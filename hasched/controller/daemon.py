@@ -85,6 +85,7 @@ class _Daemon:
         self._server_tls, self._client_tls = pki.server_context(folder), pki.client_context(folder)
         # Empty at first: a context keeps one certificate for each kind of key, and would prefer the node's own.
         self._api_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if settings.api_uses_tls else None
+        self._disk = FolderDisk(folder, settings.cluster_id)
         self._network: TlsNetwork | None = None
         self._api, self._raft, self._link = (listen_address(settings, each) for each in ("api", "raft", "link"))
 
@@ -111,7 +112,7 @@ class _Daemon:
 
     def _assemble(self) -> Parts:
         folder, settings = self._folder, self._settings
-        disk = FolderDisk(folder, settings.cluster_id)
+        disk = self._disk
         replica = Replica(
             settings.member_id,
             settings.member_ids,
@@ -135,7 +136,7 @@ class _Daemon:
     def _works(self, parts: Parts) -> list[Coroutine[None, None, object]]:
         folder, settings = self._folder, self._settings
         kept = BackupFolder(folder / settings.backup_dir, settings.name, settings.backup_keep)
-        backups = Backups(parts.replica, kept, settings.backup_interval, parts.members.note_backup)
+        backups = Backups(parts.replica, self._disk, kept, settings.backup_interval, parts.members.note_backup)
         return [
             *([backups.run()] if settings.backup_keep else []),
             keep_renewed(folder, lambda: asyncio.to_thread(sign_own, folder, settings.name)),

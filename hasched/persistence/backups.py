@@ -23,6 +23,7 @@ class BackupFolder:
     def __init__(self, path: Path, owner: str, keep: int) -> None:
         self.path = path
         self._owner, self._keep = owner, keep
+        self._draft = path / f".{owner}.draft"
 
     def newest(self, now: float) -> float | None:
         """When the last was taken. One from the future was taken under a wrong clock, and does not count."""
@@ -30,13 +31,11 @@ class BackupFolder:
             return max((taken for taken in self._files() if taken <= now), default=None)
 
     def add(self, copy: SnapshotSource, now: float) -> None:
+        """After `make_room`."""
         target = self.path / f"{self._owner}-{time.strftime(_STAMP, time.gmtime(now))}.db"
-        draft = self.path / f".{self._owner}.draft"
+        draft = self._draft
         with translate_errors(self.path):
-            self.path.mkdir(mode=0o700, exist_ok=True)
             try:
-                draft.unlink(missing_ok=True)
-                self._make_room(copy.size, now)
                 with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     file.writelines(copy.read(offset, CHUNK) for offset in range(0, copy.size, CHUNK))
                 sync_path(draft)
@@ -47,15 +46,19 @@ class BackupFolder:
             for old in self._by_worth(now)[self._keep :]:
                 old.unlink()
 
-    def _make_room(self, size: int, now: float) -> None:
-        """A backup must never be what fills the controller's disk, and the last one is never given up for room."""
-        older = self._by_worth(now)[1:]
-        while (free := shutil.disk_usage(self.path).free) < 2 * size + SPARE_BYTES:
-            if not older:
-                raise DiskFull(
-                    f"{self.path} has {free >> 20:,} MiB free, too little for {size >> 20:,} MiB and a spare"
-                )
-            older.pop().unlink()
+    def make_room(self, size: int, scratch: Path, now: float) -> None:
+        """For a copy of that size that is first made in `scratch`. Raises `DiskFull` before any of it is written.
+
+        A backup must never be what fills the controller's disk, and the last one is never given up for room.
+        """
+        with translate_errors(self.path):
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            self._draft.unlink(missing_ok=True)
+            older = self._by_worth(now)[1:]
+            while older and _shortage(self.path, size, copies=2):
+                older.pop().unlink()
+            if problem := _shortage(self.path, size, copies=2) or _shortage(scratch, size, copies=1):
+                raise DiskFull(problem)
 
     def _by_worth(self, now: float) -> list[Path]:
         files = self._files()
@@ -65,3 +68,8 @@ class BackupFolder:
         pattern = re.compile(rf"{re.escape(self._owner)}-(\d{{8}}T\d{{6}}Z)\.db")
         found = filter(None, map(pattern.fullmatch, os.listdir(self.path) if self.path.exists() else ()))
         return {calendar.timegm(time.strptime(match[1], _STAMP)): self.path / match[0] for match in found}
+
+
+def _shortage(folder: Path, size: int, copies: int) -> str:
+    free, needed = shutil.disk_usage(folder).free, copies * size + SPARE_BYTES
+    return f"{folder} has {free >> 20:,} MiB free, too little: it takes {needed >> 20:,} MiB" if free < needed else ""

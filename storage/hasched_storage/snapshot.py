@@ -246,6 +246,15 @@ class SnapshotFile:
             yield writer
             _save_meta(connection, writer.meta)
 
+    def used_bytes(self) -> int:
+        """About the most that a copy takes. The file itself is larger by its free pages."""
+        with self._in_use() as engine, engine.connect() as connection:
+            size, pages, free = (
+                connection.exec_driver_sql(f"PRAGMA {name}").scalar_one()
+                for name in ("page_size", "page_count", "freelist_count")
+            )
+        return int(size * (pages - free))
+
     def copy_to(self, target: Path) -> None:
         """Writes a compact, consistent copy while writes go on. Only its owner can read it."""
         with self._in_use() as engine, closing(engine.raw_connection()) as pooled:

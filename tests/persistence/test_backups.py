@@ -13,6 +13,7 @@ NOW = 1_900_000_000
 
 
 def add(folder, now):
+    folder.make_room(10, folder.path, now)
     folder.add(MemorySource(str(now).encode(), (1, 1)), now)
 
 
