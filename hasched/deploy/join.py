@@ -120,7 +120,7 @@ def _ask_any(
     problems = []
     for endpoint in endpoints:
         try:
-            status, answer = _ask(endpoint, tls, method, target, b"" if body is None else json.dumps(body).encode())
+            status, answer = ask(endpoint, tls, method, target, b"" if body is None else json.dumps(body).encode())
         except (OSError, ValueError) as error:
             problems.append(f"{endpoint.url}: {error}")
             continue
@@ -134,9 +134,17 @@ def _ask_any(
     raise Unavailable("no controller could serve the request: " + "; ".join(problems))
 
 
-def _ask(endpoint: Endpoint, tls: ssl.SSLContext, method: str, target: str, body: bytes) -> tuple[int, dict[str, Any]]:
-    with closing(HttpConnection(endpoint, TIMEOUT_SECONDS)) as connection:
-        connection.watch(TIMEOUT_SECONDS)
+def ask(
+    endpoint: Endpoint,
+    tls: ssl.SSLContext,
+    method: str,
+    target: str,
+    body: bytes = b"",
+    timeout: float = TIMEOUT_SECONDS,
+) -> tuple[int, dict[str, Any]]:
+    """One request with no token, and its status and answer. Raises `OSError` or `ValueError`."""
+    with closing(HttpConnection(endpoint, timeout)) as connection:
+        connection.watch(timeout)
         if endpoint.tls:
             connection.secure(tls)
         connection.send(method, target, {"Content-Type": "application/json"}, body)

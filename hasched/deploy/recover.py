@@ -21,18 +21,18 @@ import msgspec
 import tomli_w
 
 from hasched.client import routes
-from hasched.client.config import ClientConfig, Endpoint
+from hasched.client.config import Endpoint
 from hasched.client.errors import ClientError
-from hasched.client.transport import Transport
 from hasched.controller.replication import addresses
-from hasched.controller.settings import REMOVED_FILE, ControllerSettings
+from hasched.controller.settings import REMOVED_FILE, Addresses, ControllerSettings
 from hasched.deploy.bootstrap import bootstrap_member, new_cluster_id
+from hasched.deploy.join import ask
 from hasched.deploy.local import LocalCluster
 from hasched.deploy.restore import copy_stores, replayed
 from hasched.model.errors import Invalid
 from hasched.model.tomlfile import read_document
+from hasched.node import pki
 from hasched.node.datadir import lock_folder, write_file
-from hasched.node.pki import CA_FILE
 from hasched.node.settings import read_settings
 from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE, dated_folder
 from hasched.persistence.snapshots import Snapshots
@@ -84,19 +84,22 @@ def recover(folder: Path, *, force: bool) -> Recovered:
 
 
 def _check_no_leader(folder: Path, settings: ControllerSettings) -> None:
+    """Asks at the link ports. An API may be closed to the controllers, or have a certificate of another authority."""
     book = addresses.AddressBook(settings, folder)
-    urls = [book[each.name].url for each in book.controllers.members if each.name != settings.name]
-    if not urls:
+    others = [book[each.name] for each in book.controllers.members if each.name != settings.name]
+    if not others:
         return
-    with Transport(ClientConfig(urls, "", str(folder / CA_FILE))) as transport, ThreadPoolExecutor() as pool:
+    tls = pki.client_context(folder)
 
-        def leads(endpoint: Endpoint) -> bool:
-            try:
-                return (routes.HEALTH.ask(transport, endpoint, ASK_SECONDS)[1] or {}).get("role") == "leader"
-            except ClientError:
-                return False
+    def leads(other: Addresses) -> bool:
+        try:
+            _, health = ask(Endpoint(f"https://{other.link}"), tls, "GET", routes.HEALTH.path, timeout=ASK_SECONDS)
+        except (OSError, ValueError, ClientError):
+            return False
+        return health.get("role") == "leader"
 
-        leaders = list(compress(urls, pool.map(leads, transport.config.endpoints)))
+    with ThreadPoolExecutor() as pool:
+        leaders = [other.url for other in compress(others, pool.map(leads, others))]
     if leaders:
         raise Invalid(
             f"the controller at {leaders[0]} leads a majority, so there is nothing to recover, and what it has "

@@ -2,19 +2,23 @@
 
 import json
 import shutil
+import socket
 import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from hasched.cli.backup import backup, restore
+from hasched.controller.settings import Addresses
 from hasched.deploy.bootstrap import Deployment, first_state, parse_members
 from hasched.deploy.recover import recover
 from hasched.model import commands as c
 from hasched.model.errors import Invalid
 from hasched.node.ca import Authority
-from hasched.node.pki import token_hash
+from hasched.node.pki import server_context, token_hash
 from hasched.persistence.disk import FolderDisk
 from hasched.state import digest, validate_state
 from hasched.state.recovery import AWAITING
@@ -141,3 +145,19 @@ def test_a_folder_that_cannot_be_recovered_is_left_as_it_is(survivor, tmp_path):
     with pytest.raises(Invalid, match=f"cannot recover: {survivor}/raft.db is damaged"):
         recover(survivor, force=False)
     assert {file: file.read_bytes() for file in survivor.iterdir() if file.name != "pid"} == before
+
+
+def test_a_leader_whose_api_cannot_be_asked_still_stops_a_recovery(tmp_path):
+    class Leader(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b'HTTP/1.0 200 OK\r\nContent-Length: 17\r\n\r\n{"role":"leader"}')
+
+    with HTTPServer(("127.0.0.1", 0), Leader) as link, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
+        at = Addresses(f"https://{nowhere}", nowhere, f"127.0.0.1:{link.server_port}")
+        Deployment(Authority.create(), "old", {"c1": at, "c2": at}).write(tmp_path, *first_state("root"))
+        link.socket, link.timeout = server_context(tmp_path / "c2").wrap_socket(link.socket, server_side=True), 5
+        with ThreadPoolExecutor() as pool, pytest.raises(Invalid, match="leads a majority"):
+            pool.submit(link.handle_request)
+            recover(tmp_path / "c1", force=False)
