@@ -83,6 +83,8 @@ def test_a_survivor_that_was_behind_keeps_every_running_job_and_the_lost_control
         assert [cluster.wait_for(job)["exit_code"] for job in (known, ended)] == [7, 6]
         assert [cluster.job(job)["state"] for job in (started, unknown)] == ["running"] * 2
         assert unknown < jobs.submit("fresh", hold=True) < 2**31
+        # Without this, a client that had only learned of the survivor would forget it.
+        assert cluster.http("GET", "/v1/status", to="c3")[2]["X-Hasched-Controllers"] == cluster.urls["c3"]
 
         lost = start(cluster.dir / "c1"), start(cluster.dir / "c2")
         wait_until(lambda: "recovered without c1" in health(cluster, "c1")["problem"], "c1 to find out")

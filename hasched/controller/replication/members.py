@@ -147,7 +147,8 @@ class Members:
     def changed_urls(self) -> str:
         """Those of the voters, once they are no longer just the ones that clients were given at bootstrap."""
         current = self._book.controllers
-        return " ".join(self._book[each.name].url for each in current.members if each.voter) if current.version else ""
+        changed = current.version or self._replica.state.header.recovery
+        return " ".join(self._book[each.name].url for each in current.members if each.voter) if changed else ""
 
     def own_info(self) -> Info:
         own, replica = self._settings.advertised, self._replica
