@@ -5,6 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from hasched.model import commands as c
+from hasched.model import link
 from hasched.model.cluster import Facts, Gpu
 from hasched.model.decisions import Dispatch
 from hasched.model.jobs import Allocation, Dependency, GpuUse, JobSpec, Share
@@ -240,3 +241,40 @@ async def test_an_attempt_of_another_job_under_the_same_id_is_not_taken_for_it(w
     lose_entries(world, kept + 1)
     await go_on(world)
     assert (world.job(job).user, world.job(job).state, w1.keeper.running) == ("bob", "pending", {})
+
+
+@simulated()
+async def test_a_job_that_was_cancelled_since_the_recovery_does_not_come_back_with_a_late_worker(world):
+    w1, w2 = await world.join(), await world.join("w2")
+    held, moved, requeued = submit(world), await started(world, w1, retries=1), await started(world, w2, "w2")
+    kept = len(world.log)
+    await finish(world, w1, (moved, 1), 1)
+    world.commit(c.Control("cancel", c.Selector((requeued,))), "ann")
+    await until(lambda: world.job(requeued).state == "cancelled")
+    world.commit(c.Control("requeue", c.Selector((requeued,))), "ann")
+    for job in (held, moved, requeued):
+        await run(world, w2, job, "w2")
+    w1.cut(), w2.cut()
+    lose_entries(world, kept)
+    world.leader.silent.clear()
+    world.elect("c1")
+    await asyncio.sleep(1)
+    world.commit(c.Control("cancel", c.Selector((held, moved))), "ann")
+    for worker in (w2, w1):
+        worker.heal()
+        await asyncio.sleep(15)
+    assert [world.job(job).state for job in (held, moved, requeued)] == ["cancelled", "cancelled", "running"]
+    assert list(w2.keeper.running) == [(requeued, 2)]
+
+
+@simulated()
+async def test_no_worker_has_a_say_in_a_job_that_was_submitted_since_the_recovery(world):
+    w1, w2 = await world.join(), await world.join("w2")
+    w2.cut()
+    lose_entries(world, len(world.log))
+    await go_on(world)
+    job = await started(world, w1)
+    w2.agent.recollection.testimony = lambda held: link.Testimony((link.Recalled(job, 2),), ((job, 3),), True)
+    w2.heal()
+    await until(lambda: world.usable("w2"), 30)
+    assert (world.job(job).state, len(world.job(job).attempts), list(w1.keeper.running)) == ("running", 1, [(job, 1)])

@@ -19,7 +19,7 @@ from hasched.model.config import covers
 from hasched.model.jobs import Job, JobSpec, Share
 from hasched.model.launch import SPEC_FIELDS, Assignment
 from hasched.model.link import Hello, Recalled, Testimony
-from hasched.state import State
+from hasched.state import State, codes
 from hasched.state.recovery import IN_DOUBT, is_awaiting, is_news, may_testify, was_skipped
 
 BATCH_ATTEMPTS = 250
@@ -57,14 +57,36 @@ def _news(state: State, host: str, testimony: Testimony) -> list[FoundAttempt]:
     news = [
         _found(each, known=state.job(each.job) is not None)
         for each in testimony.attempts
-        if is_news(state, host, each.job, each.attempt) and not _is_another_job(state, each.assignment)
+        if _counts(state, host, each.job, each.attempt) and not _is_another_job(state, each.assignment)
     ]
     news += (
         FoundAttempt(id_, number, forgotten=True)
         for id_, number in testimony.forgotten
-        if state.job(id_) and is_news(state, host, id_, number)
+        if state.job(id_) and _counts(state, host, id_, number)
     )
     return sorted(news, key=lambda each: (not (each.exit or each.forgotten), each.job, each.attempt))
+
+
+def _counts(state: State, host: str, id_: int, number: int) -> bool:
+    """A worker may be heard long after the recovery, and its word overrules nothing that was done since."""
+    recovery, job = state.header.recovery, state.job(id_)
+    assert recovery
+    if id_ > recovery.skipped[-1][1]:
+        return False
+    if job and number > len(job.attempts) and _cancelled_after(job, recovery.as_of):
+        return False
+    return is_news(state, host, id_, number)
+
+
+def _cancelled_after(job: Job, time: float) -> bool:
+    """By a person, in this cluster's own log. A cancel that a worker has told of leaves no note."""
+    if job.state != "cancelled" and not job.live_attempt:
+        return False
+    stop = job.attempts[-1].stop if job.attempts else None
+    if stop and stop.then == "cancel" and any(note.time > time and note.text == stop.reason for note in job.notes):
+        return True
+    waited = not job.attempts or job.ended != job.attempts[-1].ended
+    return waited and (job.ended or 0.0) > time and job.reason.startswith(codes.CANCELLED)
 
 
 def _is_another_job(state: State, given: Assignment | None) -> bool:
