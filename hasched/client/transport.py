@@ -286,8 +286,10 @@ class Transport:
     def _try(self, request: _Call, endpoint: Endpoint) -> tuple[HttpConnection, Response]:
         timeout = request.allowance(0.4) if len(self.endpoints.all) > 1 else _SILENCE
         connection, response = self._exchange(request, endpoint, timeout, self._watcher(request, endpoint))
-        if _CONTROLLERS_HEADER in response.headers or (response.status < 300 and self._leader_in(response) is endpoint):
-            self.endpoints.learn(response.headers.get(_CONTROLLERS_HEADER, ""), endpoint)
+        listed, is_configured = response.headers.get(_CONTROLLERS_HEADER, ""), self.endpoints.is_configured(endpoint)
+        # A list is forgotten only on the word of a configured endpoint, since the client then needs none.
+        if listed or (is_configured and response.status < 300 and _leader_url(response) == endpoint.url):
+            self.endpoints.learn(listed, endpoint)
         self._first = self._leader_in(response) or endpoint
         if 200 <= response.status < 300:
             return connection, response
@@ -299,14 +301,8 @@ class Transport:
             if response.status == 429:
                 time.sleep(request.allowance(0.05))
             raise _Retry(request.verdict)
-        if (
-            response.status == 401
-            and _CONTROLLERS_HEADER not in response.headers
-            and not self.endpoints.is_configured(endpoint)
-        ):
-            # Another cluster has taken over a learned address.
-            self.endpoints.learn("", endpoint)
-            raise _Retry(error["message"])
+        if response.status == 401 and self.config.token and not listed and not is_configured:
+            raise ConnectionError("it does not know the token, so another cluster may have taken the address over")
         kind = NotFound if response.status == 404 else Refused
         hint = self._config_hint() if response.status == 401 else ""
         raise kind(error["message"] + hint, response.status, str(error.get("code", "")))
@@ -390,7 +386,7 @@ class Transport:
 
     def _leader_in(self, response: Response) -> Endpoint | None:
         """Only an endpoint that the client may use anyway is followed."""
-        url = response.headers.get(_LEADER_HEADER, "").lower().rstrip("/")
+        url = _leader_url(response)
         leader = next((endpoint for endpoint in self.endpoints.preferred if endpoint.url == url), None)
         return leader if leader and self._shunned.get(leader, 0.0) <= time.monotonic() else None
 
@@ -435,6 +431,10 @@ def decode(response: Response) -> Any:
         return json.loads(response.body) if response.body else None
     except ValueError:
         raise ClientError("the answer is not JSON; check that the endpoints are those of hasched controllers") from None
+
+
+def _leader_url(response: Response) -> str:
+    return response.headers.get(_LEADER_HEADER, "").lower().rstrip("/")
 
 
 def _error_in(response: Response, endpoint: Endpoint) -> dict[str, Any]:

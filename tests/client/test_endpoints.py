@@ -6,6 +6,7 @@ import pytest
 
 from hasched.client.config import ClientConfig
 from hasched.client.endpoints import Endpoints
+from tests.client.test_transport import connect
 
 A, B, C, PROXY = (f"https://{host}:7700" for host in ("a", "b", "c", "proxy"))
 
@@ -32,6 +33,20 @@ def test_the_next_process_tries_the_present_controllers_first():
     assert urls(Endpoints(ClientConfig([A])).all) == [A]
     told([A, B], [])
     assert urls(Endpoints(ClientConfig([A, B])).all) == [A, B]
+
+
+def test_a_learned_address_that_another_cluster_has_taken_is_passed_over(make):
+    old, new = make(), make()
+    old.reply = lambda request: (200, {}, ("X-Hasched-Controllers", new.url))
+    connect(old).json("GET", "/x")
+    old.reply = lambda request: (503, {})
+    new.reply = lambda request: (200, {"from": "new"}, ("X-Hasched-Controllers", new.url))
+    assert connect(old).json("GET", "/x") == {"from": "new"}
+
+    old.leader, old.reply = old.url, lambda request: (200, {"from": "old"})
+    new.reply = lambda request: (401, {})
+    assert connect(old).json("GET", "/x") == {"from": "old"}
+    assert (len(new.requests), urls(connect(old).endpoints.all)) == (2, [old.url])
 
 
 def test_behind_a_proxy_they_are_only_a_last_resort():
