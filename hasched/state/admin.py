@@ -7,6 +7,7 @@ from hasched.model.commands import Done
 from hasched.model.config import ConfigVersion
 from hasched.model.errors import nearest
 from hasched.state import notices, tokens
+from hasched.state.handlers import handler
 from hasched.state.txn import Refused, Txn, clip
 
 MAX_CONFIGS = 50
@@ -14,6 +15,7 @@ MAX_ENROLLMENTS = 100_000
 MAX_RESERVATIONS = 1000
 
 
+@handler()
 def apply_config(txn: Txn, command: commands.ApplyConfig) -> Done:
     current = txn.state.config_version
     if command.expected not in (None, current):
@@ -33,6 +35,7 @@ def apply_config(txn: Txn, command: commands.ApplyConfig) -> Done:
     return Done(version=version)
 
 
+@handler()
 def enroll(txn: Txn, command: commands.Enroll) -> Done:
     state, new = txn.state, command.enrollment
     old = state.enrollments.get(new.name)
@@ -52,6 +55,7 @@ def enroll(txn: Txn, command: commands.Enroll) -> Done:
     return Done(name=new.name)
 
 
+@handler()
 def create_reservation(txn: Txn, command: commands.CreateReservation) -> Done:
     state, new = txn.state, command.reservation
     if not new.hosts or new.end <= max(new.start, txn.now):
@@ -69,6 +73,7 @@ def create_reservation(txn: Txn, command: commands.CreateReservation) -> Done:
     return Done(name=name)
 
 
+@handler()
 def delete_reservation(txn: Txn, command: commands.DeleteReservation) -> Done:
     if command.name not in txn.state.reservations:
         hint = nearest(command.name, txn.state.reservations)
@@ -78,6 +83,7 @@ def delete_reservation(txn: Txn, command: commands.DeleteReservation) -> Done:
     return Done(name=command.name)
 
 
+@handler(for_anybody=True)
 def audit(txn: Txn, command: commands.Audit) -> Done:
     txn.audit(command.action, command.detail)
     return Done()

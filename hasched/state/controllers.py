@@ -3,6 +3,7 @@
 from hasched.model import commands
 from hasched.model.cluster import ControllerSet
 from hasched.model.commands import Done
+from hasched.state.handlers import handler
 from hasched.state.txn import Txn
 
 
@@ -18,6 +19,7 @@ def set_controllers(txn: Txn, new: ControllerSet) -> None:
             txn.put("tokens", each.token, None)
 
 
+@handler()
 def see_member(txn: Txn, command: commands.SeeMember) -> Done:
     member, current = command.member, txn.state.header.controllers
     if txn.state.members.get(member.name) != member and (current is None or current.get(member.name)):

@@ -20,15 +20,18 @@ from hasched.model.units import format_duration
 from hasched.state import lifecycle, usage
 from hasched.state.actions import signalled
 from hasched.state.charges import MILLIONTHS, Used, millionths
+from hasched.state.handlers import handler
 from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
 
 
+@handler()
 def claim(txn: Txn, command: Claim) -> Done:
     return Done(version=txn.new_claim(command.owner))
 
 
+@handler()
 def decide(txn: Txn, command: Decide) -> Result:
     header = txn.state.header
     if command.claim != header.claim.number or not header.claim.number or command.sequence < header.sequence:

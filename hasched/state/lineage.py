@@ -3,6 +3,7 @@
 from hasched.model import commands
 from hasched.model.commands import Done
 from hasched.model.watermarks import MAX_TERM_STARTS, Lineage, Loss, TermStart
+from hasched.state.handlers import handler
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
 
@@ -17,6 +18,7 @@ def has_begun(state: State, term: int) -> bool:
     return bool(starts) and starts[-1].term >= term
 
 
+@handler()
 def begin_term(txn: Txn, command: commands.BeginTerm) -> Done:
     header = txn.state.header
     if not has_begun(txn.state, command.term):
@@ -30,6 +32,7 @@ def next_generation(txn: Txn) -> None:
     txn.head(generation=max(txn.state.header.generation + 1, int(txn.now)), loss=None)
 
 
+@handler()
 def note_loss(txn: Txn, command: commands.NoteLoss) -> Done:
     header = txn.state.header
     if header.loss is None and header.generation == command.generation:
@@ -38,6 +41,7 @@ def note_loss(txn: Txn, command: commands.NoteLoss) -> Done:
     return Done()
 
 
+@handler()
 def accept_loss(txn: Txn, command: commands.AcceptLoss) -> Done:
     if (loss := txn.state.header.loss) is None:
         raise Refused("conflict", "the cluster knows of no lost log entries, so there is nothing to accept")

@@ -5,8 +5,7 @@ depends on the state and the entry alone. An entry is read at the level that it 
 the replica: skipping it would leave this replica different from the others for good.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
 from msgspec import Struct
@@ -29,6 +28,7 @@ from hasched.state import (
     upkeep,
     workers,
 )
+from hasched.state.handlers import HANDLERS
 from hasched.state.rows import Changes, KeyPage
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
@@ -36,40 +36,8 @@ from hasched.state.txn import Refused, Txn
 CATCH_UP = 10
 """How many times faster than the summed clock the time that retention goes by may move."""
 
-_Handler = Callable[[Txn, Any], Result]
-_FOR_ANYBODY: dict[type, _Handler] = {
-    commands.Submit: submit.submit,
-    commands.Control: sweeps.control,
-    commands.Update: sweeps.update,
-    commands.CreateToken: tokens.create,
-    commands.RevokeToken: tokens.revoke,
-    commands.Audit: admin.audit,
-    commands.Continue: lambda txn, command: Done(),
-}
-_HANDLERS: dict[type, _Handler] = _FOR_ANYBODY | {
-    commands.ApplyConfig: admin.apply_config,
-    commands.Claim: dispatch.claim,
-    commands.Decide: dispatch.decide,
-    commands.Register: workers.register,
-    commands.Report: workers.report,
-    commands.Lose: workers.lose,
-    commands.Expire: workers.expire,
-    commands.Drain: workers.drain,
-    commands.RemoveWorker: workers.remove,
-    commands.Enroll: admin.enroll,
-    commands.LockUser: tokens.lock,
-    commands.CreateReservation: admin.create_reservation,
-    commands.DeleteReservation: admin.delete_reservation,
-    commands.SeeMember: controllers.see_member,
-    commands.Delivered: notices.delivered,
-    commands.Purge: upkeep.purge,
-    commands.BeginTerm: lineage.begin_term,
-    commands.NoteLoss: lineage.note_loss,
-    commands.AcceptLoss: lineage.accept_loss,
-    commands.SkipIds: recovery.skip_ids,
-    commands.Adopt: recovery.adopt,
-    commands.Clear: recovery.clear,
-}
+_WITH_HANDLERS = (admin, controllers, dispatch, lineage, notices, recovery, submit, sweeps, tokens, upkeep, workers)
+"""Importing these is what fills `HANDLERS`."""
 
 
 class UnreadableEntry(Exception):
@@ -157,11 +125,11 @@ def _answer(txn: Txn, call: Call) -> Result:
 
 
 def _run(txn: Txn, call: Call) -> Result:
-    command, kind = call.command, type(call.command)
+    command, handler = call.command, HANDLERS[type(call.command)]
     txn.user, txn.admin = call.user, call.admin
-    if not (kind in _FOR_ANYBODY or txn.privileged or (isinstance(command, commands.Enroll) and command.joining)):
+    if not (handler.for_anybody or txn.privileged or (isinstance(command, commands.Enroll) and command.joining)):
         raise Refused("forbidden", "only an admin may do this")
-    return _HANDLERS[kind](txn, command)
+    return handler.apply(txn, command)
 
 
 def _remember(txn: Txn, user: str, key: RequestKey, result: Result) -> None:

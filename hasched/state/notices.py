@@ -9,6 +9,7 @@ from hasched.model.cluster import Notice, Value, Worker
 from hasched.model.commands import Delivered, Done
 from hasched.model.config import Config, Receiver
 from hasched.model.jobs import Job
+from hasched.state.handlers import handler
 from hasched.state.txn import Txn
 
 MAX_NOTICES = 100_000
@@ -70,6 +71,7 @@ def set_receivers(txn: Txn, config: Config) -> None:
         txn.put("delivered", name, txn.state.header.next_notice - 1 if name in config.notify else None)
 
 
+@handler()
 def delivered(txn: Txn, command: Delivered) -> Done:
     upto = min(command.notice, txn.state.header.next_notice - 1)
     if upto > txn.state.delivered.get(command.receiver, upto):

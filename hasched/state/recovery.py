@@ -17,6 +17,7 @@ from hasched.model.commands import Control, Done, FoundAttempt, Selector
 from hasched.model.jobs import Allocation, Attempt, Exit, Job, JobSpec, Share
 from hasched.state import attempts, codes, lifecycle
 from hasched.state.actions import ACTIONS
+from hasched.state.handlers import handler
 from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.lineage import next_generation
 from hasched.state.rows import SchedulerClaim
@@ -87,6 +88,7 @@ def _renumber_notices(txn: Txn) -> None:
     txn.head(next_notice=state.header.next_notice + NOTICE_GAP)
 
 
+@handler()
 def skip_ids(txn: Txn, command: commands.SkipIds) -> Done:
     if command.issued > txn.state.next_id:
         _skip_to(txn, id_after_gap(command.issued, 0.0))
@@ -118,6 +120,7 @@ def is_news(state: State, host: str, id_: int, number: int) -> bool:
     return job.array is None and (number > len(job.attempts) or bool(attempts.open_share(state, id_, number, host)))
 
 
+@handler()
 def adopt(txn: Txn, command: commands.Adopt) -> Done:
     state, host = txn.state, command.host
     known = state.workers.get(host)
@@ -266,6 +269,7 @@ def is_awaiting(job: Job) -> bool:
     return job.reason == AWAITING and (job.array.held if job.array else job.state == "held")
 
 
+@handler()
 def clear(txn: Txn, command: commands.Clear) -> Done:
     release = Control("release", Selector())
     cleared = [id_ for id_ in command.jobs if id_ in txn.state.jobs and is_awaiting(txn.state.jobs[id_])]

@@ -12,6 +12,7 @@ from hasched.model.jobs import Array, Job, JobSpec, JobState
 from hasched.state import dependencies, lifecycle
 from hasched.state.admission import admit, admitted_alike, defaults_in
 from hasched.state.elements import last_id
+from hasched.state.handlers import handler
 from hasched.state.store import State
 from hasched.state.txn import Admitted, Refused, Txn
 
@@ -23,6 +24,7 @@ MAX_FOLLOWED = 50
 MAX_INDEX_TEXT = 200_000
 
 
+@handler(for_anybody=True)
 def submit(txn: Txn, command: Submit) -> Done:
     state = txn.state
     if not command.jobs:

@@ -16,6 +16,7 @@ from hasched.model.commands import Control, Done, Refusal, Selector, Update
 from hasched.model.jobs import ENDED, Job
 from hasched.state import actions, codes
 from hasched.state.elements import last_id, waiting_state
+from hasched.state.handlers import handler
 from hasched.state.rows import Sweep
 from hasched.state.txn import Refused, Txn, clip
 
@@ -47,6 +48,7 @@ class _Tally:
     """Jobs of another user were changed."""
 
 
+@handler(for_anybody=True)
 def control(txn: Txn, command: Control) -> Done:
     selector = command.jobs
     if selector == Selector():
@@ -71,6 +73,7 @@ def control(txn: Txn, command: Control) -> Done:
     return done
 
 
+@handler(for_anybody=True)
 def update(txn: Txn, command: Update) -> Done:
     job = txn.state.job(command.job)
     if job is None:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from hasched.model import commands
 from hasched.model.cluster import Token
 from hasched.model.commands import Done
+from hasched.state.handlers import handler
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn, clip
 
@@ -21,6 +22,7 @@ MAX_LOCKED = 5000
 """They are in the header, which every entry sums."""
 
 
+@handler(for_anybody=True)
 def create(txn: Txn, command: commands.CreateToken) -> Done:
     state, token = txn.state, command.token
     _check_own(txn, token)
@@ -47,6 +49,7 @@ def _check_maker(state: State, token: Token) -> None:
         raise Refused("forbidden", "the token or host that asked for this token has been revoked")
 
 
+@handler(for_anybody=True)
 def revoke(txn: Txn, command: commands.RevokeToken) -> Done:
     state = txn.state
     if (token := state.tokens.get(command.id)) is None:
@@ -67,6 +70,7 @@ def revoke_vouched(txn: Txn, host: str) -> None:
     _remove(txn, [each for each in txn.state.tokens.values() if each.host == host])
 
 
+@handler()
 def lock(txn: Txn, command: commands.LockUser) -> Done:
     state, user = txn.state, command.user
     if state.is_locked(user) == command.locked:

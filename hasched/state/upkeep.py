@@ -5,10 +5,11 @@ All of it is a function of the log. Whatever is left over shows in `State.has_wo
 
 from collections import Counter
 
-from hasched.model.commands import Done, Purge, Refusal
+from hasched.model.commands import Continue, Done, Purge, Refusal
 from hasched.model.jobs import TRANSITIONS, JobState
 from hasched.state import dependencies, sweeps
 from hasched.state.elements import compact_counts
+from hasched.state.handlers import handler
 from hasched.state.rows import Cascade, Follow, Retention, Sweep, Work
 from hasched.state.txn import ENTRY_BUDGET, Txn
 
@@ -17,6 +18,7 @@ MAX_EXPIRED_PAGES = 100
 MAX_SPENT_NOTICES = 5000
 
 
+@handler()
 def purge(txn: Txn, command: Purge) -> Done:
     header, cluster = txn.state.header, txn.state.config.cluster
     since = max(0.0, min(command.before, min(txn.now, header.steady_time) - cluster.retention))
@@ -29,6 +31,12 @@ def expire_keys(txn: Txn) -> None:
         if (page := txn.state.keys.expired_page(txn.state.header.clock)) is None:
             return
         txn.put("key_pages", page, None)
+
+
+@handler(for_anybody=True)
+def go_on(txn: Txn, command: Continue) -> Done:
+    """The entry's own upkeep does the work."""
+    return Done()
 
 
 def keep_up(txn: Txn) -> None:

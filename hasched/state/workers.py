@@ -12,6 +12,7 @@ from hasched.model.commands import Done, Drain, Expire, Lose, Register, RemoveWo
 from hasched.model.errors import nearest
 from hasched.model.jobs import Exit, Job
 from hasched.state import attempts
+from hasched.state.handlers import handler
 from hasched.state.recovery import give_up_on
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
@@ -20,6 +21,7 @@ MAX_CPUS = 1_000_000
 MAX_MEM_MB = 2**40
 
 
+@handler()
 def register(txn: Txn, command: Register) -> Done:
     state, name, facts = txn.state, command.name, command.facts
     if name in state.enrollments and state.enrollments[name].revoked:
@@ -40,6 +42,7 @@ def register(txn: Txn, command: Register) -> Done:
     return Done()
 
 
+@handler()
 def report(txn: Txn, command: Report) -> Done:
     """An exit that is stale, repeated or from another journal attaches to nothing."""
     attached = 0
@@ -51,6 +54,7 @@ def report(txn: Txn, command: Report) -> Done:
     return Done(count=attached)
 
 
+@handler()
 def lose(txn: Txn, command: Lose) -> Done:
     worker = _find(txn.state, command.name)
     if worker.state != "lost":
@@ -61,6 +65,7 @@ def lose(txn: Txn, command: Lose) -> Done:
     return Done(count=len(unleased))
 
 
+@handler()
 def expire(txn: Txn, command: Expire) -> Done:
     expired = 0
     for id_, number in command.attempts:
@@ -71,6 +76,7 @@ def expire(txn: Txn, command: Expire) -> Done:
     return Done(count=expired)
 
 
+@handler()
 def drain(txn: Txn, command: Drain) -> Done:
     """The cluster's own drains and resumes, which come from health checks, never override a person's drain."""
     changed = []
@@ -90,6 +96,7 @@ def drain(txn: Txn, command: Drain) -> Done:
     return Done(count=len(changed))
 
 
+@handler()
 def remove(txn: Txn, command: RemoveWorker) -> Done:
     name = _find(txn.state, command.name).name
     if jobs := txn.state.used[name].attempts:

@@ -1,5 +1,7 @@
 """Entries, operators' commands, notices, retention and restore."""
 
+from typing import get_args
+
 import pytest
 
 from hasched.model import commands as c
@@ -7,6 +9,7 @@ from hasched.model.cluster import Enrollment, Reservation, Token
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Exit
 from hasched.state import admin, charges, notices, submit, validate_state
+from hasched.state.handlers import HANDLERS
 from hasched.state.restore import restore
 from tests.state.harness import FACTS, START, Machine, on, spec, submission
 
@@ -16,6 +19,11 @@ def token(name, role="admin", user="root", **fields):
 
 
 class TestEntries:
+    def test_every_command_has_a_handler_and_few_are_for_anybody(self):
+        assert HANDLERS.keys() == set(get_args(c.Command))
+        open_ = {c.Submit, c.Control, c.Update, c.CreateToken, c.RevokeToken, c.Audit, c.Continue}
+        assert {kind for kind, handler in HANDLERS.items() if handler.for_anybody} == open_
+
     def test_a_call_that_raises_halfway_is_undone(self, m, monkeypatch):
         monkeypatch.setattr(submit, "check_reservation", lambda state, spec, user: 1 / spec.priority)
         calls = [c.Call(submission(spec(priority=1), spec(priority=last)), "ann") for last in (0, 1)]
