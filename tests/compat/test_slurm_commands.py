@@ -39,6 +39,19 @@ def test_a_script_on_standard_input_finds_the_commands_without_the_submitters_en
     assert sorted((tmp_path / "out").read_text().split()) == ["[]", "w1", "w2"]
 
 
+def test_soft_limits_follow_the_submitter_and_then_the_script(sh, tmp_path):
+    script = 'ulimit -n; ulimit -s; ulimit -S -n 555; srun bash -c "ulimit -n"'
+    sh(f"ulimit -S -n 777 -s 4000; sbatch -W --export=NONE -o out --wrap '{script}'")
+    assert (tmp_path / "out").read_text().split() == ["777", "4000", "555"]
+    sh("ulimit -S -n 777 -s 4000; sbatch -W --propagate=STACK -o out --wrap 'ulimit -n; ulimit -s'")
+    files, stack = (tmp_path / "out").read_text().split()
+    assert (files != "777", stack) == (True, "4000")
+    assert (
+        sh("ulimit -S -n 777; hasched run --no-env -- sh -c 'ulimit -n; env | grep -c RLIMITS; true'").stdout
+        == "777\n0\n"
+    )
+
+
 def test_a_job_does_not_get_the_srun_of_another_scheduler(sh, bin_folder, tmp_path):
     sh(f"cp /bin/false srun; PATH=$PWD:$PATH {bin_folder}/sbatch -W -o out --wrap 'srun echo ours'")
     assert (tmp_path / "out").read_text() == "ours\n"
