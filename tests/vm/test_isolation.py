@@ -85,6 +85,18 @@ def test_the_borrower_gives_way_though_its_processes_are_the_smallest(guest, nam
     assert guest.job(owner)["state"] == "running" and len(guest.out("pgrep -x dd -u alice").split()) == 1
 
 
+def test_files_in_memory_cannot_be_borrowed_and_cost_no_other_job(guest):
+    offer = guest.worker()["mem_mb"]
+    size = offer // 2 + 40
+    try:
+        ended = guest.wait_for(guest.submit(f"fallocate -l {size}M /dev/shm/left; sleep 900", "bob"))
+        assert ended["state"] == "failed" and "in files in memory" in ended["reason"]
+        owner = guest.submit(hold(offer - size + 30), mem_mb=offer)
+        assert (lines(guest, owner), guest.job(owner)["state"]) == (["held"], "running")
+    finally:
+        guest.run("rm -f /dev/shm/left")
+
+
 def test_a_job_that_the_hosts_own_shortage_kills_is_lost_and_has_not_failed(guest):
     job = guest.submit(hold(600), mem_mb=700)
     assert lines(guest, job) == ["held"]

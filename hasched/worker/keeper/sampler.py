@@ -12,9 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from msgspec.structs import replace
-
-from hasched.model.jobs import Share
 from hasched.model.launch import Key, Usage
 from hasched.worker.keeper.attempt import LAST_WORDS, Run
 from hasched.worker.keeper.conduct import mebibytes
@@ -76,6 +73,7 @@ class Sampler:
                 if self._is_live(run):
                     self._look_at(run, self._samples[run])
                 await asyncio.sleep(0)
+            self._isolation.count_files_in_memory()
             self._isolation.spread(boot_time())
             if "memory" not in self._isolation.controllers:
                 await self._poll_memory()
@@ -124,8 +122,9 @@ class Sampler:
 
     async def _poll_memory(self) -> None:
         def overdrawn() -> dict[Run, int]:
-            uses = {run: (_present_share(run), sum(each.sizes.values())) for run, each in self._samples.items()}
-            return memory.overdrawn({run: use for run, use in uses.items() if self._is_live(run)}, offer_mb)
+            uses = {run: (run.job.share, sum(each.sizes.values())) for run, each in self._samples.items()}
+            live = {run: use for run, use in uses.items() if self._is_live(run)}
+            return memory.overdrawn(live, offer_mb, {run for run in live if run.paused})
 
         offer_mb = self._isolation.offer_mb
         if suspects := overdrawn():
@@ -141,20 +140,20 @@ class Sampler:
 
     def _mind_borrower(self, run: Run, sample: _Sample) -> None:
         tree, now = run.tree, boot_time()
-        score = memory.oom_score(_present_share(run), self._isolation.offer_mb, tree.memory)
+        share, offer_mb = run.job.share, self._isolation.offer_mb
+        score = memory.oom_score(share, offer_mb, tree.memory)
+        if run.paused and score < memory.FIRST_TO_GO:
+            score = memory.score_while_suspended(max(sample.sizes.values(), default=0), offer_mb)
         for pid in sample.sizes.keys() - (sample.scored if score == tree.oom_score else set()):
             procfs.set_oom_score(pid, score)
         tree.oom_score, sample.scored = score, set(sample.sizes)
-        if verdict := run.conduct.memory_verdict():
+        if tree.cgroup and 0 < share.assured_mb << 20 < tree.cgroup.memory_in_files():
+            self._machine.kill(run.job.key, Result("memory", reason=memory.too_much_in_files(share)), now)
+        elif verdict := run.conduct.memory_verdict():
             # A script whose program has just been killed gets a moment to end by itself, and to run its traps.
             sample.end_at = sample.end_at or now + LAST_WORDS
             if sample.end_at <= now:
                 self._machine.terminate(run.job.key, verdict, now)
-
-
-def _present_share(run: Run) -> Share:
-    """All that a suspended borrower has in use is borrowed."""
-    return replace(run.job.share, assured_mb=0) if run.paused else run.job.share
 
 
 def _measure(samples: list[_Sample]) -> None:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hasched.model.jobs import Share
-from hasched.worker.keeper.process.memory import largest, oom_score, overdrawn
+from hasched.worker.keeper.process.memory import largest, oom_score, overdrawn, score_while_suspended
 
 OFFER = 1000
 
@@ -28,6 +28,15 @@ def test_whoever_has_borrowed_most_gives_way_and_not_whoever_is_largest():
 
 def test_a_job_over_its_own_limit_costs_no_borrower():
     assert overdrawn(uses(over=(300, 0, 800), borrower=(0, 100, 600)), OFFER) == {"over": 500 << 20}
+
+
+def test_a_suspended_borrower_within_its_share_goes_after_those_above_theirs_and_before_the_rest():
+    jobs = {"suspended": (0, 600, 500), "within": (0, 300, 290)}
+    assert overdrawn(uses(**jobs, above=(0, 100, 250)), OFFER, {"suspended"}) == {"above": 40 << 20}
+    assert overdrawn(uses(**jobs, owner=(600, 0, 250)), OFFER, {"suspended"}) == {"suspended": 40 << 20}
+    share = Share("w1", 1, 1, assured_mb=300)
+    above, within = 1 + oom_score(share, OFFER, 301 << 20), 290 + oom_score(share, OFFER)
+    assert above > 500 + score_while_suspended(500 << 20, OFFER) > within
 
 
 def test_the_fewest_processes_are_killed():

@@ -87,6 +87,14 @@ class Cgroup:
         numbers = self._numbers("memory.stat")
         return numbers.get("anon", 0) + numbers.get("shmem", 0)
 
+    def shared_memory(self) -> int:
+        return self._numbers("memory.stat").get("shmem", 0)
+
+    def memory_in_files(self) -> int:
+        """At least this many bytes are in a tmpfs and mapped by no process, and would stay if all were killed."""
+        numbers = self._numbers("memory.stat")
+        return max(0, numbers.get("shmem", 0) - numbers.get("file_mapped", 0))
+
     def most_memory(self) -> int | None:
         """The most bytes that it ever had, with the page cache. Unknown before Linux 5.19."""
         return int(text) if (text := self._read("memory.peak")) else None
@@ -140,7 +148,7 @@ class Hierarchy:
         self.pool = Cgroup(root / f"{prefix}-jobs", self.controllers)
         self._hand_down_from_root()
 
-    def create(self, name: str, bounds: Bounds, of_all: Bounds) -> Cgroup:
+    def bound_pool(self, of_all: Bounds) -> None:
         """Raises `OSError`."""
         if not self.pool.path.exists():
             self._hand_down_from_root()
@@ -150,6 +158,10 @@ class Hierarchy:
             self._hand_down(self.pool.path)
             self.pool.limit(of_all)
             self._pool_bounds = of_all
+
+    def create(self, name: str, bounds: Bounds, of_all: Bounds) -> Cgroup:
+        """Raises `OSError`."""
+        self.bound_pool(of_all)
         group = Cgroup(self.pool.path / name, self.controllers)
         group.path.mkdir(exist_ok=True)
         try:

@@ -5,6 +5,7 @@ the OOM score that each new process takes on, and `release` gives them back. Wha
 sampler enforces by polling where it can, and `unenforced` says so.
 """
 
+import contextlib
 import math
 import os
 import time
@@ -44,6 +45,7 @@ class Isolation:
         self._jobs: dict[ProcessTree, tuple[Assignment, Binding | None]] = {}
         self._oom_kills, self._counted_at, self._oom_killed_at = 0, -math.inf, -math.inf
         self._suspended: set[ProcessTree] = set()
+        self._stranded_mb = 0
         self._marks = Marks()
         self._spread_at = -math.inf
         self._core_times: dict[int, crowding.CoreUse] = {}
@@ -103,12 +105,31 @@ class Isolation:
             return
         share, rates = job.share, (_bytes_a_second(job.read_rate), _bytes_a_second(job.write_rate))
         bounds = Bounds(share.mem_mb, share.cpus, tree.cores, self.most_processes(job), *rates)
-        # Its weight is that of the daemons beside it, which so have the CPU when they need it.
-        of_all = Bounds(self.offer_mb, 10, processes=self._all_processes)
-        tree.cgroup = self.hierarchy.create(f"{job.epoch}.{job.job}.{job.attempt}", bounds, of_all)
+        tree.cgroup = self.hierarchy.create(f"{job.epoch}.{job.job}.{job.attempt}", bounds, self._pool_bounds())
         if not self._no_filter and (forbidden := self._other_gpus(job)):
             devices.forbid(tree.cgroup.path, forbidden)
             tree.gpus_filtered = True
+
+    def count_files_in_memory(self) -> None:
+        """Sets aside what ended jobs have left in a tmpfs, and what borrowers have there beyond their share.
+
+        It stays charged to the pool, and would come out of what other jobs were promised. So the pool grows by as much,
+        at the cost of the host's reserve. Called at each sample.
+        """
+        if not (self.hierarchy and "memory" in self.controllers):
+            return
+        stranded = self.hierarchy.pool.shared_memory()
+        for tree, (job, _) in self._jobs.items():
+            if tree.cgroup:
+                beyond = 0 if job.share.mem_mb else tree.cgroup.memory_in_files() - (job.share.assured_mb << 20)
+                stranded -= tree.cgroup.shared_memory() - max(0, beyond)
+        self._stranded_mb = max(0, stranded >> 20)
+        with contextlib.suppress(OSError):
+            self.hierarchy.bound_pool(self._pool_bounds())
+
+    def _pool_bounds(self) -> Bounds:
+        # Its weight is that of the daemons beside it, which so have the CPU when they need it.
+        return Bounds(self.offer_mb and self.offer_mb + self._stranded_mb, 10, processes=self._all_processes)
 
     def release(self, tree: ProcessTree) -> None:
         self._follow(self._table.remove(tree))

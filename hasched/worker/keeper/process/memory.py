@@ -9,9 +9,13 @@ The kernel chooses faster than the keeper can look, and kills the process with t
 `oom_score_adj` thousandths of the limit. `oom_score` makes a borrower's processes count as the whole offer, less the
 share, plus their own size. That is above any process of a job that named its memory, and highest for whoever has
 borrowed most. A borrower that is seen above its share goes first however small its processes are.
+
+A suspended borrower's share has gone to other jobs, so it is next, after all that are above their share.
+
+Files in memory outlive the process that wrote them, so killing does not give them back. They cannot be borrowed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from hasched.model.jobs import Share
@@ -33,13 +37,18 @@ def oom_score(share: Share, offer_mb: int, used: int = 0) -> int:
     return max(0, FIRST_TO_GO * (offer_mb - share.assured_mb) // offer_mb)
 
 
-def overdrawn(uses: Mapping[K, tuple[Share, int]], offer_mb: int) -> dict[K, int]:
+def score_while_suspended(largest_process: int, offer_mb: int) -> int:
+    """For a borrower within its share. Its largest process then counts as just under the whole offer."""
+    return max(0, FIRST_TO_GO - 1 - FIRST_TO_GO * largest_process // (offer_mb << 20)) if offer_mb else FIRST_TO_GO
+
+
+def overdrawn(uses: Mapping[K, tuple[Share, int]], offer_mb: int, suspended: Collection[K] = ()) -> dict[K, int]:
     """How much each job must give up: all that is over its limit, and of borrowed memory what is needed again."""
     over = {key: used - (share.mem_mb << 20) for key, (share, used) in uses.items() if 0 < share.mem_mb << 20 < used}
     needed = sum(used for _, used in uses.values()) - sum(over.values()) - (offer_mb << 20) if offer_mb else 0
     borrowed = {key: used - (share.assured_mb << 20) for key, (share, used) in uses.items() if not share.mem_mb}
     for key in sorted(borrowed, key=lambda key: -borrowed[key]):
-        if needed > 0 and borrowed[key] > 0:
+        if needed > 0 and (borrowed[key] > 0 or key in suspended):
             over[key] = min(needed, uses[key][1])
             needed -= over[key]
     return over
@@ -53,6 +62,13 @@ def largest(sizes: Mapping[K, int], amount: int) -> list[K]:
             chosen.append(key)
             amount -= sizes[key]
     return chosen
+
+
+def too_much_in_files(share: Share) -> str:
+    return (
+        f"it named no memory, and kept more than its share of {format_size(share.assured_mb)} in files in memory, "
+        "as in /dev/shm; ask for it with --mem"
+    )
 
 
 def out_of_memory(share: Share, suspended: bool) -> str:
