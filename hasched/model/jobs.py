@@ -271,7 +271,7 @@ class Attempt(Record, frozen=True):
 
 
 class Note(Record, frozen=True):
-    """A line of a job's story that its attempts do not tell."""
+    """A line of a job's event log that its attempts do not tell."""
 
     time: float
     text: str

@@ -171,12 +171,12 @@ def test_a_deleted_folder_starts_no_attempt_twice(live, tmp_path):
 
 @pytest.mark.slow
 def test_an_unhealthy_host_drains_and_a_full_one_pauses(live, tmp_path):
-    sick = tmp_path / "sick"
-    check = ["sh", "-c", f"if [ -e {sick} ]; then echo fan broke; exit 1; fi"]
+    unhealthy = tmp_path / "unhealthy"
+    check = ["sh", "-c", f"if [ -e {unhealthy} ]; then echo fan broke; exit 1; fi"]
     reconfigure(live, health_check=check, health_interval=0.2, sensors=["echo scratch=12"])
     try:
         wait_until(lambda: worker(live)["gauges"].get("scratch") == 12)
-        sick.touch()
+        unhealthy.touch()
         assert "fan broke" in wait_until(lambda: worker(live)["drain"])
         job = submit(live, "true")
         assert live.wait_for(submit(live, "true", only_hosts=["w2"]))["state"] == "done"

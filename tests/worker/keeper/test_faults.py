@@ -130,16 +130,16 @@ async def test_the_journal_is_synced_before_the_spawn_and_before_the_report(keep
             strace.terminate()
     trace = (tmp_path / "trace").read_text()
     synced = r"fdatasync(\(\d+\)| resumed>\)) += 0"
-    story = ['write[^\n]*"accepted', synced, 'execve\\("/bin/true', 'write[^\n]*"exited', synced, "sendto[^\n]*ended"]
-    assert re.search(".*".join(story), trace, re.DOTALL), trace
+    order = ['write[^\n]*"accepted', synced, 'execve\\("/bin/true', 'write[^\n]*"exited', synced, "sendto[^\n]*ended"]
+    assert re.search(".*".join(order), trace, re.DOTALL), trace
 
 
 async def test_hooks_frame_the_job_and_get_none_of_its_variables(keeper, tmp_path):
-    say = f"$HASCHED_JOB_USER $HASCHED_EXIT_CODE $OF_JOB >>{tmp_path}/story"
+    say = f"$HASCHED_JOB_USER $HASCHED_EXIT_CODE $OF_JOB >>{tmp_path}/order"
     await keeper.connect(prolog=hook(f"echo prolog {say}"), epilog=hook(f"echo epilog {say}"))
-    job = keeper.shell(f"echo job >>{tmp_path}/story; exit 2", env={"OF_JOB": "leaked"})
+    job = keeper.shell(f"echo job >>{tmp_path}/order; exit 2", env={"OF_JOB": "leaked"})
     assert ((await keeper.exit(job)).exit_code, keeper.ended[job.key].drain) == (2, "")
-    assert (tmp_path / "story").read_text() == "prolog ada\njob\nepilog ada 2\n"
+    assert (tmp_path / "order").read_text() == "prolog ada\njob\nepilog ada 2\n"
 
 
 @pytest.mark.parametrize(

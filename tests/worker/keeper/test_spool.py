@@ -134,9 +134,10 @@ def test_output_leaves_the_disk_some_inodes(tmp_path, disk):
     assert os.statvfs(tmp_path).f_favail == spool.SPARE_INODES and kept.size("289")
 
 
-def test_a_full_disk_leaves_a_gap(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EFBIG])
+def test_a_full_disk_leaves_a_gap(tmp_path, monkeypatch, code):
     def no_space(*_, **__):
-        raise OSError(errno.ENOSPC, "")
+        raise OSError(code, "")
 
     stream = write(kept := make(tmp_path), "a", 10, ended=False)
     with monkeypatch.context() as patch:

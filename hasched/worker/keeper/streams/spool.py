@@ -120,7 +120,7 @@ class Spool:
                     stream.folder.mkdir(mode=0o700, exist_ok=True)
                 stream.append(offset, data, self.stream_bound // SEGMENTS)
             except OSError as error:
-                if error.errno == errno.ENOSPC:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     return False
                 if error.errno not in (errno.EMFILE, errno.ENFILE):
                     self.trouble = f"the worker cannot keep its jobs' output: {error.strerror}"
