@@ -234,3 +234,13 @@ def test_a_local_cluster_is_bootstrapped_for_a_uid_without_a_name(tmp_path, monk
     LocalCluster.bootstrap(tmp_path, None, "", "")
     with Snapshots(tmp_path / "c1" / SNAPSHOT_FILE) as snapshots:
         assert [token.user for token in snapshots.load()[0].tokens.values()] == ["3999999"]
+
+
+def test_workers_ends_each_row_with_what_the_host_does_not_enforce(cli, monkeypatch):
+    answer = cli.json("workers")
+    first, second = answer["workers"]
+    first["unenforced"], second["unenforced"] = ["CPU binding (too few)", "diskio (no io controller)"], []
+    monkeypatch.setattr("hasched.cli.capacity._fetch", lambda *_: (answer, False))
+    header, *rows = cli("workers").out.splitlines()
+    column = header.index("UNENFORCED")
+    assert [line[column:] for line in rows] == ["CPU binding (too few); diskio (no io controller)", "-"]

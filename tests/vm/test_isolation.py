@@ -93,15 +93,28 @@ def test_files_in_memory_cannot_be_borrowed_and_cost_no_other_job(guest):
         assert ended["state"] == "failed" and "in files in memory" in ended["reason"]
         owner = guest.submit(hold(offer - size + 30), mem_mb=offer)
         assert (lines(guest, owner), guest.job(owner)["state"]) == (["held"], "running")
+        guest.run("test ! -s /dev/shm/left")
     finally:
         guest.run("rm -f /dev/shm/left")
 
 
+def test_no_job_starts_in_memory_that_a_folder_of_an_ended_job_still_holds(guest):
+    try:
+        left = guest.submit("mkdir /dev/shm/kept && fallocate -l 350M /dev/shm/kept/data", "bob", mem_mb=400)
+        assert guest.wait_for(left)["state"] == "done"
+        job = guest.submit("true", mem_mb=guest.worker()["mem_mb"])
+        wait_until(lambda: "short of memory" in str(guest.job(job)["attempts"]), "it to be handed back", PATIENCE, 0.5)
+        guest.run("test -s /dev/shm/kept/data")
+    finally:
+        guest.run("rm -rf /dev/shm/kept")
+    assert guest.wait_for(job)["state"] == "done"
+
+
 def test_a_job_that_the_hosts_own_shortage_kills_is_lost_and_has_not_failed(guest):
-    job = guest.submit(hold(600), mem_mb=700)
+    job = guest.submit(f"echo 1000 > /proc/self/oom_score_adj; {hold(30)}", mem_mb=100)
     assert lines(guest, job) == ["held"]
-    free = int(guest.out("awk '/MemAvailable/ {print int($2 / 1024)}' /proc/meminfo"))
-    guest.run(f"echo -1000 > /proc/self/oom_score_adj; dd if=/dev/zero of=/dev/null bs={free + 300}M count=1")
+    # The guest's kernel kills one process as if it were full. Really filling it takes minutes under emulation.
+    guest.run("echo f > /proc/sysrq-trigger")
     ended = guest.wait_for(job)
     assert ended["state"] == "lost" and "the host ran out of memory" in ended["reason"]
 

@@ -17,6 +17,7 @@ from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import JobLauncher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.launch.notices import notice
 from hasched.worker.keeper.machine import Launch, Machine, Result, Target
+from hasched.worker.keeper.process import memory
 from hasched.worker.keeper.process.accounts import Account, UnknownUser
 from hasched.worker.keeper.process.cores import Cores
 from hasched.worker.keeper.process.spawn import Child
@@ -59,12 +60,12 @@ class Run:
         self.frozen = False
         """It is paused by its cgroup, and not by a signal that its owner could undo."""
         self.conduct = Conduct(job, self.tree, host.isolation)
+        self.files = JobFiles(host, job)
         self._host = host
         self._machine = machine
         self._launch = launch
         self._changed = changed
         self._launcher: JobLauncher | None = None
-        self._files = JobFiles(host, job)
         self._account = host.accounts.own
         self._tasks: list[Child] = []
         self._readers: list[PipeReader] = []
@@ -87,7 +88,7 @@ class Run:
             if failure := await self._hook("prolog", self._host.settings.prolog):
                 result = Result("host_failed", reason=failure, fault="prolog")
             elif await self._gather():
-                result = await self._execute()
+                result = await self._execute_if_room()
         except (Invalid, OSError) as error:
             result = _failure(error)
         self.conclude(result)
@@ -185,7 +186,7 @@ class Run:
         """In the job's error file if it has one that can be written, else in its kept output."""
         job, machine = self.job, self._machine
         line = notice(job, machine.verdict(job.key, result), machine.wanted(job.key).stop, time.localtime())
-        if line and not (as_user and await self._files.add_line(line, self._account)):
+        if line and not (as_user and await self.files.add_line(line, self._account)):
             self.output["stdout" if job.stdout and job.stderr in ("", job.stdout) else "stderr"].add_line(line)
 
     async def _gather(self) -> bool:
@@ -195,6 +196,19 @@ class Run:
             self._changed()
             await self.condition.until(lambda: self.ending or self._machine.may_begin(self.job.key))
         return not self.ending
+
+    async def _execute_if_room(self) -> Result:
+        """Nothing is awaited between the last look at the memory and `confine`, so two cannot take the same room."""
+        isolation, shared, share = self._host.isolation, self._host.shared_memory, self.job.share
+        await shared.reclaim(lambda: isolation.memory_lacking(share))
+        if self.ending:
+            return Result()
+        if lacking := isolation.memory_lacking(share):
+            return Result("host_failed", reason=memory.taken_by_files(lacking), passing=True, fault="shortage")
+        with shared.watching(self._account.uid, lambda name: self.files.may_be_result(name, self._account)):
+            result = await self._execute()
+        await shared.reclaim(isolation.memory_lacking)
+        return result
 
     async def _execute(self) -> Result:
         self._machine.began(self.job.key, boot_time())
@@ -223,7 +237,7 @@ class Run:
         else:
             port = max(self._machine.wanted(job.key).port, 0) or likeliest_port(job)
         host.isolation.confine(job, self.tree)
-        self._launcher = JobLauncher(host, self._launch, self._files, self._account, self.tree, port)
+        self._launcher = JobLauncher(host, self._launch, self.files, self._account, self.tree, port)
         self.ready = True
         if count := job.share.tasks if job.launch == "each" else int(job.host_rank == 0):
             await self._start_tasks(self._launcher, count)
@@ -310,7 +324,7 @@ class Run:
         for reader in self._readers:
             reader.close()
         self._launcher = None
-        await self._files.clear()
+        await self.files.clear()
 
     def _is_empty(self) -> bool:
         self._host.tracker.adopt()

@@ -21,6 +21,7 @@ from hasched.worker.keeper.journal.file import JournalFile, load_ledger
 from hasched.worker.keeper.journal.records import Accepted
 from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Proceed, Send, Write, handed_back
+from hasched.worker.keeper.overflow import end_overflows
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.tracking import kill_leftovers
 from hasched.worker.keeper.protocol import (
@@ -114,6 +115,7 @@ class Keeper:
         """Returns when the keeper has ended its jobs."""
         for task in (self._watch, self._sampler.run, self._tidy, self._check_health):
             self._start(task())
+        self._start(end_overflows(self._machine, self._runs, self._changed))
         reason = await asyncio.shield(self._ending)
         log.info("ending: %s", reason)
         self._server.close()

@@ -2,14 +2,16 @@
 
 import os
 import pwd
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from hasched.model.jobs import Stop
-from hasched.worker.keeper.launch.tmpdirs import TmpDirs
+from hasched.worker.keeper.launch.tmpdirs import Room, TmpDirs
 from hasched.worker.keeper.launch.trees import remove_tree
+from hasched.worker.keeper.overflow import blame
 from hasched.worker.keeper.process.accounts import Account
 from tests.worker.keeper.harness import Bench, assignment, until
 
@@ -94,3 +96,35 @@ def test_a_worker_that_is_not_root_removes_read_only_folders(public):
         finally:
             os._exit(1)
     assert os.waitpid(pid, 0)[1] == 0 and not os.listdir(public)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a tmpfs")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+async def test_the_job_that_fills_its_disk_is_ended_and_no_other(small_disk, keeper):
+    await keeper.connect(tmp_dir=str(small_disk))
+    modest = keeper.shell("head -c 4M /dev/zero > $TMPDIR/data; echo $TMPDIR; sleep 600")
+    [kept] = await keeper.lines(modest)
+    report = await keeper.exit(keeper.shell("mkdir $TMPDIR/a; head -c 20M /dev/zero > $TMPDIR/a/data; sleep 600"))
+    assert (report.signal, report.reason) == (9, "it filled the disk of its TMPDIR, with 12M")
+    assert list(small_disk.iterdir()) == [Path(kept)] and modest.key not in keeper.ended
+
+
+@pytest.mark.parametrize(
+    ("held", "at_start", "free", "amount"),
+    [
+        ((300, 1), (400, 900), (0, 900), "300M"),
+        ((1, 800), (400, 900), (399, 0), "800 files"),
+        pytest.param((390, 1), (400, 900), (10, 900), "", id="only nearly full"),
+        pytest.param((190, 1), (400, 900), (0, 900), "", id="others took more"),
+        pytest.param((20, 1), (20, 900), (0, 900), "", id="nearly full at its start"),
+    ],
+)
+def test_who_is_to_blame_for_a_full_disk(held, at_start, free, amount):
+    rooms = (Room(mebibytes << 20, files) for mebibytes, files in (held, at_start, free, (1000, 1000)))
+    assert blame(*rooms).partition(", with ")[2] == amount

@@ -12,6 +12,7 @@ from hasched.worker.keeper.launch.tmpdirs import TmpDirs
 from hasched.worker.keeper.launch.workspace import Workspace, choose_root
 from hasched.worker.keeper.process.accounts import Accounts
 from hasched.worker.keeper.process.isolation import Isolation, protect_self
+from hasched.worker.keeper.process.shm import SharedMemory
 from hasched.worker.keeper.process.spawn import Spawner
 from hasched.worker.keeper.process.tracking import Tracker
 from hasched.worker.keeper.protocol import KeeperSettings
@@ -32,6 +33,7 @@ class KeeperHost:
         self.isolation = Isolation(settings, self.token)
         if self.accounts.switches or self.isolation.hierarchy:
             protect_self()
+        self.shared_memory = SharedMemory()
         self.tracker = Tracker(note)
         self.spawner = Spawner(self.tracker)
         self.hooks = Hooks(self.spawner, self.accounts.own, self.nothing)

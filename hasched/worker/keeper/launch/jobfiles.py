@@ -3,12 +3,13 @@
 import errno
 import os
 import signal
+from pathlib import Path
 
 from hasched.model.launch import Assignment
 from hasched.model.text import to_bytes, to_wire
 from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.launch.patterns import expand
-from hasched.worker.keeper.launch.tmpdirs import TmpDir
+from hasched.worker.keeper.launch.tmpdirs import Room, TmpDir
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import OutputFile, become_user
 from hasched.worker.keeper.process.tracking import send
@@ -37,6 +38,7 @@ class JobFiles:
         self._host = host
         self._job = job
         self._tmpdir: TmpDir | None = None
+        self._room_at_start = Room(0, 0)
         self._scratch = ""
         self._used_workspace = False
         self._opened: set[bytes] = set()
@@ -48,6 +50,16 @@ class JobFiles:
     def may_move(self) -> bool:
         return not needs_its_folder(self._job)
 
+    @property
+    def tmpdir(self) -> tuple[Path, Room] | None:
+        """Its `TMPDIR`, and what was free on that disk when it was made."""
+        return (self._tmpdir.path, self._room_at_start) if self._tmpdir else None
+
+    def may_be_result(self, name: str, account: Account) -> bool:
+        """Whether a file of this name in /dev/shm may be an output file, or lies in the folder where the job works."""
+        is_output = any(os.path.basename(path) == os.fsencode(name) for path in self._opened)
+        return is_output or os.path.normpath(self.folder(account)) == "/dev/shm"
+
     def move_to_scratch(self, account: Account) -> str:
         self._used_workspace = True
         self._scratch = to_wire(str(self._host.workspace.make_scratch(self._job, account)))
@@ -56,6 +68,7 @@ class JobFiles:
     def make_tmpdir(self, account: Account) -> str:
         parent = self._host.settings.tmp_dir
         try:
+            self._room_at_start = Room.free_on(os.statvfs(parent))
             self._tmpdir = self._host.tmpdirs.make(parent, self._job, account)
         except OSError as error:
             raise OSError(error.errno, f"no TMPDIR can be made in {parent}: {error.strerror}") from None

@@ -27,6 +27,16 @@ PATIENCE = 5.0
 """An attempt's exit waits this long for the removal, which then goes on without it."""
 
 
+class Room(NamedTuple):
+    size: int
+    """In bytes."""
+    files: int
+
+    @classmethod
+    def free_on(cls, disk: os.statvfs_result) -> "Room":
+        return cls(disk.f_bavail * disk.f_frsize, disk.f_favail)
+
+
 class TmpDir(NamedTuple):
     path: Path
     inode: int

@@ -3,5 +3,6 @@
 `isolation` decides what an attempt is confined to, and notes it in the attempt's `ProcessTree`: a cgroup (`cgroups`,
 under the one that `delegation` finds, with a filter from `devices`), `cores`, a `keyring`, and an OOM score (`memory`).
 `spawn` starts each process, which takes all that on before it becomes the job's user (`accounts`). `tracking` keeps
-hold of every descendant, so that none outlives the attempt. Nothing here knows why an attempt starts or stops.
+hold of every descendant, so that none outlives the attempt, and `shm` of the shared memory that does.
+Nothing here knows why an attempt starts or stops.
 """

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
+from hasched.model.jobs import Share
 from hasched.model.launch import Assignment
 from hasched.worker.keeper.process import crowding, devices, keyring, memory, procfs
 from hasched.worker.keeper.process.cgroups import Bounds, Hierarchy
@@ -85,9 +86,24 @@ class Isolation:
     @property
     def offer_mb(self) -> int:
         """An offer that has been lowered takes nothing from the jobs that run."""
+        return self._settings.mem_mb and max(self._settings.mem_mb, self._promised_mb())
+
+    def _promised_mb(self) -> int:
         shares = ((job.share, tree not in self._suspended) for tree, (job, _) in self._jobs.items())
-        promised = sum(share.mem_mb or share.assured_mb * running for share, running in shares)
-        return self._settings.mem_mb and max(self._settings.mem_mb, promised)
+        return sum(share.mem_mb or share.assured_mb * running for share, running in shares)
+
+    def memory_lacking(self, newcomer: Share | None = None) -> int:
+        """Bytes that files of ended jobs keep from those that run, and from one that is about to.
+
+        Only what is charged to the pool counts, so nothing else that the host does can keep a job from starting.
+        """
+        if not (self.hierarchy and "memory" in self.controllers):
+            return 0
+        promised = self._promised_mb() + (newcomer.mem_mb or newcomer.assured_mb if newcomer else 0)
+        if not memory.lacking(promised, self.hierarchy.pool.shared_memory() >> 20, self._settings.mem_mb):
+            return 0
+        self.count_files_in_memory()
+        return memory.lacking(promised, self._stranded_mb, self._settings.mem_mb)
 
     def most_processes(self, job: Assignment) -> int:
         """Its CPUs' share of what jobs may have, within reason. Threads count."""
@@ -114,7 +130,7 @@ class Isolation:
         """Sets aside what ended jobs have left in a tmpfs, and what borrowers have there beyond their share.
 
         It stays charged to the pool, and would come out of what other jobs were promised. So the pool grows by as much,
-        at the cost of the host's reserve. Called at each sample.
+        and `memory_lacking` keeps the promises within what is left. Called at each sample.
         """
         if not (self.hierarchy and "memory" in self.controllers):
             return

@@ -13,6 +13,8 @@ borrowed most. A borrower that is seen above its share goes first however small 
 A suspended borrower's share has gone to other jobs, so it is next, after all that are above their share.
 
 Files in memory outlive the process that wrote them, so killing does not give them back. They cannot be borrowed.
+What ended jobs have left in them is *stranded*. About half of the host's reserve may be, and the rest comes out of the
+offer: it is promised to no further job.
 """
 
 from collections.abc import Collection, Mapping
@@ -52,6 +54,19 @@ def overdrawn(uses: Mapping[K, tuple[Share, int]], offer_mb: int, suspended: Col
             over[key] = min(needed, uses[key][1])
             needed -= over[key]
     return over
+
+
+def lacking(promised_mb: int, stranded_mb: int, offer_mb: int) -> int:
+    """How much of the stranded memory must come back, for the promises to be kept."""
+    tolerated_mb = min(max(offer_mb // 40, 256), 4096, offer_mb // 6)
+    return max(0, stranded_mb - tolerated_mb - max(0, offer_mb - promised_mb)) << 20 if offer_mb else 0
+
+
+def taken_by_files(lacking: int) -> str:
+    return (
+        f"the host is {format_size(lacking >> 20)} short of memory, which files that ended jobs have left in /dev/shm "
+        "or another tmpfs still hold; remove them"
+    )
 
 
 def largest(sizes: Mapping[K, int], amount: int) -> list[K]:
