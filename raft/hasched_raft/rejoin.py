@@ -41,7 +41,8 @@ class Rejoin:
         context = self._context
         if now >= self.deadline:
             self.deadline = now + context.timing.heartbeat
-            for peer in sorted(context.connected.union(context.peers)):
+            named = (member for each in self._memberships() for member in each.members) if self._intact() else ()
+            for peer in sorted(context.connected.union(context.peers, named) - {context.name}):
                 context.outbox.post(peer, StatusQuery(0, context.boot, now >= self._late_from))
 
     def tell(self, peer: str, query: StatusQuery | None = None) -> None:

@@ -171,6 +171,7 @@ class Cluster:
         self.every_machine = []
         self.proposed = []
         """Every membership that a leader was asked for, after its term."""
+        self._starting = set()
         self._stopping = []
         self._serial = 0
 
@@ -183,6 +184,10 @@ class Cluster:
 
     async def start(self, *names):
         for name in names:
+            # A member that was just added may be started from two sides.
+            if name in self._starting or name in self.nodes:
+                continue
+            self._starting.add(name)
             disk = self.disks[name]
             machine = self.machines[name] = History(name, disk, self.referee)
             self.every_machine.append(machine)
@@ -201,6 +206,8 @@ class Cluster:
                 await node.start()
             except LogGap as error:
                 raise Violation(f"{name} cannot start: {error}") from error
+            finally:
+                self._starting.remove(name)
             self.nodes[name] = node
 
     def _changed(self, name):
