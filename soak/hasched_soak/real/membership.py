@@ -24,7 +24,7 @@ async def replaced(trial: Trial, name: str, *, dead: bool) -> Lasting:
             await rig.stop(name)
         await _remove(rig, name)
         yield
-        await _add(rig, name, rig.cluster.layout.ports[name])
+        await add(rig, name, rig.cluster.layout.ports[name])
 
 
 @asynccontextmanager
@@ -32,7 +32,7 @@ async def grown(trial: Trial, *, leads: bool) -> Lasting:
     """By the spare controller, which is then asked to lead or not."""
     rig = trial.rig
     with trial.faults.recorded("grow", rig.spare, control=True):
-        await _add(rig, rig.spare, rig.spare_ports)
+        await add(rig, rig.spare, rig.spare_ports)
         if leads:
             with suppress(NoAnswer):
                 await rig.observer.send(rig.spare, ApiRequest("POST", "/v1/leader/transfer", {"to": rig.spare}))
@@ -57,7 +57,7 @@ async def _remove(rig: Rig, name: str) -> None:
     rig.wipe(name)
 
 
-async def _add(rig: Rig, name: str, ports: tuple[int, int, int]) -> None:
+async def add(rig: Rig, name: str, ports: tuple[int, int, int]) -> None:
     answer = await _insist(rig, "POST", "/v1/controllers", {"name": name} | rig.cluster.addresses(ports))
     rig.cluster.add_controller(name, ports, answer["added"])
     await rig.start(name)
