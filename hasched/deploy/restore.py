@@ -15,6 +15,8 @@ from tempfile import TemporaryDirectory
 from hasched.model.errors import Invalid
 from hasched.node.datadir import running_pid
 from hasched.node.pki import new_token
+from hasched.node.watermark_file import load_watermark
+from hasched.persistence.backups import BACKUPS
 from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
 from hasched.persistence.snapshots import Snapshots
 from hasched.state import Changes, State, UnreadableEntry, apply
@@ -54,11 +56,18 @@ def restored(
         folder = Path(name)
         copy_stores(original, folder, with_log=from_folder)
         try:
-            outcome = _prepare(folder, admin, same_authority, from_folder, next_id, keep_tokens)
+            outcome = _prepare(folder, admin, same_authority, from_folder, next_id, keep_tokens, _issued(original))
         except (StorageError, UnreadableEntry) as error:
             message = str(error).replace(str(folder / SNAPSHOT_FILE), str(original)).replace(name, str(source))
             raise Invalid(f"cannot restore: {message}") from None
         yield outcome
+
+
+def _issued(source: Path) -> int:
+    """The next id by the watermark of the controller whose folder holds the file, which may be far newer."""
+    above = source.resolve().parent
+    mark = load_watermark(above.parent if above.name == BACKUPS else above)
+    return mark.next_id if mark else 0
 
 
 def copy_stores(snapshot: Path, folder: Path, *, with_log: bool) -> None:
@@ -87,14 +96,22 @@ def _copy(database: Path, target: Path) -> None:
 
 
 def _prepare(
-    folder: Path, admin: str, same_authority: bool, with_log: bool, next_id: int, keep_tokens: bool
+    folder: Path, admin: str, same_authority: bool, with_log: bool, next_id: int, keep_tokens: bool, issued: int
 ) -> Restored:
     with Snapshots(folder / SNAPSHOT_FILE) as snapshots:
         state, changes, (index, term) = replayed(snapshots, with_log=with_log)
         now, as_of, before = time.time(), state.time, dict(state.counts)
         token, secret = new_token(admin, "admin", created=now, note="made when the cluster was restored")
         changes.merge(
-            restore(state, now, token, same_authority=same_authority, next_id=next_id, keep_tokens=keep_tokens)
+            restore(
+                state,
+                now,
+                token,
+                same_authority=same_authority,
+                next_id=next_id,
+                keep_tokens=keep_tokens,
+                issued=issued,
+            )
         )
         snapshots.write(changes, index, term)
     lost, held = state.counts["lost"] - before["lost"], max(0, state.counts["held"] - before["held"])

@@ -76,6 +76,10 @@ class Recovery(Record, frozen=True):
     """The job ids that may have been issued in lost entries."""
     unheard: tuple[str, ...] = ()
     """The workers that will never say all that they ran."""
+    open_until: float = 0.0
+    """On the log's summed clock: until when a host with no record may say what it ran."""
+    newcomers: tuple[str, ...] = ()
+    """The hosts that joined in that time, and so may not."""
 
 
 class Reservation(Record, frozen=True):

@@ -218,6 +218,7 @@ class FoundAttempt(Record, frozen=True):
     user: str = ""
     spec: JobSpec | None = None
     """With `user`, only for a job that the state lacks."""
+    shared: dict[str, float] = {}
 
 
 class Adopt(_Command, frozen=True, tag="adopt"):

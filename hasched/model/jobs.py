@@ -268,6 +268,8 @@ class Attempt(Record, frozen=True):
     warned: Warned | None = None
     unconfirmed: tuple[str, ...] = ()
     """For an attempt that was found on a worker after a recovery: its hosts that have yet to say that they have it."""
+    inherited: bool = False
+    """It began before a recovery, so the lost entries may have given the job a later one."""
 
 
 class Note(Record, frozen=True):

@@ -67,6 +67,8 @@ class Assignment(Record, frozen=True, kw_only=True):
     share: Share
     peers: tuple[Peer, ...]
     """Every host of the attempt, in rank order."""
+    shared: dict[str, float] = {}
+    """The attempt's cluster-wide resources. The host only remembers them, for a recovery."""
     journal: str
     """The only worker journal that may start it."""
     epoch: int
@@ -156,6 +158,7 @@ def assignment_of(
         user=job.user,
         share=shares[rank],
         peers=tuple(Peer(share.host, share.tasks, share.cpus) for share in shares),
+        shared=attempt.allocation.shared,
         journal=attempt.journals[rank] if attempt.journals else "",
         epoch=epoch,
         wanted=Wanted(attempt.stop, bool(attempt.suspension), attempt.signals, spec.time_limit, port, gathering),

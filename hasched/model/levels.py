@@ -59,6 +59,9 @@ QUEUE_DEFAULTS = 2
 TOKEN_PARENTS = 2
 """A token records the token or host that it was made with."""
 
+COUNTED_IDS = 2
+"""Rule: the header counts the job ids that each of the last days has issued."""
+
 LIVE_MEMBERSHIP = 2
 """The set of controllers can be changed through the log."""
 

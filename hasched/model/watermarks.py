@@ -34,6 +34,8 @@ class Watermark(Record, frozen=True):
     next_id: int
     seal: str = ""
     """Only a controller can make one, so no worker can stop the cluster with a made-up watermark."""
+    controllers: int = 0
+    """The version of the set of controllers, which only rises within a generation."""
 
 
 class Lineage(Record, frozen=True):
@@ -44,13 +46,18 @@ class Lineage(Record, frozen=True):
     entries: int
     next_id: int
     starts: tuple[TermStart, ...]
+    controllers: int = 0
 
     def lacks(self, mark: Watermark) -> bool:
         """Whether this history has gone another way. One that is only behind has not; one too far ahead cannot say."""
         start = self._start_before(mark)
         if start is None or start.nonce == mark.nonce:
             return False
-        return self.entries >= mark.entries or start.term >= mark.term
+        return self.entries >= mark.entries or start.term >= mark.term or self.has_later_set(mark)
+
+    def has_later_set(self, mark: Watermark) -> bool:
+        """Whether this history has changed its controllers in entries that the watermark's does not have."""
+        return mark.generation == self.generation and mark.controllers < self.controllers
 
     def first_id_apart(self, mark: Watermark) -> int:
         """For a watermark that it lacks: the next job id at the place where the two histories parted."""

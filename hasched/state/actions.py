@@ -14,6 +14,7 @@ from hasched.model.commands import Action, Control, Update
 from hasched.model.jobs import ENDED, LIVE, WAITING, Job, JobSpec, JobState, Signal, Stop
 from hasched.state import codes, dependencies, lifecycle, orders
 from hasched.state.admission import PLACEMENT_FIELDS, RUNNING_FIELDS, defaults_after, updated_spec
+from hasched.state.awaiting import is_awaiting
 from hasched.state.elements import waiting_state
 from hasched.state.lifecycle import event_time, noted, own_record, save, with_attempt
 from hasched.state.submit import check_reservation
@@ -55,7 +56,7 @@ def _cancel(txn: Txn, job: Job, _: Control) -> int:
 
 
 def _hold(txn: Txn, job: Job, _: Control) -> int:
-    taking_over = orders.would_halt(txn, job)
+    taking_over = orders.would_halt(txn, job) or is_awaiting(job)
     if job.array is None:
         _require(job, WAITING if taking_over else {"pending"})
         job = own_record(txn, job.id)

@@ -8,6 +8,7 @@ from hasched.model.config import ConfigVersion
 from hasched.model.errors import nearest
 from hasched.state import notices, tokens
 from hasched.state.handlers import handler
+from hasched.state.recovery import note_newcomer
 from hasched.state.txn import Refused, Txn, clip
 
 MAX_CONFIGS = 50
@@ -49,6 +50,8 @@ def enroll(txn: Txn, command: commands.Enroll) -> Done:
     if old is None and len(state.enrollments) >= MAX_ENROLLMENTS:
         raise Refused("too_many", f"the cluster knows {MAX_ENROLLMENTS:,} host names, the most that it can; reuse one")
     txn.put("enrollments", new.name, new)
+    if command.joining and old is None:
+        note_newcomer(txn, new.name)
     if new.revoked:
         tokens.revoke_vouched(txn, new.name)
     txn.audit("revoke_worker" if new.revoked else "enroll", new.name + (", vouches for its users" if new.vouch else ""))

@@ -15,6 +15,7 @@ from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.jobs import Attempt, Exit, Job, JobState, Stop
 from hasched.state import lifecycle, notices, orders, usage
+from hasched.state.awaiting import AWAITING
 from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.store import State
 from hasched.state.txn import Txn, clip
@@ -130,12 +131,22 @@ def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
     if by_person or (verdict.again and attempt.number < txn.state.config.cluster.max_attempts):
         retried = 0 if by_person else job.retried + verdict.retry
         job = noted(job, ended, f"back in the queue: {reason}", state="pending", retried=retried)
-        lifecycle.save(txn, replace(job, state="held", reason=orders.STILL_SUSPENDED) if job.halted_by else job)
+        if job.halted_by:
+            job = replace(job, state="held", reason=orders.STILL_SUSPENDED)
+        elif attempt.inherited and not by_person and _has_unheard_workers(txn.state):
+            job = replace(job, state="held", reason=AWAITING)
+        lifecycle.save(txn, job)
         return
     if verdict.again:
         reason += f"; it has had {attempt.number} attempts, the most that max_attempts allows"
     final = replace(job, state=verdict.state, exit_code=decisive.exit_code, signal=decisive.signal, ended=ended)
     lifecycle.save(txn, replace(final, reason=clip(reason)))
+
+
+def _has_unheard_workers(state: State) -> bool:
+    if (recovery := state.header.recovery) is None:
+        return False
+    return bool(recovery.unheard) or any(worker.testimony == "awaited" for worker in state.workers.values())
 
 
 def _unstartable(state: State, job: Job, decisive: Exit) -> str:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from hasched.model import arrays
 from hasched.model.jobs import Array, Job, JobState
+from hasched.state.awaiting import AWAITING, is_awaiting
 
 
 def last_id(job: Job) -> int:
@@ -45,7 +46,7 @@ def compact_element(parent: Job, id_: int) -> Job | None:
         waits_for=parent.waits_for,
         parent=parent.id,
         index=arrays.parse_array(parent.spec.array).index_at(id_ - parent.id - 1),
-        reason=array.cancelled_for if cancelled else "",
+        reason=array.cancelled_for if cancelled else AWAITING if is_awaiting(parent) else "",
         ended=array.cancelled_at if cancelled else None,
         halted_by=parent.halted_by,
         pinned=parent.pinned,

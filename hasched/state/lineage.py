@@ -10,7 +10,8 @@ from hasched.state.txn import Refused, Txn
 
 def lineage_of(state: State) -> Lineage:
     header = state.header
-    return Lineage(header.epoch, header.generation, header.entries, header.next_id, header.term_starts)
+    version = header.controllers.version if header.controllers else 0
+    return Lineage(header.epoch, header.generation, header.entries, header.next_id, header.term_starts, version)
 
 
 def has_begun(state: State, term: int) -> bool:

@@ -4,6 +4,9 @@
 may have been started. Each worker then testifies, once, to what it has run, and `adopt` brings the state up to that:
 attempts that the state never saw are added, and exits that it never heard are recorded. The leader releases a held job
 once every worker that could have run it has been heard. Nothing is ever started on a worker's word.
+
+A job that was running may have had a further attempt in the lost entries. So its attempt is marked as *inherited*, and
+if that ends while a worker is unheard, the job is held like the others instead of going back to the queue.
 """
 
 from collections.abc import Iterator
@@ -15,8 +18,9 @@ from hasched.model import arrays, commands
 from hasched.model.cluster import Facts, Recovery, Worker
 from hasched.model.commands import Control, Done, FoundAttempt, Selector
 from hasched.model.jobs import Allocation, Attempt, Exit, Job, JobSpec, Share
-from hasched.state import attempts, codes, lifecycle
+from hasched.state import attempts, codes, ids, lifecycle
 from hasched.state.actions import ACTIONS
+from hasched.state.awaiting import AWAITING, is_awaiting
 from hasched.state.handlers import handler
 from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.lineage import next_generation
@@ -24,31 +28,19 @@ from hasched.state.rows import SchedulerClaim
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
 
-AWAITING = "it may have started in log entries that were lost, and is released once the workers have said what ran"
 IN_DOUBT = "it has run, and its outcome was in log entries that were lost; release it to run it again"
 UNKNOWN = "unknown"
 """Stands for a user or a host that nobody can name any more."""
-ID_GAP = 20_000_000
-ID_GAP_A_SECOND = 100
-ID_CEILING = 2**31
-"""Slurm's tools keep a job id in 32 bits, some of them with a sign."""
 NOTICE_GAP = 10**9
 
 _LOST_SCRIPT_NAME = "lost"
 _LOST_SCRIPT = "#!/bin/sh\necho 'this job was rebuilt from what its worker knew; submit it again' >&2\nexit 1\n"
 
 
-def id_after_gap(next_id: int, unknown_seconds: float) -> int:
-    """Where ids go on when nobody knows what was issued for so long. A gap never takes them over the ceiling."""
-    gap = ID_GAP + int(ID_GAP_A_SECOND * max(0.0, unknown_seconds))
-    share = (ID_CEILING - next_id) // 4
-    # A cluster that is about to pass the ceiling by its own jobs gains nothing from a gap too small to be safe.
-    return next_id + (min(gap, share) if share >= ID_GAP // 10 else gap)
-
-
 def hold_job(txn: Txn, job: Job, reason: str) -> None:
-    """Holds a job if it is pending, and of an array the pending elements that have no record."""
-    if (job.array is not None or job.state == "pending") and ACTIONS["hold"](txn, job, Control("hold", Selector())):
+    """Holds a job that is pending or held by a recovery, and of an array such elements that have no record."""
+    free = job.array is not None or job.state == "pending" or is_awaiting(job)
+    if free and ACTIONS["hold"](txn, job, Control("hold", Selector())):
         txn.put_job(replace(txn.state.jobs[job.id], reason=reason))
 
 
@@ -58,18 +50,21 @@ def begin(txn: Txn, now: float, term: int, survivor: str) -> None:
     for id_ in list(state.ids):
         if (state.jobs[id_].spec.begin or 0.0) <= now:
             hold_job(txn, state.jobs[id_], AWAITING)
+    for id_ in sorted(state.live):
+        txn.put_job(with_attempt(state.jobs[id_], inherited=True))
     for name, worker in sorted(state.workers.items()):
         txn.put("workers", name, replace(worker, testimony="awaited" if worker.state == "up" else "allowed"))
     earlier = header.recovery or Recovery(0, 0.0)
+    until = header.clock + state.config.cluster.lost_after
     txn.head(
-        recovery=replace(earlier, term=term, as_of=header.time),
+        recovery=replace(earlier, term=term, as_of=header.time, open_until=until, newcomers=()),
         controllers=None,
         term_starts=(),
         claim=SchedulerClaim(header.claim.number + 1),
         sequence=0,
     )
     txn.now = now
-    _skip_to(txn, id_after_gap(header.next_id, now - header.time))
+    _skip_to(txn, ids.after_gap(header, now - header.time))
     _renumber_notices(txn)
     next_generation(txn)
     for name in sorted(state.members.keys() - {survivor}):
@@ -91,7 +86,7 @@ def _renumber_notices(txn: Txn) -> None:
 @handler()
 def skip_ids(txn: Txn, command: commands.SkipIds) -> Done:
     if command.issued > txn.state.next_id:
-        _skip_to(txn, id_after_gap(command.issued, 0.0))
+        _skip_to(txn, ids.after_gap(txn.state.header, 0.0, command.issued))
         txn.audit("skip_ids", f"ids up to {command.issued - 1} had been issued, so they go on from {txn.state.next_id}")
     return Done()
 
@@ -106,7 +101,22 @@ def _skip_to(txn: Txn, next_id: int) -> None:
 def may_testify(state: State, name: str, term: int) -> bool:
     """`term` is the latest that the worker has obeyed. One that joined in the lost entries has no record."""
     recovery, worker = state.header.recovery, state.workers.get(name)
-    return recovery is not None and (bool(worker.testimony) if worker else 0 < term < recovery.term)
+    return recovery is not None and _is_believed(state, name) and (worker is not None or 0 < term < recovery.term)
+
+
+def _is_believed(state: State, name: str) -> bool:
+    """A host with no record has only its own word for having run anything, so it gets no more than `lost_after`."""
+    if (recovery := state.header.recovery) is None:
+        return False
+    if worker := state.workers.get(name):
+        return bool(worker.testimony)
+    return state.header.clock <= recovery.open_until and name not in recovery.newcomers
+
+
+def note_newcomer(txn: Txn, name: str) -> None:
+    """A host that joins after a recovery has run nothing before it."""
+    if (recovery := txn.state.header.recovery) and name not in txn.state.workers and _is_believed(txn.state, name):
+        txn.head(recovery=replace(recovery, newcomers=(*recovery.newcomers, name)))
 
 
 def was_skipped(state: State, id_: int) -> bool:
@@ -124,8 +134,8 @@ def is_news(state: State, host: str, id_: int, number: int) -> bool:
 def adopt(txn: Txn, command: commands.Adopt) -> Done:
     state, host = txn.state, command.host
     known = state.workers.get(host)
-    if state.header.recovery is None or (known and not known.testimony):
-        raise Refused("stale", f"{host} has said already what it ran")
+    if not _is_believed(state, host):
+        raise Refused("stale", f"{host} has said already what it ran, or comes too late to")
     # It may have been restarted in the lost entries, and what it runs now must not be lost for that.
     txn.put("workers", host, replace(_worker(txn, host), boot=command.boot))
     for each in command.attempts:
@@ -219,7 +229,7 @@ def _start(txn: Txn, job: Job, told: FoundAttempt, host: str) -> None:
     if host not in hosts or len(set(hosts)) < len(hosts):
         raise Refused("invalid", f"job {job.id} cannot have run on the hosts that {host} names")
     journals = tuple(_worker(txn, name).journal for name in hosts)
-    attempt = Attempt(told.attempt, began, Allocation(shares), journals, told.lease, unconfirmed=hosts)
+    attempt = Attempt(told.attempt, began, Allocation(shares), journals, told.lease, unconfirmed=hosts, inherited=True)
     job = replace(job, state="running", attempts=(*job.attempts, *unseen, attempt))
     lifecycle.save(txn, noted(job, began, f"attempt {told.attempt} was found on {host} after a recovery"))
 
@@ -233,7 +243,8 @@ def _confirm(txn: Txn, job: Job, host: str, journal: str, told: FoundAttempt) ->
     at = next(at for at, share in enumerate(shares) if share.host == host)
     shares[at], journals[at] = next((share for share in told.shares if share.host == host), shares[at]), journal
     rest = tuple(name for name in attempt.unconfirmed if name != host)
-    allocation = Allocation(tuple(shares))
+    shared = attempt.allocation.shared or {name: amount for name, amount in told.shared.items() if amount > 0}
+    allocation = Allocation(tuple(shares), shared)
     lifecycle.save(txn, with_attempt(job, allocation=allocation, journals=tuple(journals), unconfirmed=rest))
 
 
@@ -263,10 +274,6 @@ def _never_arrived(txn: Txn, id_: int, host: str) -> None:
 
 def _lose(txn: Txn, job: Job, host: str, reason: str) -> None:
     attempts.record_exit(txn, job, Exit(job.id, job.attempts[-1].number, host, "lost", reason=reason))
-
-
-def is_awaiting(job: Job) -> bool:
-    return job.reason == AWAITING and (job.array.held if job.array else job.state == "held")
 
 
 @handler()

@@ -13,9 +13,9 @@ from hasched.model.cluster import Token
 from hasched.model.commands import CreateToken, Refusal
 from hasched.model.errors import Invalid
 from hasched.model.levels import LEVEL
-from hasched.state import attempts, recovery, tokens
+from hasched.state import attempts, ids, recovery, tokens
 from hasched.state.machine import apply_calls
-from hasched.state.recovery import hold_job, id_after_gap
+from hasched.state.recovery import hold_job
 from hasched.state.rows import Changes, SchedulerClaim
 from hasched.state.store import State
 from hasched.state.txn import Txn
@@ -27,18 +27,25 @@ HELD = "it was pending at the backup that this cluster was restored from, and ma
 
 
 def restore(
-    state: State, now: float, token: Token, *, same_authority: bool, next_id: int = 0, keep_tokens: bool = False
+    state: State,
+    now: float,
+    token: Token,
+    *,
+    same_authority: bool,
+    next_id: int = 0,
+    keep_tokens: bool = False,
+    issued: int = 0,
 ) -> Changes:
     """`token` is the new cluster's first admin token. Without the old authority, every worker has to join again.
 
-    `next_id` is for an operator who knows how far the ids had got.
+    `next_id` is for an operator who knows how far the ids had got. `issued` is how far they had got at least.
     """
     if now < state.time - MAX_CLOCK_LAG:
         hours = (state.time - now) / 3600
         raise Invalid(f"the backup is {hours:.1f} hours ahead of this host's clock, so ids could repeat; set the clock")
     if 0 < next_id < state.next_id:
         raise Invalid(f"the backup has job ids up to {state.next_id - 1}, so they cannot go on from {next_id}")
-    next_id = next_id or id_after_gap(state.next_id, now - state.time)
+    next_id = next_id or ids.after_gap(state.header, now - state.time, issued)
     return _rewrite(state, now, 1, _begin_anew, now, token, same_authority, next_id, keep_tokens)
 
 

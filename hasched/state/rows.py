@@ -55,6 +55,8 @@ class Header(Record, frozen=True):
     next_id: int = 1
     id_debt: float = 0.0
     """Ids issued ahead of `ID_RATE`."""
+    ids_by_day: tuple[tuple[int, int], ...] = ()
+    """The last days of `clock` on which ids were issued, each with how many."""
     config_version: int = 0
     claim: SchedulerClaim = SchedulerClaim()
     sequence: int = 0

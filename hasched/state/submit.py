@@ -13,6 +13,7 @@ from hasched.state import dependencies, lifecycle
 from hasched.state.admission import admit, admitted_alike, defaults_in
 from hasched.state.elements import last_id
 from hasched.state.handlers import handler
+from hasched.state.ids import counted
 from hasched.state.store import State
 from hasched.state.txn import Admitted, Refused, Txn
 
@@ -48,6 +49,8 @@ def submit(txn: Txn, command: Submit) -> Done:
         wait = (debt - ID_BURST) / ID_RATE
         raise Refused("too_many", f"job ids are being used up too fast; try again in {wait + 1:.0f} seconds")
     txn.head(next_id=next_id, id_debt=debt)
+    if state.level >= levels.COUNTED_IDS:
+        txn.head(ids_by_day=counted(state.header, next_id - first))
     return Done(ids=tuple(ids), count=len(ids))
 
 

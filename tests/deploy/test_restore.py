@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import msgspec
 import pytest
 
 from hasched.cli.backup import backup, restore
@@ -17,11 +18,13 @@ from hasched.deploy.bootstrap import Deployment, first_state, parse_members
 from hasched.deploy.recover import recover
 from hasched.model import commands as c
 from hasched.model.errors import Invalid
+from hasched.model.watermarks import Watermark
+from hasched.node import watermark_file
 from hasched.node.ca import Authority
 from hasched.node.pki import server_context, token_hash
 from hasched.persistence.disk import FolderDisk
 from hasched.state import digest, validate_state
-from hasched.state.recovery import AWAITING
+from hasched.state.awaiting import AWAITING
 from hasched_raft.protocols import LogState
 from hasched_storage import database
 from tests.state.harness import entry, spec, submission
@@ -49,6 +52,14 @@ def state_of(folder):
         assert disk.cluster_id != "old"
     validate_state(state)
     return state
+
+
+def test_ids_pass_the_watermark_of_the_controller_that_took_the_backup(survivor, tmp_path):
+    (survivor / "backups").mkdir()
+    shutil.copy(survivor / "snapshot.db", file := survivor / "backups" / "old.db")
+    (survivor / watermark_file.FILE).write_bytes(msgspec.json.encode(Watermark(1, 0, 2, 9, 9, 1, 10**8)))
+    restore([str(file), "--dir", str(new := tmp_path / "new"), MEMBERS[0]])
+    assert state_of(new / "n0").next_id > 10**8
 
 
 def test_a_surviving_controller_bootstraps_a_cluster_of_another_size(survivor, tmp_path, capsys):

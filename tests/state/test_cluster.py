@@ -163,6 +163,23 @@ class TestRestore:
             assert m.state.next_id < later.state.next_id
         assert old.state.epoch < first.state.epoch < second.state.epoch
 
+    @pytest.mark.parametrize("days", [1, 5])
+    def test_ids_pass_those_that_a_busy_cluster_went_on_to_issue_at_its_own_pace(self, days):
+        old, backup = Machine(check=False), Machine(check=False)
+        a_day = submission(*[spec(array="1-1000000")] * 40)
+        for m in (old, backup):
+            m.ok(a_day, "ann")
+        for _ in range(days):
+            old.ok(a_day, "ann", elapsed=86400)
+        self.restored(backup, days * 86400)
+        assert old.state.next_id < backup.state.next_id < 2**31
+
+    def test_only_the_last_days_with_a_submit_count_for_the_pace(self, m):
+        m.submit(array="1-1000")
+        for _ in range(7):
+            m.ok(submission(spec(), spec()), "ann", elapsed=86400)
+        assert [count for _, count in m.state.header.ids_by_day] == [2] * 7
+
     @pytest.mark.parametrize(("age", "times"), [(60, 50), (86400, 50), (365 * 86400, 15)])
     def test_ids_stay_within_what_slurms_tools_hold(self, m, age, times):
         for number in range(times):

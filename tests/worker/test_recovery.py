@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from hasched.model import commands as c
 from hasched.model import link
-from hasched.model.cluster import Facts, Gpu
+from hasched.model.cluster import Enrollment, Facts, Gpu
 from hasched.model.decisions import Dispatch
 from hasched.model.jobs import Allocation, Dependency, GpuUse, JobSpec, Share
 from hasched.state import State, apply_calls, validate_state
-from hasched.state.recovery import AWAITING, IN_DOUBT
+from hasched.state.awaiting import AWAITING
+from hasched.state.recovery import IN_DOUBT, may_testify
 from hasched.state.restore import recover
 from tests.worker.world import simulated, started, until
 
@@ -278,3 +279,84 @@ async def test_no_worker_has_a_say_in_a_job_that_was_submitted_since_the_recover
     w2.heal()
     await until(lambda: world.usable("w2"), 30)
     assert (world.job(job).state, len(world.job(job).attempts), list(w1.keeper.running)) == ("running", 1, [(job, 1)])
+
+
+@simulated(lost_after=20)
+async def test_an_attempt_number_is_not_given_again_while_the_worker_that_may_have_had_it_is_away(world):
+    w1, w2, _ = await world.join(), await world.join("w2"), await world.join("w3")
+    job = await started(world, w1, on_lost="requeue")
+    kept = len(world.log)
+    w1.cut()
+    await until(lambda: world.job(job).state == "pending", 30)
+    await run(world, w2, job, "w2")
+    w2.cut()
+    lose_entries(world, kept)
+    await go_on(world, "w3")
+    await asyncio.sleep(40)
+    assert (world.state.workers["w1"].state, world.job(job).state) == ("lost", "held")
+    assert "as w1, w2 may have run them" in next(world.hub.recovery_warnings())
+    w2.heal()
+    await until(lambda: world.usable("w2"), 30)
+    await finish(world, w2, (job, 2), 6)
+    assert (outcome(world, job), w2.keeper.launches) == (("failed", 6), [(job, 2)])
+
+
+@simulated()
+async def test_a_retry_waits_only_for_an_absent_worker_that_could_have_run_it(world):
+    w1, w2 = await world.join(), await world.join("w2")
+    here, anywhere = await started(world, w1, retries=1, only_hosts=("w1",)), await started(world, w1, retries=1)
+    w2.cut()
+    lose_entries(world, len(world.log))
+    await go_on(world)
+    new = await started(world, w1, retries=1)
+    for job in (here, anywhere, new):
+        await finish(world, w1, (job, 1), 1)
+    await asyncio.sleep(1)
+    assert [world.job(job).state for job in (here, anywhere, new)] == ["pending", "held", "pending"]
+    w2.heal()
+    await until(lambda: world.job(anywhere).state == "pending", 30)
+
+
+@simulated()
+async def test_a_users_hold_outlasts_that_of_the_recovery(world):
+    await world.join()
+    plain, whole, part = submit(world), submit(world, array="1-3"), submit(world, array="1-3")
+    lose_entries(world, len(world.log))
+    done = world.commit(c.Control("hold", c.Selector((plain, whole, part + 1))), "ann")
+    assert (done.count, done.skipped) == (5, {})
+    assert isinstance(world.commit(c.Update(part + 2, {"name": "changed"}), "ann"), c.Done)
+    await go_on(world)
+    states = [world.state.job(job).state for job in (plain, whole + 1, part + 1, part + 2, part + 3)]
+    assert states == ["held", "held", "held", "pending", "pending"]
+    assert world.commit(c.Control("release", c.Selector((plain, whole, part))), "ann").count == 5
+
+
+@simulated()
+async def test_a_host_with_no_record_is_not_heard_if_it_joined_since_or_comes_after_lost_after(world):
+    await world.join()
+    lose_entries(world, len(world.log))
+    await go_on(world)
+    world.commit(c.Enroll(Enrollment("new", "key"), joining=True), "root")
+    assert [may_testify(world.state, name, 1) for name in ("new", "late")] == [False, True]
+    assert world.commit(c.Adopt("new", "journal", "boot", (c.FoundAttempt(77, 1),))).code == "stale"
+    testimony = c.Call(c.Adopt("late", "journal", "boot", (c.FoundAttempt(77, 1),)))
+    lost_after = world.state.config.cluster.lost_after
+    (result,), _ = apply_calls(world.state, world.leader.wall(), lost_after + 1, [testimony], world.level)
+    assert (result.code, may_testify(world.state, "late", 1), world.state.jobs) == ("stale", False, {})
+
+
+@simulated()
+async def test_an_adopted_attempt_holds_its_licences_until_it_ends(world):
+    w1 = await world.join()
+    job, kept = submit(world), len(world.log)
+    allocation = Allocation((Share("w1", 1, 1),), {"licence": 2})
+    claim = world.commit(c.Claim("test")).version
+    world.commit(c.Decide(claim, 0, world.state.config_version, (Dispatch(job, 1, allocation),)))
+    await until(lambda: (job, 1) in w1.keeper.running)
+    await w1.stop()
+    lose_entries(world, kept)
+    w1.start()
+    await go_on(world)
+    assert (world.job(job).live_attempt.allocation, list(world.state.shared)) == (allocation, ["licence"])
+    await finish(world, w1, (job, 1))
+    assert not world.state.shared

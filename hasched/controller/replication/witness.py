@@ -8,7 +8,8 @@ The witness hears the watermarks of the other controllers and of the workers, an
 - If nobody who knew was in reach, they do elect a leader, and the histories part. Controllers on different sides then
   exchange no raft message, so that neither overwrites the other, and a worker from the other side is kept out, with its
   jobs untouched. A side that has issued no job id since stops, as nothing is lost if `recover` goes back to the other.
-  One that has issued ids goes on, and reports the loss until an operator accepts it.
+  One that has issued ids, or has the later set of controllers, goes on, and reports the loss until an operator accepts
+  it.
 """
 
 import asyncio
@@ -83,7 +84,9 @@ class Witness:
         if position and header.entries and not is_current:
             nonce = header.term_starts[-1].nonce if header.term_starts else 0
             place = (position.term, position.index, header.entries, nonce, header.next_id)
-            mark = Watermark(header.epoch, header.generation, *place)
+            mark = Watermark(
+                header.epoch, header.generation, *place, controllers=lineage_of(self._replica.state).controllers
+            )
             self._own = replace(mark, seal=self._seal(mark))
         return self._own
 
@@ -162,7 +165,7 @@ class Witness:
 
     def _seal(self, mark: Watermark) -> str:
         text = f"{mark.epoch} {mark.generation} {mark.term} {mark.index} {mark.entries} {mark.nonce} {mark.next_id}"
-        return hmac.digest(self._key, text.encode(), "sha256")[:16].hex()
+        return hmac.digest(self._key, f"{text} {mark.controllers}".encode(), "sha256")[:16].hex()
 
     def _is_genuine(self, mark: Watermark) -> bool:
         return hmac.compare_digest(mark.seal.encode(errors="replace"), self._seal(mark).encode())
@@ -220,7 +223,8 @@ class Witness:
     def _must_stop(self) -> bool:
         lineage = lineage_of(self._replica.state)
         return any(
-            mark.generation > lineage.generation or lineage.first_id_apart(mark) == lineage.next_id
+            mark.generation > lineage.generation
+            or (lineage.first_id_apart(mark) == lineage.next_id and not lineage.has_later_set(mark))
             for mark in self._lost.values()
         )
 

@@ -245,8 +245,8 @@ class Hub:
                 asyncio.get_running_loop().call_soon(term.hosts.announce, host)
         if changes.jobs:
             term.orders.refresh(changes.jobs)
-        if changes.workers and term.doubts:
-            term.doubts.reconsider()
+        if term.doubts:
+            term.doubts.reconsider(changes)
         if self._witness and not term.telling:
             self._tell_witnesses(term)
 

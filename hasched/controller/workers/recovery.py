@@ -19,8 +19,9 @@ from hasched.model.config import covers
 from hasched.model.jobs import Job, JobSpec, Share
 from hasched.model.launch import SPEC_FIELDS, Assignment
 from hasched.model.link import Hello, Recalled, Testimony
-from hasched.state import State, codes
-from hasched.state.recovery import IN_DOUBT, is_awaiting, is_news, may_testify, was_skipped
+from hasched.state import Changes, State, codes
+from hasched.state.awaiting import is_awaiting
+from hasched.state.recovery import IN_DOUBT, is_news, may_testify, was_skipped
 
 BATCH_ATTEMPTS = 250
 BATCH_BYTES = 1 << 20
@@ -104,7 +105,7 @@ def _found(recalled: Recalled, *, known: bool) -> FoundAttempt:
     own, wanted = given.share, given.wanted
     shares = tuple(own if each.host == own.host else Share(each.host, each.tasks, each.cpus) for each in given.peers)
     orders = (given.lease, wanted.stop, wanted.signals, wanted.time_limit)
-    found = FoundAttempt(recalled.job, recalled.attempt, exit_, False, shares, *orders)
+    found = FoundAttempt(recalled.job, recalled.attempt, exit_, False, shares, *orders, shared=given.shared)
     if known:
         return found
     options = {name: getattr(given, name) for name in SPEC_FIELDS}
@@ -126,7 +127,7 @@ def _batches(news: list[FoundAttempt]) -> Iterator[tuple[FoundAttempt, ...]]:
 
 
 class Doubts:
-    """Lasts for one term of leadership. Whenever a worker is heard, it goes through the jobs that were held."""
+    """Lasts for one term of leadership. When a worker is heard or a job is held, it goes through the held jobs."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
@@ -137,8 +138,9 @@ class Doubts:
     def close(self) -> None:
         self._task.cancel()
 
-    def reconsider(self) -> None:
-        self._changed.set()
+    def reconsider(self, changes: Changes) -> None:
+        if changes.workers or any(map(is_awaiting, changes.jobs.values())):
+            self._changed.set()
 
     def warnings(self) -> Iterator[str]:
         if self._awaiting and (names := _unheard(self._replica.state)):

@@ -2,17 +2,21 @@
 
 import asyncio
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from hasched.controller.replication.witness import Witness
+from hasched.controller.service import controllers
+from hasched.model.api.controllers import AddControllerRequest
 from hasched.model.cluster import Facts
 from hasched.model.commands import AcceptLoss, Register
 from hasched.model.watermarks import Lineage, TermStart, Watermark
 from hasched.persistence.disk import DIVERGED, SNAPSHOT_FILE
 from hasched.persistence.snapshots import Snapshots
-from tests.controller.replication.group import ONE_JOB, in_group, until
+from tests.controller.replication.group import ONE_JOB, in_group, place, settings_of, until
+from tests.controller.replication.test_controllers import ADMIN
 
 
 async def roll_back(group):
@@ -136,6 +140,42 @@ async def test_a_single_controller_that_has_gone_back_steps_down_when_a_worker_t
     assert (leader.term, leader.applied <= seen.index) == (seen.term, True)
     show(group, seen)
     assert await nobody_leads(group)
+
+
+@pytest.mark.parametrize(("terms", "entries"), [(1, 1), (5, 6)], ids=["behind", "ahead"])
+@in_group
+async def test_an_old_copy_from_when_it_was_the_only_controller_does_not_stop_the_majority(group, terms, entries):
+    await group.bootstrap(names=("c1",))
+    await group.stop("c1")
+    shutil.copytree(group.folder / "c1", group.folder / "old")
+    group.start("c1")
+    leader = await group.leader()
+    parts = SimpleNamespace(replica=leader, settings=settings_of("c1", ("c1",)))
+    for name in ("c2", "c3"):
+        at = place(name)
+        request = AddControllerRequest(name=name, url=at.url, raft=at.raft, link=at.link)
+        group.start(name, added=(await controllers.add(parts, ADMIN, request, "secret", None)).added)
+        await until(lambda name=name: name in leader.voters)
+    await group.settle()
+    await group.stop("c1", "c2", "c3")
+    shutil.rmtree(group.folder / "c1")
+    (group.folder / "old").rename(group.folder / "c1")
+    del group.witnesses["c1"]
+    for term in range(terms):
+        # The group seeds by name, which would give both histories the same nonce.
+        group.start("c1")._rng.seed(term)
+        for _ in range(entries):
+            await (await group.leader()).commit(ONE_JOB, "bob")
+        seen = group.witnesses["c1"].watermark
+        await group.stop("c1")
+    for name in ("c2", "c3"):
+        group.start(name, added=leader.state.header.controllers.get(name).added)
+    await group.leader()
+    show(group, seen)
+    await asyncio.sleep(6)
+    leader = await group.leader()
+    assert (await leader.commit(ONE_JOB, "ann")).ids[0] >= seen.next_id
+    assert leader.state.header.loss.witness == "w1"
 
 
 @in_group
