@@ -29,6 +29,12 @@ async def run(world, worker, job, *hosts):
     return key
 
 
+async def run_with(world, worker, job, allocation):
+    claim = world.commit(c.Claim("test")).version
+    world.commit(c.Decide(claim, 0, world.state.config_version, (Dispatch(job, 1, allocation),)))
+    await until(lambda: (job, 1) in worker.keeper.running)
+
+
 async def finish(world, worker, key, code=0):
     worker.keeper.end(key, code)
     await until(lambda: key in worker.keeper.ledger.forgotten)
@@ -107,9 +113,7 @@ async def test_a_restarted_agent_still_knows_what_runs_and_what_has_run(world):
     kept = len(world.log)
     await finish(world, w1, await run(world, w1, ran))
     allocation = Allocation((Share("w1", 1, 1, gpus=(GpuUse(1, 100, 0, True),)),))
-    claim = world.commit(c.Claim("test")).version
-    world.commit(c.Decide(claim, 0, world.state.config_version, (Dispatch(on_gpu, 1, allocation),)))
-    await until(lambda: (on_gpu, 1) in w1.keeper.running)
+    await run_with(world, w1, on_gpu, allocation)
     await w1.stop()
     lose_entries(world, kept)
     w1.start()
@@ -350,9 +354,7 @@ async def test_an_adopted_attempt_holds_its_licences_until_it_ends(world):
     w1 = await world.join()
     job, kept = submit(world), len(world.log)
     allocation = Allocation((Share("w1", 1, 1),), {"licence": 2})
-    claim = world.commit(c.Claim("test")).version
-    world.commit(c.Decide(claim, 0, world.state.config_version, (Dispatch(job, 1, allocation),)))
-    await until(lambda: (job, 1) in w1.keeper.running)
+    await run_with(world, w1, job, allocation)
     await w1.stop()
     lose_entries(world, kept)
     w1.start()
