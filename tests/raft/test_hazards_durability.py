@@ -173,7 +173,8 @@ async def test_a_snapshot_that_fails_to_load_is_not_acknowledged(cluster):
 
 
 @hazard(
-    (Journal, "covers", lambda self, snapshot: snapshot.index == self.base_index),
+    # The guard asks too, of its floor at index 0, and no member would lead without that.
+    (Journal, "covers", lambda self, snapshot: snapshot.index in (0, self.base_index)),
     shows="moved b back",
     limits=Limits(tail_entries=0),
 )
