@@ -21,6 +21,7 @@ from typing import Protocol
 import msgspec
 
 from hasched.model.launch import LAUNCH_FORMAT, Failure, Reply, Request, Usage
+from hasched.model.levels import LEVEL
 from hasched.node.datadir import running_pid
 from hasched.version import __version__
 from hasched.worker.keeper.protocol import (
@@ -56,6 +57,8 @@ def outdated(hello: KeeperHello) -> str:
     """Why this agent would start another keeper than this one, if it would."""
     if hello.version != __version__:
         return f"the keeper stays at release {hello.version} until no job runs here"
+    if hello.level < LEVEL:
+        return f"the keeper stays at level {hello.level} until no job runs here"
     return f"the keeper keeps its old {', '.join(hello.stale)} until no job runs here" if hello.stale else ""
 
 
