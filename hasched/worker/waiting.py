@@ -3,10 +3,14 @@
 import asyncio
 import contextlib
 import errno
+import signal
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+"""Left to the loop's own thread. Another might pass one on only after the loop has taken a job's exit for its own."""
 
 T = TypeVar("T")
 
@@ -74,6 +78,7 @@ class Threads:
         raise OSError(errno.EAGAIN, "no thread is free")
 
     def _serve(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
         while True:
             work, future = self._work.get()
             value, failure = None, None

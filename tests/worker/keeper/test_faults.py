@@ -165,11 +165,18 @@ async def test_an_epilog_that_fails_drains_the_host(keeper):
     assert "the epilog /bin/sh exited with code 1" in keeper.ended[job.key].drain
 
 
+def threads_that_take_term(pid):
+    statuses = {int(each.name): (each / "status").read_text() for each in Path(f"/proc/{pid}/task").iterdir()}
+    blocked = {thread: int(re.search(r"SigBlk:\s*(\w+)", text)[1], 16) for thread, text in statuses.items()}
+    return [thread for thread, mask in blocked.items() if not mask >> (signal.SIGTERM - 1) & 1]
+
+
 @pytest.mark.parametrize("trap", ["trap 'exit 0' TERM", ":"])
 async def test_jobs_that_get_term_together_with_the_keeper_are_lost(tmp_path, trap):
     async with Bench(tmp_path) as keeper:
         jobs = [keeper.shell(f"{trap}; echo $$; while :; do sleep 0.05; done") for _ in range(4)]
         pids, first = [(await keeper.pids(job))[0] for job in jobs], keeper.hello.pid
+        await until(lambda: threads_that_take_term(first) == [first])
         # As at the end of a shutdown, with the keeper the last to run again.
         os.kill(first, signal.SIGSTOP)
         for pid in (first, *pids):

@@ -214,13 +214,14 @@ def _descriptors(plan: Plan) -> list[int]:
 
 
 def _popen(plan: Plan, vfork: _Vfork, oom_score: int | None) -> int:
-    """The child inherits the keyring and the affinity of this thread, which are its own and not the keeper's."""
+    """The child inherits this thread's keyring, affinity and signal mask, which are not the keeper's."""
     vfork.thread = threading.get_native_id()
     stdin, stdout, stderr = _descriptors(plan)
     if vfork.tree.keyring:
         vfork.tree.keyring.join()
         keyring.link_user_keys()
     allowed = os.sched_getaffinity(0)
+    mask = signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
         _bind(plan.cores)
         process = subprocess.Popen(
@@ -234,6 +235,7 @@ def _popen(plan: Plan, vfork: _Vfork, oom_score: int | None) -> int:
             umask=-1 if plan.umask is None else plan.umask,
         )
     finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _bind(plan.cores and allowed)
     if oom_score is not None:
         procfs.set_oom_score(process.pid, oom_score)
