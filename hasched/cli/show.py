@@ -74,6 +74,8 @@ def why(argv: list[str]) -> int:
 def _outlook(answer: WhyView) -> Iterator[tuple[str, object]]:
     if answer["position"]:
         yield "place", f"{answer['position']} in queue {answer['queue']}"
+    if order := answer.get("order"):
+        yield "ordered by", order
     if start := answer["estimated_start"]:
         yield "estimated start", f"{views.moment(start)} (in {format_duration(max(start - time.time(), 0))})"
 

@@ -20,6 +20,7 @@ from hasched.core.admission import check_config
 from hasched.model.config import Config
 from hasched.model.configfile import MAX_CONFIG_BYTES, added_tables, parse_config, with_settings
 from hasched.model.errors import Invalid
+from hasched.model.events import JobChanged
 from hasched.model.text import printable
 from hasched.sim.meter import Meter
 from hasched.sim.reader import Recording
@@ -59,6 +60,8 @@ def _parser() -> parsing.Parser:
     add("--speed", type=_speed, metavar="FACTOR", help="virtual seconds for each real one, with the log")
     add("--cpus", type=parsing.count, metavar="N", help="a trace's machine size, instead of its MaxProcs header")
     add("--exact-estimates", action="store_true", help="take a trace's run times as its time limits")
+    add("--no-limits", action="store_true", help="hide a trace's time limits from the scheduler")
+    add("--check-starts", type=parsing.count, metavar="N", help="judge the estimated start of every Nth job by id")
     add(
         "--run-time",
         type=parsing.duration,
@@ -80,6 +83,8 @@ def _speed(text: str) -> float:
 def main(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.no_limits and args.exact_estimates:
+        parser.error("--no-limits and --exact-estimates do not go together")
     for mode, others in (("interactive", ("verify", "json", "report", "compare")), ("verify", ("report", "compare"))):
         for other in others:
             if getattr(args, mode) and getattr(args, other):
@@ -135,10 +140,14 @@ class _SimSession:
         self._warnings: list[str] = []
         self._plugins = plugins.discover()
         with parsing.reading(args.file):
-            self._source = open_source(args.file, self._warn, args.cpus, exact_estimates=args.exact_estimates)
+            self._source = open_source(
+                args.file, self._warn, args.cpus, exact_estimates=args.exact_estimates, no_limits=args.no_limits
+            )
         self._workload: Workload | None = None
         if self._source.kind != "trace" and (args.cpus or args.exact_estimates):
             raise Invalid(f"--cpus and --exact-estimates are for traces, and {args.file} is a {self._source.kind}")
+        if self._source.kind != "trace" and args.no_limits:
+            raise Invalid(f"--no-limits is for traces, and {args.file} is a {self._source.kind}")
 
     def _warn(self, message: str) -> None:
         if message not in self._warnings and len(self._warnings) < MAX_WARNINGS:
@@ -272,6 +281,8 @@ class _SimSession:
         meter, differences = Meter(), 0
         for step in self._watch(run, label):
             meter.observe(step)
+            if self._args.check_starts:
+                _note_starts(run, step, meter, self._args.check_starts)
             differences += step.difference is not None
         if differences:
             self._warn(f"the replay left the recording in {count(differences, 'round')}; --verify shows the first")
@@ -287,6 +298,15 @@ class _SimSession:
         skipped = self._workload.skipped.total() if self._workload else 0
         about = {"source": self._source.kind, "skipped": skipped, "warnings": self._warnings}
         return runs[chief] | about | ({"runs": runs} if len(runs) > 1 else {})
+
+
+def _note_starts(run: Run, step: Step, meter: Meter, every: int) -> None:
+    """Asks what a user would be told who has just submitted a job."""
+    for event in step.events:
+        if isinstance(event, JobChanged) and event.job.submitted == event.time and event.job.id % every == 0:
+            why = run.ingest.core.why(event.job.id, step.time)
+            if why.estimated_start is not None:
+                meter.expect(why.job, step.time, why.estimated_start)
 
 
 def _pacer(speed: float | None, interrupted: Callable[[], bool] = bool) -> Callable[[Step], None]:

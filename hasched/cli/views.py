@@ -65,6 +65,7 @@ _SPEC_FORMATS: dict[str, Callable[[Any], str]] = {
     "mem_per_host_mb": lambda value: _size(value) if value else "all",
     "requests": shlex.join,
     "time_limit": lambda value: format_duration(value, exact=True),
+    "estimate": lambda value: format_duration(value, exact=True),
     "warning": lambda value: f"{value['signal']} to {value['to']}, {format_duration(value['before'])} before the limit",
     "begin": format_moment,
     "after": dependencies,

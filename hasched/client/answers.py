@@ -149,6 +149,7 @@ class WhyView(TypedDict):
     reason: ReasonView | None
     position: int | None
     estimated_start: float | None
+    order: str
 
 
 class ScriptView(TypedDict):

@@ -60,6 +60,7 @@ class JobOptions(TypedDict, total=False):
     qos: str
     priority: int
     time_limit: float | str | timedelta
+    estimate: float | str | timedelta
     warning: Mapping[str, object]
     begin: float | str | datetime
     hold: bool
@@ -114,8 +115,8 @@ def _plain(key: str, value: Any) -> object:
         return ["sh", "-c", value]
     if key in _SIZES:
         return parse_size(value)
-    if key in ("time_limit", "begin"):
-        return parse_duration(value) if key == "time_limit" else parse_moment(value)
+    if key in ("time_limit", "estimate", "begin"):
+        return parse_moment(value) if key == "begin" else parse_duration(value)
     return [value] if key in _LISTS else value
 
 
@@ -170,6 +171,7 @@ class Why:
     details: Mapping[str, float | str]
     position: int | None
     estimated_start: float | None
+    order: str = ""
 
 
 def record(kind: type[R], answer: Mapping[str, Any]) -> R:

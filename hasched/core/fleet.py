@@ -1,9 +1,12 @@
 """The hosts as arrays: what each has when idle, and the values that requests can name.
 
 A `Fleet` is built for one config and one set of worker facts, with the hosts in name order, and is replaced when
-either changes. Only gauges and whether a host takes work change in place.
+either changes; for a host that joins, by a copy with one more column. Only gauges and whether a host takes work
+change in place.
 """
 
+import bisect
+import copy
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -37,6 +40,8 @@ FROM_ROOM = {"slots": CPUS, "mem": MEM, "free_gpus": IDLE_CARDS}
 GAUGES = ("ut", "r15s", "r1m", "r15m", "swp", "tmp")
 SIZES = ("mem", "maxmem", "gpu_mem", "swp", "tmp")
 _MAX_MASKS = 4096
+_MAX_CARRIED = 64
+"""The masks that a fleet passes on when a host joins. The others are worked out again on their next use."""
 _MAX_LISTED = 10
 
 
@@ -73,6 +78,22 @@ def _text(value: Value | None) -> str | None:
     return value if value is None or isinstance(value, str) else f"{value:.15g}"
 
 
+def _textual(facts: Iterable[Facts]) -> set[str]:
+    return {name for each in facts for name, value in each.attributes.items() if isinstance(value, str)}
+
+
+def _per_gpu(totals: Floats, gpus: Floats) -> tuple[float, float]:
+    """The CPUs and the memory that the median GPU has of its host."""
+
+    def median(row: int) -> float:
+        amounts = totals[row] / totals[IDLE_CARDS]
+        order = amounts.argsort()
+        counted = gpus.take(order).cumsum()
+        return float(amounts[order[counted.searchsorted(counted[-1] / 2)]])
+
+    return (median(CPUS), median(MEM)) if gpus.any() else (1.0, 1.0)
+
+
 class Fleet:
     """Every array has a column for each host, in the order of `names`. A mask that it hands out is never changed."""
 
@@ -98,6 +119,7 @@ class Fleet:
         capacities = [host_capacities(worker, config) for worker in self.workers]
         self.counted = {name for each in capacities for name in each} | set(self._defined("counted", "host"))
         self.static = {name for each in facts for name in each.attributes} | {*STATIC, *self._defined("static")}
+        self.textual = _textual(facts)
         self.gauges = {*GAUGES, *gauges, *self._defined("gauge")} - self.counted - self.static - set(FROM_ROOM)
         self.measured = {name for name in self.gauges if self._total(name) is None}
         """Gauges whose room is what workers report, not a configured total."""
@@ -105,7 +127,12 @@ class Fleet:
         self.layout = Layout(self.names, amounts, [[gpu.index for gpu in gpus] for gpus in self.gpus])
         self.measured_rows = {self.layout.row[name] for name in self.measured}
         self.empty = self._empty_room(capacities)
+        self._start()
+
+    def _start(self) -> None:
+        """Sets what follows from the empty room, with every host open and nothing remembered."""
         self.totals: Floats = np.maximum(self.empty.free[: IDLE_CARDS + 1], 1)
+        self.per_gpu = _per_gpu(self.totals, self.empty.free[IDLE_CARDS])
         self.everywhere: Mask = np.ones(self.size, dtype=bool)
         self.open: Mask = self.everywhere
         """The hosts that take new work. `set_open` replaces it, so its identity dates what is made from it."""
@@ -113,6 +140,62 @@ class Fleet:
         self._texts: dict[str, NDArray[Any] | None] = {}
         self._masks: dict[object, Mask] = {}
         self._kinds: tuple[Indexes, list[Facts]] | None = None
+
+    @property
+    def vocabulary(self) -> object:
+        """Where this is equal, a request means the same on each host that two fleets both have."""
+        return self.config, self.static, self.textual, self.tags, self.gauges, self.counted, self.only_users
+
+    def with_host(self, worker: Worker) -> "Fleet | None":
+        """The fleet that would be built with this host too. None where the arrays would need other rows."""
+        facts, capacities = worker.facts, host_capacities(worker, self.config)
+        rows, (layers, depth, _) = len(self.empty.free), self.empty.cards.shape
+        if capacities.keys() - self.counted or self.gauges & facts.attributes.keys() or len(facts.gpus) > depth:
+            return None
+        column, wider = bisect.bisect(self.names, natural(worker.name), key=natural), copy.copy(self)
+        gpus = sorted(facts.gpus, key=lambda gpu: gpu.index)
+        wider.workers = [*self.workers[:column], worker, *self.workers[column:]]
+        wider.names = [*self.names[:column], worker.name, *self.names[column:]]
+        wider.gpus = [*self.gpus[:column], gpus, *self.gpus[column:]]
+        wider.size += 1
+        wider.tags, wider.only_users = {*self.tags, *facts.tags}, {*self.only_users, facts.only_user}
+        wider.static, wider.textual = {*self.static, *facts.attributes}, self.textual | _textual([facts])
+        wider.levels = np.insert(self.levels, column, facts.level)
+        wider.assured_per_cpu = np.insert(self.assured_per_cpu, column, assured_per_cpu(facts))
+        wider.layout = self.layout.with_host(wider.names, column, [gpu.index for gpu in gpus])
+        free, slots = np.zeros(rows), np.full((layers, depth), -1.0)
+        wider._fill(column, capacities, free, slots)
+        wider.empty = self.empty.with_host(wider.layout, column, free, slots)
+        wider._start()
+        wider.set_open(np.insert(self.open, column, True))
+        wider._carry_on(self, column)
+        return wider
+
+    def _carry_on(self, before: "Fleet", column: int) -> None:
+        """Adds the new host to what `before` had worked out, which would else cost a look at every host."""
+        worker = self.workers[column]
+        alone = Fleet(self.config, [worker], self.values)
+        for name in before._numbers.keys() - self.counted:
+            self._numbers[name] = np.insert(before._numbers[name], column, _number(self._value(worker, name)))
+        for name in before._texts.keys() - self.counted:
+            value, texts = self._value(worker, name), before._texts[name]
+            if texts is not None:
+                self._texts[name] = np.insert(texts, column, np.array([_text(value)], dtype=object))
+            elif not isinstance(value, str):
+                self._texts[name] = None
+        for key in [key for key in before._masks if not isinstance(key, bytes)][-_MAX_CARRIED:]:
+            mask = self._masks[key] = np.insert(before._masks[key], column, False, axis=-1)
+            match key:
+                case str(user):
+                    mask[column] = alone.for_user(user)[0]
+                case (tuple(wanted),):
+                    mask[: len(worker.facts.gpus), column] = alone.models(wanted)[:, 0]
+                case tuple(names):
+                    mask[column] = alone.hosts(names)[0]
+        if before._kinds:
+            (kind_of, kinds), own = before._kinds, _anonymous(worker.facts)
+            kinds = kinds if own in kinds else [*kinds, own]
+            self._kinds = np.insert(kind_of, column, kinds.index(own)), kinds
 
     def _defined(self, kind: str, scope: str = "") -> list[str]:
         resources = self.config.resources.items()
@@ -124,25 +207,27 @@ class Fleet:
 
     def _empty_room(self, capacities: list[dict[str, float]]) -> Room:
         free = np.zeros((IDLE_CARDS + 1 + len(self.layout.row), self.size))
-        free[CPUS] = [worker.facts.cpus for worker in self.workers]
-        free[MEM] = [worker.facts.mem_mb for worker in self.workers]
-        free[IDLE_CARDS] = [len(gpus) for gpus in self.gpus]
         gpus = np.full((3, max(map(len, self.gpus), default=0), self.size), -1.0)
-        totals = {name: self.config.resources[name] for name in self.gauges - self.measured}
-        for column, name in enumerate(self.names):
-            for slot, gpu in enumerate(self.gpus[column]):
-                gpus[PERCENT, slot, column], gpus[VACANCY, slot, column] = 100, 0
-                gpus[CARD_MEM, slot, column] = gpu.mem_mb
-            for amount, capacity in capacities[column].items():
-                free[self.layout.row[amount], column] = units(capacity)
-            for gauge, resource in totals.items():
-                if covers(resource.hosts, self.config.groups.hosts, name):
-                    free[self.layout.row[gauge], column] = units(resource.total or 0)
-            for gauge in self.measured.intersection(self.values.get(name, ())):
-                free[self.layout.row[gauge], column] = self._reported_room(name, gauge)
+        for column in range(self.size):
+            self._fill(column, capacities[column], free[:, column], gpus[:, :, column])
         resources = self.config.resources.items()
         shared = {name: units(each.total or 0) for name, each in resources if each.scope == "shared"}
         return Room(self.layout, free, gpus, shared, float(free[CPUS].sum()))
+
+    def _fill(self, column: int, capacities: dict[str, float], free: Floats, gpus: Floats) -> None:
+        """Writes what one idle host has into `free[row]` and `gpus[layer, slot]`."""
+        name, facts = self.names[column], self.workers[column].facts
+        free[CPUS], free[MEM], free[IDLE_CARDS] = facts.cpus, facts.mem_mb, len(facts.gpus)
+        for slot, gpu in enumerate(self.gpus[column]):
+            gpus[PERCENT, slot], gpus[VACANCY, slot], gpus[CARD_MEM, slot] = 100, 0, gpu.mem_mb
+        for amount, capacity in capacities.items():
+            free[self.layout.row[amount]] = units(capacity)
+        for gauge in self.gauges - self.measured:
+            resource = self.config.resources[gauge]
+            if covers(resource.hosts, self.config.groups.hosts, name):
+                free[self.layout.row[gauge]] = units(resource.total or 0)
+        for gauge in self.measured.intersection(self.values.get(name, ())):
+            free[self.layout.row[gauge]] = self._reported_room(name, gauge)
 
     def _reported_room(self, host: str, gauge: str) -> int:
         value = _number(self.values.get(host, {}).get(gauge))
@@ -176,14 +261,16 @@ class Fleet:
     def known(self) -> set[str]:
         return {*self.static, *self.tags, *FROM_ROOM, *self.layout.row, *self.empty.shared}
 
-    def _column(self, name: str) -> list[Value | None]:
+    def _value(self, worker: Worker, name: str) -> Value | None:
         if self.varies(name):
-            return [self.values.get(host, {}).get(name) for host in self.names]
-        column = [_static_value(worker, name) for worker in self.workers]
-        if (total := self._total(name)) is not None:
-            covered = self.hosts(self.config.resources[name].hosts)
-            return [total if value is None and has else value for value, has in zip(column, covered, strict=True)]
-        return column
+            return self.values.get(worker.name, {}).get(name)
+        value = _static_value(worker, name)
+        if value is None and (total := self._total(name)) is not None:
+            return total if covers(self.config.resources[name].hosts, self.config.groups.hosts, worker.name) else None
+        return value
+
+    def _column(self, name: str) -> list[Value | None]:
+        return [self._value(worker, name) for worker in self.workers]
 
     def _reported(self, name: str) -> Floats:
         if name not in self._numbers:

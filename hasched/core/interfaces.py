@@ -129,6 +129,10 @@ class HostChoice:
     """For a column: the GPUs on offer, those that the job would get, and its cores. Slow."""
     mix: Mix
     salt: int
+    empty: Room
+    """The cluster with no job on it."""
+    per_gpu: tuple[float, float]
+    """The CPUs and the MiB that the cluster's median GPU has of its host."""
 
 
 class PolicyKey:

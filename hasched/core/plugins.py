@@ -11,6 +11,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from hasched.core import pickers, policies
+from hasched.core.adaptive import Adaptive
 from hasched.core.diskio import DiskIO
 from hasched.core.fleet import BUILT_IN_KINDS
 from hasched.core.interfaces import Picker, PluginFailed, PolicyKey, ResourceKind
@@ -20,8 +21,14 @@ from hasched.model.errors import Invalid, nearest
 _BASES: dict[str, type] = {"pickers": Picker, "policies": PolicyKey, "resources": ResourceKind}
 _NOUNS = {"pickers": "picker", "policies": "policy key", "resources": "resource kind"}
 _BUILT_IN: dict[str, dict[str, type]] = {
-    "pickers": {"fcfs": pickers.Fcfs, "priority": pickers.Priority, "fairshare": pickers.Fairshare},
+    "pickers": {
+        "fcfs": pickers.Fcfs,
+        "priority": pickers.Priority,
+        "fairshare": pickers.Fairshare,
+        "adaptive": Adaptive,
+    },
     "policies": {
+        "balance": policies.Balance,
         "binpack": policies.Binpack,
         "spread": policies.Spread,
         "numa": policies.Numa,
@@ -32,6 +39,10 @@ _BUILT_IN: dict[str, dict[str, type]] = {
     },
     "resources": {"diskio": DiskIO},
 }
+
+
+def is_built_in(kind: str, name: str) -> bool:
+    return name in _BUILT_IN[kind]
 
 
 def _is_blank(key: type[PolicyKey]) -> bool:

@@ -2,16 +2,20 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from hasched.core.interfaces import Ask, Card, CardChoice, HostChoice, Mix, PolicyKey
-from hasched.core.room import CPUS, IDLE_CARDS, MEM, PERCENT, Floats
+from hasched.core.room import CARD_MEM, CPUS, IDLE_CARDS, MEM, PERCENT, Floats
 
 MAX_INSPECTED = 128
 """A key that must work out the GPUs and cores on each host does so for this many candidates."""
 MAX_CLASSES = 48
 """The commonest kinds of request that `fragmentation` keeps room for."""
+SHORTAGE, IN_THE_WAY, NEW_GPU, IDLE_HOST = 256, 64, 32, 4
+"""What `balance` adds to a host's `binpack` score, which is at most 3: for a GPU left with no CPU or no memory, for a
+job without GPUs that leaves any short, for a share on an unused GPU, and for each GPU left over on an idle host."""
 
 
 def words(chain: str) -> tuple[str, ...]:
@@ -71,11 +75,85 @@ class Binpack(PolicyKey):
     def hosts(self, choice: HostChoice) -> Floats:
         return _host_vacancy(choice)
 
-    def scorer(self, choice: HostChoice) -> Callable[[int], float]:
+    def scorer(self, choice: HostChoice) -> Callable[[int], float] | None:
         return _vacancy_scorer(choice, 1)
 
     def cards(self, choice: CardChoice, chosen: tuple[Card, ...]) -> float:
         return _gpu_vacancy(choice.ask, chosen)
+
+
+class Balance(Binpack):
+    """`binpack`, where that leaves GPUs usable. On hosts without GPUs the two are the same.
+
+    GPUs are lost in three ways, and each adds to the score. A host runs out of CPUs or memory before its GPUs are
+    taken; so a job goes where it leaves the free GPUs least short of what the cluster's median GPU has. Shares leave
+    parts of GPUs that nothing fits; so a share goes where it leaves the least. Small jobs start on every host, and a
+    job of many GPUs finds none whole; so idle hosts come last.
+
+    A shortage only ever repels, and repels a job without GPUs from all hosts alike. So jobs that take less than a
+    GPU's part of a host, and jobs without GPUs among equal hosts, are packed as tightly as by `binpack`.
+
+    The score reads nothing but the host, so only the hosts that changed are scored again.
+    """
+
+    def hosts(self, choice: HostChoice) -> Floats:
+        scores, ask, room = _host_vacancy(choice), choice.ask, choice.room
+        if not room.cards.size:
+            return scores
+        with_gpus = choice.empty.free[IDLE_CARDS].take(choice.index).nonzero()[0]
+        columns = choice.index.take(with_gpus)
+        percents = room.cards[PERCENT].take(columns, axis=1)
+        cpus, mem, _ = room.free[: IDLE_CARDS + 1].take(columns, axis=1)
+        all_cpus, _, all_gpus = choice.totals.take(columns, axis=1)
+        free_percent = np.maximum(percents, 0).sum(axis=0)
+        loss = _gpu_loss(choice, free_percent, cpus, mem, all_gpus * (cpus == all_cpus), np.maximum)
+        if ask.cards and ask.percent < 100:
+            large_enough = (percents >= ask.percent) & (room.cards[CARD_MEM].take(columns, axis=1) >= ask.card_mem_mb)
+            tightest = np.where(large_enough, percents, 100).min(axis=0)
+            loss += NEW_GPU * np.where(tightest < 100, (tightest - ask.percent) / 100, 1)
+        scores[with_gpus] += loss
+        return scores
+
+    def scorer(self, choice: HostChoice) -> Callable[[int], float] | None:
+        vacancy, percents = _vacancy_scorer(choice, 1), choice.room.cards[PERCENT]
+        if not percents.size:
+            return vacancy
+        if choice.ask.percent < 100:
+            return None
+        cpus, mem = choice.room.free[CPUS].data, choice.room.free[MEM].data
+        all_cpus, all_gpus = choice.totals[CPUS].data, choice.empty.free[IDLE_CARDS].data
+
+        def score(column: int) -> float:
+            if not all_gpus[column]:
+                return vacancy(column)
+            free_percent = sum([each for each in percents[:, column].tolist() if each > 0])
+            on_idle_host = all_gpus[column] * (cpus[column] == all_cpus[column])
+            return vacancy(column) + float(
+                _gpu_loss(choice, free_percent, cpus[column], mem[column], on_idle_host, max)
+            )
+
+        return score
+
+
+def _gpu_loss(
+    choice: HostChoice, percent: Any, cpus: Any, mem: Any, on_idle_host: Any, larger: Callable[[Any, Any], Any]
+) -> Any:
+    """From what is free, as arrays or as one host's numbers. Both take the same operations, so they agree exactly."""
+    ask, (gpu_cpus, gpu_mem) = choice.ask, choice.per_gpu
+    taken = ask.cards * ask.percent
+
+    def short(gpus: Any, cpus: Any, mem: Any) -> Any:
+        """How many of the free GPUs lack their CPUs or, for a job that names some, their memory."""
+        lacking = larger(gpus - cpus / gpu_cpus, 0)
+        return larger(lacking, gpus - mem / gpu_mem) if ask.mem_mb else lacking
+
+    gpus, then_gpus = percent / 100, (percent - taken) / 100
+    then = short(then_gpus, cpus - ask.cpus, mem - ask.mem_mb)
+    if not ask.cards:
+        return IN_THE_WAY * (then > 0) + IDLE_HOST * on_idle_host
+    now = short(gpus, cpus, mem)
+    shortage = larger(then * then / larger(then_gpus, 0.01) - now * now / larger(gpus, 0.01), 0)
+    return SHORTAGE * shortage + IDLE_HOST * larger(on_idle_host - taken // 100, 0)
 
 
 class Spread(PolicyKey):

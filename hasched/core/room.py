@@ -5,6 +5,8 @@ placement code. Every number is a whole one (fractional resources count in milli
 depend on the order of charges and releases.
 """
 
+import copy
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -39,6 +41,15 @@ class Layout:
         self.column = {name: column for column, name in enumerate(hosts)}
         self.row = {name: row for row, name in enumerate(amounts, IDLE_CARDS + 1)}
         self.slot = [{index: slot for slot, index in enumerate(indexes)} for indexes in cards]
+        self.missed: set[str] = set()
+        """The hosts that something was charged to, and that have no column."""
+
+    def with_host(self, hosts: list[str], column: int, gpus: list[int]) -> "Layout":
+        """`hosts` has the new one in that column."""
+        wider = copy.copy(self)
+        wider.column = dict(zip(hosts, range(len(hosts)), strict=True))
+        wider.slot = [*self.slot[:column], {index: slot for slot, index in enumerate(gpus)}, *self.slot[column:]]
+        return wider
 
 
 class Room:
@@ -79,6 +90,16 @@ class Room:
         twin.members = {group: dict(hosts) for group, hosts in self.members.items()}
         return twin
 
+    def with_host(self, layout: Layout, column: int, free: Floats, gpus: Floats) -> "Room":
+        """A copy with one more host, an idle one that has this much."""
+        arrays = np.insert(self.free, column, free, axis=1), np.insert(self.cards, column, gpus, axis=2)
+        wider = Room(layout, *arrays, dict(self.shared), self.cpus + free.item(CPUS))
+        wider.live = self.live
+        wider.cores = {at + (at >= column): bits for at, bits in self.cores.items()}
+        for group, hosts in self.members.items():
+            wider.members[group] = {at + (at >= column): members for at, members in hosts.items()}
+        return wider
+
     def within(self, other: "Room") -> "Room":
         """What is free both here and in `other`."""
         both = self.copy(self.live)
@@ -106,6 +127,7 @@ class Room:
         for share in shares:
             column = layout.column.get(share.host)
             if column is None:
+                layout.missed.add(share.host)
                 continue
             self.changed.append(column)
             before = cell[column]

@@ -11,13 +11,15 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from hasched.core.forecast import Forecast
 from hasched.core.placement.place import fits
 from hasched.core.placement.search import Search
 from hasched.core.rounds import backfill, pending
 from hasched.core.rounds.round import behind, preempting
+from hasched.core.rounds.shortlist import is_long
 from hasched.core.world.backlog import Group
 from hasched.core.world.world import World
-from hasched.model import arrays
+from hasched.model import arrays, guesses
 from hasched.model.decisions import Reason, Why
 from hasched.model.events import SlimJob
 from hasched.model.units import format_duration
@@ -25,6 +27,12 @@ from hasched.model.units import format_duration
 Rank = tuple[float, ...]
 MAX_MOMENTS = 64
 """How many ends of reservations are tried for an estimated start."""
+_IN_TURN = ("resources", "fragmented", "behind_reservation", "preempting", "not_examined")
+_ORDERS = {
+    "fcfs": "the order of submission",
+    "priority": "job priority, then the order of submission",
+    "fairshare": "the usage of its project and its user for their shares, then job priority",
+}
 
 
 class _Places:
@@ -67,11 +75,12 @@ class Oracle:
         self._arrays: list[int] | None = None
         self._now = 0.0
         self._verdicts: dict[Group, tuple[Reason, float | None]] = {}
+        self._forecast: Forecast | None = None
 
     def why(self, job_id: int, now: float) -> Why:
         backlog = self._world.backlog
         if now != self._now:
-            self._now, self._verdicts = now, {}
+            self._now, self._verdicts, self._forecast = now, {}, None
         job = backlog.jobs.get(job_id) or self._array_of(job_id)
         if job is None:
             return Why(job_id, self._suspension(job_id))
@@ -88,7 +97,32 @@ class Oracle:
             self._verdicts[group] = self._verdict(group)
         reason, start = self._verdicts[group]
         leads = job.id == group.lead.id and not earlier
-        return Why(job_id, reason, position + earlier, start if leads or reason.code == "reserved_hosts" else None)
+        if reason.code in _IN_TURN and not (group.parked or (leads and start)):
+            own = backlog.ready[job.id][0][0] if job.elements and job_id == job.id else job_id
+            blocked = reason.code != "not_examined"
+            likely = self._ahead().start(group, own, position + earlier, blocked=blocked)
+            start = likely and max(likely, start or 0.0)
+        elif not leads and reason.code != "reserved_hosts":
+            start = None
+        return Why(job_id, reason, position + earlier, start, self._order(job))
+
+    def _ahead(self) -> Forecast:
+        self._forecast = self._forecast or Forecast(self._world, self._now)
+        return self._forecast
+
+    def _order(self, job: SlimJob) -> str:
+        world, crowd = self._world, self._world.lineup.crowd
+        if not world.outlook.guessing:
+            picker = "fcfs" if world.lineup.broken else world.config.scheduler.picker
+            return _ORDERS.get(picker, f"the picker {picker}")
+        seconds = guesses.likely(job, job.guess, job.soft_limit)
+        sources = [(job.estimate, "its estimate"), (job.guess, "its user's last runs"), (job.time_limit, "its limit")]
+        source = next((words for value, words in sources if value == seconds), "too few runs to go by")
+        text = f"its age, its size, and a run time of about {format_duration(seconds)} ({source})"
+        account = crowd.account(job)
+        if crowd.waiting[account] > 1 and crowd.is_over(account, world.pace.stirred):
+            text += f"; {job.user} is over their share with {crowd.waiting[account]:,} jobs waiting, so others go first"
+        return text
 
     def _array_of(self, element: int) -> SlimJob | None:
         backlog = self._world.backlog
@@ -134,8 +168,11 @@ class Oracle:
             return preempting(), None
         if fitting:
             return self._passed_over(group), None
-        reserved = backfill.plan(world, group, now) if world.pace.blocked[:1] == (group.lead.id,) else []
-        start = reserved[0].start(now) if reserved else world.pace.announced.get(group.lead.id, (None,))[0]
+        guessing, first = world.outlook.guessing, world.pace.blocked[:1] == (group.lead.id,)
+        ends = self._ahead().ends.__iter__ if guessing and first else None
+        reserved = backfill.plan(world, group, now, ends=ends) if first else []
+        announced = None if guessing else world.pace.announced.get(group.lead.id, (None,))[0]
+        start = reserved[0].start(now) if reserved else announced
         return self._lack(group), start and max(start, now)
 
     def _past_reservations(self, group: Group, reason: Reason) -> tuple[Reason, float | None]:
@@ -170,12 +207,18 @@ class Oracle:
         if blocked and blocked[0] != group.lead.id and world.config.scheduler.backfill == "none":
             text = f"it fits now, but job {blocked[0]} is ahead of it and backfill is off"
             return Reason("behind_reservation", text, {"job": blocked[0]})
+        if group.said and is_long(world) and not world.pace.cut_short:
+            # What the group last said may be old, since rounds do not examine it while it cannot start.
+            ahead = {job: start for job, (start, _) in world.pace.announced.items() if job != group.lead.id}
+            if ahead:
+                job = group.behind[0] if group.behind and group.behind[0] in ahead else next(iter(ahead))
+                return behind(job, ahead[job], self._now)
         if group.said == "behind_reservation" and group.behind:
             return behind(*group.behind, self._now)
         depth = world.config.scheduler.backfill_depth
         further = (
             f"; a round tries only {depth} kinds of job behind a blocked one"
-            if len(world.backlog.groups) > depth
+            if len(world.backlog.groups) > depth and not is_long(world)
             else ""
         )
         return Reason("not_examined", f"the scheduler has yet to look at it{further}")

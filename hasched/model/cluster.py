@@ -92,6 +92,10 @@ class Reservation(Record, frozen=True):
     created_by: str = ""
 
 
+PastRuns = tuple[tuple[int, int], ...]
+"""The kind and the seconds of each, newest first. See `hasched.model.guesses`."""
+
+
 class FairUsage(Record, frozen=True):
     """The weighted, decaying usage of ended attempts, as it stood at `time`."""
 
@@ -99,6 +103,8 @@ class FairUsage(Record, frozen=True):
     user: str
     value: float
     time: float
+    runs: PastRuns = ()
+    """In the row for no project: the user's last runs, whatever their project."""
 
 
 class Token(Record, frozen=True):

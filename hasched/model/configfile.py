@@ -11,8 +11,9 @@ import msgspec
 import tomli_w
 from msgspec.structs import replace
 
-from hasched.model.config import Cap, Config, Limit, Queue
+from hasched.model.config import Cap, Config, Limit, Queue, Scheduler
 from hasched.model.configcheck import BUILT_IN_CAPS, LIMIT_KEYS, cappable, check_references
+from hasched.model.defaults import ADAPTIVE, with_defaults
 from hasched.model.errors import Invalid, nearest
 from hasched.model.tomlfile import Document, Key, key_path, load_document, naming, refuse, spell, table, typed_value
 from hasched.model.tomlrecords import MAX_NUMBER, from_document, tidy, to_document, unquoted, write_size
@@ -41,7 +42,7 @@ def config_from_document(document: Document) -> Config:
         limits={name: _read_limit(limit, ("limits", name), config) for name, limit in limits.items()},
     )
     check_references(config)
-    return config
+    return with_defaults(config, table(document.get("scheduler", {}), ("scheduler",)))
 
 
 def _with_default_queue(queues: dict[str, Queue]) -> dict[str, Queue]:
@@ -156,6 +157,9 @@ def with_settings(config: Config, settings: Iterable[str]) -> Config:
     document = _document(config)
     document["queues"] = {name: to_document(queue) for name, queue in config.queues.items()}
     document["scheduler"] = to_document(config.scheduler, defaults=True)
+    if (config.scheduler.picker, config.scheduler.backfill) == (ADAPTIVE, "easy"):
+        # As in a file that names neither, where naming a kind of backfill alone means `fcfs`.
+        del document["scheduler"]["picker"], document["scheduler"]["backfill"]
     given = list(settings)
     for setting in given:
         _set(document, setting)
@@ -182,7 +186,7 @@ def _set(document: Document, setting: str) -> None:
     path = key_path(dotted) if equals else []
     if not path:
         raise Invalid(f"--set takes KEY=VALUE, as in scheduler.backfill=none, not {setting!r}")
-    if len(path) == 1 and path[0] in document["scheduler"]:
+    if len(path) == 1 and path[0] in Scheduler.__struct_fields__:
         path.insert(0, "scheduler")
     for depth, word in enumerate(path[:-1], start=1):
         document = table(document.setdefault(word, {}), tuple(path[:depth]))

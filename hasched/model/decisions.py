@@ -93,6 +93,8 @@ class Why(Struct, frozen=True):
     position: int | None = None
     """Its place among the pending jobs of its queue, from 1."""
     estimated_start: float | None = None
+    order: str = ""
+    """What its place rests on, in plain words."""
 
 
 class LimitUse(Struct, frozen=True):

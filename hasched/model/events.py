@@ -37,6 +37,11 @@ class SlimJob(Record, frozen=True):
     """Set on an array, which is only ever pending or held here: the ids that may be dispatched in its name."""
     throttle: int = 0
     warned: Warned | None = None
+    estimate: float | None = None
+    guess: int = 0
+    soft_limit: int = 0
+    kind: int = 0
+    """A hash of its name and size, by which its user's runs are matched."""
     level: int = 1
     """The lowest level of a worker that obeys all that it asks for."""
     preference: int = 0

@@ -120,6 +120,8 @@ class JobSpec(Needs, frozen=True, kw_only=True):
     qos: Name = ""
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
     time_limit: Duration | None = None
+    estimate: Duration | None = None
+    """The user's own guess at the run time. It never ends the job."""
     warning: TimeWarning | None = None
     begin: Moment | None = None
     hold: bool = False
@@ -341,6 +343,9 @@ class Job(Record, frozen=True):
     """The most of its priority that counts against other users' jobs. None where all of it does."""
     defaults: tuple[str, ...] = ()
     """The fields of its spec that its queue filled in."""
+    guess: int = 0
+    soft_limit: int = 0
+    """With `guess`, the seconds that its user's runs suggested at its submission. See `hasched.model.guesses`."""
 
     @property
     def live_attempt(self) -> Attempt | None:

@@ -41,6 +41,9 @@ CORES_FOR_ALL_CPUS = 2
 WHOLE_WORD_MODELS = 2
 """Rule, by the host's level: a GPU model matches by whole words, and not as any part of the name."""
 
+WHOLE_QUEUE = 2
+"""Rule, by the highest of the hosts' levels: a round finds each job that can start, however many wait before it."""
+
 HOLD_UNSTARTABLE = 2
 """Rule: a job that hosts keep failing to start is held, and does not fail or go round every host."""
 
@@ -64,6 +67,12 @@ COUNTED_IDS = 2
 
 LIVE_MEMBERSHIP = 2
 """The set of controllers can be changed through the log."""
+
+RUN_TIMES = 2
+"""Rule: each user's last runs are kept, and a new job records the guess that they give."""
+
+NEW_DEFAULTS = 2
+"""Rule: a config gets the defaults of `hasched.model.defaults` for the keys that its text does not name."""
 
 WATERMARKS = 2
 """A leader opens its term with `BeginTerm`, and a worker of this level shows its watermark when it connects."""

@@ -132,6 +132,7 @@ _WORKING = [
     Option("-P NAME", "the project", field("project")),
     Option("-sp N", "the priority", field("priority", priority)),
     Option("-W TIME", "the time limit; `10:00` is ten hours", field("time_limit", parse_time)),
+    Option("-We TIME", "your guess at the run time; it never ends the job", field("estimate", parse_time)),
     Option("-wa SIGNAL", "a signal before the time limit", field("warning_signal", parse_signal)),
     Option("-wt TIME", "how long before", field("warning_before", parse_time)),
     Option("-b TIME", "the begin time", field("begin", parse_begin)),
@@ -158,7 +159,6 @@ _IGNORED = [
     Option("-N", MAIL_NOTE, fixed(mail_events=["END"]), adds=True, treatment=IGNORED),
     Option("-Ne", MAIL_NOTE, fixed(mail_events=["FAIL"]), adds=True, treatment=IGNORED),
     *ignored("there is no such accounting", "-G GROUP", "-g GROUP", "-Lp PROJECT", "-sla CLASS"),
-    *ignored("backfill goes by the time limit", "-We TIME"),
     *ignored("jobs get the submitter's variables and limits", "-L SHELL", "-ul"),
     *ignored(
         "only run time and memory are limited",

@@ -28,15 +28,23 @@ from hasched.options.table import (
 signal_target = one_of("all", "main", "steps")
 
 
-def _time_limit(text: str) -> Settings:
+def _length(key: str, noun: str, text: str) -> Settings:
     if text.lower() in ("none", "unlimited"):
-        return {"time_limit": None}
+        return {key: None}
     seconds = parse_duration(text, bare=60)
     if not seconds:
-        raise Invalid("a time limit must be above zero; for none, write 'none'")
+        raise Invalid(f"{noun} must be above zero; for none, write 'none'")
     if text.replace(".", "").isdigit():
-        return {"time_limit": seconds, WARNING: f"{text} is taken as minutes; write {text}m or {text}s"}
-    return {"time_limit": seconds}
+        return {key: seconds, WARNING: f"{text} is taken as minutes; write {text}m or {text}s"}
+    return {key: seconds}
+
+
+def _time_limit(text: str) -> Settings:
+    return _length("time_limit", "a time limit", text)
+
+
+def _estimate(text: str) -> Settings:
+    return _length("estimate", "an estimate", text)
 
 
 def _warning(text: str) -> Settings:
@@ -105,6 +113,7 @@ SECTIONS = {
         Option("--qos NAME", "a queue and priority that the config names", field("qos")),
         Option("--priority N", "higher goes first", field("priority", priority)),
         Option("-t --time DURATION", "the time limit, like 90m, 1h30m or 2d", _time_limit),
+        Option("--estimate DURATION", "your guess at the run time; it never ends the job", _estimate),
         Option("--warn SIGNAL[@DURATION][/TO]", "a signal before the limit, like USR1@5m", field("warning", _warning)),
         Option("--begin TIME", "not before, like 18:00, now+2h or 2031-05-04", field("begin", parse_moment)),
         Option("--hold", "submit it held", fixed(hold=True)),

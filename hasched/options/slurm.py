@@ -193,6 +193,7 @@ _WORKING = [
         "--nice [=N]", "lowers the priority, by 100 unless given", lambda text: {"priority": -priority(text or "100")}
     ),
     Option("-t --time TIME", "the time limit, to the second; `10:00` is ten minutes", field("time_limit", parse_time)),
+    Option("--time-min TIME", "a guess at the run time; the job keeps its full limit", field("estimate", parse_time)),
     Option("--signal [B:]SIGNAL[@SECONDS]", "to the steps, or with `B:` to the script", field("warning", _signal)),
     Option("-b --begin TIME", "the begin time", field("begin", _begin)),
     Option("-H --hold", "submits it held", fixed(hold=True)),
@@ -233,7 +234,6 @@ _IGNORED = [
     *ignored("there is no such accounting", "--wckey KEY", "--profile WHAT", "--acctg-freq RATE", "--extra TEXT"),
     *ignored("there is one cluster", "-M --clusters --cluster NAMES"),
     *ignored("a job whose dependency can never be met is always cancelled", "--kill-on-invalid-dep WHETHER"),
-    *ignored("the job keeps its full time limit", "--time-min TIME"),
     *ignored("it is a wish, and the job may run without it", "--prefer TAGS", "--switches N", "--use-min-nodes"),
     *ignored("jobs share hosts, but never CPUs", "-s --oversubscribe --share"),
     *ignored("a job starts on all its hosts and ends when one is lost", "--wait-all-nodes N", "-k --no-kill [=off]"),

@@ -222,6 +222,7 @@ class Inspector:
         yield _fields(
             ("reason", why.reason and why.reason.code),
             ("place in its queue", why.position),
+            ("ordered by", why.order),
             ("estimated start", None if why.estimated_start is None else self._words.time(why.estimated_start)),
         )
 

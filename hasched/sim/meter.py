@@ -7,7 +7,7 @@ then to its end over its last run time, which counts as at least 10 s, and is ne
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from statistics import fmean
+from statistics import fmean, median
 
 from msgspec import Struct
 
@@ -17,12 +17,25 @@ from hasched.model.events import Event, JobChanged, JobEnded, SlimJob, WorkerCha
 from hasched.sim.runs import Step
 
 SHORTEST_RUN = 10.0
+CLOSE_ENOUGH = 600.0
 
 
 class GroupFigures(Struct):
     started: int
     mean_wait: float
     max_wait: float
+
+
+class StartFigures(Struct):
+    """How the estimated starts, taken as jobs arrived, compare with the real ones."""
+
+    jobs: int
+    median_error: float
+    median_wait: float
+    within_factor_two: float
+    """The share whose estimated wait was from half to twice the real one, or off by under ten minutes."""
+    early: float
+    """The share that started before the estimate."""
 
 
 class Figures(Struct):
@@ -35,7 +48,10 @@ class Figures(Struct):
     mean_wait: float
     median_wait: float
     p95_wait: float
+    p99_wait: float
     max_wait: float
+    widest_mean_wait: float
+    """Of the 1% of jobs with the most CPUs, and all others as wide as the last of those."""
     mean_bounded_slowdown: float
     utilization: float
     gpu_utilization: float
@@ -45,6 +61,7 @@ class Figures(Struct):
     preemptions: int
     queues: dict[str, GroupFigures]
     users: dict[str, GroupFigures]
+    estimated_starts: StartFigures | None = None
 
 
 class _Seen(Struct, gc=False):
@@ -72,6 +89,10 @@ class Meter:
         self._gpus = 0.0
         self._areas: Counter[str] = Counter()
         self._slowdowns = array("d")
+        self._widths = array("q")
+        self._promised: dict[int, tuple[float, float]] = {}
+        self._estimates: list[tuple[float, float]] = []
+        """The estimated and the real wait."""
         self._by_queue: defaultdict[str, list[float]] = defaultdict(list)
         self._by_user: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -86,6 +107,9 @@ class Meter:
         jobs_changed = self._take(step.events) | self._take(step.effects)
         if jobs_changed or (self.times and before[2] != self._capacity):
             self._sample(step.time, *before)
+
+    def expect(self, job_id: int, now: float, start: float) -> None:
+        self._promised[job_id] = now, start
 
     def _sample(self, time: float, cpus: int, gpus: float, capacity: tuple[int, int]) -> None:
         if self.times:
@@ -158,6 +182,9 @@ class Meter:
         seen.eligible = min(started, max(job.submitted, job.begin or 0.0))
         wait = started - seen.eligible
         self.waits.append(wait)
+        self._widths.append(seen.cpus)
+        if promised := self._promised.pop(job.id, None):
+            self._estimates.append((promised[1] - promised[0], started - promised[0]))
         self._by_queue[job.queue].append(wait)
         self._by_user[job.user].append(wait)
 
@@ -175,6 +202,8 @@ class Meter:
         waits = sorted(self.waits) or [0.0]
         waiting = sum(seen.waiting for seen in self._live.values())
         running = sum(not seen.waiting and not seen.is_array for seen in self._live.values())
+        least = sorted(self._widths)[99 * len(self._widths) // 100] if self._widths else 0
+        widest = [wait for wait, width in zip(self.waits, self._widths, strict=True) if width >= least]
         return Figures(
             jobs=self._ended + self._vanished + running + waiting,
             started=len(self.waits),
@@ -183,7 +212,9 @@ class Meter:
             mean_wait=fmean(waits),
             median_wait=waits[(len(waits) - 1) // 2],
             p95_wait=waits[-(-95 * len(waits) // 100) - 1],
+            p99_wait=waits[-(-99 * len(waits) // 100) - 1],
             max_wait=waits[-1],
+            widest_mean_wait=fmean(widest or [0.0]),
             mean_bounded_slowdown=fmean(self._slowdowns or [1.0]),
             utilization=self._areas["cpus"] / max(1, self._areas["all cpus"]),
             gpu_utilization=self._areas["gpus"] / max(1, self._areas["all gpus"]),
@@ -193,7 +224,20 @@ class Meter:
             preemptions=self._preemptions,
             queues=_grouped(self._by_queue),
             users=_grouped(self._by_user),
+            estimated_starts=_judged(self._estimates) if self._estimates else None,
         )
+
+
+def _judged(waits: list[tuple[float, float]]) -> StartFigures:
+    return StartFigures(
+        jobs=len(waits),
+        median_error=median(abs(told - real) for told, real in waits),
+        median_wait=median(real for _, real in waits),
+        within_factor_two=fmean(
+            real / 2 <= told <= 2 * real or abs(told - real) < CLOSE_ENOUGH for told, real in waits
+        ),
+        early=fmean(real < told for told, real in waits),
+    )
 
 
 def _grouped(waits: dict[str, list[float]]) -> dict[str, GroupFigures]:

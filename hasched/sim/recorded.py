@@ -64,7 +64,11 @@ class _Reading:
 
     def _job_changed(self, job: SlimJob, time: float, original: bool) -> None:
         seen = self.seen_jobs.setdefault(job.id, _SeenJob(time, job, job, original, set()))
-        if job.allocation is None and seen.started is None and _choices(job) != _choices(seen.last):
+        if (
+            job.allocation is None
+            and seen.started is None
+            and (_choices(job), job.estimate) != (_choices(seen.last), seen.last.estimate)
+        ):
             self.timeline.append(Amendment(time, job))
         seen.waited_for.update(job.waits_for)
         if seen.last.waits_for and not job.waits_for:

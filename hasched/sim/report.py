@@ -10,7 +10,7 @@ import numpy as np
 
 from hasched.model.text import printable
 from hasched.model.units import format_duration
-from hasched.sim.meter import Figures, Meter
+from hasched.sim.meter import Figures, Meter, StartFigures
 
 Points = list[tuple[float, float]]
 Ticks = list[tuple[float, str]]
@@ -42,6 +42,13 @@ class Outcome:
     figures: Figures
 
 
+def _starts(starts: StartFigures | None) -> str:
+    if starts is None:
+        return ""
+    error = format_duration(starts.median_error)
+    return f"{starts.within_factor_two:.0%} of {starts.jobs:,} within a factor of two, median error {error}"
+
+
 ROWS: tuple[tuple[str, Callable[[Figures], str]], ...] = (
     ("jobs", lambda figures: f"{figures.jobs:,}"),
     ("started", lambda figures: f"{figures.started:,}"),
@@ -49,12 +56,15 @@ ROWS: tuple[tuple[str, Callable[[Figures], str]], ...] = (
     ("mean wait", lambda figures: format_duration(figures.mean_wait)),
     ("median wait", lambda figures: format_duration(figures.median_wait)),
     ("95th percentile wait", lambda figures: format_duration(figures.p95_wait)),
+    ("99th percentile wait", lambda figures: format_duration(figures.p99_wait)),
     ("longest wait", lambda figures: format_duration(figures.max_wait)),
+    ("mean wait of the widest 1%", lambda figures: format_duration(figures.widest_mean_wait)),
     ("mean bounded slowdown", lambda figures: f"{figures.mean_bounded_slowdown:,.2f}"),
     ("CPU utilisation", lambda figures: f"{figures.utilization:.1%}"),
     ("GPU utilisation", lambda figures: f"{figures.gpu_utilization:.1%}" if figures.gpu_utilization else ""),
     ("preemptions", lambda figures: f"{figures.preemptions:,}" if figures.preemptions else ""),
     ("makespan", lambda figures: format_duration(figures.makespan)),
+    ("estimated starts", lambda figures: _starts(figures.estimated_starts)),
 )
 
 

@@ -14,6 +14,7 @@ from hasched.model.config import Config, Mebibytes, Seconds, Section
 from hasched.model.configfile import added_tables, config_from_document, with_settings
 from hasched.model.errors import Invalid, nearest
 from hasched.model.events import ConfigChanged, ReservationChanged, SlimJob, WorkerChanged
+from hasched.model.guesses import kind_of
 from hasched.model.jobs import Count, Dependency, JobSpec, Needs, needs_of
 from hasched.model.levels import LEVEL
 from hasched.model.tomlfile import Document, Key, check_keys, load_document, naming, refuse
@@ -53,6 +54,7 @@ class JobEntry(Section, frozen=True, kw_only=True):
     project: str = ""
     priority: int = 0
     time_limit: Seconds | None = None
+    estimate: Seconds | None = None
     begin: Seconds | None = None
     hold: bool = False
     array: str = ""
@@ -206,6 +208,8 @@ class _Scenario:
                 priority=entry.priority,
                 time_limit=spec.time_limit,
                 begin=entry.begin,
+                estimate=spec.estimate,
+                kind=kind_of(entry.name, needs),
                 elements=((job_id + 1, job_id + indexes.size),) if indexes else None,
                 throttle=indexes.throttle if indexes else 0,
             )
@@ -256,4 +260,5 @@ def _spec(entry: JobEntry) -> JobSpec:
     fields = {name: getattr(entry, name) for name in Needs.__struct_fields__ if name in JobEntry.__struct_fields__}
     fields |= {"mem_mb": entry.mem, "mem_per_host_mb": entry.mem_per_host, "gpu_mem_mb": entry.gpu_mem}
     fields |= {"requests": (entry.request,) if entry.request else (), "time_limit": entry.time_limit}
+    fields |= {"estimate": entry.estimate}
     return msgspec.convert(fields | {"command": ("true",), "queue": entry.queue, "priority": entry.priority}, JobSpec)

@@ -36,7 +36,12 @@ class Source:
 
 
 def open_source(
-    path: Path, warn: Callable[[str], None], cpus: int | None = None, *, exact_estimates: bool = False
+    path: Path,
+    warn: Callable[[str], None],
+    cpus: int | None = None,
+    *,
+    exact_estimates: bool = False,
+    no_limits: bool = False,
 ) -> Source:
     if path.is_dir():
         if not (paths := segments(path) or segments(path / FOLDER)):
@@ -53,7 +58,7 @@ def open_source(
             return _recording([path], path, warn)
     text = _read_text(path)
     if ".swf" in map(str.lower, path.suffixes) or looks_like_swf(text):
-        return Source("trace", read_swf(text, str(path), cpus, exact_estimates=exact_estimates))
+        return Source("trace", read_swf(text, str(path), cpus, exact_estimates=exact_estimates, no_limits=no_limits))
     return Source("scenario", read_scenario(text, str(path)))
 
 

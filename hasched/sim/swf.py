@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hasched.model.cluster import Facts, Worker
 from hasched.model.config import Config
+from hasched.model.defaults import with_defaults
 from hasched.model.errors import Invalid
 from hasched.model.events import ConfigChanged, SlimJob, WorkerChanged
 from hasched.model.jobs import Needs
@@ -33,8 +34,13 @@ def looks_like_swf(text: str) -> bool:
     return bool(re.match(r"\s*(;|[0-9]+[ \t,;]+-?[0-9])", text))
 
 
-def read_swf(text: str, name: str, cpus: int | None = None, *, exact_estimates: bool = False) -> Workload:
-    """With `exact_estimates` a job's time limit is its run time, whatever its user asked for."""
+def read_swf(
+    text: str, name: str, cpus: int | None = None, *, exact_estimates: bool = False, no_limits: bool = False
+) -> Workload:
+    """With `exact_estimates` a job's time limit is its run time, whatever its user asked for.
+
+    With `no_limits` it has none, and runs for as long as it would have under the one that it asked for.
+    """
     jobs: dict[int, Arrival] = {}
     skipped: Counter[str] = Counter()
     needs: dict[int, Needs] = {}
@@ -42,10 +48,13 @@ def read_swf(text: str, name: str, cpus: int | None = None, *, exact_estimates: 
         if words := line.partition(";")[0].split():
             try:
                 fields = _numbers(words)
-                if cause := _unusable(fields, exact_estimates):
+                if cause := _unusable(fields, exact_estimates or no_limits):
                     skipped[cause] += 1
                     continue
-                arrival = _arrival(fields, needs, exact_estimates)
+                arrival = _arrival(fields, needs, exact_estimates or fields[_ESTIMATE] <= 0)
+                if no_limits:
+                    seconds = min(fields[_RUN], arrival.job.time_limit or math.inf)
+                    arrival = replace(arrival, job=replace(arrival.job, time_limit=None), run_time=seconds)
                 if jobs.setdefault(arrival.job.id, arrival) is not arrival:
                     raise Invalid(f"job {arrival.job.id} appears twice; keep one line for each job")
             except Invalid as error:
@@ -55,7 +64,10 @@ def read_swf(text: str, name: str, cpus: int | None = None, *, exact_estimates: 
     if not jobs and not skipped:
         raise Invalid(f"{name} holds no jobs")
     start = min((arrival.time for arrival in jobs.values()), default=0.0)
-    machine: list[Happening] = [ConfigChanged(start, 1, Config()), WorkerChanged(start, _machine(cpus, name))]
+    machine: list[Happening] = [
+        ConfigChanged(start, 1, with_defaults(Config(), ())),
+        WorkerChanged(start, _machine(cpus, name)),
+    ]
     arrivals, names = _in_order(list(jobs.values()))
     return Workload([*machine, *arrivals], names, skipped)
 

@@ -13,7 +13,7 @@ from typing import Literal, Self
 
 from msgspec.structs import replace
 
-from hasched.model import arrays
+from hasched.model import arrays, guesses
 from hasched.model.cluster import FairUsage, Worker
 from hasched.model.config import Config
 from hasched.model.decisions import Binding, Capacity, Dispatch, Preempt, Resume
@@ -172,6 +172,10 @@ class SimulatedCluster:
             self.refused[refusal.message] = self.refused.get(refusal.message, 0) + 1
             self._conclude(arrival.job.id, "cancelled")
             return
+        if arrival.job.submitted >= arrival.time:
+            row = self._usage.get(("", job.user))
+            guess, soft_limit = guesses.recall(row.runs if row else (), job.kind)
+            job = replace(job, guess=guess, soft_limit=soft_limit)
         if job.elements is not None:
             self._unfinished[job.id] = arrays.count(job.elements)
         elif job.parent in self._unfinished:
@@ -202,6 +206,7 @@ class SimulatedCluster:
                 wanted = self._gate.admit(wanted, new=True)
             except Refused:
                 wanted = replace(job, state=wanted.state)
+            wanted = replace(wanted, guess=job.guess, soft_limit=job.soft_limit)
             self._put(replace(wanted, waits_for=job.waits_for, attempt=job.attempt, elements=job.elements))
 
     def _cancel(self, job_id: int) -> None:
@@ -269,6 +274,8 @@ class SimulatedCluster:
         stopped = self._suspended_at.pop(job.id, self._now)
         if self._keeps_usage:
             self._charge(job, stopped)
+            if job.started is not None and fate not in ("requeue", "cancelled"):
+                self._learn(job, stopped - job.started)
         if fate == "requeue":
             waiting = replace(job, state="pending", allocation=None, started=None)
             self._put(replace(waiting, stopping=False, suspension="", warned=None))
@@ -302,6 +309,11 @@ class SimulatedCluster:
         old = self._usage.get((project, job.user)) or FairUsage(project, job.user, 0.0, self._now)
         value = old.value * decay(self._now - old.time, scheduler.half_life) + cost
         self._out.append(self._note(FairUsageChanged(self._now, replace(old, value=value, time=self._now))))
+
+    def _learn(self, job: SlimJob, seconds: float) -> None:
+        old = self._usage.get(("", job.user)) or FairUsage("", job.user, 0.0, self._now)
+        runs = guesses.remember(old.runs, job.kind, seconds)
+        self._out.append(self._note(FairUsageChanged(self._now, replace(old, runs=runs))))
 
     def _conclude(self, job_id: int, state: JobState) -> None:
         if job_id in self._plans.dependents:

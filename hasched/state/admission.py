@@ -26,6 +26,7 @@ WAITING_FIELDS = (
     RUNNING_FIELDS
     | PLACEMENT_FIELDS
     | {"after", "on_lost", "launch", "warning", "chdir", "stdin", "stdout", "stderr", "append", "throttle"}
+    | {"estimate"}
 )
 QUEUE_FIELDS = ("cpus", "mem_mb", "time_limit")
 """What a queue may fill in."""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.jobs import Attempt, Exit, Job, JobState, Stop
-from hasched.state import lifecycle, notices, orders, usage
+from hasched.state import learning, lifecycle, notices, orders, usage
 from hasched.state.awaiting import AWAITING
 from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.store import State
@@ -122,6 +122,7 @@ def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
     job = with_attempt(job, ended=ended)
     if suspended_for is not None:
         job = with_attempt(job, suspension="", suspended_at=None, suspended_for=suspended_for)
+    learning.learn(txn, job, decisive)
     by_person = attempt.stop is not None and attempt.stop.then == "requeue"
     reason = verdict.reason
     if verdict.again and txn.state.level >= levels.HOLD_UNSTARTABLE and (why := _unstartable(txn.state, job, decisive)):

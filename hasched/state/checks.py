@@ -8,6 +8,7 @@ from itertools import pairwise
 import msgspec
 
 from hasched.model import arrays
+from hasched.model.guesses import MAX_RUNS
 from hasched.model.jobs import ENDED, LIVE, Job
 from hasched.state.elements import compact_counts, last_id
 from hasched.state.rows import TABLES, Changes
@@ -53,6 +54,9 @@ def _index_problems(state: State) -> Iterator[str]:
 
 
 def _cluster_problems(state: State) -> Iterator[str]:
+    for row in state.fair_usage.values():
+        if row.runs and (row.project or len(row.runs) > MAX_RUNS or min(seconds for _, seconds in row.runs) < 1):
+            yield f"the runs that are kept for {row.user} are out of bounds"
     if state.blobs.keys() != state.blob_users.keys():
         yield "the stored blobs are not those that jobs use"
     if set(state.notices) != set(range(state.header.next_notice - len(state.notices), state.header.next_notice)):

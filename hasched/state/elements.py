@@ -37,6 +37,8 @@ def compact_element(parent: Job, id_: int) -> Job | None:
         return None
     return Job(
         id=id_,
+        guess=parent.guess,
+        soft_limit=parent.soft_limit,
         user=parent.user,
         spec=replace(parent.spec, array="", after=(), singleton=False),
         state="cancelled" if cancelled else waiting_state(array),

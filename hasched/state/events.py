@@ -11,6 +11,7 @@ from hasched.model.events import Event, JobChanged, JobEnded, SlimJob
 from hasched.model.jobs import Job, Needs
 from hasched.model.levels import worker_level
 from hasched.state.elements import waiting_state
+from hasched.state.learning import kind_of
 from hasched.state.rows import Changes
 from hasched.state.store import State
 
@@ -47,6 +48,10 @@ def slim(job: Job, jobs: dict[int, Job]) -> SlimJob:
         parent=job.parent,
         throttle=parent.array.throttle if parent and parent.array else 0,
         level=worker_level(spec),
+        estimate=spec.estimate,
+        guess=job.guess,
+        soft_limit=job.soft_limit,
+        kind=kind_of(spec),
     )
     if array := job.array:
         followed = () if array.ready else tuple(each.dependency.job for each in array.awaits[:MAX_WAITS])

@@ -19,6 +19,7 @@ from hasched.state import (
     controllers,
     dispatch,
     keys,
+    learning,
     lineage,
     notices,
     recovery,
@@ -100,6 +101,7 @@ def apply_calls(
         id_debt=max(0.0, header.id_debt - submit.ID_RATE * elapsed),
     )
     txn = Txn(state)
+    learning.adopt_defaults(txn, header.level)
     upkeep.expire_keys(txn)
     if new_set is not None:
         controllers.set_controllers(txn, new_set)

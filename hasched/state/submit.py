@@ -9,7 +9,7 @@ from hasched.model.commands import Done, Submission, Submit
 from hasched.model.config import covers
 from hasched.model.errors import nearest
 from hasched.model.jobs import Array, Job, JobSpec, JobState
-from hasched.state import dependencies, lifecycle
+from hasched.state import dependencies, learning, lifecycle
 from hasched.state.admission import admit, admitted_alike, defaults_in
 from hasched.state.elements import last_id
 from hasched.state.handlers import handler
@@ -95,8 +95,11 @@ def _add(txn: Txn, id_: int, submission: Submission, command: Submit) -> Job:
         if spec.after
         else ((), "")
     )
+    guess, soft_limit = learning.guess_for(state, txn.user, spec)
     job = Job(
         id=id_,
+        guess=guess,
+        soft_limit=soft_limit,
         user=state.pool.share(txn.user),
         spec=spec,
         state=waiting,

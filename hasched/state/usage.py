@@ -76,4 +76,4 @@ def charge_attempt(txn: Txn, job: Job, ended: float) -> None:
     key = msgspec.json.encode((project, job.user)).decode()
     old = txn.state.fair_usage.get(key) or FairUsage(project, job.user, 0.0, txn.now)
     value = old.value * decay(txn.now - old.time, scheduler.half_life) + cost
-    txn.put("fair_usage", key, FairUsage(old.project, old.user, min(value, _MOST), max(txn.now, old.time)))
+    txn.put("fair_usage", key, msgspec.structs.replace(old, value=min(value, _MOST), time=max(txn.now, old.time)))

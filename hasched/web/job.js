@@ -38,8 +38,8 @@ export function job(id, _, again) {
   return { node, refresh, close: log.close };
 }
 
-function waiting({ reason, position, queue, estimated_start }) {
-  const place = position !== null && `It is number ${number(position)} in the queue ${queue}. `;
+function waiting({ reason, position, queue, estimated_start, order }) {
+  const place = position !== null && `It is number ${number(position)} in the queue ${queue}${order ? `, by ${order}` : ""}. `;
   const start = estimated_start !== null && `Estimated start: ${moment(estimated_start)}.`;
   return notice("amber", "Why it waits", reason.text, h("div.dim", {}, place, start));
 }

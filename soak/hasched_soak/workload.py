@@ -22,15 +22,19 @@ ASIDES: tuple[Op, ...] = ("hold", "suspend", "resume", "signal")
 """A client takes no pause after these, so they come on top of the rest of the load."""
 LASTING_SECONDS = 2.0
 """A shorter job has seldom time to be suspended or signalled."""
+_PICKERS = ("fcfs", "priority", "fairshare", "")
+"""The last is the default, which goes by learnt run times. It is left unnamed, since 0.1.0 would refuse its name."""
 _ON_LOST: tuple[OnLost, ...] = ("fail", "requeue", "fence")
 
 
 def config_text(site: Site, user_cpus: int | None = None, more: str = "") -> str:
     """The cluster's config. `more` goes on within `[cluster]`, and may open further tables."""
     cap = user_cpus or site.user_cpus
+    picker = _PICKERS[(cap - site.user_cpus) % len(_PICKERS)]
+    line = picker and f'picker = "{picker}"'
     return f"""\
 [scheduler]
-picker = "{("fcfs", "priority", "fairshare")[(cap - site.user_cpus) % 3]}"
+{line}
 
 [queues.normal]
 default = true

@@ -108,9 +108,9 @@ class Chaos:
     def configure(self):
         choice = self.rng.choice
         text = CONFIG.format(
-            picker=choice(["fcfs", "priority", "fairshare"]),
+            picker=choice(["fcfs", "priority", "fairshare", "adaptive", "adaptive", "adaptive"]),
             backfill=choice(["easy", "easy", "sjbf", "none"]),
-            host_policy=choice(["binpack", "spread", "fragmentation,binpack", "numa,spread", "random"]),
+            host_policy=choice(["balance", "binpack", "spread", "fragmentation,binpack", "numa,spread", "random"]),
             gpu_policy=choice(["numa,spread", "binpack", "topology-aware", "fragmentation", "mutex"]),
             open=choice(["true"] * 5 + ["false"]),
             mode=choice(["requeue", "suspend"]),
@@ -163,6 +163,7 @@ class Chaos:
             **maybe(0.05, exclusive=True),
             **maybe(0.15, exclusion_group="g", exclusion_scope=rng.choice(["gpu", "host"])),
             **maybe(0.6, time_limit=rng.choice([60, 300, 3000])),
+            **maybe(0.1, estimate=rng.choice([30, 600])),
             **maybe(0.1, array=rng.choice(["1-6", "1-9%2"])),
             **maybe(0.05, begin=self.now + 100),
             **maybe(0.05, reservation="r"),

@@ -128,7 +128,8 @@ def test_a_long_list_of_hosts_is_taken_but_not_of_patterns():
 @pytest.mark.parametrize(
     ("config", "fields", "words"),
     [
-        ("", {"priority": 5}, "no effect"),
+        ("", {"priority": 5}, None),
+        ('scheduler.picker = "fcfs"', {"priority": 5}, "no effect"),
         ('scheduler.picker = "priority"', {"priority": 5}, None),
         ('limits.few = {per = ["user"], cpus = 3}', {"tasks": 4}, "limit few for user ann allows 3 CPUs"),
         ('limits.few = {per = ["user"], cpus = 3}', {"tasks": 3, "max_tasks": 8}, None),

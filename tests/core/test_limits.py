@@ -51,7 +51,7 @@ def test_filters_make_one_pool_and_every_limit_holds():
     rig = Rig('[limits.pool]\nusers = ["ann", "bob"]\njobs = 3\n[limits.each]\nper = ["user"]\njobs = 2', hosts=4)
     for user in ("ann", "bob", "cy"):
         rig.submit(size=3, user=user)
-    assert [rig.jobs[job].user for job in rig.round()] == ["ann", "ann", "bob", "cy", "cy"]
+    assert sorted(rig.jobs[job].user for job in rig.round()) == ["ann", "ann", "bob", "cy", "cy"]
 
 
 def test_an_elastic_job_takes_what_the_limits_leave():

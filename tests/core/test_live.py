@@ -133,7 +133,7 @@ def test_what_is_refused_and_what_only_draws_a_warning(lab):
 
 
 def test_submit_and_update_warn_of_what_will_not_work_as_asked(lab):
-    lab.configure("[limits.few]\ncpus = 3")
+    lab.configure('[scheduler]\npicker = "fcfs"\n[limits.few]\ncpus = 3')
     submitted = lab.run("submit", "--hold", "--priority", "5", "-R", "1*{} + 3*{}", *SLEEP)
     assert "no effect" in submitted.stderr and "limit few" in submitted.stderr
     job_id = int(submitted.stdout)
@@ -265,6 +265,18 @@ def test_backfill(lab):
     lab.end(lab.wait_for(medium, "running"))
     assert lab.reason(slow, "behind_reservation")["reason"]["details"]["job"] == wide
     assert lab.json("why", wide)["estimated_start"]
+
+
+def test_the_default_policy_backfills_by_estimates_and_ends_no_job_by_them(lab):
+    lab.configure("# The defaults.")
+    lab.start("-n", "11", "-t", "1h")
+    wide = lab.pend("resources", "-n", "12", "-t", "1m")
+    slow = lab.pend("behind_reservation", "-t", "2h", "--estimate", "90m")
+    told = lab.run("why", slow).stdout
+    assert "its estimate" in told and "estimated start" in told
+    lab.run("cancel", slow)
+    assert lab.wait_for(lab.submit("-t", "2h", "--estimate", "0.1s", "--", "sleep", "1"))["state"] == "done"
+    assert lab.json("why", wide)["position"] == 1
 
 
 def test_fragmented_room_and_host_policies(lab):

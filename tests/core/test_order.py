@@ -70,8 +70,8 @@ def test_which_job_fills_the_gap(mode, started):
     assert rig.why(3 if started != [3] else 4).code == ("behind_reservation" if mode == "none" else "resources")
 
 
-def test_only_so_many_jobs_are_tried_behind_a_blocked_one():
-    rig = Rig(scheduler(backfill_depth=2), hosts=1)
+def test_on_hosts_of_the_first_release_only_so_many_jobs_are_tried_behind_a_blocked_one():
+    rig = Rig(scheduler(backfill_depth=2), hosts=1, level=1)
     rig.start(cpus=3)
     for limit in (10, 20, 30):
         rig.submit(cpus=4, time_limit=limit)
@@ -79,7 +79,7 @@ def test_only_so_many_jobs_are_tried_behind_a_blocked_one():
 
 
 def test_without_time_limits_a_small_job_starts_where_it_delays_nobody():
-    rig = Rig(hosts=2)
+    rig = Rig(scheduler(backfill="easy"), hosts=2)
     rig.start(cpus=3)
     rig.start(cpus=3)
     rig.pend(cpus=4)
@@ -106,15 +106,16 @@ def test_a_wide_job_starts_despite_an_endless_stream_of_small_ones(mode, time_li
     raise AssertionError("the wide job starved")
 
 
-def test_a_wide_job_does_not_wait_for_ever_on_a_job_that_never_ends():
-    rig = Rig(hosts=2)
+@pytest.mark.parametrize(("picker", "pause"), [("fcfs", 100), ("adaptive", 600)])
+def test_a_wide_job_does_not_wait_for_ever_on_a_job_that_never_ends(picker, pause):
+    rig = Rig(scheduler(picker=picker), hosts=2)
     rig.start()
     rig.now += 1
     running = [rig.start(only_hosts=("w2",)) for _ in range(4)]
     wide = rig.submit(cpus=4)
     rig.submit(size=1000)
     for _ in range(30):
-        rig.now += 100
+        rig.now += pause
         rig.end(running.pop(0))
         running += rig.round()
         if wide in running:
@@ -145,6 +146,7 @@ def test_a_job_waiting_for_a_gpu_lets_others_have_the_cpus():
 def test_a_licence_is_held_for_the_job_that_waits_for_it():
     rig = Rig('[resources.lic]\nscope = "shared"\ntotal = 2', hosts=2)
     rig.start("rusage[lic=1]")
+    rig.now += 1
     rig.pend("rusage[lic=2]")
     assert rig.pend("rusage[lic=1]").code == "behind_reservation"
     rig.start()

@@ -135,7 +135,11 @@ def test_an_incomplete_plugin_is_refused_with_the_config(setting, words):
 
 def test_a_config_names_the_plugins_that_it_needs():
     needed = required(config_of(DISKIO + '[queues.a]\nhost_policy = "Random"'))
-    assert needed == {"pickers": ["fcfs"], "policies": ["binpack", "numa", "random", "spread"], "resources": ["diskio"]}
+    assert needed == {
+        "pickers": ["adaptive"],
+        "policies": ["balance", "binpack", "numa", "random"],
+        "resources": ["diskio"],
+    }
 
 
 def test_the_example_package_installs_and_runs(tmp_path):

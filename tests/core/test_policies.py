@@ -5,7 +5,7 @@ import pytest
 from hasched.core import Core
 from hasched.model.cluster import Gpu
 from hasched.model.jobs import Allocation, GpuUse, Share
-from tests.core.rig import Rig, gpus
+from tests.core.rig import Rig, config_of, gpus
 
 
 def with_gpus_in_use(gpus, *uses):
@@ -16,7 +16,7 @@ def with_gpus_in_use(gpus, *uses):
     return rig
 
 
-@pytest.mark.parametrize(("policy", "gpu"), [("binpack", 1), ("spread", 0), (" BinPack ", 1), ("", 0)])
+@pytest.mark.parametrize(("policy", "gpu"), [("binpack", 1), ("spread", 0), (" BinPack ", 1), ("", 1)])
 def test_a_share_goes_to_the_fullest_or_the_emptiest_gpu(policy, gpu):
     rig = with_gpus_in_use(gpus(2), (10, 2000), (70, 6000))
     assert rig.gpus(rig.start(gpus=1, gpu_percent=20, gpu_mem_mb=1000, gpu_policy=policy)) == [gpu]
@@ -84,6 +84,48 @@ def test_fragmentation_does_not_strand_gpus_without_cpus():
     rig.start(gpus=1, cpus=6)
     assert rig.hosts(rig.start(cpus=4, host_policy="fragmentation,binpack")) == ["plain"]
     assert rig.hosts(rig.start(cpus=4, host_policy="binpack")) == ["gpu"]
+
+
+def test_balance_keeps_jobs_without_gpus_off_the_cpus_that_gpus_need():
+    def host(policy):
+        rig = Rig()
+        rig.host("gpu", cpus=12, gpus=gpus(2))
+        rig.host("plain", cpus=64)
+        rig.start(gpus=1, cpus=6)
+        return rig.hosts(rig.start(cpus=4, host_policy=policy))
+
+    assert (host("balance"), host("binpack")) == (["plain"], ["gpu"])
+
+
+def test_balance_matches_a_jobs_cpus_to_those_that_a_hosts_gpus_have():
+    rig = Rig('[scheduler]\nhost_policy = "balance"')
+    rig.host("poor", cpus=16, gpus=gpus(4))
+    rig.host("rich", cpus=64, gpus=gpus(4))
+    assert [rig.hosts(rig.start(gpus=1, cpus=cpus)) for cpus in (1, 12)] == [["poor"], ["rich"]]
+
+
+@pytest.mark.parametrize("needs", [{"gpus": 1}, {"gpus": 1, "cpus": 8}, {"cpus": 8}, {"gpu_percent": 50, "cpus": 4}])
+def test_by_default_small_jobs_leave_a_host_whole_for_a_large_one(needs):
+    rig = Rig(hosts=2, cpus=64, gpus=gpus(8))
+    assert {rig.hosts(rig.start(**needs))[0] for _ in range(8)} == {"w1"}
+    rig.start(gpus=8, cpus=64)
+
+
+def test_by_default_a_jobs_gpus_are_on_one_numa_node_and_a_named_chain_keeps_the_other_as_it_was():
+    rig = Rig(hosts=1, gpus=gpus(4, per_node=2))
+    assert (rig.gpus(rig.start(gpus=1)), rig.gpus(rig.start(gpus=2))) == ([0], [2, 3])
+    assert config_of('[scheduler]\nhost_policy = "binpack"').scheduler.gpu_policy == "numa,spread"
+
+
+@pytest.mark.parametrize(("sizes", "count"), [((8, 4, 16, 6), 0), ((8, 8, 8, 8), 2)])
+def test_for_jobs_without_gpus_balance_is_binpack_where_no_host_has_gpus_or_all_are_alike(sizes, count):
+    def hosts(policy):
+        rig = Rig()
+        for cpus in sizes:
+            rig.host(cpus=cpus, gpus=gpus(count))
+        return [rig.hosts(rig.start(cpus=1 + n % 3, mem_mb=500 * n, host_policy=policy)) for n in range(1, 10)]
+
+    assert hosts("balance") == hosts("binpack")
 
 
 def test_random_follows_the_seed():

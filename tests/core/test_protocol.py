@@ -192,7 +192,7 @@ def test_a_trace_has_the_checks_the_candidates_and_the_key_that_chose():
         Check("host", "w3", "cpus", 2, 1, 4),
         Check("host", "w3", "mem", 8192, 4096, 16384),
     )
-    assert ([each.host for each in trace.candidates], trace.chosen_by) == (["w3", "w2"], "binpack")
+    assert ([each.host for each in trace.candidates], trace.chosen_by) == (["w3", "w2"], "balance")
     assert trace.turned_away == {"cpus": 1}
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hasched.model.config import Cap, Config
 from hasched.model.configfile import diff_configs, parse_config, render_config, with_settings
+from hasched.model.defaults import with_defaults
 from hasched.model.errors import Invalid
 
 EXAMPLE = (Path(__file__).parents[2] / "examples/cluster.toml").read_text()
@@ -25,7 +26,7 @@ def test_units_and_caps():
 
 
 def test_an_empty_file_is_the_default_and_a_sole_queue_is_the_default_queue():
-    assert parse_config("") == Config()
+    assert parse_config("") == with_defaults(Config(), ())
     assert parse_config("[queues.batch]").queues["batch"].default
 
 
@@ -114,7 +115,7 @@ def test_settings_and_their_difference():
     assert diff_configs(old, old) == []
     assert diff_configs(old, new) == [
         '~ scheduler.backfill: "easy" -> "none"',
-        '~ scheduler.gpu_policy: "numa,spread" -> "spread,numa"',
+        '~ scheduler.gpu_policy: "numa,binpack" -> "spread,numa"',
         '- queues.normal.max_time = "2d"',
         "+ [users.x]",
         '- limits.user_cpus.per = ["user"]',

@@ -29,7 +29,7 @@ def event_log(sim, text):
     ("text", "expected"),
     [
         (scenario("run = 90, time_limit = 60"), "0 start 1, 60 timeout 1"),
-        (scenario("", "time_limit = 5"), "0 start 1, 0 start 2, 5 done 2, 3600 done 1"),
+        (scenario("", "time_limit = 5"), "0 start 2, 0 start 1, 5 done 2, 3600 done 1"),
         (scenario("run = 90", config="[queues.q]\ndefault_time = 7"), "0 start 1, 7 timeout 1"),
         (scenario("run = 5, begin = 30"), "30 start 1, 35 done 1"),
         (

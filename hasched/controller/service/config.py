@@ -1,6 +1,7 @@
 """Showing, checking, applying and rolling back the replicated config."""
 
 import asyncio
+from collections.abc import Container
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ from hasched.controller.parts import Parts
 from hasched.controller.service.base import Caller, Refused, commit, first_result
 from hasched.core import plugins
 from hasched.core.admission import check_config
+from hasched.model import levels
 from hasched.model.api.config import (
     ConfigBrief,
     ConfigHistory,
@@ -21,6 +23,7 @@ from hasched.model.api.config import (
 from hasched.model.commands import ApplyConfig, RequestKey
 from hasched.model.config import Config, ConfigVersion
 from hasched.model.configfile import config_from_document, diff_configs, render_config
+from hasched.model.defaults import named_keys, with_defaults
 from hasched.model.errors import Invalid
 from hasched.model.tomlfile import load_document
 from hasched.state import State
@@ -62,7 +65,7 @@ def history(state: State) -> ConfigHistory:
 
 
 async def check(parts: Parts, request: ConfigRequest) -> ConfigResult:
-    config = await _parse(request.text)
+    config = await _parse(parts, request.text)
     warnings = _vet(parts, config)
     state = parts.replica.state
     diff = tuple(diff_configs(state.config, config))
@@ -72,7 +75,7 @@ async def check(parts: Parts, request: ConfigRequest) -> ConfigResult:
 async def apply(parts: Parts, caller: Caller, request: ConfigRequest, key: RequestKey | None) -> ConfigResult:
     if first := first_result(parts.replica, caller.user, key):
         return _result(parts.replica.state, first.version)
-    config = await _parse(request.text)
+    config = await _parse(parts, request.text)
     return await _apply(parts, caller, ApplyConfig(config, request.text, request.note, request.expected), key)
 
 
@@ -84,17 +87,25 @@ async def rollback(parts: Parts, caller: Caller, request: RollbackRequest, key: 
         raise Refused("conflict", "no config has been applied yet, so there is none to go back to")
     old = _version(state, state.config_version - 1 if request.version is None else request.version)
     note = request.note or f"rollback to version {old.version}"
-    return await _apply(parts, caller, ApplyConfig(old.config, old.text, note, state.config_version), key)
+    current = state.config_version
+    named = await asyncio.get_running_loop().run_in_executor(None, named_keys, old.text)
+    return await _apply(parts, caller, ApplyConfig(_at_level(parts, old.config, named), old.text, note, current), key)
 
 
-async def _parse(text: str) -> Config:
+def _at_level(parts: Parts, config: Config, named: Container[str]) -> Config:
+    """A controller of level 1 knows none of the newer defaults."""
+    return with_defaults(config, named, new=parts.replica.state.level >= levels.NEW_DEFAULTS)
+
+
+async def _parse(parts: Parts, text: str) -> Config:
     """A refusal names the key alone, since only the caller knows which file this is."""
 
-    def parse() -> Config:
-        return config_from_document(load_document(text, "the config"))
+    def parse() -> tuple[Config, Container[str]]:
+        return config_from_document(load_document(text, "the config")), named_keys(text)
 
     # A large file takes long enough to cost heartbeats.
-    return await asyncio.get_running_loop().run_in_executor(None, parse)
+    config, named = await asyncio.get_running_loop().run_in_executor(None, parse)
+    return _at_level(parts, config, named)
 
 
 async def _apply(parts: Parts, caller: Caller, command: ApplyConfig, key: RequestKey | None) -> ConfigResult:

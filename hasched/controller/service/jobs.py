@@ -158,6 +158,7 @@ class JobService:
             reason=ReasonView(reason.code, reason.text, reason.details) if reason else None,
             position=why.position,
             estimated_start=why.estimated_start,
+            order=why.order,
         )
 
     def script(self, job: Job) -> ScriptView:

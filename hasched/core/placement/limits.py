@@ -5,7 +5,7 @@ is not known beforehand, becomes a `Budget` that placement keeps within.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -77,6 +77,18 @@ class Limits:
         self._counters: dict[tuple[str, ...], Counter] = {}
         self._named = NamedProjects(fleet.config)
         self._accounts: dict[tuple[str, str, str], tuple[Counter, ...]] = {}
+
+    def with_host(self, fleet: Fleet, column: int) -> "Limits":
+        """The same use, in a fleet that has one more host, an idle one."""
+        wider = Limits(fleet)
+        for key, counter in self._counters.items():
+            used = {
+                resource: np.insert(amount, column, 0) if isinstance(amount, np.ndarray) else amount
+                for resource, amount in counter.used.items()
+            }
+            hosts = None if counter.hosts is None else fleet.hosts(self._limits[counter.name].hosts)
+            wider._counters[key] = replace(counter, caps=wider._caps[counter.name], used=used, hosts=hosts)
+        return wider
 
     def _cap(self, limit: Limit, resource: str, cap: Cap) -> Amount:
         empty, per_host, scale = self._fleet.empty, "host" in limit.per, _SCALES.get(resource, UNIT)

@@ -40,8 +40,10 @@ def _devices(
 
 def host_choice(part: Part, search: Search, index: Indexes, tasks: int) -> HostChoice:
     fleet, devices = search.catalog.fleet, partial(_devices, part, search, tasks)
-    ask = part.ask(tasks)
-    return HostChoice(ask, index, search.room, fleet.totals, fleet.workers, devices, search.mix, search.salt)
+    return HostChoice(
+        part.ask(tasks), index, search.room, fleet.totals, fleet.workers, devices, search.mix, search.salt,
+        fleet.empty, fleet.per_gpu,
+    )  # fmt: skip
 
 
 def policy_scores(part: Part, search: Search, index: Indexes, tasks: int, position: int) -> Floats | None:

@@ -13,6 +13,7 @@ from hasched.core.rounds import backfill, preemption
 from hasched.core.rounds.backfill import BackfillReservation
 from hasched.core.world.backlog import Group
 from hasched.core.world.world import World
+from hasched.model import guesses
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation
 
@@ -55,15 +56,22 @@ class SetAside:
         self._spare = {}
         return self.promised
 
-    def in_the_way(self, time_limit: float | None) -> tuple[BackfillReservation, ...]:
-        """The reservations that a job with this limit might outlast."""
+    def in_the_way(self, job: SlimJob | None) -> tuple[BackfillReservation, ...]:
+        """The reservations that the job is taken to outlast; all without one."""
         while self._planned < len(self.blocked):
             self._plan(*self.blocked[self._planned])
             self._planned += 1
-        if time_limit is None:
+        world, now = self._world, self._now
+        if job is None or not self.reserved or (span := world.outlook.span(job)) is None:
             return tuple(self.reserved)
-        end = self._now + time_limit
-        return tuple([each for each in self.reserved if end > each.until])
+        longest, level = world.outlook.longest(job) or span, world.lineup.level(job.queue)
+        return tuple(
+            [
+                each
+                for each in self.reserved
+                if now + (span if each.trusts(level, longest, now) else longest) > each.until
+            ]
+        )
 
     def _plan(self, group: Group, allowed: Mask) -> None:
         if self._reserving >= MAX_RESERVING or self._plans >= MAX_PLANS:
@@ -76,6 +84,7 @@ class SetAside:
         if not (reserved := self._remembered_plan(group, within)):
             return
         self.reserved += reserved
+        self.due = min(self.due, *(each.expires for each in reserved))
         self._free_hosts = (world.ledger.fleet.open if within is None else within) & ~usable
         self._reserving = self._reserving + 1 if self._free_hosts.any() else MAX_RESERVING
         if reserved[0].until == math.inf:
@@ -90,7 +99,7 @@ class SetAside:
         first = job.id if job.elements is None else world.backlog.ready[job.id][0][0]
         key = job.id, first, group.key, sets, None if within is None else within.tobytes()
         plans = world.ledger.verdicts.plans
-        if key not in plans:
+        if key not in plans or any(each.expires <= self._now for each in plans[key]):
             if len(plans) > 4 * MAX_PLANS:
                 plans.clear()
             plans[key] = backfill.plan(world, group, self._now, within)
@@ -118,6 +127,11 @@ class SetAside:
         """`reserved` are those whose room the job has taken from."""
         if self.promised is not None:
             self.promised.charge(allocation.shares, allocation.shared, job.needs, 1)
+        if self._world.outlook.guessing and len(reserved) < len(self.reserved):
+            end = self._now + guesses.at_most(job, job.soft_limit)
+            if any(end > each.until for each in self.reserved if each not in reserved):
+                # It passed by its guess. Its limit may put the reservation later, which lets more jobs pass.
+                self.due = self._now
         for each in reserved:
             each.future.charge(allocation.shares, allocation.shared, job.needs, 1)
         self._spare = {}

@@ -7,6 +7,7 @@ stops early. The verdicts that it leaves with the ledger save later rounds work,
 import heapq
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from hasched.core.placement.place import fits, place
@@ -16,6 +17,7 @@ from hasched.core.rounds import borrowing, pending, preemption, traces
 from hasched.core.rounds.backfill import BackfillReservation
 from hasched.core.rounds.blocked import Barrier, SetAside
 from hasched.core.rounds.pending import Wait
+from hasched.core.rounds.shortlist import FRONT, Shortlist, is_long, open_elsewhere, reserves_any, waits_for_room
 from hasched.core.shapes.shape import ShapeOption
 from hasched.core.views import Round, Trace
 from hasched.core.world.backlog import ANYTHING, Group
@@ -29,6 +31,8 @@ MAX_BINDINGS = 1000
 MAX_SHARES = 4000
 """With `MAX_BINDINGS`, so that a round's decisions fit one log entry. The decision that passes it is the last."""
 MAX_PARKED = 5000
+MAX_REASONS = 2000
+"""In a long queue, the groups that one round finds a new lack for."""
 MAX_VICTIM_SEARCHES = 64
 MAX_CONSIDERED = 20_000
 """Jobs that a round preempts for, and possible victims that it looks at before it starts no further search."""
@@ -37,7 +41,7 @@ MAX_REMEMBERED_BLOCKED = 8
 
 
 def run_round(world: World, now: float, tracing: bool) -> Round:
-    if not world.pace.begin_round(now) and world.caching:
+    if not world.begin_round(now) and world.caching:
         return Round((), world.pace.due, (), world.problems.take())
     return _Round(world, now, tracing).run()
 
@@ -66,10 +70,6 @@ def _gist(reason: Reason) -> str:
     return "resources" if reason.code == "fragmented" else reason.code
 
 
-def _reserves_any(reserved: tuple[BackfillReservation, ...], shared: set[str]) -> bool:
-    return any(not shared.isdisjoint(each.allocation.shared) for each in reserved)
-
-
 class _Round:
     """Goes through the queue priorities from the top. Within one, suspended jobs resume, then groups are examined.
 
@@ -84,10 +84,13 @@ class _Round:
         self._backlog, self._lineup, self._settings = world.backlog, world.lineup, world.config.scheduler
         self._aside = SetAside(world, now)
         self._barrier: Barrier | None = None
+        self._shortlist: Shortlist | None = None
         self._decisions: list[Decision] = []
         self._traces: list[Trace] | None = [] if tracing else None
-        self._bindings = self._shares = self._parked = self._tried = self._searches = self._considered = 0
-        self._over = self._cut_short = self._watches = self._flowing = False
+        self._bindings = self._shares = self._parked = self._tried = self._searches = self._considered = (
+            self._reasons
+        ) = 0
+        self._over = self._cut_short = self._watches = self._flowing = self._learned = False
         self._due = math.inf
         self._blocked: list[int] = []
         self._counted_ahead: list[tuple[Group, Allocation]] = []
@@ -114,7 +117,8 @@ class _Round:
         due = min(self._due, self._aside.due, backlog.next_begin())
         if world.calendar.reservations and backlog.groups:
             due = min(due, world.calendar.next_change(now))
-        blocked, decided = tuple(self._blocked), bool(self._bindings)
+        # Which groups of a long queue are examined follows from what they last said, and from how many are awake.
+        blocked, decided = tuple(self._blocked), bool(self._bindings or (self._shortlist and self._learned))
         pace.end_round(now, due, blocked, decided=decided, cut_short=self._cut_short, watches=self._watches)
         return Round(tuple(self._decisions), pace.due, tuple(self._traces or ()), world.problems.take())
 
@@ -131,23 +135,61 @@ class _Round:
 
     def _examine_all(self) -> None:
         following, shortest_first = self._lineup.next, self._settings.backfill == "sjbf"
+        if is_long(self._world):
+            self._shortlist = Shortlist(self._world, self._now, self._aside)
+            self._watches |= self._backlog.demands.volatile
         for level in range(self._lineup.levels):
             if self._world.runs.interrupted:
                 self._resume(level)
+            if self._shortlist:
+                self._examine_long_queue(level, self._shortlist)
+                continue
             while not (self._over or (shortest_first and self._aside.blocked)) and (group := following(level)):
                 self._examine(group)
             if shortest_first and self._aside.blocked and not self._over:
-                rest = iter(partial(following, level), None)
-                self._examine_shortest_first(list(itertools.islice(rest, self._settings.backfill_depth)))
+                self._examine_shortest_first(iter(partial(following, level), None), self._examine)
 
-    def _examine_shortest_first(self, groups: list[Group]) -> None:
+    def _examine_long_queue(self, level: int, shortlist: Shortlist) -> None:
+        """The front comes from the picker. Of the rest, only what is on the shortlist is put in order."""
+
+        def visit(group: Group, in_front: bool = True) -> bool:
+            may_preempt = self._searches < MAX_VICTIM_SEARCHES and self._considered < MAX_CONSIDERED
+            if shortlist.wants(group, may_preempt, in_front):
+                if self._examine(group):
+                    return True
+            else:
+                self._lineup.tell(group.lead, False)
+            shortlist.passed(group)
+            return False
+
+        shortest_first, passed = self._settings.backfill == "sjbf", 0
+        offers = iter(partial(self._lineup.next, level), None)
+        shortlist.begin_level(level)
+        while not (self._over or (shortest_first and self._aside.blocked) or passed >= FRONT):
+            if (group := next(offers, None)) is None:
+                return
+            passed += not visit(group) and not group.parked
+        if shortest_first and self._aside.blocked and not self._over:
+            self._examine_shortest_first(offers, visit)
+        if self._over:
+            return
+        if not shortlist.take_in_new():
+            self._over = self._cut_short = True
+            return
+        for group in shortlist.rest(level, offers):
+            visit(group, False)
+            if self._over:
+                return
+
+    def _examine_shortest_first(self, offers: Iterator[Group], examine: Callable[[Group], bool]) -> None:
         def entry(group: Group) -> tuple[float, int, Group]:
             return group.lead.time_limit or math.inf, group.lead.id, group
 
+        groups = list(itertools.islice(offers, self._settings.backfill_depth))
         heap, parked = sorted(map(entry, {id(group): group for group in groups}.values())), self._parked
         while heap and not self._over:
             group = heapq.heappop(heap)[2]
-            if self._examine(group) and self._backlog.groups.get(group.key) is group:
+            if examine(group) and self._backlog.groups.get(group.key) is group:
                 heapq.heappush(heap, entry(group))
         # Groups that were parked took the places of others that might start.
         self._cut_short |= len(groups) == self._settings.backfill_depth and self._parked > parked
@@ -192,7 +234,7 @@ class _Round:
         search = pending.search_for(world, group, self._now, allowed)
         if self._flowing and group.steady and aside.planned and not group.owed:
             # Where the last job started this one likely will, and then the first question need not be asked.
-            if self._start_beside(group, search, aside.in_the_way(group.lead.time_limit)):
+            if self._start_beside(group, search, aside.in_the_way(group.lead)):
                 return True
             search.room, search.allowed, self._flowing = self._ledger.room, allowed, False
         if not verdicts.fits.known(group, allowed):
@@ -201,7 +243,7 @@ class _Round:
                 self._cannot_fit(group, allowed)
                 return False
             verdicts.fits.note(group, allowed)
-        reserved = () if group.owed else aside.in_the_way(group.lead.time_limit)
+        reserved = () if group.owed else aside.in_the_way(group.lead)
         nothing_else_kept = aside.promised is None and self._barrier is None
         if not (nothing_else_kept and verdicts.behind.known(group, allowed, reserved)):
             if self._start_beside(group, search, reserved):
@@ -217,12 +259,7 @@ class _Round:
         aside, shape, allowed = self._aside, group.shape, search.allowed
         if self._barrier and not group.owed:
             allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(shape.shared)
-        if (
-            reserved
-            and shape.fixed
-            and aside.promised is None
-            and not (shape.shared and _reserves_any(reserved, shape.shared))
-        ):
+        if reserved and open_elsewhere(shape, aside, reserved):
             search.allowed = aside.hosts_beside(reserved, allowed)
             if placed := place(shape, search):
                 self._dispatch(group, search, *placed)
@@ -259,7 +296,9 @@ class _Round:
         self._bind(Dispatch(job_id, attempt, allocation), len(allocation.shares))
 
     def _pend(self, group: Group, reason: Reason) -> None:
-        group.said = _gist(reason)
+        group.said, self._learned = _gist(reason), True
+        if not waits_for_room(group):
+            self._backlog.demands.unlist(group)
         self._decisions.append(Pend(group.lead.id, self._backlog.waiting(group), reason))
 
     def _park(self, group: Group, wait: Wait) -> None:
@@ -268,6 +307,7 @@ class _Round:
         self._lineup.tell(group.lead, False)
         self._backlog.park(group, wait.wake)
         self._parked += 1
+        self._learned |= wait.wake != ANYTHING
         if self._parked >= MAX_PARKED:
             self._over = self._cut_short = True
 
@@ -281,6 +321,7 @@ class _Round:
         if not self._make_room(group, allowed):
             if group.said != "resources":
                 self._pend(group, pending.lack(world, group, pending.search_for(world, group, self._now)))
+                self._reasons += 1
             self._block(group, allowed)
         self._tried_one(group)
 
@@ -289,9 +330,11 @@ class _Round:
             self._blocked.append(group.lead.id)
         if self._settings.backfill != "none":
             self._aside.blocked.append((group, allowed))
-            return
-        self._barrier = self._barrier or Barrier(self._world)
-        self._over |= not self._barrier.add(group, allowed)
+        else:
+            self._barrier = self._barrier or Barrier(self._world)
+            self._over |= not self._barrier.add(group, allowed)
+        if self._shortlist:
+            self._shortlist.blocked(group, allowed)
 
     def _pass_over(self, group: Group, allowed: Mask, reserved: tuple[BackfillReservation, ...]) -> None:
         if not self._make_room(group, allowed):
@@ -308,7 +351,10 @@ class _Round:
     def _tried_one(self, group: Group) -> None:
         self._lineup.tell(group.lead, False)
         self._tried += 1
-        self._over |= self._tried > self._settings.backfill_depth
+        if self._shortlist is None:
+            self._over |= self._tried > self._settings.backfill_depth
+        elif self._reasons >= MAX_REASONS:
+            self._over = self._cut_short = True
 
     def _make_room(self, group: Group, allowed: Mask) -> bool:
         """Preempts for as many of the group's jobs as it can, and returns whether the first is provided for."""
@@ -331,8 +377,8 @@ class _Round:
 
     def _unreserved(self, group: Group, allowed: Mask) -> Mask:
         """Room made on an earlier job's hosts, or in its shared resources, would be that job's."""
-        if reserved := self._aside.in_the_way(group.lead.time_limit):
-            allowed = self._aside.hosts_beside(reserved, allowed) & (not _reserves_any(reserved, group.shape.shared))
+        if reserved := self._aside.in_the_way(group.lead):
+            allowed = self._aside.hosts_beside(reserved, allowed) & (not reserves_any(reserved, group.shape.shared))
         if self._barrier:
             allowed = allowed & self._barrier.hosts & self._barrier.shared.isdisjoint(group.shape.shared)
         return allowed

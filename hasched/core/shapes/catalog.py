@@ -13,7 +13,7 @@ from hasched.core.fleet import BUILT_IN_KINDS, SIZES, Fleet
 from hasched.core.interfaces import PluginFailed, PolicyKey, ResourceKind
 from hasched.core.plugins import Plugins
 from hasched.core.request import MAX_AMOUNT, Piece, Rusage, combine
-from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, units
+from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, Room, units
 from hasched.core.shapes.selection import HostTest, bare_size, bind, unknown
 from hasched.core.shapes.shape import (
     Amount,
@@ -106,12 +106,13 @@ class Catalog:
         kinds: dict[str, ResourceKind] | None,
         problems: Problems,
         caching: bool = True,
+        live_room: Room | None = None,
     ) -> None:
         """Without `kinds` no plugin runs: shapes then have no policy keys and no plugin costs."""
         self.fleet: Final = fleet
         self.problems: Final = problems
         self.caching: Final = caching
-        self.live_room: Final = fleet.empty.copy(live=True)
+        self.live_room: Final = live_room or fleet.empty.copy(live=True)
         """The room that the ledger charges, and that `boards` follow."""
         self.boards: dict[tuple[Part, int], Any] = {}
         self.chosen_gpus: dict[object, Any] = {}
@@ -119,9 +120,25 @@ class Catalog:
         self._shapes: dict[tuple[Needs, str, str, int], Shape] = {}
         self._keys: dict[str, PolicyKey] = {}
 
+    def with_host(self, worker: Worker) -> "Catalog | None":
+        """For a host that joins, with the live room as it stands. None where all must be built anew."""
+        if worker.name in self.fleet.layout.missed:
+            return None
+        fleet = self.fleet.with_host(derive(worker, self.fleet.config, self._kinds or {}, self.problems))
+        if fleet is None:
+            return None
+        column = fleet.layout.column[worker.name]
+        room = self.live_room.with_host(
+            fleet.layout, column, fleet.empty.free[:, column], fleet.empty.cards[:, :, column]
+        )
+        return Catalog(fleet, self._plugins, self._kinds, self.problems, self.caching, room)
+
+    def user_of(self, job: SlimJob) -> str:
+        """Empty for a user whom no host treats apart."""
+        return job.user if job.user == "root" or job.user in self.fleet.only_users else ""
+
     def shape_of(self, job: SlimJob) -> Shape:
-        user = job.user
-        key = job.needs, job.queue, user if user == "root" or user in self.fleet.only_users else "", job.level
+        key = job.needs, job.queue, self.user_of(job), job.level
         if (shape := self._shapes.get(key)) is None:
             try:
                 shape = self.compile(*key)
@@ -255,7 +272,7 @@ class Catalog:
         for_plugins: dict[str, list[Rusage]] = {}
         for usage in piece.usages:
             name, amount = usage.name, units(self._value(usage))
-            if owner := self._plugin_resource(name):
+            if owner := self.plugin_resource(name):
                 for_plugins.setdefault(owner, []).append(usage)
             elif name in fleet.empty.shared:
                 shared |= {name: _scoped(-1, amount, usage.per or "job")} if amount else {}
@@ -268,7 +285,7 @@ class Catalog:
         for name, usages in for_plugins.items():
             self._plugin_costs(name, usages, costs, filters)
 
-    def _plugin_resource(self, name: str) -> str:
+    def plugin_resource(self, name: str) -> str:
         resources = self.fleet.config.resources
         owners = (each for each in (name, name.rpartition(".")[0]) if each in resources)
         owner = next(owners, "")

@@ -4,6 +4,7 @@ A host that lacks a value fails every comparison with it. A word is a tag or res
 name, else a number or a size; opposite a string it is a string. Any other word is refused.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class HostTest(NamedTuple):
     """It reads a gauge or what is free."""
     best_when_idle: bool
     """A host that fails it when idle can never pass it."""
+    floor: tuple[str, int, float] | None = None
+    """Where it says only that a name's value, times a sign, is at least a number, and no job's start can make it so."""
 
 
 def unknown(name: str, fleet: Fleet) -> Invalid:
@@ -62,7 +65,18 @@ def bind(expr: Expr, fleet: Fleet) -> HostTest:
 
     varying = [name for name in binder.names if fleet.varies(name)]
     floor = expr.op in (">", ">=") and varying == [expr.operands[0].text] and varying[0] not in fleet.measured
-    return HostTest(f"select[{expr}]", quiet, bool(varying), floor or not varying)
+    return HostTest(f"select[{expr}]", quiet, bool(varying), floor or not varying, _floor(expr, varying, fleet))
+
+
+def _floor(expr: Expr, varying: list[str], fleet: Fleet) -> tuple[str, int, float] | None:
+    if expr.op not in (">", ">=", "<", "<=") or any(each.op != "word" for each in expr.operands):
+        return None
+    name, amount = expr.operands[0].text, quantity(expr.operands[1].text)
+    sign = -1 if name == "ut" and name in fleet.measured else 1
+    if varying != [name] or not amount or expr.op.startswith(">") != (sign > 0):
+        return None
+    least = sign * amount.value * (bare_size(fleet) if name in SIZES and not amount.sized else 1)
+    return name, sign, least if expr.op.endswith("=") else math.nextafter(least, math.inf)
 
 
 class _Binder:

@@ -264,6 +264,10 @@ class Shape:
         self.cpus = self.floor.get("cpus", 0)
         self.shared = {name for option in self.options for name in option.shared}
 
+    @property
+    def only_part(self) -> Part | None:
+        return self.options[0].parts[0] if len(self.options) == 1 == len(self.options[0].parts) else None
+
 
 def assured_cost(needs: Needs, cpus: int, fleet: Fleet) -> Cost | None:
     if not (per_cpu := fleet.assured_per_cpu).any():

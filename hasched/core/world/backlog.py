@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from hasched.core.placement.limits import Counter
 from hasched.core.shapes.shape import Shape
+from hasched.core.world.demands import DemandTable
 from hasched.core.world.lineup import Lineup
 from hasched.model import arrays
 from hasched.model.events import SlimJob
@@ -27,7 +28,7 @@ HOSTS: Wake = ("hosts",)
 ANYTHING: Wake = ("anything",)
 """Woken by every round that follows a change."""
 
-Key = tuple[Needs, str, str, str, int, int, float | None, int, int]
+Key = tuple[Needs, str, str, str, int, int, float | None, float | None, int, int]
 _MAX_INTERNED = 10_000
 _UNBOUND = Shape([])
 
@@ -43,6 +44,7 @@ def key_of(job: SlimJob) -> Key:
         job.priority,
         job.preference,
         job.time_limit,
+        job.estimate,
         job.level,
         array_id,
     )
@@ -106,7 +108,7 @@ class Group:
 class Backlog:
     """Each waiting job is in exactly one group, or counted in `held` or `aside`; an array is counted in neither.
 
-    Each group is either in the lineup, under its lead's id, or parked under one key.
+    Each group is either awake, and then in the lineup under its lead's id and in `demands`, or parked under one key.
     """
 
     def __init__(self, lineup: Lineup) -> None:
@@ -122,11 +124,15 @@ class Backlog:
         self.aside: dict[str, int] = {}
         """By queue, the pending jobs that are in no group."""
         self.parked: dict[Wake, dict[Group, None]] = {}
+        self.demands: DemandTable[Group] = DemandTable()
         self._begins: list[tuple[float, int]] = []
         self._needs: dict[Needs, Needs] = {}
 
     def waiting(self, group: Group) -> int:
         return group.size if group.lead.elements is None else arrays.count(self.ready[group.lead.id])
+
+    def _size(self, job: SlimJob) -> int:
+        return 1 if job.elements is None else arrays.count(self.ready[job.id])
 
     def group_of(self, job: SlimJob) -> Group | None:
         return self.groups[key_of(job)] if self._grouped(job) else None
@@ -146,10 +152,12 @@ class Backlog:
         if not self._grouped(job):
             self._count(job, 1)
             return None
+        self.lineup.crowd.wait(job, self._size(job))
         if group is None:
             key = key_of(job)
             group = self.groups[key] = Group(key, job)
             self.lineup.add(group)
+            self.demands.add(group)
         else:
             group.add(job.id)
             if job.id < group.lead.id:
@@ -171,6 +179,7 @@ class Backlog:
         if (job := self.jobs.get(job_id)) is None:
             return None
         if group := self.group_of(job):
+            self.lineup.crowd.wait(job, -self._size(job))
             self._leave(group, job_id)
         else:
             self._count(job, -1)
@@ -190,6 +199,7 @@ class Backlog:
         """Removes the group's first job, or its array's first element, and returns the id."""
         lead = group.lead
         if lead.elements is None:
+            self.lineup.crowd.wait(lead, -1)
             self._leave(group, lead.id)
             del self.jobs[lead.id]
             return lead.id
@@ -202,6 +212,8 @@ class Backlog:
             return
         group = self.group_of(self.jobs[array_id])
         self.ready[array_id] = arrays.without(self.ready[array_id], element)
+        if group:
+            self.lineup.crowd.wait(group.lead, -1)
         if group and self.ready[array_id]:
             self._lead(group, group.lead)
         elif group:
@@ -217,6 +229,9 @@ class Backlog:
             group.lead = job
         else:
             self.lineup.remove(group)
+            if job.kind != group.lead.kind or job.guess != group.lead.guess or job.soft_limit != group.lead.soft_limit:
+                self.demands.unlist(group)
+            self.demands.forget_order(group)
             group.lead = job
             self.lineup.add(group)
 
@@ -226,6 +241,7 @@ class Backlog:
             del self.groups[group.key]
             if not group.parked:
                 self.lineup.remove(group)
+                self.demands.remove(group)
                 return
             del self.parked[group.parked][group]
             if not self.parked[group.parked]:
@@ -235,6 +251,7 @@ class Backlog:
 
     def park(self, group: Group, until: Wake) -> None:
         self.lineup.remove(group)
+        self.demands.remove(group)
         group.parked = until
         self.parked.setdefault(until, {})[group] = None
 
@@ -243,6 +260,7 @@ class Backlog:
             for group in self.parked.pop(key, ()):
                 group.parked = None
                 self.lineup.add(group)
+                self.demands.add(group)
 
     def _defer(self, job_id: int, begin: float) -> None:
         self.deferred[job_id] = begin

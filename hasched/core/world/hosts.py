@@ -97,6 +97,10 @@ class Capacities:
         self._wanted = {worker.name: worker.derived for worker in derived}
         self._review(self._wanted)
 
+    def want_also(self, derived: Worker) -> None:
+        self._wanted[derived.name] = derived.derived
+        self._review([derived.name])
+
     def logged(self, worker: Worker) -> None:
         self._logged[worker.name] = worker.derived
         if self._sent.get(worker.name) == worker.derived:

@@ -160,6 +160,7 @@ def _job_usage(world: World, event: events.JobUsage) -> None:
 
 def _fair_usage(world: World, event: events.FairUsageChanged) -> None:
     world.usage.record(event.usage)
+    world.lineup.crowd.usage_changed()
     world.pace.prompt()
 
 

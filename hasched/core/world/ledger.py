@@ -57,29 +57,39 @@ class Preemptable:
 
 
 class Ledger:
-    """What follows from one config, one set of worker facts and the runs. It is never repaired, only built anew.
+    """What follows from one config, one set of worker facts and the runs. It is replaced, never repaired.
 
     The room, the limits' counters, the GPU mix, the running part of fair-share usage and the preemptable jobs are each
     the sum of the same runs, since `charge` moves them all together. Every method that moves any of them also drops
     the verdicts that it could make untrue, so whatever `verdicts` has is true now.
     """
 
-    def __init__(self, catalog: Catalog, usage: FairLedger, lineup: Lineup, epoch: int) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        usage: FairLedger,
+        lineup: Lineup,
+        epoch: int,
+        joined: "tuple[Ledger, int] | None" = None,
+    ) -> None:
+        """With `joined`, it takes over the charges of a ledger whose fleet lacked only the host in that column."""
+        before = joined[0] if joined else None
         self.catalog: Final = catalog
         self.fleet: Final = catalog.fleet
         self.room: Final = catalog.live_room
-        self.limits: Final = Limits(self.fleet)
-        self.preemptable: Final = Preemptable(self.fleet.config)
+        self.limits: Final[Limits] = joined[0].limits.with_host(self.fleet, joined[1]) if joined else Limits(self.fleet)
+        self.preemptable: Final[Preemptable] = before.preemptable if before else Preemptable(self.fleet.config)
         self.verdicts: Final = Verdicts()
-        self._mix: dict[tuple[int, int, int], int] = {}
+        self._mix: dict[tuple[int, int, int], int] = before._mix if before else {}
         self.mix: Final[Mix] = self._mix
-        self._borrowed: dict[str, int] = {}
+        self._borrowed: dict[str, int] = before._borrowed if before else {}
         self.borrowed: Final[Mapping[str, int]] = self._borrowed
         """By host, the MiB that jobs use beyond what they are assured. The room shows it as free."""
         self.epoch: Final = epoch
         """Tells this ledger from the world's earlier ones."""
         self._usage, self._lineup = usage, lineup
-        usage.reset(self.fleet.config)
+        if before is None:
+            usage.reset(self.fleet.config)
 
     def bind(self, group: Group) -> None:
         """Compiles the group's job for this ledger."""

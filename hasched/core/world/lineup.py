@@ -6,10 +6,14 @@ changes. The cluster goes on starting jobs meanwhile.
 
 from typing import TYPE_CHECKING
 
+from hasched.core.adaptive import Adaptive
+from hasched.core.crowd import Crowd
 from hasched.core.interfaces import Picker, PluginFailed, Usage
+from hasched.core.pickers import Fcfs
 from hasched.core.plugins import Plugins
 from hasched.core.shapes.catalog import Problems
 from hasched.model.config import Config
+from hasched.model.defaults import ADAPTIVE
 from hasched.model.errors import Invalid
 from hasched.model.events import SlimJob
 
@@ -24,6 +28,8 @@ class Lineup:
         self._plugins, self._usage, self._problems = plugins, usage, problems
         self._leads: dict[int, Group] = {}
         self._now: float | None = None
+        self.crowd = Crowd(usage)
+        """Others keep it up to date, and fill it again after a config has reset it."""
         self.configure(Config())
 
     def configure(self, config: Config, broken: bool = False) -> None:
@@ -32,8 +38,17 @@ class Lineup:
         self._level = {name: priorities.index(queue.priority) for name, queue in config.queues.items()}
         self.levels = len(priorities)
         name = "fcfs" if broken else config.scheduler.picker
+        self.crowd.reset(config, counting=name == ADAPTIVE)
+        self._make_pickers(name, len(priorities))
+
+    def rescale(self) -> None:
+        """The cluster's size has changed enough to change the order."""
+        if self.crowd.counting:
+            self._make_pickers(ADAPTIVE, self.levels)
+
+    def _make_pickers(self, name: str, count: int) -> None:
         try:
-            self._pickers: list[Picker] = [self._plugins.create("pickers", name, self._usage) for _ in priorities]
+            self._pickers: list[Picker] = [self._plugins.create("pickers", name, self._usage) for _ in range(count)]
             self._replay()
         except Exception as error:
             self._fail(error)
@@ -41,6 +56,8 @@ class Lineup:
 
     def _replay(self) -> None:
         for picker in self._pickers:
+            if isinstance(picker, Adaptive):
+                picker.crowd = self.crowd
             picker.on_config(self._config)
         for name, queue in self._config.queues.items():
             self._pickers[self._level[name]].on_queue(name, queue)
@@ -110,6 +127,12 @@ class Lineup:
             picker.on_dispatch(job) if started else picker.on_pend(job)
         except Exception as error:
             self._fail(error)
+
+    def own_order(self, job: SlimJob) -> tuple[float, float, float, int]:
+        """Where a built-in picker puts the job among those of its user and project. Only `rescale` changes it."""
+        picker = self._pickers[0]
+        precedence = (0, 0) if isinstance(picker, Fcfs) else (-job.priority, -job.preference)
+        return *precedence, picker.turn(job) if isinstance(picker, Adaptive) else 0.0, job.id
 
     def rank(self, job: SlimJob, now: float) -> tuple[float, ...]:
         """A question from outside must change nothing, so a picker that fails at it stays."""

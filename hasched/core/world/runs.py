@@ -7,10 +7,13 @@ from typing import Final
 from msgspec import Struct
 from sortedcontainers import SortedList
 
+from hasched.model import guesses
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation, Share
 
 Order = tuple[float, bool, float, int]
+SoftEnd = tuple[float, int, float, float]
+"""When a run with no time limit reaches its soft limit, then its id, its start and that limit."""
 Size = tuple[int, int]
 """Percent of GPUs, then CPUs."""
 
@@ -61,6 +64,13 @@ class Run(Struct, gc=False, omit_defaults=True):
     def end(self) -> float:
         return self.order[0]
 
+    @property
+    def soft_end(self) -> SoftEnd | None:
+        if self.job.time_limit is not None or self.suspended or self.stopping:
+            return None
+        seconds = guesses.at_most(self.job, self.job.soft_limit)
+        return self.started + seconds, self.id, self.started, seconds
+
 
 class Runs:
     """Every live attempt by id, with indexes that are always those of exactly these runs.
@@ -74,6 +84,8 @@ class Runs:
         self._interrupted: dict[int, Run] = {}
         self._elements: dict[int, int] = {}
         self._by_end: SortedList[Order] = SortedList()
+        self._by_soft_end: SortedList[SoftEnd] | None = None
+        """Kept from when it is first asked for."""
         self.by_id: Final[Mapping[int, Run]] = self._by_id
         self.unconfirmed: Final[Mapping[int, Run]] = self._unconfirmed
         """Those with a decision about them that the log has not shown yet, or that has yet to take effect."""
@@ -87,8 +99,22 @@ class Runs:
         by_id = self._by_id
         return (by_id[order[-1]] for order in self._by_end)
 
+    def soft_ends(self) -> Iterator[SoftEnd]:
+        if self._by_soft_end is None:
+            self._by_soft_end = SortedList(end for run in self._by_id.values() if (end := run.soft_end))
+        ends: Iterator[SoftEnd] = iter(self._by_soft_end)
+        return ends
+
+    def _file_soft_end(self, old: Run | None, new: Run | None) -> None:
+        if (index := self._by_soft_end) is not None:
+            if old and (end := old.soft_end):
+                index.remove(end)
+            if new and (end := new.soft_end):
+                index.add(end)
+
     def add(self, run: Run) -> None:
         self._by_id[run.id] = run
+        self._file_soft_end(None, run)
         self._by_end.add(run.order)
         job = run.job
         if job.parent or job.elements is not None:
@@ -100,6 +126,7 @@ class Runs:
 
     def remove(self, run: Run) -> None:
         del self._by_id[run.id]
+        self._file_soft_end(run, None)
         self._by_end.remove(run.order)
         self._unconfirmed.pop(run.id, None)
         self._interrupted.pop(run.id, None)
@@ -112,6 +139,7 @@ class Runs:
         """`remove` and `add` in one, for a run that the log shows just as it was dispatched."""
         self._by_id[run.id] = run
         del self._unconfirmed[run.id]
+        self._file_soft_end(tentative, run)
         if (before := tentative.order) != (after := run.order):
             self._by_end.remove(before)
             self._by_end.add(after)

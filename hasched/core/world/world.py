@@ -13,12 +13,16 @@ from hasched.core.world.fairshare import FairLedger
 from hasched.core.world.hosts import Capacities, Hosts
 from hasched.core.world.ledger import Ledger
 from hasched.core.world.lineup import Lineup
+from hasched.core.world.outlook import Outlook
 from hasched.core.world.pace import Pace
 from hasched.core.world.reservations import Calendar
 from hasched.core.world.runs import Run, Runs
 from hasched.model.cluster import Reservation, Value, Worker
 from hasched.model.config import Config
 from hasched.model.events import SlimJob
+
+MAX_JOINS = 64
+"""Hosts that are added to the ledger one by one between two rounds. For more, building it once is cheaper."""
 
 
 class World:
@@ -29,6 +33,7 @@ class World:
 
     A change of config or of a host's facts drops the ledger instead. The next read of `ledger` builds one and charges
     every run to it, so a stale one cannot be read, and no decision depends on when that happens.
+    A host that joins only adds a column, which gives the same ledger for far less.
 
     A dispatch is charged at once as a tentative run, with the waiting job's record kept beside it. The job's next
     record either confirms the run or leaves it standing, and a new claim (the scheduler's fencing token) puts back
@@ -47,10 +52,11 @@ class World:
         self.lineup: Final = Lineup(plugins, self.usage, self.problems)
         self.backlog: Final = Backlog(self.lineup)
         self.runs: Final = Runs()
+        self.outlook: Final = Outlook(self.lineup, self.usage, self.runs)
         self._plugins = plugins
         self._config, self._config_version = Config(), 0
         self._ledger: Ledger | None = None
-        self._epoch = 0
+        self._epoch = self._joins = 0
 
     @property
     def config(self) -> Config:
@@ -89,15 +95,50 @@ class World:
         self._config, self._config_version = config, version
         self._drop_ledger()
         self.lineup.configure(config, picker_broken)
+        for group in self.backlog.groups.values():
+            self.lineup.crowd.wait(group.lead, self.backlog.waiting(group))
+        for run in self.runs.by_id.values():
+            self.lineup.crowd.hold(run.job, run.allocation, 1)
+
+    def _resize(self, host: str, worker: Worker | None) -> None:
+        crowd, scale = self.lineup.crowd, self.lineup.crowd.scale
+        if old := self.hosts.workers.get(host):
+            crowd.resize(old.facts, -1)
+        if worker:
+            crowd.resize(worker.facts, 1)
+        if crowd.scale != scale:
+            self.lineup.rescale()
 
     def put_worker(self, worker: Worker) -> None:
+        self._resize(worker.name, worker)
         self.capacities.logged(worker)
-        if self.hosts.put(worker):
-            self._drop_ledger()
-        else:
+        joins = worker.name not in self.hosts.workers
+        if not self.hosts.put(worker) or (joins and self._widen_ledger(worker)):
             self._state_changed(worker.name)
+        else:
+            self._drop_ledger()
+
+    def _widen_ledger(self, worker: Worker) -> bool:
+        """Returns whether the ledger now is what building one with this new host would give."""
+        self._joins += 1
+        if self._ledger is None or not self.caching or self._joins > MAX_JOINS:
+            return False
+        if (catalog := self._ledger.catalog.with_host(worker)) is None:
+            return False
+        column = catalog.fleet.layout.column[worker.name]
+        self._epoch += 1
+        self._ledger = Ledger(catalog, self.usage, self.lineup, self._epoch, (self._ledger, column))
+        self.capacities.want_also(catalog.fleet.workers[column])
+        self.backlog.wake(list(self.backlog.parked))
+        return True
+
+    def begin_round(self, now: float) -> bool:
+        """Returns whether anything calls for one."""
+        self._joins = 0
+        return self.pace.begin_round(now)
 
     def remove_worker(self, host: str) -> None:
+        self._resize(host, None)
         self.capacities.remove(host)
         if self.hosts.remove(host):
             self._drop_ledger()
@@ -153,6 +194,7 @@ class World:
 
     def add_run(self, run: Run, group: Group | None = None) -> None:
         self.runs.add(run)
+        self.lineup.crowd.hold(run.job, run.allocation, 1)
         self.pace.prompt()
         if self._ledger:
             self._ledger.charge(run, 1, group)
@@ -160,6 +202,7 @@ class World:
     def drop_run(self, run: Run, wake: bool = True) -> None:
         """Without `wake` it is about to be added again, and counts the same against limits and its array."""
         self.runs.remove(run)
+        self.lineup.crowd.hold(run.job, run.allocation, -1)
         self.pace.prompt()
         if self._ledger:
             self._ledger.charge(run, -1)

@@ -198,6 +198,8 @@ class WhyView(Answer, frozen=True):
     """Null where the job is not waiting."""
     position: int | None
     estimated_start: float | None
+    order: str
+    """What its place rests on, in plain words; empty where it has no place."""
 
 
 class ScriptView(Answer, frozen=True):

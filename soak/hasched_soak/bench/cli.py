@@ -17,7 +17,7 @@ from hasched.cli.output import note, print_json, print_table
 from hasched.cli.parsing import Parser, names, typed
 from hasched.model.errors import Invalid, nearest
 from hasched.version import __version__
-from hasched_soak.bench import core, failover, fleet, floor, gpu_packing, speed, volume
+from hasched_soak.bench import core, failover, fleet, floor, gpu_packing, rounds, speed, volume
 from hasched_soak.bench.figures import Figure, Measurement, Spoiled, print_report
 
 EXAMPLE = """\
@@ -62,6 +62,9 @@ BENCHMARKS = {
     "finished": Benchmark(volume.finished, 10**6, "jobs", "memory and disk as jobs finish", True),
     "placements": Benchmark(_placements, 5000, "hosts", "the core alone: mixed requests, limits on", True),
     "round": Benchmark(_blocked_round, 10**6, "pending", "the core alone: a round where nothing can start", True),
+    "shapes": Benchmark(rounds.shapes, 20_000, "shapes", "the core alone: a round after one job ends", True),
+    "join": Benchmark(rounds.join, 2000, "hosts", "the core alone: a host joins a busy cluster", True),
+    "fairshare": Benchmark(rounds.fairshare, 2000, "users", "the core alone: the cost of a user", True),
 }
 
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from hasched.core import Core
 from hasched.model.cluster import Facts, Gpu, Worker
 from hasched.model.config import Cap, Config, Limit, Resource
+from hasched.model.configfile import parse_config
 from hasched.model.decisions import Dispatch
 from hasched.model.events import ConfigChanged, Event, JobChanged, JobEnded, SlimJob, WorkerChanged
 from hasched.model.jobs import Needs
@@ -23,6 +24,7 @@ from hasched.model.levels import LEVEL
 
 USERS = 50
 CONFIG = Config(
+    scheduler=parse_config("").scheduler,
     limits={
         "user": Limit({"cpus": Cap(20, percent=True)}, per=("user",)),
         "project": Limit({"jobs": Cap(1_000_000), "gpus": Cap(100_000)}, per=("project",)),

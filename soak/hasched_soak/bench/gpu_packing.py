@@ -12,14 +12,16 @@ import json
 import random
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hasched.core import Core
 from hasched.core.admission import check_config
 from hasched.model.cluster import Facts, Gpu, Worker
 from hasched.model.config import Config, Scheduler
+from hasched.model.configfile import parse_config
 from hasched.model.decisions import Dispatch
 from hasched.model.errors import Invalid
 from hasched.model.events import ConfigChanged, JobChanged, JobEnded, SlimJob, WorkerChanged
@@ -31,13 +33,27 @@ T = TypeVar("T")
 DEMAND = 1.3
 CPU_STEP = 10
 """The trace counts thousandths of a CPU and hasched counts whole ones, so here one stands for ten thousandths."""
+DEFAULT = "default"
 CHAINS = (
+    DEFAULT,
     "random/random",
     "spread/spread",
     "binpack/numa,spread",
     "binpack/binpack",
     "fragmentation,binpack/fragmentation",
 )
+LARGE = 4
+"""A job of this many GPUs needs most of a host, so it is the first to find no place."""
+
+
+class Packing(NamedTuple):
+    allocated: float
+    """The part of the GPU capacity."""
+    large_placed: float
+    large_offered: float
+    without_gpus_placed: float
+    without_gpus_offered: float
+    us_per_job: float
 
 
 def _read(path: Path, convert: Callable[[dict[str, str]], T]) -> list[T]:
@@ -73,8 +89,8 @@ def _demand(needs: Needs) -> int:
     return needs.gpus * (needs.gpu_percent or 100)
 
 
-def allocated_fraction(hosts: list[Worker], jobs: list[Needs], chains: str, seed: int) -> float:
-    """`chains` is a host policy and a GPU policy, joined by a slash."""
+def pack(hosts: list[Worker], jobs: list[Needs], chains: str, seed: int) -> Packing:
+    """`chains` is a host policy and a GPU policy, joined by a slash, or the word `default`."""
     capacity, rng = 100 * sum(len(host.facts.gpus) for host in hosts), random.Random(seed)
     asked = sum(map(_demand, jobs))
     if not capacity or not asked:
@@ -83,25 +99,36 @@ def allocated_fraction(hosts: list[Worker], jobs: list[Needs], chains: str, seed
     while asked < DEMAND * capacity:
         offered.append(rng.choice(jobs))
         asked += _demand(offered[-1])
+    default = parse_config("").scheduler
     host_policy, _, gpu_policy = chains.partition("/")
+    if chains == DEFAULT:
+        host_policy, gpu_policy = default.host_policy, default.gpu_policy
     config = Config(scheduler=Scheduler(host_policy=host_policy, gpu_policy=gpu_policy))
     check_config(config)
-    core, allocated = Core(seed), 0
+    core, placed = Core(seed), list[Needs]()
     core.push([ConfigChanged(0, 1, config), *(WorkerChanged(0, host) for host in hosts)])
+    began = time.process_time()
     for job_id, needs in enumerate(offered, 1):
         core.push([JobChanged(0, SlimJob(job_id, "user", "normal", 0, needs))])
         if any(isinstance(each, Dispatch) for each in core.run_round(0).decisions):
-            allocated += _demand(needs)
+            placed.append(needs)
         else:
             core.push([JobEnded(0, job_id, "cancelled")])
-    return allocated / capacity
+    spent = time.process_time() - began
+    large = [sum(needs.gpus >= LARGE for needs in each) for each in (placed, offered)]
+    plain = [sum(not needs.gpus for needs in each) for each in (placed, offered)]
+    return Packing(
+        sum(map(_demand, placed)) / capacity, large[0], large[1], plain[0], plain[1], spent / len(offered) * 1e6
+    )
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="hasched bench gpu-packing", description=__doc__.splitlines()[0])
     parser.add_argument("nodes", type=Path, help="openb_node_list_gpu_node.csv")
     parser.add_argument("pods", type=Path, help="openb_pod_list_default.csv")
-    parser.add_argument("--chain", action="append", metavar="HOST_POLICY/GPU_POLICY", help="may be repeated")
+    parser.add_argument(
+        "--chain", action="append", metavar="HOST_POLICY/GPU_POLICY", help="or `default`; may be repeated"
+    )
     parser.add_argument("--seeds", type=int, default=10, help="how many shuffles to average (default: 10)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args(argv)
@@ -110,11 +137,15 @@ def main(argv: list[str]) -> int:
     hosts, jobs = _read(options.nodes, _host), _read(options.pods, _needs)
     rows = []
     for chains in options.chain or CHAINS:
-        parts = [allocated_fraction(hosts, jobs, chains, seed) for seed in range(options.seeds)]
-        rows.append({"chain": chains, "allocated": statistics.mean(parts), "min": min(parts), "max": max(parts)})
+        runs = [pack(hosts, jobs, chains, seed) for seed in range(options.seeds)]
+        mean, parts = Packing(*map(statistics.mean, zip(*runs, strict=True))), [run.allocated for run in runs]
+        rows.append({"chain": chains, "min": min(parts), "max": max(parts), **mean._asdict()})
         if not options.json:
             print(
-                f"{chains:40} {statistics.mean(parts):6.2%}   ({min(parts):.2%} to {max(parts):.2%})",
+                f"{chains:40} {mean.allocated:6.2%}   ({min(parts):.2%} to {max(parts):.2%})   "
+                f"{mean.large_placed:.1f} of {mean.large_offered:.1f} jobs of {LARGE} or more GPUs   "
+                f"{mean.without_gpus_placed:.0f} of {mean.without_gpus_offered:.0f} without GPUs   "
+                f"{mean.us_per_job:.0f} us a job",
                 flush=True,
             )
     if options.json:

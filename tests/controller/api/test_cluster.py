@@ -52,7 +52,7 @@ def test_workers_and_resources_show_what_is_allocated(cluster):
 
 
 def test_a_config_is_checked_applied_and_rolled_back(cluster):
-    text, version = "[scheduler]\nbackfill = 'sjbf'  # why\n", cluster.status()["config_version"]
+    text, version = "[scheduler]\npicker = 'adaptive'\nbackfill = 'sjbf'  # why\n", cluster.status()["config_version"]
     checked = cluster.api("POST", "/v1/config/check", {"text": text})
     assert (checked["version"], checked["diff"]) == (version, ['~ scheduler.backfill: "easy" -> "sjbf"'])
     applied = cluster.api("PUT", "/v1/config", {"text": text}, key=f"config {version}")
@@ -64,7 +64,8 @@ def test_a_config_is_checked_applied_and_rolled_back(cluster):
     assert cluster.api("GET", "/v1/config")["text"] == text
 
     assert cluster.api("POST", "/v1/config/rollback")["version"] == version + 2
-    assert cluster.api("GET", "/v1/config")["config"]["scheduler"]["backfill"] == "easy"
+    scheduler = cluster.api("GET", "/v1/config")["config"]["scheduler"]
+    assert (scheduler["picker"], scheduler["backfill"]) == ("adaptive", "easy")
     assert cluster.api("GET", "/v1/config/history")["versions"][-1]["note"] == f"rollback to version {version}"
 
 
