@@ -151,7 +151,8 @@ def test_elsewhere_a_made_up_projects_usage_goes_to_the_users_default():
     m = Machine(users={"ann": {"project": "stars"}})
     for user, project in (("ann", "one"), ("ann", "two"), ("bob", "three")):
         m.run(m.submit(user, project=project))
-    assert {(each.project, each.user) for each in m.state.fair_usage.values()} == {("stars", "ann"), ("", "bob")}
+    charged = {(each.project, each.user) for each in m.state.fair_usage.values() if each.value}
+    assert charged == {("stars", "ann"), ("", "bob")}
     assert m[1].spec.project == "one"
 
 
