@@ -26,7 +26,7 @@ from hasched.sim.meter import Meter
 from hasched.sim.reader import Recording
 from hasched.sim.replay import Replay
 from hasched.sim.report import Outcome, figure_rows, render_report
-from hasched.sim.runs import Difference, Policy, Run, Step, steps_of, unchanged
+from hasched.sim.runs import Policy, RunDifference, SimRun, Step, steps_of, unchanged
 from hasched.sim.simulation import Simulation
 from hasched.sim.sources import open_source
 from hasched.sim.swf import NO_ESTIMATE
@@ -171,7 +171,7 @@ class _SimSession:
             gc.freeze()
         return self._workload
 
-    def _run(self, change: _Change | None, *, tracing: bool = False) -> Run:
+    def _run(self, change: _Change | None, *, tracing: bool = False) -> SimRun:
         """Without a change, a recording as it was."""
         if change is None and self._source.kind == "recording":
             assert isinstance(self._source.content, Recording)
@@ -188,10 +188,10 @@ class _SimSession:
         for warning in added_tables(changed, change.settings):
             self._warn(warning)
 
-    def _words(self, run: Run) -> Words:
+    def _words(self, run: SimRun) -> Words:
         return Words(run.start, self._workload.names if self._workload else {})
 
-    def _watch(self, run: Run, label: str) -> Iterator[Step]:
+    def _watch(self, run: SimRun, label: str) -> Iterator[Step]:
         """The run's steps, paced and logged, or with their progress shown."""
         args, words, pace = self._args, self._words(run), _pacer(self._args.speed)
         logging = args.log or args.speed
@@ -239,7 +239,7 @@ class _SimSession:
             self._print_verdict(meter, difference, self._words(run))
         return 1 if difference else 0
 
-    def _print_verdict(self, meter: Meter, difference: Difference | None, words: Words) -> None:
+    def _print_verdict(self, meter: Meter, difference: RunDifference | None, words: Words) -> None:
         if difference is None:
             print(f"verified: {count(meter.decisions, 'decision')} in {count(meter.rounds, 'round')}, all as recorded")
             if not meter.rounds:
@@ -277,7 +277,7 @@ class _SimSession:
             print_table((), [["run", *changes], *figure_rows(outcomes)], header=False)
         return 0
 
-    def _outcome(self, label: str, run: Run) -> Outcome:
+    def _outcome(self, label: str, run: SimRun) -> Outcome:
         meter, differences = Meter(), 0
         for step in self._watch(run, label):
             meter.observe(step)
@@ -300,7 +300,7 @@ class _SimSession:
         return runs[chief] | about | ({"runs": runs} if len(runs) > 1 else {})
 
 
-def _note_starts(run: Run, step: Step, meter: Meter, every: int) -> None:
+def _note_starts(run: SimRun, step: Step, meter: Meter, every: int) -> None:
     """Asks what a user would be told who has just submitted a job."""
     for event in step.events:
         if isinstance(event, JobChanged) and event.job.submitted == event.time and event.job.id % every == 0:
@@ -325,7 +325,7 @@ def _pacer(speed: float | None, interrupted: Callable[[], bool] = bool) -> Calla
 
 
 @contextlib.contextmanager
-def _progress(label: str, run: Run, *, shown: bool) -> Iterator[Callable[[], None]]:
+def _progress(label: str, run: SimRun, *, shown: bool) -> Iterator[Callable[[], None]]:
     """Gives a function to call after each step. A long run gets a bar on a terminal, else a line now and then."""
     on_terminal = sys.stderr.isatty()
     due = time.monotonic() + (PROGRESS_AFTER if on_terminal else PROGRESS_LINE_EVERY) if shown else math.inf

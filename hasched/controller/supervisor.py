@@ -22,7 +22,7 @@ from hasched.model.decisions import LimitUse, Why
 from hasched.model.events import Claimed, Event
 from hasched.scheduler import protocol
 from hasched.scheduler.feed import Feed
-from hasched.scheduler.launch import Child, Launcher
+from hasched.scheduler.launch import Launcher, SchedulerChild
 from hasched.scheduler.protocol import Answer, Ask, Hello, Lead, Pong
 from hasched.state import Changes, events_of, snapshot_events
 
@@ -83,7 +83,7 @@ class Supervisor:
         self._soft_state = soft_state
         self._launcher = launcher
         self._rng = rng or random.Random()
-        self._child: Child | None = None
+        self._child: SchedulerChild | None = None
         self._feed: Feed | None = None
         self._pong = Pong(0, None, "off")
         self._silence = self._hangs = 0
@@ -187,7 +187,7 @@ class Supervisor:
             log.error("the link to the scheduler failed", exc_info=error)
         return f"was stopped: {error}" if error else f"ended with {ending}"
 
-    async def _listen(self, child: Child, feed: Feed) -> None:
+    async def _listen(self, child: SchedulerChild, feed: Feed) -> None:
         lines = protocol.Lines()
         while data := await child.receive():
             self._silence = 0

@@ -68,6 +68,8 @@ class _Places:
 
 
 class Oracle:
+    """Answers for one unchanging view of the world, and so may remember what it has worked out."""
+
     def __init__(self, world: World) -> None:
         world.build()  # Places in a queue follow from fair-share usage, which the ledger keeps.
         self._world = world

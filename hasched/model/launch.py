@@ -311,7 +311,7 @@ class Failure(_Reply, frozen=True, tag="failure"):
 Reply = StepState | StepOutput | Output | Failure
 
 
-class Usage(Record, frozen=True):
+class AttemptUsage(Record, frozen=True):
     """What a live attempt uses on one host."""
 
     job: int

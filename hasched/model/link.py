@@ -22,7 +22,7 @@ from typing import Protocol
 
 from hasched.model.cluster import Facts, Value
 from hasched.model.jobs import Exit, Record
-from hasched.model.launch import Assignment, Key, Reply, Request, Usage, Wanted
+from hasched.model.launch import Assignment, AttemptUsage, Key, Reply, Request, Wanted
 from hasched.model.watermarks import Watermark
 
 LINK_FORMAT = 1
@@ -186,7 +186,7 @@ class Heartbeat(_Message, frozen=True, tag="beat"):
     """Why the worker can start nothing now."""
     gauges: dict[str, Value] | None = None
     """All of them, where any has changed."""
-    usage: tuple[Usage, ...] = ()
+    usage: tuple[AttemptUsage, ...] = ()
     """Those that have changed."""
 
 

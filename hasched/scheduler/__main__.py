@@ -20,7 +20,7 @@ import msgspec
 from hasched.core import plugins
 from hasched.node.logs import set_up_logging
 from hasched.scheduler import protocol
-from hasched.scheduler.driver import Driver
+from hasched.scheduler.driver import CoreDriver
 from hasched.scheduler.launch import READ_SIZE, Options
 from hasched.scheduler.recording import FOLDER, FolderStore, Recorder
 
@@ -28,7 +28,7 @@ LONGEST_SLEEP = 60.0
 _PR_SET_PDEATHSIG = 1
 
 
-def serve(link: socket.socket, driver: Driver) -> None:
+def serve(link: socket.socket, driver: CoreDriver) -> None:
     link.sendall(protocol.encode(protocol.Hello(plugins.available())))
     while True:
         wait = driver.wait(time.time())
@@ -49,7 +49,7 @@ def main() -> int:
     set_up_logging(f"{options.name}/scheduler", options.log_format, options.log_level)
     store = FolderStore(Path(options.folder, FOLDER), options.recording_mb << 20) if options.recording_mb else None
     recorder = Recorder(store, options.name)
-    driver = Driver(plugins.discover(), recorder)
+    driver = CoreDriver(plugins.discover(), recorder)
     # The core's tables are large and hold few cycles, so frequent collections would only add pauses.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)

@@ -27,7 +27,7 @@ LONGEST_PAUSE = 2.0
 MAX_PROBLEMS_REMEMBERED = 1000
 
 
-class Driver:
+class CoreDriver:
     """Decides only while it has a whole snapshot, and the last claim (the fencing token) that it read is its own.
 
     Each batch of decisions names that claim and the next sequence number, which starts from 0 at each new claim. So

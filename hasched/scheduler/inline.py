@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from hasched.core.plugins import Plugins
 from hasched.scheduler import protocol
-from hasched.scheduler.driver import Driver
+from hasched.scheduler.driver import CoreDriver
 from hasched.scheduler.recording import Recorder, Store
 
 
@@ -26,7 +26,7 @@ class MemoryStore:
 class InlineChild:
     """`crash` and `freeze` stand in for SIGKILL and SIGSTOP. An error in the driver is raised from `receive`."""
 
-    def __init__(self, pid: int, driver: Driver, wall: Callable[[], float], delay: Callable[[], float]) -> None:
+    def __init__(self, pid: int, driver: CoreDriver, wall: Callable[[], float], delay: Callable[[], float]) -> None:
         self.pid = pid
         self.driver = driver
         self._wall = wall
@@ -97,5 +97,5 @@ class InlineLauncher:
 
     async def launch(self) -> InlineChild:
         pid = self.child.pid + 1 if self.child else 1
-        self.child = InlineChild(pid, Driver(self._plugins, Recorder(self._store)), self._wall, self._delay)
+        self.child = InlineChild(pid, CoreDriver(self._plugins, Recorder(self._store)), self._wall, self._delay)
         return self.child

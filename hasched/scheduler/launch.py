@@ -19,7 +19,7 @@ READ_SIZE = 1 << 18
 EXIT_WAIT = 0.2
 
 
-class Child(Protocol):
+class SchedulerChild(Protocol):
     @property
     def pid(self) -> int: ...
 
@@ -34,7 +34,7 @@ class Child(Protocol):
 
 
 class Launcher(Protocol):
-    async def launch(self) -> Child:
+    async def launch(self) -> SchedulerChild:
         """Raises OSError where no child can be started."""
 
 
@@ -50,7 +50,7 @@ class ProcessLauncher:
     def __init__(self, options: Options) -> None:
         self._options = options
 
-    async def launch(self) -> Child:
+    async def launch(self) -> SchedulerChild:
         ours, theirs = socket.socketpair()
         with theirs:
             reader, writer = await asyncio.open_unix_connection(sock=ours, limit=READ_SIZE)

@@ -1,9 +1,9 @@
 """The recording's format, and the recorder that writes it within a bound on disk use.
 
-A recording is JSON lines, in segments. A segment opens with a `Header`, then a `Checkpoint` or a snapshot (`Reset`,
-`Events`, `Synced`), so it replays without the ones before it. `Events` and `RoundMark` lines follow. On disk each write
-is a whole gzip member with its own checksum: segments join by concatenation, `zcat` shows them, and a torn write
-damages only itself.
+A recording is JSON lines, in segments. A segment opens with a `RecordingHeader`, then a `Checkpoint` or a snapshot
+(`Reset`, `Events`, `Synced`), so it replays without the ones before it. `Events` and `RoundMark` lines follow. On disk
+each write is a whole gzip member with its own checksum: segments join by concatenation, `zcat` shows them, and a torn
+write damages only itself.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ KEEP_FREE = 32 << 20
 _SEGMENT_NAME = re.compile(r"\d{10}\.rec")
 
 
-class Header(Message, frozen=True, tag="recording"):
+class RecordingHeader(Message, frozen=True, tag="recording"):
     format: int
     version: str
     controller: str
@@ -54,14 +54,14 @@ class RoundMark(Message, frozen=True, tag="round"):
     decisions: tuple[Decision, ...] = ()
 
 
-Line = Header | Reset | Synced | Checkpoint | Events | RoundMark
+Line = RecordingHeader | Reset | Synced | Checkpoint | Events | RoundMark
 
 
 def opening(controller: str, now: float, snapshot: bool = False) -> bytes:
     """The gzip member that starts a segment."""
     buffer = io.BytesIO()
     with gzip.GzipFile(SEGMENT_MARK.decode(), "wb", fileobj=buffer, mtime=0) as file:
-        file.write(encode(Header(FORMAT, __version__, controller, now, snapshot)))
+        file.write(encode(RecordingHeader(FORMAT, __version__, controller, now, snapshot)))
     return buffer.getvalue()
 
 

@@ -12,7 +12,7 @@ from hasched.core.views import Trace
 from hasched.model import arrays
 from hasched.model.decisions import Decision, Dispatch, Preempt
 from hasched.model.events import Event, JobChanged, JobEnded, JobUsage
-from hasched.sim.runs import Run, Step
+from hasched.sim.runs import SimRun, Step
 
 MAX_CHECKPOINTS = 32
 CHECKPOINT_EVERY = 500
@@ -69,7 +69,7 @@ class Saved(NamedTuple):
 class Debugger:
     """Stands at one step of a run. The first checkpoint is never dropped, so every earlier step can be reached."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: SimRun) -> None:
         self.run = run
         self.steps = 0
         self.now = run.now

@@ -50,6 +50,8 @@ def _chosen(name: str, known: Iterable[str], kind: str) -> list[str]:
 
 
 class Inspector:
+    """Turns the scheduler's state at the current moment of a run into tables. It changes nothing."""
+
     def __init__(self, debugger: Debugger, words: Words) -> None:
         self._debugger = debugger
         self._words = words

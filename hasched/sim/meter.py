@@ -75,6 +75,8 @@ class _Seen(Struct, gc=False):
 
 
 class Meter:
+    """Takes a run's events in the order of their times, and keeps only what `figures` needs."""
+
     def __init__(self) -> None:
         self.times = array("d")
         self.utilizations = array("d")

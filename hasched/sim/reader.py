@@ -13,7 +13,7 @@ import msgspec
 
 from hasched.model.errors import Invalid
 from hasched.scheduler import protocol
-from hasched.scheduler.recording import FORMAT, SEGMENT_MARK, Header, Line
+from hasched.scheduler.recording import FORMAT, SEGMENT_MARK, Line, RecordingHeader
 
 GZIP_MAGIC = b"\x1f\x8b"
 FIRST_WORDS = b'{"type":"recording"'
@@ -90,8 +90,8 @@ class Recording:
             rest = "read up to the tear" if end < 0 else f"reading goes on at the next segment, at byte {end}"
             self._warn(f"{self._paths[index]} is torn at byte {offset} ({damage}); {rest}")
 
-    def header(self) -> Header | None:
-        return next((line for _, line in self.read() if isinstance(line, Header)), None)
+    def header(self) -> RecordingHeader | None:
+        return next((line for _, line in self.read() if isinstance(line, RecordingHeader)), None)
 
 
 def _member(data: mmap.mmap, offset: int) -> tuple[list[bytes], int]:

@@ -10,7 +10,7 @@ from hasched.node.datadir import write_file
 from hasched.scheduler import protocol, recording
 from hasched.sim.debugger import DECISION_TYPES, EVENT_TYPES, Breakpoint, Debugger
 from hasched.sim.inspector import Inspector, Table
-from hasched.sim.runs import Run, Step
+from hasched.sim.runs import SimRun, Step
 from hasched.sim.words import Words, parse_job
 
 _SHORT = {
@@ -34,9 +34,11 @@ class _Command(NamedTuple):
 
 
 class Repl:
+    """Carries out one line at a time against a run, and keeps no terminal of its own."""
+
     def __init__(
         self,
-        run: Run,
+        run: SimRun,
         words: Words,
         show: Callable[[str | Table], None],
         pace: Callable[[Step], None] = lambda step: None,

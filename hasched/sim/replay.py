@@ -16,9 +16,9 @@ from hasched.model.errors import Invalid
 from hasched.model.events import ConfigChanged, Event, JobChanged
 from hasched.scheduler.ingest import Checkpoint, Ingest
 from hasched.scheduler.protocol import Events, Reset, Synced
-from hasched.scheduler.recording import Header, Line, RoundMark
+from hasched.scheduler.recording import Line, RecordingHeader, RoundMark
 from hasched.sim.reader import Bookmark, Recording
-from hasched.sim.runs import Difference, Policy, Step, unchanged
+from hasched.sim.runs import Policy, RunDifference, Step, unchanged
 
 
 class Replay:
@@ -49,7 +49,7 @@ class Replay:
     def _advance(self) -> None:
         self._next = None
         for position, line in self._lines:
-            if not isinstance(line, Header):
+            if not isinstance(line, RecordingHeader):
                 self._next = position, line
                 return
             self._segment_time = line.time
@@ -130,6 +130,6 @@ class Replay:
         self._advance()
 
 
-def _first_difference(mark: RoundMark, replayed: Sequence[Decision]) -> Difference | None:
+def _first_difference(mark: RoundMark, replayed: Sequence[Decision]) -> RunDifference | None:
     pairs = enumerate(zip_longest(mark.decisions, replayed), start=1)
-    return next((Difference(mark.time, number, old, new) for number, (old, new) in pairs if old != new), None)
+    return next((RunDifference(mark.time, number, old, new) for number, (old, new) in pairs if old != new), None)

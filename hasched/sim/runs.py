@@ -19,7 +19,7 @@ def unchanged(config: Config) -> Config:
     return config
 
 
-class Difference(Struct, frozen=True):
+class RunDifference(Struct, frozen=True):
     """The first place in a round where a replay left the recording. None means that the round had no more."""
 
     time: float
@@ -41,10 +41,10 @@ class Step(Struct):
     problems: Sequence[str] = ()
     fresh: bool = False
     """The core started over, from a snapshot or a checkpoint. Jobs that `events` do not repeat are gone."""
-    difference: Difference | None = None
+    difference: RunDifference | None = None
 
 
-class Run(Protocol):
+class SimRun(Protocol):
     ingest: Ingest
     start: float
     now: float
@@ -64,6 +64,6 @@ class Run(Protocol):
         """Goes back to what `save` returned, which stays good for another time."""
 
 
-def steps_of(run: Run) -> Iterator[Step]:
+def steps_of(run: SimRun) -> Iterator[Step]:
     while run.upcoming() is not None:
         yield run.step()

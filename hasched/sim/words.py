@@ -10,7 +10,7 @@ from hasched.model import arrays, decisions, events
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Allocation, Share
 from hasched.model.units import format_duration, format_moment, format_size, parse_duration, parse_moment
-from hasched.sim.runs import Difference, Step
+from hasched.sim.runs import RunDifference, Step
 
 FIRST_DATE = 10**9
 """A scenario or a trace counts from 0. Times from here on are dates."""
@@ -70,7 +70,7 @@ class Words:
         for line in [*lines, *(f"problem: {problem}" for problem in step.problems)]:
             yield f"[{self.time(step.time)}] {line}"
 
-    def difference(self, difference: Difference) -> list[str]:
+    def difference(self, difference: RunDifference) -> list[str]:
         lines = [f"decision {difference.position} of the round differs from the recording"]
         both = {"recorded": difference.recorded, "replayed": difference.replayed}
         said = {label: self.decision(each) if each else "no further decision" for label, each in both.items()}

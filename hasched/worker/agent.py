@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from hasched.model import link
 from hasched.model.cluster import Facts, Value
 from hasched.model.jobs import Exit
-from hasched.model.launch import Key, Usage, Wanted
+from hasched.model.launch import AttemptUsage, Key, Wanted
 from hasched.model.levels import LEVEL
 from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Handshake, Rejection
 from hasched.worker.keeper import protocol as keeper
@@ -51,7 +51,7 @@ class _Session:
     """The disowned attempts that `Ready` waits for."""
     blobs: dict[str, str] = field(default_factory=dict)
     gauges: dict[str, Value] | None = None
-    usage: dict[Key, Usage] = field(default_factory=dict)
+    usage: dict[Key, AttemptUsage] = field(default_factory=dict)
     """With `gauges`: what the leader has been told."""
 
 
@@ -84,7 +84,7 @@ class Agent:
         self._held: dict[Key, Held] = {}
         self._wanted: dict[Key, Wanted] = {}
         self._owners: dict[int, str] = {}
-        self._usage: tuple[Usage, ...] = ()
+        self._usage: tuple[AttemptUsage, ...] = ()
         self._drain = ""
         """A reason for a drain that the log does not have yet."""
         self._pauses: dict[str, str] = {}
@@ -393,7 +393,7 @@ class Agent:
                 self.pause("keeper", "the keeper does not answer")
 
 
-def _is_news(told: Usage | None, now: Usage) -> bool:
+def _is_news(told: AttemptUsage | None, now: AttemptUsage) -> bool:
     """Steady jobs cost the leader next to nothing, however many there are."""
     return (
         told is None

@@ -68,6 +68,8 @@ class _ControllerLine:
 
 
 class Finder:
+    """Keeps a connection to each known controller. `leader` is the one that claims the latest epoch and term."""
+
     def __init__(
         self,
         addresses: Iterable[str],

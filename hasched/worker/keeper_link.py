@@ -20,7 +20,7 @@ from typing import Protocol
 
 import msgspec
 
-from hasched.model.launch import LAUNCH_FORMAT, Failure, Reply, Request, Usage
+from hasched.model.launch import LAUNCH_FORMAT, AttemptUsage, Failure, Reply, Request
 from hasched.model.levels import LEVEL
 from hasched.node.datadir import running_pid
 from hasched.version import __version__
@@ -78,7 +78,7 @@ class KeeperLink(Protocol):
     async def call(self, request: Request) -> Reply:
         """With no keeper, the reply is an `unavailable` failure."""
 
-    async def usage(self) -> tuple[Usage, ...]:
+    async def usage(self) -> tuple[AttemptUsage, ...]:
         """The latest samples, which are at most a few seconds old."""
 
     def close(self) -> None:
@@ -133,7 +133,7 @@ class SocketLink:
         answer = await self._ask(request)
         return answer.reply if answer and answer.reply else Failure("unavailable", "the worker's keeper is restarting")
 
-    async def usage(self) -> tuple[Usage, ...]:
+    async def usage(self) -> tuple[AttemptUsage, ...]:
         answer = await self._ask(None)
         return answer.usage if answer else ()
 

@@ -15,7 +15,7 @@ from hasched.model.config import Cluster, Config
 from hasched.model.decisions import Dispatch
 from hasched.model.events import WorkerSilence
 from hasched.model.jobs import Allocation, JobSpec, Share
-from hasched.model.launch import Output, Usage
+from hasched.model.launch import AttemptUsage, Output
 from hasched.model.levels import LEVEL, held_back
 from hasched.model.link import Closed, Down, Up
 from hasched.state import State, apply_calls, validate_state
@@ -23,7 +23,7 @@ from hasched.version import __version__
 from hasched.worker.agent import Agent
 from hasched.worker.finder import Finder
 from hasched.worker.keeper import machine
-from hasched.worker.keeper.journal.records import Ledger
+from hasched.worker.keeper.journal.records import JournalState
 from hasched.worker.keeper.protocol import KeeperHello
 from hasched.worker.keeper_link import KeeperGone
 from hasched_raft.memory import VirtualLoop
@@ -135,7 +135,7 @@ class Keeper:
 
     def __init__(self, world, name):
         self.world, self.name, self.boot = world, name, "boot-1"
-        self.ledger = Ledger(id=f"journal-{next(world.numbers)}")
+        self.ledger = JournalState(id=f"journal-{next(world.numbers)}")
         self.running, self.launches, self.kill_delay = {}, [], 0.01
         self.machine = self.news = self.timer = None
         self.sick, self.stuck = "", False
@@ -147,7 +147,7 @@ class Keeper:
         if self.machine and not (self.running or self.preparing):
             self.version, self.level = __version__, LEVEL
         if self.machine is None:
-            self.machine = machine.Machine(self.name, self.boot, self.ledger)
+            self.machine = machine.KeeperMachine(self.name, self.boot, self.ledger)
         self.news, ledger = asyncio.Queue(), self.ledger
         said = {"sick": self.sick, "prolog": bool(self.prolog), "version": self.version, "level": self.level}
         said |= {"assignments": self.machine.assignments(), "forgotten": tuple(ledger.forgotten)}
@@ -172,7 +172,7 @@ class Keeper:
     async def usage(self):
         while self.stuck:
             await asyncio.sleep(1)
-        return tuple(Usage(*key, mem_mb=7) for key in self.running)
+        return tuple(AttemptUsage(*key, mem_mb=7) for key in self.running)
 
     def close(self):
         pass

@@ -50,6 +50,11 @@ class Standing(msgspec.Struct, frozen=True):
 
 
 class Witness:
+    """Remembers how far others know the log to have got, and compares that with this replica's own history.
+
+    It changes no file of the log. All that it does to protect one is to hold back votes, messages and workers.
+    """
+
     def __init__(self, replica: Replica, key: bytes, stored: Watermark | None, keep_files: Callable[[], None]) -> None:
         """Every controller has the same `key`. After `keep_files`, the next files that are set aside stay for good."""
         self.problem = ""

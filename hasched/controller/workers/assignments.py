@@ -85,6 +85,11 @@ class Mirror:
 
 
 class Orders:
+    """After `refresh` of a job, each ready worker that the log gives a part of it has been sent what the log wants.
+
+    Nothing is sent twice on one connection. A worker that has an attempt which the log has given up is made to resync.
+    """
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._mirrors: dict[str, Mirror] = {}

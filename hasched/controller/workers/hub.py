@@ -81,6 +81,11 @@ class _AgentLine:
 
 
 class Hub:
+    """A connection from each agent and, while this controller leads, at most one session for each worker's name.
+
+    It listens to the replica: what the log commits goes out to the sessions, and what they report goes in as proposals.
+    """
+
     def __init__(self, replica: Replica, feed: Feed, witness: Witness | None = None) -> None:
         self._replica = replica
         self._witness = witness

@@ -19,7 +19,7 @@ from hasched.model.cluster import Value
 from hasched.model.commands import Call, Command, Drain, Expire, Lose, Result
 from hasched.model.events import Event, JobUsage, ResourceValues, WorkerSilence
 from hasched.model.jobs import Exit
-from hasched.model.launch import Key, Usage
+from hasched.model.launch import AttemptUsage, Key
 from hasched.model.link import Heartbeat
 from hasched.state import State
 
@@ -66,7 +66,7 @@ class HostLink:
     refused: dict[str, str] = field(default_factory=dict)
     """The users whose jobs it does not get for now, and why, as the scheduler was last told."""
     gauges: dict[str, Value] = field(default_factory=dict)
-    usage: dict[int, Usage] = field(default_factory=dict)
+    usage: dict[int, AttemptUsage] = field(default_factory=dict)
     skew: float | None = None
     cert_expires: float | None = None
     rival_seen: float = -math.inf
@@ -132,7 +132,7 @@ class Liveness:
         paused = host.paused if host.ready else ""
         return [*values, WorkerSilence(wall, host.name, not host.usable, paused, host.refused)]
 
-    def take_heartbeat(self, host: HostLink, heartbeat: Heartbeat, usage: list[Usage]) -> None:
+    def take_heartbeat(self, host: HostLink, heartbeat: Heartbeat, usage: list[AttemptUsage]) -> None:
         wall = self._replica.wall()
         host.skew = heartbeat.wall - wall if math.isfinite(heartbeat.wall) else None
         changed = heartbeat.gauges is not None
@@ -215,5 +215,5 @@ class Liveness:
         host.verdict = self._replica.propose(Call(command))
 
 
-def _usage_events(host: HostLink, usage: Iterable[Usage], wall: float) -> list[Event]:
+def _usage_events(host: HostLink, usage: Iterable[AttemptUsage], wall: float) -> list[Event]:
     return [JobUsage(wall, each.job, host.name, {"mem": float(each.mem_mb)}) for each in usage]

@@ -16,7 +16,7 @@ from hasched.worker.keeper.launch.host import KeeperHost, likeliest_port
 from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import JobLauncher, LaunchError, Streams, host_failure
 from hasched.worker.keeper.launch.notices import notice
-from hasched.worker.keeper.machine import Launch, Machine, Result, Target
+from hasched.worker.keeper.machine import KeeperMachine, Launch, Result, Target
 from hasched.worker.keeper.process import memory
 from hasched.worker.keeper.process.accounts import Account, UnknownUser
 from hasched.worker.keeper.process.cores import Cores
@@ -37,8 +37,14 @@ LAST_WORDS = 2.0
 """How long the other tasks have to end by themselves once one has failed, since they often fail alike."""
 
 
-class Run:
-    def __init__(self, host: KeeperHost, machine: Machine, launch: Launch, changed: Callable[[], None]) -> None:
+class LiveAttempt:
+    """The processes of one attempt: its hooks, its tasks and its steps.
+
+    `carry_out` goes through them in order and tells the machine what happens. The other methods obey the machine, or
+    are the keeper's regular look at the attempt.
+    """
+
+    def __init__(self, host: KeeperHost, machine: KeeperMachine, launch: Launch, changed: Callable[[], None]) -> None:
         """`changed` is called after each input to the machine."""
         self.job = job = launch.assignment
         self.condition = Condition()

@@ -16,11 +16,11 @@ import msgspec
 from hasched.model.launch import LAUNCH_FORMAT, Failure, Key
 from hasched.model.levels import LEVEL
 from hasched.version import __version__
-from hasched.worker.keeper.attempt import Run, hook_variables
+from hasched.worker.keeper.attempt import LiveAttempt, hook_variables
 from hasched.worker.keeper.journal.file import JournalFile, load_ledger
 from hasched.worker.keeper.journal.records import Accepted
 from hasched.worker.keeper.launch.host import KeeperHost
-from hasched.worker.keeper.machine import Effect, Halt, Launch, Machine, Pause, Proceed, Send, Write, handed_back
+from hasched.worker.keeper.machine import Effect, Halt, KeeperMachine, Launch, Pause, Proceed, Send, Write, handed_back
 from hasched.worker.keeper.overflow import end_overflows
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.tracking import kill_leftovers
@@ -72,7 +72,7 @@ class Keeper:
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._condition = Condition()
         self._reconfigured = asyncio.Event()
-        self._runs: dict[Key, Run] = {}
+        self._runs: dict[Key, LiveAttempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._agent: asyncio.StreamWriter | None = None
         self._flush_due = False
@@ -88,7 +88,7 @@ class Keeper:
         self._lost = [line for line in ledger.accepted.values() if line.boot == self._boot]
         survivors = kill_leftovers(ledger, self._boot, host.token, host.isolation.hierarchy, KILL_PATIENCE)
         drain = f"processes of an earlier keeper cannot be killed: {survivors[:8]}" if survivors else ""
-        self._machine = Machine(settings.name, self._boot, ledger, drain)
+        self._machine = KeeperMachine(settings.name, self._boot, ledger, drain)
         self._journal = JournalFile(folder, ledger, self._synced, self._stalled)
         self._requests = Requests(host, self._machine, self._runs, self._condition)
         self._sampler = Sampler(host, self._machine, self._runs, self._condition, self._changed)
@@ -190,7 +190,7 @@ class Keeper:
             case Write():
                 self._journal.append(effect.lines, effect.ticket)
             case Launch():
-                run = self._runs[effect.assignment.key] = Run(self._host, self._machine, effect, self._changed)
+                run = self._runs[effect.assignment.key] = LiveAttempt(self._host, self._machine, effect, self._changed)
                 self._start(self._carry_out(run))
             case Send() | Halt() | Pause() | Proceed() if effect.key not in self._runs:
                 pass
@@ -205,7 +205,7 @@ class Keeper:
             case _:
                 self._tell(effect)
 
-    async def _carry_out(self, run: Run) -> None:
+    async def _carry_out(self, run: LiveAttempt) -> None:
         trouble = self._journal.trouble
         result = run.conclude(handed_back(trouble)) if trouble else await run.carry_out()
         del self._runs[run.job.key]

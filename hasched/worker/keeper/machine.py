@@ -20,7 +20,16 @@ from msgspec.structs import replace
 
 from hasched.model.jobs import Exit, Fault, Outcome
 from hasched.model.launch import Assignment, Key, Wanted
-from hasched.worker.keeper.journal.records import Accepted, Exited, Forgotten, Ledger, Line, Obeyed, Reaped, Spawned
+from hasched.worker.keeper.journal.records import (
+    Accepted,
+    Exited,
+    Forgotten,
+    JournalState,
+    Line,
+    Obeyed,
+    Reaped,
+    Spawned,
+)
 from hasched.worker.keeper.protocol import (
     Abort,
     Assign,
@@ -134,8 +143,15 @@ class _Live:
     kill_at: float = inf
 
 
-class Machine:
-    def __init__(self, host: str, boot: str, ledger: Ledger, drain: str = "") -> None:
+class KeeperMachine:
+    """The state of every attempt that this keeper has, from its acceptance until the agent says that the log has its
+    exit.
+
+    Inputs change that state and queue effects, and `take` hands those over. An attempt is launched at most once, and
+    only after `synced` has confirmed its acceptance.
+    """
+
+    def __init__(self, host: str, boot: str, ledger: JournalState, drain: str = "") -> None:
         """Attempts that the ledger has without an exit are lost. The driver has killed their processes."""
         self.host = host
         self.ledger = ledger

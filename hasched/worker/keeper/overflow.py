@@ -13,22 +13,22 @@ from pathlib import Path
 
 from hasched.model.launch import Key
 from hasched.model.units import format_size
-from hasched.worker.keeper.attempt import Run
-from hasched.worker.keeper.launch.tmpdirs import Room
-from hasched.worker.keeper.machine import Machine, Result
+from hasched.worker.keeper.attempt import LiveAttempt
+from hasched.worker.keeper.launch.tmpdirs import DiskRoom
+from hasched.worker.keeper.machine import KeeperMachine, Result
 from hasched.worker.keeper.protocol import boot_time
 from hasched.worker.waiting import Threads
 
 CHECK_EVERY = 2.0
 SEARCH_EVERY = 30.0
 """While the disk stays full with nobody to blame."""
-FULL = Room(1 << 20, 100)
+FULL = DiskRoom(1 << 20, 100)
 TRIFLE = 0.05
 MAX_ENTRIES = 1_000_000
 """Counted in one folder."""
 
 
-async def end_overflows(machine: Machine, runs: dict[Key, Run], changed: Callable[[], None]) -> None:
+async def end_overflows(machine: KeeperMachine, runs: dict[Key, LiveAttempt], changed: Callable[[], None]) -> None:
     """`changed` is called after inputs to the machine."""
     threads = Threads(1)
     while True:
@@ -48,7 +48,7 @@ async def end_overflows(machine: Machine, runs: dict[Key, Run], changed: Callabl
             await asyncio.sleep(SEARCH_EVERY)
 
 
-def blame(held: Room, at_start: Room, free: Room, whole: Room) -> str:
+def blame(held: DiskRoom, at_start: DiskRoom, free: DiskRoom, whole: DiskRoom) -> str:
     """Why an attempt that holds this much is ended, if it is."""
     by_size, by_files = (
         total > 0 and left < least and own > max(before / 2, TRIFLE * total)
@@ -60,19 +60,19 @@ def blame(held: Room, at_start: Room, free: Room, whole: Room) -> str:
     return f"it filled the disk of its TMPDIR, with {amount}"
 
 
-def _search(folders: dict[Run, tuple[Path, Room]]) -> dict[Run, str]:
+def _search(folders: dict[LiveAttempt, tuple[Path, DiskRoom]]) -> dict[LiveAttempt, str]:
     """An entry for each attempt whose disk is full."""
     reasons = {}
     for run, (path, at_start) in folders.items():
         with contextlib.suppress(OSError):
             disk = os.statvfs(path.parent)
-            free, whole = Room.free_on(disk), Room(disk.f_blocks * disk.f_frsize, disk.f_files)
+            free, whole = DiskRoom.free_on(disk), DiskRoom(disk.f_blocks * disk.f_frsize, disk.f_files)
             if any(total and left < least for total, left, least in zip(whole, free, FULL, strict=True)):
                 reasons[run] = blame(_held_in(path), at_start, free, whole)
     return reasons
 
 
-def _held_in(top: Path) -> Room:
+def _held_in(top: Path) -> DiskRoom:
     """At least this much. A user who swaps a folder for a link meanwhile can only get their own job blamed."""
     device, folders, size, files = top.lstat().st_dev, [str(top)], 0, 0
     while folders:
@@ -84,5 +84,5 @@ def _held_in(top: Path) -> Room:
                     files += 1
                     folders += [entry.path] * is_folder
                 if files >= MAX_ENTRIES:
-                    return Room(size, files)
-    return Room(size, files)
+                    return DiskRoom(size, files)
+    return DiskRoom(size, files)

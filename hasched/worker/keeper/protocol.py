@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from hasched.model.jobs import Exit, Record
-from hasched.model.launch import Assignment, Key, Reply, Request, Usage
+from hasched.model.launch import Assignment, AttemptUsage, Key, Reply, Request
 
 SOCKET_FILE = "keeper.sock"
 PID_FILE = "keeper.pid"
@@ -227,7 +227,7 @@ class Shortage(_Message, frozen=True, tag="shortage"):
 class KeeperAnswer(_Message, frozen=True, tag="answer"):
     id: int
     reply: Reply | None = None
-    usage: tuple[Usage, ...] = ()
+    usage: tuple[AttemptUsage, ...] = ()
 
 
 News = Ended | Started | Prepared | Unhealthy | Shortage

@@ -24,11 +24,11 @@ from hasched.model.launch import (
     WriteStep,
 )
 from hasched.model.text import to_wire
-from hasched.worker.keeper.attempt import Run
+from hasched.worker.keeper.attempt import LiveAttempt
 from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.launch.jobfiles import working_folder
 from hasched.worker.keeper.launch.patterns import expand
-from hasched.worker.keeper.machine import Machine
+from hasched.worker.keeper.machine import KeeperMachine
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import become_user, read_to_end
 from hasched.worker.keeper.process.tracking import send
@@ -59,16 +59,18 @@ class Requests:
     ended attempt's steps stay for a while, so that their last output and exit codes can still be read.
     """
 
-    def __init__(self, host: KeeperHost, machine: Machine, runs: dict[Key, Run], condition: Condition) -> None:
+    def __init__(
+        self, host: KeeperHost, machine: KeeperMachine, runs: dict[Key, LiveAttempt], condition: Condition
+    ) -> None:
         """`condition` is notified when an attempt comes or goes."""
         self._host = host
         self._machine = machine
         self._runs = runs
         self._condition = condition
-        self._ended: dict[Key, tuple[float, Run]] = {}
+        self._ended: dict[Key, tuple[float, LiveAttempt]] = {}
         self._file_readers = 0
 
-    def retire(self, run: Run) -> None:
+    def retire(self, run: LiveAttempt) -> None:
         """Keeps an ended attempt's steps for their readers."""
         for stream in run.output.values():
             stream.close()
@@ -111,7 +113,7 @@ class Requests:
             return Failure("not_found", f"job {request.job} is not running on {self._machine.host}")
         return Failure("unavailable", f"job {request.job} has not started on {self._machine.host} yet")
 
-    async def _step(self, request: StartStep | ReadStep | WriteStep | ControlStep, run: Run) -> Reply:
+    async def _step(self, request: StartStep | ReadStep | WriteStep | ControlStep, run: LiveAttempt) -> Reply:
         if isinstance(request, StartStep):
             await run.condition.within(5.0, lambda: run.ready or run.ending)
             started = run.steps.get(request.step) or self._start_step(request, run)
@@ -129,7 +131,7 @@ class Requests:
             return step.state()
         return step.control(request)
 
-    def _start_step(self, request: StartStep, run: Run) -> RunningStep | Failure:
+    def _start_step(self, request: StartStep, run: LiveAttempt) -> RunningStep | Failure:
         if request.step == MAIN_STEP:
             return Failure("invalid", f"the step id {MAIN_STEP!r} is taken by the job's own command; choose another")
         if run.ending:
@@ -144,7 +146,7 @@ class Requests:
             )
         return run.start_step(request.step, request.spec)
 
-    async def _output(self, request: ReadOutput, run: Run | None) -> Output | Failure:
+    async def _output(self, request: ReadOutput, run: LiveAttempt | None) -> Output | Failure:
         key, spool = (request.job, request.attempt), self._host.spool
         name = stream_name(self._machine.ledger.epoch, *key, request.stream)
         job = request.named or (run.job if run else None)
@@ -164,7 +166,7 @@ class Requests:
         over = self._machine.standing(key) != "live"
         return msgspec.structs.replace(output, ended=over and output.offset + len(output.data) >= output.size)
 
-    async def _named(self, request: ReadOutput, job: Assignment, run: Run | None) -> Output | Failure:
+    async def _named(self, request: ReadOutput, job: Assignment, run: LiveAttempt | None) -> Output | Failure:
         if request.stream == "stderr" and job.stderr in ("", job.stdout):
             # It went into the file of standard output, and is read there.
             return Output(ended=True)
@@ -186,7 +188,9 @@ class Requests:
             return msgspec.structs.replace(reply, ended=True)
         return reply
 
-    async def _read_file(self, path: str, account: Account, request: ReadOutput, run: Run | None) -> Output | Failure:
+    async def _read_file(
+        self, path: str, account: Account, request: ReadOutput, run: LiveAttempt | None
+    ) -> Output | Failure:
         """In a child that is the job's user, and that watches the file for as long as the job may add to it."""
         if self._file_readers >= MAX_FILE_READERS:
             return Failure("unavailable", "too many output files are being read on this host")

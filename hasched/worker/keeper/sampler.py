@@ -12,11 +12,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from hasched.model.launch import Key, Usage
-from hasched.worker.keeper.attempt import LAST_WORDS, Run
+from hasched.model.launch import AttemptUsage, Key
+from hasched.worker.keeper.attempt import LAST_WORDS, LiveAttempt
 from hasched.worker.keeper.conduct import mebibytes
 from hasched.worker.keeper.launch.host import KeeperHost
-from hasched.worker.keeper.machine import Machine, Result
+from hasched.worker.keeper.machine import KeeperMachine, Result
 from hasched.worker.keeper.process import memory, procfs
 from hasched.worker.keeper.process.tracking import send
 from hasched.worker.keeper.protocol import boot_time
@@ -47,8 +47,8 @@ class Sampler:
     def __init__(
         self,
         host: KeeperHost,
-        machine: Machine,
-        runs: dict[Key, Run],
+        machine: KeeperMachine,
+        runs: dict[Key, LiveAttempt],
         condition: Condition,
         changed: Callable[[], None],
     ) -> None:
@@ -59,7 +59,7 @@ class Sampler:
         self._runs = runs
         self._changed = changed
         self._threads = Threads(1, ready=1)
-        self._samples: dict[Run, _Sample] = {}
+        self._samples: dict[LiveAttempt, _Sample] = {}
 
     async def run(self) -> None:
         while True:
@@ -82,19 +82,19 @@ class Sampler:
                     self._mind_borrower(run, self._samples[run])
             self._changed()
 
-    def usage(self) -> tuple[Usage, ...]:
+    def usage(self) -> tuple[AttemptUsage, ...]:
         found = []
         for run in self._runs.values():
             tree, (read, written) = run.tree, self._samples[run].rates if run in self._samples else (0.0, 0.0)
             sizes = mebibytes(tree.memory), mebibytes(tree.peak_memory)
             rates = round(read / 1e6, 1), round(written / 1e6, 1)
-            found.append(Usage(*run.job.key, *sizes, round(tree.cpu_seconds, 2), *rates))
+            found.append(AttemptUsage(*run.job.key, *sizes, round(tree.cpu_seconds, 2), *rates))
         return tuple(found)
 
-    def _is_live(self, run: Run) -> bool:
+    def _is_live(self, run: LiveAttempt) -> bool:
         return self._runs.get(run.job.key) is run and bool(run.tree.roots)
 
-    def _look_at(self, run: Run, sample: _Sample) -> None:
+    def _look_at(self, run: LiveAttempt, sample: _Sample) -> None:
         tree, now = run.tree, boot_time()
         members, seconds = tree.look(), now - sample.at
         weight = min(1.0, 2 * seconds / RATE_OVER)
@@ -121,7 +121,7 @@ class Sampler:
         sample.cpu_while_paused = tree.cpu_seconds if run.paused else None
 
     async def _poll_memory(self) -> None:
-        def overdrawn() -> dict[Run, int]:
+        def overdrawn() -> dict[LiveAttempt, int]:
             uses = {run: (run.job.share, sum(each.sizes.values())) for run, each in self._samples.items()}
             live = {run: use for run, use in uses.items() if self._is_live(run)}
             return memory.overdrawn(live, offer_mb, {run for run in live if run.paused})
@@ -138,7 +138,7 @@ class Sampler:
             send({*memory.largest(self._samples[run].sizes, amount)} & {*run.tree.members()}, signal.SIGKILL)
             run.conduct.polled_kills += 1
 
-    def _mind_borrower(self, run: Run, sample: _Sample) -> None:
+    def _mind_borrower(self, run: LiveAttempt, sample: _Sample) -> None:
         tree, now = run.tree, boot_time()
         share, offer_mb = run.job.share, self._isolation.offer_mb
         score = memory.oom_score(share, offer_mb, tree.memory)

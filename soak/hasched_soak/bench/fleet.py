@@ -14,7 +14,7 @@ import uvloop
 
 from hasched.deploy.local import CONTROLLERS, HOST
 from hasched.model.cluster import Facts
-from hasched.model.launch import Key, Reply, Request, Usage
+from hasched.model.launch import AttemptUsage, Key, Reply, Request
 from hasched.model.levels import LEVEL
 from hasched.model.link import AgentEnd
 from hasched.node.ca import Authority
@@ -60,7 +60,7 @@ class _Keeper:
     async def call(self, request: Request) -> Reply:
         raise NotImplementedError("the benchmark asks for no output")
 
-    async def usage(self) -> tuple[Usage, ...]:
+    async def usage(self) -> tuple[AttemptUsage, ...]:
         return ()
 
     def close(self) -> None:

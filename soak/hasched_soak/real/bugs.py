@@ -59,9 +59,9 @@ def _renumber_gpus() -> None:
 
 
 def _ignore_suspend() -> None:
-    from hasched.worker.keeper.attempt import Run
+    from hasched.worker.keeper.attempt import LiveAttempt
 
-    _wrap(Run, "pause", lambda *_: None)
+    _wrap(LiveAttempt, "pause", lambda *_: None)
 
 
 def _read_locally() -> None:

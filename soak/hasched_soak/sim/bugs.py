@@ -23,7 +23,7 @@ from hasched.state.keys import KeyIndex
 from hasched.worker import agent
 from hasched.worker.keeper import machine as keeper_machine
 from hasched.worker.keeper.journal.records import Accepted, Forgotten
-from hasched.worker.keeper.machine import Machine, Pause, Result
+from hasched.worker.keeper.machine import KeeperMachine, Pause, Result
 from hasched_raft.leading import Leadership
 from hasched_raft.membership import MembershipLog
 from hasched_raft.outbox import Outbox
@@ -81,10 +81,10 @@ def _rejoin_by_settings() -> Planted:
 
 
 def _skip_journal() -> Planted:
-    def write(original: Any, machine: Machine, line: Any) -> None:
+    def write(original: Any, machine: KeeperMachine, line: Any) -> None:
         original(machine, Forgotten(()) if isinstance(line, Accepted) else line)
 
-    return _wrapped(Machine, "_write", write)
+    return _wrapped(KeeperMachine, "_write", write)
 
 
 def _lose_at_hang_up() -> Planted:
@@ -139,34 +139,34 @@ def _unrecorded_chance() -> Planted:
 
 
 def _ignore_suspend() -> Planted:
-    def take(original: Any, machine: Machine) -> list[object]:
+    def take(original: Any, machine: KeeperMachine) -> list[object]:
         return [effect for effect in original(machine) if not isinstance(effect, Pause)]
 
-    return _wrapped(Machine, "take", take)
+    return _wrapped(KeeperMachine, "take", take)
 
 
 def _repeat_signals() -> Planted:
-    def tend(original: Any, machine: Machine, live: Any, now: float) -> None:
+    def tend(original: Any, machine: KeeperMachine, live: Any, now: float) -> None:
         live.signals = 0
         original(machine, live, now)
 
-    return _wrapped(Machine, "_tend", tend)
+    return _wrapped(KeeperMachine, "_tend", tend)
 
 
 def _ignore_cancel() -> Planted:
-    def stop(original: Any, machine: Machine, live: Any, verdict: Result, *rest: Any) -> None:
+    def stop(original: Any, machine: KeeperMachine, live: Any, verdict: Result, *rest: Any) -> None:
         if "cancel" not in verdict.reason:
             original(machine, live, verdict, *rest)
 
-    return _wrapped(Machine, "_stop", stop)
+    return _wrapped(KeeperMachine, "_stop", stop)
 
 
 def _spare_disowned() -> Planted:
-    def kill(original: Any, machine: Machine, key: Any, verdict: Result, now: float) -> None:
+    def kill(original: Any, machine: KeeperMachine, key: Any, verdict: Result, now: float) -> None:
         if verdict.outcome != "stopped":
             original(machine, key, verdict, now)
 
-    return _wrapped(Machine, "kill", kill)
+    return _wrapped(KeeperMachine, "kill", kill)
 
 
 BUGS = {

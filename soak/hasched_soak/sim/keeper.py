@@ -8,7 +8,7 @@ from math import inf
 
 import msgspec
 
-from hasched.model.launch import LAUNCH_FORMAT, Assignment, Key, Usage
+from hasched.model.launch import LAUNCH_FORMAT, Assignment, AttemptUsage, Key
 from hasched.model.levels import LEVEL
 from hasched.version import __version__
 from hasched.worker.keeper.daemon import KILL_PATIENCE, WATCH_EVERY
@@ -16,8 +16,8 @@ from hasched.worker.keeper.journal import records
 from hasched.worker.keeper.machine import (
     Effect,
     Halt,
+    KeeperMachine,
     Launch,
-    Machine,
     Pause,
     Proceed,
     Result,
@@ -51,7 +51,7 @@ _ORDERS: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Deco
 class _Journal:
     """Appends reach the page cache at once, and one sync at a time makes them durable."""
 
-    def __init__(self, host: SimHost, machine: Machine, changed: Callable[[], None]) -> None:
+    def __init__(self, host: SimHost, machine: KeeperMachine, changed: Callable[[], None]) -> None:
         self.broken = False
         self._host, self._file, self._machine, self._changed = host, host.journal, machine, changed
         self._written = self._durable = 0
@@ -118,7 +118,7 @@ class SimKeeper:
         if not sound:
             ledger.id = f"{host.rng.getrandbits(64):016x}"
         host.kill_tasks()
-        self._machine = Machine(host.name, self._boot, ledger)
+        self._machine = KeeperMachine(host.name, self._boot, ledger)
         self._journal = _Journal(host, self._machine, self._changed)
         self._flush()
         deadline = host.clock() + KILL_PATIENCE
@@ -223,7 +223,9 @@ class SimKeeper:
                 elif writer is not self._agent:
                     return
                 elif isinstance(message, Ask):
-                    self._tell(KeeperAnswer(message.id, usage=tuple(Usage(*key, mem_mb=10) for key in self._runs)))
+                    self._tell(
+                        KeeperAnswer(message.id, usage=tuple(AttemptUsage(*key, mem_mb=10) for key in self._runs))
+                    )
                 else:
                     self._machine.receive(message, self._host.clock())
                     self._flush()

@@ -102,7 +102,7 @@ def test_too_few_faults_and_too_little_load_fail(monkeypatch):
     assert {each.rule for each in simulate(1, 20).case.violations} == {"too_few_faults", "too_little_load"}
 
 
-@pytest.mark.parametrize("place", ["worker.keeper.machine.Machine.gone", "scheduler.driver.Driver.step"])
+@pytest.mark.parametrize("place", ["worker.keeper.machine.KeeperMachine.gone", "scheduler.driver.CoreDriver.step"])
 def test_an_exception_in_the_product_fails_the_run(monkeypatch, place):
     monkeypatch.setattr(f"hasched.{place}", lambda *_: 1 / 0)
     monkeypatch.setattr(trial, "DRAIN_SECONDS", 1.0)

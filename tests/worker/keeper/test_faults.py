@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from hasched.model.jobs import Stop
-from hasched.worker.keeper.journal.records import Accepted, Header, Ledger, Spawned, encode
+from hasched.worker.keeper.journal.records import Accepted, JournalHeader, JournalState, Spawned, encode
 from hasched.worker.keeper.process.tracking import kill_leftovers
 from hasched.worker.keeper.protocol import Assign, Forget, Shortage, Unhealthy, boot_time
 from hasched.worker.keeper_link import KeeperGone
@@ -64,7 +64,7 @@ def test_a_process_that_has_taken_a_recorded_id_is_spared():
                 ("last", boot_time(), True),
                 ("this", boot_time(), False),
             ]:
-                ledger = Ledger()
+                ledger = JournalState()
                 ledger.add(Accepted(1, 1, 1, boot))
                 ledger.add(Spawned(1, 1, process.pid, seen))
                 assert kill_leftovers(ledger, "this", "no-such-token", None, 30) == []
@@ -110,7 +110,7 @@ async def test_a_keeper_whose_folder_is_deleted_kills_its_jobs_and_leaves_its_su
 
 
 async def test_a_journal_from_a_later_release_is_refused_untouched(tmp_path):
-    (tmp_path / "journal").write_bytes(data := encode([Header(99, "abc")]))
+    (tmp_path / "journal").write_bytes(data := encode([JournalHeader(99, "abc")]))
     with pytest.raises(KeeperGone, match="format 99"):
         await Bench(tmp_path).connect()
     assert (tmp_path / "journal").read_bytes() == data

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from hasched.model.jobs import Signal, Stop, TimeWarning
 from hasched.model.launch import Peer, Wanted
 from hasched.worker.keeper.journal import records
-from hasched.worker.keeper.journal.records import Ledger, encode, replay
+from hasched.worker.keeper.journal.records import JournalState, encode, replay
 from hasched.worker.keeper.machine import (
     GATHER_EXITS,
     PORT_PATIENCE,
     YOUNG,
     Halt,
+    KeeperMachine,
     Launch,
-    Machine,
     Pause,
     Result,
     Send,
@@ -29,13 +29,13 @@ from tests.worker.keeper.harness import assignment
 class Driver:
     def __init__(self):
         self.now = 0.0
-        self.disk = encode(Ledger("j", 1, 1).lines())
+        self.disk = encode(JournalState("j", 1, 1).lines())
         self.restart()
 
     def restart(self, boot="boot"):
         """What was not synced is lost."""
         self.cache, self.ticket = b"", 0
-        self.machine = Machine("w1", boot, replay(self.disk)[0])
+        self.machine = KeeperMachine("w1", boot, replay(self.disk)[0])
 
     def take(self):
         effects = self.machine.take()
@@ -277,6 +277,6 @@ def test_a_torn_tail_is_harmless_and_any_other_damage_is_noticed(driver):
 
 def test_only_the_latest_forgotten_attempts_are_remembered(monkeypatch):
     monkeypatch.setattr(records, "MAX_FORGOTTEN", 2)
-    ledger = Ledger()
+    ledger = JournalState()
     ledger.add(records.Forgotten(((1, 1), (2, 1), (3, 1))))
     assert list(ledger.forgotten) == [(2, 1), (3, 1)]

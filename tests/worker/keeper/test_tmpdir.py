@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from hasched.model.jobs import Stop
-from hasched.worker.keeper.launch.tmpdirs import Room, TmpDirs
+from hasched.worker.keeper.launch.tmpdirs import DiskRoom, TmpDirs
 from hasched.worker.keeper.launch.trees import remove_tree
 from hasched.worker.keeper.overflow import blame
 from hasched.worker.keeper.process.accounts import Account
@@ -126,5 +126,5 @@ async def test_the_job_that_fills_its_disk_is_ended_and_no_other(small_disk, kee
     ],
 )
 def test_who_is_to_blame_for_a_full_disk(held, at_start, free, amount):
-    rooms = (Room(mebibytes << 20, files) for mebibytes, files in (held, at_start, free, (1000, 1000)))
+    rooms = (DiskRoom(mebibytes << 20, files) for mebibytes, files in (held, at_start, free, (1000, 1000)))
     assert blame(*rooms).partition(", with ")[2] == amount

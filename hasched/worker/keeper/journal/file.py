@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hasched.node.datadir import write_file
-from hasched.worker.keeper.journal.records import Ledger, Line, encode, replay
+from hasched.worker.keeper.journal.records import JournalState, Line, encode, replay
 from hasched.worker.waiting import Threads
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ RESERVE_BYTES = 4 << 20
 COMPACT_AFTER = 8 << 20
 
 
-def load_ledger(folder: Path) -> Ledger:
+def load_ledger(folder: Path) -> JournalState:
     path = folder / JOURNAL_FILE
     data = path.read_bytes() if path.exists() else b""
     ledger, sound = replay(data)
@@ -38,7 +38,7 @@ def load_ledger(folder: Path) -> Ledger:
 
 class JournalFile:
     def __init__(
-        self, folder: Path, ledger: Ledger, synced: Callable[[int], None], stalled: Callable[[str], None]
+        self, folder: Path, ledger: JournalState, synced: Callable[[int], None], stalled: Callable[[str], None]
     ) -> None:
         """Raises `OSError` where the file cannot be written at all."""
         self._path = folder / JOURNAL_FILE

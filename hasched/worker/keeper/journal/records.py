@@ -25,7 +25,7 @@ class _Line(Record, frozen=True, tag_field="type"):
     pass
 
 
-class Header(_Line, frozen=True, tag="header"):
+class JournalHeader(_Line, frozen=True, tag="header"):
     format: int
     id: str
 
@@ -70,11 +70,11 @@ class Forgotten(_Line, frozen=True, tag="forgotten"):
     keys: tuple[Key, ...]
 
 
-Line = Header | Obeyed | Accepted | Spawned | Reaped | Exited | Forgotten
+Line = JournalHeader | Obeyed | Accepted | Spawned | Reaped | Exited | Forgotten
 
 
 @dataclass
-class Ledger:
+class JournalState:
     """The sum of a journal's records."""
 
     id: str = ""
@@ -105,13 +105,13 @@ class Ledger:
                     # A restored cluster does not know of these attempts, and may give their numbers out again.
                     self.forgotten.clear()
                 self.epoch, self.term = line.epoch, line.term
-            case Header():
+            case JournalHeader():
                 self.id = line.id
 
     def lines(self) -> list[Line]:
         """The fewest records with the same sum."""
         return [
-            Header(JOURNAL_FORMAT, self.id),
+            JournalHeader(JOURNAL_FORMAT, self.id),
             Obeyed(self.epoch, self.term),
             Forgotten(tuple(self.forgotten)),
             *self.accepted.values(),
@@ -136,14 +136,14 @@ def encode(lines: Iterable[Line]) -> bytes:
     return b"".join(b"%08x %b\n" % (zlib.crc32(body), body) for body in map(_encoder.encode, lines))
 
 
-def replay(data: bytes) -> tuple[Ledger, bool]:
+def replay(data: bytes) -> tuple[JournalState, bool]:
     """All that can be read, and whether that is all there was."""
     *rows, tail = data.split(b"\n")
-    ledger = Ledger()
+    ledger = JournalState()
     # What is left of a line that was cut short has no zeroes, and does not go on after a whole record.
     sound = b"\0" not in tail and _decode(tail[:-1]) is None
     for line in map(_decode, rows):
-        if isinstance(line, Header) and line.format > JOURNAL_FORMAT:
+        if isinstance(line, JournalHeader) and line.format > JOURNAL_FORMAT:
             raise Invalid(f"the journal has format {line.format}, from a later release; upgrade hasched on this host")
         if line is None:
             sound = False

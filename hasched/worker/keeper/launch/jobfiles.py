@@ -9,7 +9,7 @@ from hasched.model.launch import Assignment
 from hasched.model.text import to_bytes, to_wire
 from hasched.worker.keeper.launch.host import KeeperHost
 from hasched.worker.keeper.launch.patterns import expand
-from hasched.worker.keeper.launch.tmpdirs import Room, TmpDir
+from hasched.worker.keeper.launch.tmpdirs import DiskRoom, TmpDir
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import OutputFile, become_user
 from hasched.worker.keeper.process.tracking import send
@@ -38,7 +38,7 @@ class JobFiles:
         self._host = host
         self._job = job
         self._tmpdir: TmpDir | None = None
-        self._room_at_start = Room(0, 0)
+        self._room_at_start = DiskRoom(0, 0)
         self._scratch = ""
         self._used_workspace = False
         self._opened: set[bytes] = set()
@@ -51,7 +51,7 @@ class JobFiles:
         return not needs_its_folder(self._job)
 
     @property
-    def tmpdir(self) -> tuple[Path, Room] | None:
+    def tmpdir(self) -> tuple[Path, DiskRoom] | None:
         """Its `TMPDIR`, and what was free on that disk when it was made."""
         return (self._tmpdir.path, self._room_at_start) if self._tmpdir else None
 
@@ -68,7 +68,7 @@ class JobFiles:
     def make_tmpdir(self, account: Account) -> str:
         parent = self._host.settings.tmp_dir
         try:
-            self._room_at_start = Room.free_on(os.statvfs(parent))
+            self._room_at_start = DiskRoom.free_on(os.statvfs(parent))
             self._tmpdir = self._host.tmpdirs.make(parent, self._job, account)
         except OSError as error:
             raise OSError(error.errno, f"no TMPDIR can be made in {parent}: {error.strerror}") from None

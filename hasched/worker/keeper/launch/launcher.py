@@ -57,6 +57,8 @@ class Streams:
 
 
 class JobLauncher:
+    """Starts the tasks and steps of one attempt, each as the job's user."""
+
     def __init__(
         self, host: KeeperHost, launch: Launch, files: JobFiles, account: Account, tree: ProcessTree, port: int
     ) -> None:

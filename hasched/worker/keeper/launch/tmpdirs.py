@@ -27,13 +27,13 @@ PATIENCE = 5.0
 """An attempt's exit waits this long for the removal, which then goes on without it."""
 
 
-class Room(NamedTuple):
+class DiskRoom(NamedTuple):
     size: int
     """In bytes."""
     files: int
 
     @classmethod
-    def free_on(cls, disk: os.statvfs_result) -> "Room":
+    def free_on(cls, disk: os.statvfs_result) -> "DiskRoom":
         return cls(disk.f_bavail * disk.f_frsize, disk.f_favail)
 
 

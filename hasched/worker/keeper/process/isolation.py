@@ -34,6 +34,8 @@ _POLLED = {"memory": "memory", "cpuset": "CPU binding", "pids": "processes"}
 
 
 class Isolation:
+    """Knows which cores and cgroups each attempt has, from `confine` until `release`."""
+
     def __init__(self, settings: KeeperSettings, token: str) -> None:
         """Raises `Invalid` where the settings name a cgroup that cannot be used."""
         self.hierarchy: Hierarchy | None = None

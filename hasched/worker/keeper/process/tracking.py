@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hasched.model.launch import Key
-from hasched.worker.keeper.journal.records import Ledger
+from hasched.worker.keeper.journal.records import JournalState
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.cgroups import Cgroup, Hierarchy
 from hasched.worker.keeper.process.cores import Cores, translate
@@ -259,7 +259,9 @@ def _with_descendants(pids: list[int]) -> list[int]:
     return found
 
 
-def kill_leftovers(ledger: Ledger, boot: str, token: str, hierarchy: Hierarchy | None, patience: float) -> list[int]:
+def kill_leftovers(
+    ledger: JournalState, boot: str, token: str, hierarchy: Hierarchy | None, patience: float
+) -> list[int]:
     """Kills what an earlier keeper of this folder left running. Blocks, and returns the processes that will not die."""
     recorded = {
         line.pid: line.seen
