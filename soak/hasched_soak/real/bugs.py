@@ -78,9 +78,9 @@ def _read_locally() -> None:
 
 
 def _unrecorded_policy() -> None:
-    from hasched.core.policies import Binpack
+    from hasched.core.policies import Balance
 
-    _wrap(Binpack, "hosts", lambda original, *args: -original(*args))
+    _wrap(Balance, "hosts", lambda original, *args: -original(*args))
 
 
 def _poisoned_dispatch() -> None:

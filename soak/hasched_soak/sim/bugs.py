@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from hasched.controller.replication.replica import Replica
 from hasched.controller.workers.session import Session
 from hasched.core.engine import Core
-from hasched.core.policies import Binpack
+from hasched.core.policies import Balance
 from hasched.model.events import WorkerChanged
 from hasched.state import actions, dispatch
 from hasched.state.keys import KeyIndex
@@ -135,7 +135,7 @@ def _report_once() -> Planted:
 
 def _unrecorded_chance() -> Planted:
     signs = itertools.cycle((1, -1, -1, 1, -1, 1, 1))
-    return _wrapped(Binpack, "hosts", lambda original, *args: original(*args) * next(signs))
+    return _wrapped(Balance, "hosts", lambda original, *args: original(*args) * next(signs))
 
 
 def _ignore_suspend() -> Planted:
