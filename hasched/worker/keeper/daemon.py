@@ -52,6 +52,7 @@ WATCH_EVERY = 1.0
 TIDY_EVERY = 60.0
 KILL_PATIENCE = 10.0
 REPEAT_UNHEALTHY_AFTER = 30.0
+DELETED = "the worker's folder was deleted"
 
 _decoder: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Decoder(Configure | Order | Ask)
 
@@ -208,6 +209,10 @@ class Keeper:
     async def _carry_out(self, run: LiveAttempt) -> None:
         trouble = self._journal.trouble
         result = run.conclude(handed_back(trouble)) if trouble else await run.carry_out()
+        if result.outcome == "host_failed" and self._is_deleted():
+            # Nothing is wrong with the host, and a drain would outlast this keeper.
+            self._end(DELETED)
+            result = handed_back(DELETED)
         del self._runs[run.job.key]
         self._requests.retire(run)
         self._machine.gone(run.job.key, result, boot_time())
@@ -313,7 +318,7 @@ class Keeper:
         while True:
             await asyncio.sleep(WATCH_EVERY)
             if self._is_deleted():
-                self._end("the worker's folder was deleted")
+                self._end(DELETED)
             else:
                 self._journal.tend()
             procfs.keep_spares()

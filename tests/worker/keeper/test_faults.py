@@ -97,6 +97,15 @@ async def test_an_ending_keeper_asks_for_no_more_work_before_it_frees_any_room(t
         assert keeper.news[0] == Shortage(cause)
 
 
+async def test_a_job_that_meets_a_deleted_folder_drains_nothing(tmp_path):
+    async with Bench(tmp_path / "w1") as keeper:
+        await keeper.exit(keeper.start("true"))
+        shutil.rmtree(keeper.folder)
+        job = keeper.start("true")
+        await until(lambda: not is_alive(keeper.hello.pid))
+        assert not (job.key in keeper.ended and keeper.ended[job.key].drain)
+
+
 async def test_a_keeper_whose_folder_is_deleted_kills_its_jobs_and_leaves_its_successor_alone(tmp_path):
     async with Bench(tmp_path / "w1") as old:
         pids = await old.pids(old.shell(TREE), 3)

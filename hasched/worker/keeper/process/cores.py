@@ -99,8 +99,8 @@ class Marks:
     marked core is used when no other is free.
     """
 
-    def __init__(self) -> None:
-        self._folder = os.open("/dev", os.O_RDONLY)
+    def __init__(self, folder: str = "/dev") -> None:
+        self._folder = os.open(folder, os.O_RDONLY)
         self._shown: set[int] = set()
 
     def busy(self, cores: Iterable[int]) -> set[int]:
