@@ -2,8 +2,10 @@
 
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,11 @@ def lead(cluster, name):
     wait_until(lambda: cluster.run("leader", "transfer", name, check=False).returncode == 0, f"{name} to lead")
 
 
+def snapshot_version(cluster, name):
+    with closing(sqlite3.connect(f"file:{cluster.dir / name / 'snapshot.db'}?mode=ro", uri=True)) as file:
+        return file.execute("PRAGMA user_version").fetchone()[0]
+
+
 def replicas_agree(cluster):
     def digests():
         found = [cluster.http("GET", "/v1/digest", to=name)[1] for name in CONTROLLERS]
@@ -81,6 +88,7 @@ def test_a_new_field_is_refused_until_every_controller_has_it(tmp_path, with_lev
         upgrade(cluster, "w1", release)
         cluster.wait_for(id_, "done")
 
+        wait_until(lambda: snapshot_version(cluster, "c1") == LEVEL + 1, "c1 to save its snapshot")
         cluster.kill("c1", signum=signal.SIGTERM)
         back = cluster.run("controller", "--dir", cluster.dir / "c1", check=False)
         assert back.returncode and f"has format {LEVEL + 1}" in back.stderr

@@ -26,7 +26,10 @@ class Lab(Cluster):
     """Three workers of 4 CPUs and 8G, that differ as `WORKERS` says."""
 
     def configure(self, text):
-        (path := self.dir / "applied.toml").write_text(text)
+        """Hosts are taken in the order of their names. The default placement would spare w1, for its GPUs."""
+        config = tomllib.loads(text)
+        config.setdefault("scheduler", {}).setdefault("host_policy", "binpack")
+        (path := self.dir / "applied.toml").write_text(tomli_w.dumps(config))
         return self.run("config", "apply", path)
 
     def start(self, *words, command=SLEEP):
@@ -80,6 +83,7 @@ def running_lab(tmp_path_factory):
             lab.kill(name, signum=signal.SIGTERM)
         lab.up()
         wait_until(lambda: json.dumps(lab.api("GET", "/v1/workers")).count('"heat"') == 3, "the sensors' values")
+        lab.configure("")
         yield lab
 
 
@@ -87,7 +91,7 @@ def running_lab(tmp_path_factory):
 def lab(running_lab):
     yield running_lab
     running_lab.cancel_all()
-    running_lab.apply_config("")
+    running_lab.apply_config('[scheduler]\nhost_policy = "binpack"')
 
 
 @pytest.mark.parametrize(
@@ -231,6 +235,11 @@ def test_queues(lab):
     waiting = lab.pend("queue_closed", "-q", "gpu", "--gpus", "2")
     lab.configure(queues.format("true"))
     assert lab.wait_for(waiting, "running")["allocation"][0]["cpus"] == 4
+
+
+def test_by_default_a_job_without_gpus_spares_the_host_that_has_them(lab):
+    lab.apply_config("")
+    assert hosts(lab.start("-c", "4")) == ["w2"]
 
 
 def test_jobs_that_are_not_ready(lab):

@@ -14,8 +14,9 @@ from hasched.model import rlimits
 from hasched.model.jobs import Share, Stop
 from hasched.model.launch import Wanted
 from hasched.worker.keeper.process import syscalls
+from hasched.worker.keeper.process.cores import Binding, CoreTable, Marks
 from tests.support.cluster import is_alive
-from tests.worker.keeper.harness import Bench, until
+from tests.worker.keeper.harness import until
 
 PYTHON = f"{shlex.quote(sys.executable)} -IS -c"
 CORES = tuple(sorted(os.sched_getaffinity(0)))[:2]
@@ -197,10 +198,19 @@ async def test_a_job_that_wants_no_environment_gets_the_login_one_and_its_limits
     assert await keeper.lines(job, 2) == ["99", *await keeper.lines(keeper.shell("echo $HOME"))]
 
 
+def test_two_workers_of_one_host_keep_off_each_others_cores(tmp_path):
+    """With marks in a folder of its own, since those in /dev include the keepers of other tests."""
+    taken = []
+    for marks in (Marks(str(tmp_path)), Marks(str(tmp_path))):
+        CoreTable(dict.fromkeys(range(4), 0), marks.busy).add("job", binding := Binding(2))
+        marks.show(set(binding.cores))
+        taken.append(binding.cores)
+    assert taken == [(2, 3), (0, 1)]
+
+
 @two_cores
-async def test_two_workers_of_one_host_keep_off_each_others_cores(keeper, tmp_path):
+async def test_a_keeper_marks_the_cores_of_its_jobs(keeper):
     await keeper.connect(cpus=2, cores=CORES)
-    async with Bench(tmp_path, cpus=2, cores=CORES) as other:
-        [one] = await keeper.pids(keeper.shell(IDLE))
-        [two] = await other.pids(other.shell(IDLE))
-        assert os.sched_getaffinity(one) != os.sched_getaffinity(two)
+    [pid] = await keeper.pids(keeper.shell(IDLE))
+    cores = os.sched_getaffinity(pid)
+    assert Marks().busy(cores) == cores
