@@ -6,7 +6,7 @@ COMPILE := $(BIN)/python -m compileall -q hasched raft storage soak
 PYTEST := $(COMPILE) && $(BIN)/python -m pytest
 
 .PHONY: run install test lint test-slow test-soak test-clients test-compose test-browser test-mpi test-vm
-.PHONY: test-lowest test-newest
+.PHONY: test-lowest test-newest conda-clients test-slurm docs
 
 run: install
 	@$(BIN)/hasched up
@@ -29,7 +29,7 @@ $(BIN)/python:
 	@touch $@ .venv/.installed
 
 # Most tests wait on other processes, so there are more runners than a small machine has cores.
-PARALLEL := -n 3 --dist loadfile
+PARALLEL := -n 4 --dist loadfile
 
 test: .venv/.extra-dev
 	$(PYTEST) -q $(PARALLEL)
@@ -37,11 +37,23 @@ test: .venv/.extra-dev
 test-slow: .venv/.extra-dev
 	$(PYTEST) -q $(PARALLEL) -m slow
 
-test-soak test-compose test-vm: test-%: .venv/.extra-dev
+test-soak test-compose test-vm test-slurm: test-%: .venv/.extra-dev
 	$(PYTEST) -q -m $*
 
-test-clients test-browser test-mpi: test-%: .venv/.extra-dev .venv/.extra-%
+test-browser: test-%: .venv/.extra-dev .venv/.extra-%
 	$(PYTEST) -q -m $*
+
+test-mpi: .venv/.extra-dev .venv/.extra-mpi
+	.ci/install-mpi
+	$(PYTEST) -q -m mpi tests/mpi
+
+# The two installs mostly wait for downloads, so they go side by side.
+test-clients: .venv/.extra-dev
+	$(MAKE) --no-print-directory -j 2 .venv/.extra-clients conda-clients
+	$(PYTEST) -q -n 3 -m clients tests/clients
+
+conda-clients:
+	.ci/conda-clients
 
 # The longest files are left to `make test`: they explore hasched's own logic, whose libraries other tests cover.
 LONGEST := tests/*/test_properties.py tests/raft/test_random_schedules.py tests/cluster/test_failover.py
@@ -49,6 +61,9 @@ test-lowest: LONGEST += tests/soak/sim/test_simulation.py
 
 test-lowest test-newest: test-%:
 	PYTHON=$(PYTHON) .ci/test-versions $* -q $(PARALLEL) $(addprefix --ignore=,$(wildcard $(LONGEST)))
+
+docs: .venv/.extra-docs
+	$(BIN)/mkdocs build
 
 lint: .venv/.extra-dev
 	$(BIN)/ruff check .

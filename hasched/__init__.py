@@ -5,16 +5,20 @@ These names are the public Python interface. They load on first use, since every
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from hasched.client.calls.executor import JobExecutor
+    from hasched.client.calls.pool import Pool
     from hasched.client.client import Client
     from hasched.client.errors import ClientError, JobFailed, NotFound, Refused, Unavailable
-    from hasched.client.executor import JobExecutor
-    from hasched.client.records import Job, JobOptions, Outcome, Why
+    from hasched.client.records import Changed, Completed, Job, JobOptions, Outcome, Why
+    from hasched.client.schedules import Schedule
     from hasched.model.errors import Invalid
     from hasched.version import __version__
 
 __all__ = [
+    "Changed",
     "Client",
     "ClientError",
+    "Completed",
     "Invalid",
     "Job",
     "JobExecutor",
@@ -22,12 +26,23 @@ __all__ = [
     "JobOptions",
     "NotFound",
     "Outcome",
+    "Pool",
     "Refused",
+    "Schedule",
     "Unavailable",
     "Why",
     "__version__",
 ]
-_HOMES = ("version", "model.errors", "client.errors", "client.records", "client.client", "client.executor")
+_HOMES = (
+    "version",
+    "model.errors",
+    "client.errors",
+    "client.records",
+    "client.schedules",
+    "client.client",
+    "client.calls.executor",
+    "client.calls.pool",
+)
 
 if not TYPE_CHECKING:
 

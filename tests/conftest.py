@@ -14,6 +14,15 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_user_folders(tmp_path_factory):
+    """Restores and clients keep notes, which must not end up among those of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in ("XDG_STATE_HOME", "XDG_CACHE_HOME"):
+            patch.setenv(variable, str(tmp_path_factory.mktemp("xdg")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("shared"), "--workers", 2, "--cpus", 4, "--gpus", 2) as running:

@@ -1,4 +1,4 @@
-"""A picker and a resource kind. Install this package beside hasched on every controller, then apply cluster.toml."""
+"""A picker, a resource kind and a submit rule. Install this beside hasched on every controller."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,7 @@ from hasched.core.pickers import KeyedPicker
 from hasched.model.cluster import Facts
 from hasched.model.errors import Invalid
 from hasched.model.events import SlimJob
+from hasched.model.submitrules import Review, SubmitRule
 
 
 class ShortestFirst(KeyedPicker):
@@ -35,3 +36,17 @@ class Power(ResourceKind):
 
     def cost(self, host: Facts, request: Mapping[str, float]) -> dict[str, float]:
         return {"watts": request["watts"] / float(host.attributes.get("psu_efficiency", 1))}
+
+
+class LongJobs(SubmitRule):
+    """A job of more than `hours` must say in its comment what it is for, and is run again if its host is lost."""
+
+    def review(self, review: Review) -> None:
+        hours = float(self.options.get("hours", 48))
+        if (review.job.time_limit or 0) <= hours * 3600:
+            return
+        if not review.job.comment:
+            raise Invalid(f"a job of more than {hours:g} hours needs a --comment that says what it is for")
+        if review.job.on_lost == "fail":
+            review.amend(on_lost="requeue")
+            review.tell("long jobs are requeued if their host is lost")

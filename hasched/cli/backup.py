@@ -123,8 +123,15 @@ def restore(argv: list[str]) -> int:
             if members:
                 deployment = Deployment(authority or Authority.create(), new_cluster_id(), members, tuple(args.alias))
                 deployment.write(folder, outcome.snapshot, outcome.token, args.worker)
+                outcome.note_successor(deployment.cluster_id)
+            elif outcome.blinded:
+                raise Invalid(
+                    "this backup was taken with a backup token, so its tokens work only over TLS; "
+                    "for a local cluster, leave out --keep-tokens"
+                )
             else:
-                LocalCluster.bootstrap_from(folder, args.port, outcome.snapshot, outcome.token)
+                local = LocalCluster.bootstrap_from(folder, args.port, outcome.snapshot, outcome.token)
+                outcome.note_successor(local.layout.cluster_id)
     finally:
         if made and not any(folder.iterdir()):
             folder.rmdir()
@@ -158,7 +165,7 @@ def _restore_parser() -> Parser:
     add("--dir", type=absolute_path, default="hasched-restored", help="where to write (default: %(default)s)")
     add("--admin", type=to_wire, metavar="USER", help="whom the new admin token is for (default: you)")
     add("--port", type=count, metavar="FIRST", help="for a local cluster: use the nine ports from this one up")
-    add("--next-id", type=count, default=0, metavar="ID", help="where job ids go on (default: after a wide gap)")
+    add("--next-id", type=count, default=0, metavar="ID", help="where job ids go on (default: above any in use)")
     add("--keep-tokens", action="store_true", help="keep the backup's tokens, though some may have been revoked since")
     add("--alias", action="append", default=[], metavar="HOST", help="another name that clients use for controllers")
     add("--worker", action="append", default=[], metavar="NAME", help="also write a worker's folder")
@@ -189,7 +196,7 @@ def _report(outcome: "Restored", folder: Path, members: list[str], kept_ca: bool
     print(f"Running jobs now lost: {outcome.lost}. Pending jobs now held, as they may have run since: {outcome.held}.")
     print(f"Job ids go on from {outcome.next_id}. {folder / 'client.toml'} holds a new admin token.")
     if args.keep_tokens:
-        print("The backup's tokens work again. Revoke any that were revoked since.")
+        print("The backup's tokens work again. Revoke any that were revoked since, unless workers have kept the CA.")
     else:
         print("No other token works, as any may have been revoked since. Make new ones, or restore with --keep-tokens.")
     if not members:

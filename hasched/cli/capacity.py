@@ -1,24 +1,28 @@
 """`queues`, `workers`, `limits`, `resources` and `reservation`: what the cluster has, and how much of it is in use."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from hasched.cli import views
-from hasched.cli.output import cell, print_json, print_listing, print_outcome
+from hasched.cli.output import cell, note, print_json, print_listing, print_outcome
 from hasched.cli.parsing import Parser, duration, future_moment, names, nonempty, run_action, typed
 from hasched.client import routes
 from hasched.client.answers import Acknowledged, LimitUse, QueueView, ReservationView, ResourceView, WorkerView
-from hasched.client.requests import DrainRequest, ReservationRequest
+from hasched.client.errors import ClientError
+from hasched.client.requests import ReservationRequest
 from hasched.client.submission import wire
-from hasched.client.transport import Transport
+from hasched.client.transport import LONG_PATIENCE, Transport
 from hasched.model.errors import Invalid
+from hasched.model.hostnames import host_words, short_hosts, shortened
 from hasched.model.units import format_size
-from hasched.options.table import host_list
 
 Answer = TypeVar("Answer")
 Cells = dict[str, object]
 
-_hosts = typed(host_list)
+MAX_POLL_SECONDS = 2.0
+
+_hosts = typed(host_words)
 
 
 def _fetch(
@@ -38,7 +42,7 @@ def queues(argv: list[str]) -> int:
             "default_time": views.duration(queue["default_time"]),
             "max_time": views.duration(queue["max_time"]),
             "tasks": f"{queue['min_tasks']}-{queue['max_tasks'] or ''}",
-            "hosts": queue["hosts"] or "all",
+            "hosts": shortened(queue["hosts"]) or "all",
             "users": queue["users"] or "all",
         } | {state: queue["jobs"].get(state, 0) for state in states}
 
@@ -110,9 +114,9 @@ def _list_workers(argv: list[str]) -> int:
             "unenforced": "; ".join(worker.get("unenforced", ())),
         }
 
-    headers = ("name", "state", "jobs", "cpus", "mem", "gpus", "resources", "tags", "isolation", "version", "note")
+    headers = ("name", "state", "jobs", "cpus", "mem", "gpus", "resources", "tags", "isolation", "containers")
     answer, as_json = _fetch("workers", "List the workers. Amounts are used/offered.", argv, routes.WORKERS)
-    print_listing(answer, answer["workers"], (*headers, "unenforced"), row, as_json)
+    print_listing(answer, answer["workers"], (*headers, "version", "note", "unenforced"), row, as_json)
     return 0
 
 
@@ -120,14 +124,43 @@ def _drain(argv: list[str]) -> int:
     """Give workers no new jobs; running ones go on."""
     parser = _hosts_parser("drain", _drain.__doc__, "n[01-04] --reason 'new disks'")
     parser.add_argument("--reason", default="drained by hand", metavar="TEXT")
+    parser.add_argument("--wait", action="store_true", help="return only when no job is left on them")
+    parser.add_argument("--timeout", type=duration, metavar="DURATION", help="with --wait: fail after so long")
     args = parser.parse_intermixed_args(argv)
-    return _set_drain(routes.DRAIN, "draining", args.hosts, args.reason, args.json)
+    if args.timeout is not None and not args.wait:
+        raise Invalid("--timeout goes with --wait")
+    hosts = wire(_flat(args.hosts))
+    with Transport() as transport:
+        answer = routes.DRAIN.call(transport, {"names": hosts, "reason": wire(args.reason)})
+        if args.wait:
+            _wait_until_empty(transport, set(answer["names"]), args.timeout)
+    return print_outcome(answer, f"{'drained' if args.wait else 'draining'}: {', '.join(answer['names'])}", args.json)
+
+
+def _wait_until_empty(transport: Transport, hosts: set[str], timeout: float | None) -> None:
+    """Whoever waits is about to reboot the hosts, so success must mean that they are empty and will stay so."""
+    deadline, pause, told = time.monotonic() + (float("inf") if timeout is None else timeout), 0.05, ""
+    while True:
+        patience = min(max(deadline - time.monotonic(), transport.patience), LONG_PATIENCE)
+        views = [each for each in routes.WORKERS.call(transport, patience=patience)["workers"] if each["name"] in hosts]
+        if resumed := [each["name"] for each in views if not each["drain"]]:
+            raise ClientError(f"{short_hosts(resumed)} was resumed meanwhile, and takes jobs again")
+        if not (busy := short_hosts(each["name"] for each in views if each["jobs"])):
+            return
+        if (left := deadline - time.monotonic()) <= 0:
+            raise ClientError(f"jobs still run on {busy}; the drain stays in force")
+        if busy != told:
+            note(f"waiting for the jobs on {(told := busy)}")
+        time.sleep(min(pause := min(pause * 1.5, MAX_POLL_SECONDS), left))
 
 
 def _resume(argv: list[str]) -> int:
     """Let drained workers take jobs again."""
     args = _hosts_parser("resume", _resume.__doc__, "n[01-04]").parse_intermixed_args(argv)
-    return _set_drain(routes.UNDRAIN, "resumed", args.hosts, "", args.json)
+    hosts = wire(_flat(args.hosts))
+    with Transport() as transport:
+        answer = routes.UNDRAIN.call(transport, {"names": hosts, "reason": ""})
+    return print_outcome(answer, f"resumed: {', '.join(answer['names'])}", args.json)
 
 
 def _hosts_parser(action: str, description: str | None, example: str) -> Parser:
@@ -140,19 +173,6 @@ def _flat(hosts: list[list[str]]) -> list[str]:
     if not any(hosts):
         raise Invalid("the list of workers is empty")
     return [name for word in hosts for name in word]
-
-
-def _set_drain(
-    route: routes.ClientRoute[None, DrainRequest, Acknowledged],
-    done: str,
-    hosts: list[list[str]],
-    reason: str,
-    as_json: bool,
-) -> int:
-    body: DrainRequest = {"names": _flat(hosts), "reason": reason}
-    with Transport() as transport:
-        answer = route.call(transport, wire(body))
-    return print_outcome(answer, f"{done}: {', '.join(answer['names'])}", as_json)
 
 
 def _remove(argv: list[str]) -> int:
@@ -217,13 +237,13 @@ def _create_reservation(argv: list[str]) -> int:
     add("--name", default="", help="the same")
     add("--start", type=future_moment, metavar="TIME", help="by default now")
     add("--duration", type=duration, required=True)
-    add("--hosts", type=_hosts, action="extend", required=True, help="names, groups or patterns; '*' is all")
+    add("--hosts", type=_hosts, action="extend", required=True, help="names, ranges, groups, patterns or ALL")
     add("--users", type=names, action="extend", default=[], help="who may use it; nobody, for maintenance")
     args = parser.parse_args(argv)
     if not args.duration:
         raise Invalid("--duration must be above zero")
     if not args.hosts:
-        raise Invalid("--hosts is empty; '*' is all")
+        raise Invalid("--hosts is empty; for every host, write ALL")
     body: ReservationRequest = {
         "name": args.name or args.word,
         "start": args.start,

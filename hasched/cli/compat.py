@@ -1,5 +1,6 @@
 """`hasched compat`: writes the Slurm and LSF commands into a folder, or runs one of them."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -10,6 +11,12 @@ from hasched.compat import commands
 from hasched.model.errors import Invalid, nearest
 
 _MARK = "# Written by 'hasched compat install'."
+_LSF_CONF = """\
+# Workflow tools read this. Keep it as the cluster's scheduler.size_unit and scheduler.mem_per are.
+LSF_UNIT_FOR_LIMITS=MB
+RESOURCE_RESERVE_PER_TASK=N
+LSB_JOB_MEMLIMIT=Y
+"""
 _MAX_SHEBANG = 127
 _EXAMPLE = 'hasched compat install ~/hasched-bin\nexport PATH="$HOME/hasched-bin:$PATH"'
 
@@ -35,8 +42,11 @@ def install(argv: list[str]) -> int:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777), "wb") as file:
             file.write(os.fsencode(program(name, sys.executable)))
         os.replace(draft, path)
+    with contextlib.suppress(FileExistsError), open(os.path.join(folder, "lsf.conf"), "x") as settings:
+        settings.write(_LSF_CONF)
     note(f"Wrote {len(paths)} commands. To use them:")
     note(f'  export PATH={shlex.quote(folder)}:"$PATH"')
+    note(f"  export LSF_ENVDIR={shlex.quote(folder)}    # for tools that submit through bsub")
     return 0
 
 

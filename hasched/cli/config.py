@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from hasched.cli import views
-from hasched.cli.output import print_json, print_listing, print_outcome, print_text, warn
+from hasched.cli.output import note, print_json, print_listing, print_outcome, print_text, warn
 from hasched.cli.parsing import Parser, amount, reading, run_action
 from hasched.client import routes
 from hasched.client.answers import ConfigResult
@@ -20,6 +21,7 @@ _MAX_BYTES = 1 << 20
 
 def main(argv: list[str]) -> int:
     actions = {"check": _check, "apply": _apply, "show": _show, "history": _history, "rollback": _rollback}
+    actions["import"] = _import
     return run_action("config", actions, argv, "hasched config show > cluster.toml\nhasched config apply cluster.toml")
 
 
@@ -92,6 +94,28 @@ def _rollback(argv: list[str]) -> int:
     with Transport() as transport:
         result = routes.ROLLBACK.call(transport, {"version": args.version, "note": args.note})
     return _report(result, _now_current(result), args.json)
+
+
+def _import(argv: list[str]) -> int:
+    """Print a config made from Slurm's, and list what it does not carry over. No cluster is needed."""
+    example = "hasched config import /etc/slurm/slurm.conf --accounts accounts.cfg > cluster.toml"
+    parser = Parser("config import", _import.__doc__ or "", example)
+    parser.add_argument("file", type=Path, metavar="SLURM_CONF", help="gres.conf is read from its folder")
+    parser.add_argument("--accounts", type=Path, metavar="DUMP", help="from 'sacctmgr dump CLUSTER file=DUMP'")
+    args = parser.parse_args(argv)
+    from hasched.migrate.importer import import_slurm
+    from hasched.migrate.notes import Fate
+
+    with reading(args.file):
+        imported = import_slurm(args.file, args.accounts)
+    print_text(imported.text)
+    sys.stdout.flush()
+    for line in imported.ledger.lines():
+        note(line)
+    counts = imported.ledger.counts()
+    if counts:
+        note(", ".join(f"{counts[fate]} {fate.value}" for fate in Fate if counts[fate]) + "; the rest is carried over")
+    return 1 if counts[Fate.UNREADABLE] else 0
 
 
 def read_config(path: str, *, first: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""`cancel`, `hold`, `release`, `requeue`, `suspend`, `resume` and `signal`: one action on the jobs that match.
+"""`cancel`, `hold`, `release`, `suspend`, `resume` and `signal`: one action on the jobs that match.
 
 A name, a queue or a state selects only the caller's own jobs, an admin's too, unless `--user` or `--all-users` says
 otherwise: a slip of the hand must not end other people's work.
@@ -11,6 +11,7 @@ from contextlib import suppress
 from hasched.cli.output import note, print_json
 from hasched.cli.parsing import Parser, job_id, nonempty, states, typed
 from hasched.client import jobs, routes
+from hasched.client.answers import Controlled
 from hasched.client.errors import ClientError
 from hasched.client.requests import ControlRequest
 from hasched.client.transport import Transport
@@ -30,7 +31,7 @@ _DONE = {
 
 
 def cancel(argv: list[str]) -> int:
-    parser = _parser("cancel", "End jobs. A running one gets TERM, then KILL after the cluster's grace period.")
+    parser = picking_parser("cancel", "End jobs. A running one gets TERM, then KILL after the cluster's grace period.")
     parser.add_argument("--no-wait", action="store_true", help="do not wait a moment for running jobs to be gone")
     args = parser.parse_intermixed_args(argv)
     return _act("cancel", args, linger=not args.no_wait)
@@ -44,10 +45,6 @@ def release(argv: list[str]) -> int:
     return _plain("release", "Let held jobs start.", argv)
 
 
-def requeue(argv: list[str]) -> int:
-    return _plain("requeue", "Give running or ended jobs a new attempt. A running one is stopped first.", argv)
-
-
 def suspend(argv: list[str]) -> int:
     return _plain("suspend", "Pause running jobs. They free their CPUs, and keep their memory and GPUs.", argv)
 
@@ -57,7 +54,7 @@ def resume(argv: list[str]) -> int:
 
 
 def signal(argv: list[str]) -> int:
-    parser = _parser("signal", "Send a signal to running jobs.", "USR1 ")
+    parser = picking_parser("signal", "Send a signal to running jobs.", "USR1 ")
     parser.add_argument("-s", "--signal", type=typed(parse_signal), help="in place of the first word; may be a number")
     parser.add_argument("--to", choices=("all", "main", "steps"), default="all", help="which of the job's processes")
     named = next((word for word in argv[:1] if word[:1].isalpha()), None)
@@ -68,11 +65,11 @@ def signal(argv: list[str]) -> int:
 
 
 def _plain(action: str, description: str, argv: list[str]) -> int:
-    return _act(action, _parser(action, description).parse_intermixed_args(argv))
+    return _act(action, picking_parser(action, description).parse_intermixed_args(argv))
 
 
-def _parser(action: str, description: str, first: str = "") -> Parser:
-    example = f"hasched {action} {first}42 43_7\nhasched {action} {first}--name sweep --queue gpu"
+def picking_parser(action: str, description: str, first: str = "", example: str = "") -> Parser:
+    example = example or f"hasched {action} {first}42 43_7\nhasched {action} {first}--name sweep --queue gpu"
     parser = Parser(action, f"{description}\nA job must meet every condition given.", example, json=True)
     add = parser.add_argument
     add("ids", nargs="*", type=job_id, metavar="ID", help="a job, a whole array, or ID_INDEX for one element")
@@ -86,7 +83,7 @@ def _parser(action: str, description: str, first: str = "") -> Parser:
     return parser
 
 
-def _selector(transport: Transport, args: argparse.Namespace) -> ControlRequest:
+def selector(transport: Transport, args: argparse.Namespace) -> ControlRequest:
     groups = {"active": jobs.WAITING + jobs.LIVE, "ended": jobs.ENDED}
     chosen = [state for word in args.state or () for state in groups.get(word, (word,))]
     user = args.user
@@ -95,24 +92,33 @@ def _selector(transport: Transport, args: argparse.Namespace) -> ControlRequest:
     return {**jobs.conditions(user, args.name, args.queue, chosen), "all": args.all_users}
 
 
-def _act(action: str, args: argparse.Namespace, extra: ControlRequest | None = None, linger: bool = False) -> int:
+def require_a_choice(action: str, args: argparse.Namespace) -> None:
     if not any((args.ids, args.name, args.queue, args.state, args.user, args.mine, args.all_users)):
         raise Invalid(f"say which jobs: give ids, --name, --queue, --user or --mine (see 'hasched {action} --help')")
+
+
+def _act(action: str, args: argparse.Namespace, extra: ControlRequest | None = None, linger: bool = False) -> int:
+    require_a_choice(action, args)
     with Transport() as transport:
-        result = jobs.control(transport, action, args.ids or None, _selector(transport, args) | (extra or {}))
+        result = jobs.control(transport, action, args.ids or None, selector(transport, args) | (extra or {}))
         missed = result["skipped"].keys() - (_ended(transport, result["skipped"]) if action == "cancel" else set())
         if linger and result["ids"]:
             with suppress(ClientError):  # The order is in the log, whatever becomes of this look at its effect.
                 if not jobs.poll(transport, result["ids"][: jobs.MAX_IDS], _LINGER, _LINGER)["finished"]:
                     note("Some are still being stopped; 'hasched wait' waits for them.")
+    report(action, args, result)
+    return 1 if missed else 0
+
+
+def report(action: str, args: argparse.Namespace, result: Controlled, *, always: bool = False) -> None:
+    """The number of jobs is left out where they were named, unless `always`."""
     if args.json:
         print_json(result)
-    elif not args.ids:
+    elif always or not args.ids:
         number = f"at least {result['count']}" if result["more"] else str(result["count"])
         print(f"{number} {'job' if number == '1' else 'jobs'} {_DONE[action]}")
     for job, reason in result["skipped"].items():
         note(f"hasched: job {job} was not {_DONE[action]}: {reason}")
-    return 1 if missed else 0
 
 
 def _ended(transport: Transport, ids: Iterable[str]) -> set[str]:

@@ -1,17 +1,9 @@
-"""`hasched dashboard`: a link that signs the browser in.
-
-The link carries a token of its own, which soon expires. It stands in the fragment, which a browser never sends.
-"""
-
-from contextlib import suppress
+"""`hasched dashboard`: a link that signs the browser in."""
 
 from hasched.cli import parsing, views
 from hasched.cli.output import note, print_json
-from hasched.client import routes
-from hasched.client.errors import Unavailable
+from hasched.client.links import LIFETIME, dashboard_link
 from hasched.client.transport import Transport
-
-LIFETIME = 3600.0
 
 
 def main(argv: list[str]) -> int:
@@ -32,23 +24,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--read-only", action="store_true", help="sign in as a viewer, as for a screen on the wall")
     options = parser.parse_args(argv)
     with Transport() as transport:
-        status, caller = routes.STATUS.call(transport), routes.WHOAMI.call(transport)
-        role = "viewer" if options.read_only else caller["role"]
-        token = routes.CREATE_TOKEN.call(transport, {"role": role, "lifetime": options.lifetime, "note": "dashboard"})
-    advertised = next(each["url"] for each in status["controllers"] if each["name"] == status["leader"])
-    link = f"{_reachable(transport, advertised)}/#token={token['secret']}"
+        link, token = dashboard_link(transport, options.lifetime, options.read_only)
     if options.json:
-        print_json({"url": link, "user": token["user"], "role": role, "expires": token["expires"]})
+        print_json({"url": link, "user": token["user"], "role": token["role"], "expires": token["expires"]})
     else:
         print(link)
-        note(f"it signs in as {token['user']} ({role}) until {views.moment(token['expires'])}; keep it to yourself")
+        who = f"{token['user']} ({token['role']})"
+        note(f"it signs in as {who} until {views.moment(token['expires'])}; keep it to yourself")
     return 0
-
-
-def _reachable(transport: Transport, advertised: str) -> str:
-    """Behind a port mapping, the address that a controller advertises is not the one that works from here."""
-    for endpoint in transport.endpoints.all:
-        with suppress(Unavailable):
-            if not endpoint.path and transport.ask(endpoint, routes.READY.path).status == 200:
-                return endpoint.url
-    return advertised.rstrip("/")

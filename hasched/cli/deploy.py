@@ -112,12 +112,15 @@ def join(argv: list[str]) -> int:
     parser = Parser(
         "join",
         "Enrolls this host with a join token, and writes its worker's folder.\n"
-        "With a token from `hasched controllers add`, it writes the folder of that controller instead.",
+        "With a token from `hasched controllers add`, it writes the folder of that controller instead.\n"
+        "On a host that a pool has started, HASCHED_JOIN_URL and HASCHED_JOIN_TOKEN stand for URL, --token and --name.",
         "hasched join https://ctl1.example.org:7700 --token hs_... --run",
     )
-    parser.add_argument("urls", nargs="+", metavar="URL", help="a controller's API")
+    parser.add_argument("urls", nargs="*", metavar="URL", help="a controller's API")
     parser.add_argument(
-        "--token", default=os.environ.get("HASCHED_TOKEN"), help="or set HASCHED_TOKEN, which ps does not show"
+        "--token",
+        default=os.environ.get("HASCHED_JOIN_TOKEN") or os.environ.get("HASCHED_TOKEN"),
+        help="or set HASCHED_TOKEN, which ps does not show",
     )
     parser.add_argument("--name", help="of the worker (default: this host's)")
     parser.add_argument(
@@ -129,14 +132,18 @@ def join(argv: list[str]) -> int:
         "--alias", action="append", default=[], metavar="HOST", help="add a name to a controller's certificate"
     )
     args = parser.parse_intermixed_args(argv)
+    of_pool = f"{os.environ.get('HASCHED_JOIN_URL', '')} {os.environ.get('HASCHED_JOIN_URLS', '')}".split()
+    urls = list(dict.fromkeys([*args.urls, *of_pool])) if set(args.urls) <= set(of_pool) else args.urls
+    if not urls:
+        raise Invalid("give the URL of a controller, as in: hasched join https://ctl1.example.org:7700 --token hs_...")
     if not args.token:
         raise Invalid("give --token; an admin makes one with `hasched token create --role join`")
     if args.name is not None:
         check_node_name(args.name)
-    invited = joining.invitation(args.urls, args.token)
+    invited = joining.invitation(urls, args.token)
     role = "controller" if invited.controller else "worker"
     name, folder = (
-        invited.controller or args.name or socket.gethostname().partition(".")[0],
+        invited.controller or args.name or invited.host or socket.gethostname().partition(".")[0],
         args.dir or default_folder(role),
     )
     check_node_name(name)
@@ -153,6 +160,7 @@ def join(argv: list[str]) -> int:
     if args.run:
         # A fresh process, so that the token is in neither its arguments nor its environment.
         os.environ.pop("HASCHED_TOKEN", None)
+        os.environ.pop("HASCHED_JOIN_TOKEN", None)
         os.execv(sys.executable, [sys.executable, "-P", "-m", "hasched", role, "--dir", str(folder)])
     return 0
 

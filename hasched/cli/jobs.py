@@ -46,7 +46,7 @@ _HISTORY: Columns = _WHO | {
 _CSV_FIELDS = (
     *("id", "label", "name", "user", "queue", "project", "state", "exit_code", "signal", "attempt"),
     *("submitted", "started", "ended", "elapsed", "time_limit", "tasks", "cpus", "mem_mb", "gpus"),
-    *("peak_mem_mb", "cpu_seconds", "hosts", "reason", "comment"),
+    *("peak_mem_mb", "cpu_seconds", "hosts", "reason", "comment", "entry"),
 )
 
 
@@ -97,7 +97,7 @@ def _parser(command: str, description: str, example: str) -> Parser:
     add("-q", "--queue", type=some_names, action="extend", metavar="QUEUES")
     add("-P", "--project", type=some_names, action="extend", metavar="PROJECTS")
     add("--name", type=nonempty, help="jobs of exactly this name")
-    add("--host", type=nonempty, help="jobs that run or ran there")
+    add("--host", type=nonempty, help="jobs that run or ran on these hosts, like n[01-08]")
     add("--search", type=nonempty, metavar="TEXT", help="part of the name, user, queue or project")
     add("--since", "--from", type=past_moment, metavar="TIME", help="not ended by then, like 2d or 2031-05-04")
     add("--until", "--to", type=past_moment, metavar="TIME", help="submitted by then")
@@ -181,7 +181,8 @@ def _report_missing(transport: Transport, ids: list[int | str], shown: set[str])
 
 
 def _note(job: JobView) -> str:
-    return "; ".join(filter(None, [views.counts(job["array"]["counts"]) if job["array"] else "", job["reason"]]))
+    about = views.counts(job["array"]["counts"]) if job["array"] else job.get("entry")
+    return "; ".join(filter(None, [about, job["reason"]]))
 
 
 def _csv_value(job: JobView, key: str) -> object:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from hasched.console.errors import Command, guarded
+from hasched.console.process import as_process
 from hasched.model.errors import Invalid, nearest
 from hasched.version import __version__
 
@@ -17,6 +18,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "submit": ("cli.submit:submit", "submit a script or a command, and print the job's id"),
         "run": ("cli.submit:run", "run a command as a job, show its output and exit with its code"),
         "exec": ("cli.streams:exec_", "run a command inside a running job"),
+        "schedule": ("cli.schedule:main", "submit a job again and again, at set times"),
         "wait": ("cli.wait:main", "wait for jobs to end"),
     },
     "Look at jobs": {
@@ -31,7 +33,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "cancel": ("cli.control:cancel", "end jobs"),
         "hold": ("cli.control:hold", "keep waiting jobs from starting"),
         "release": ("cli.control:release", "let held jobs start"),
-        "requeue": ("cli.control:requeue", "run jobs again"),
+        "requeue": ("cli.requeue:main", "run jobs again"),
         "suspend": ("cli.control:suspend", "pause running jobs"),
         "resume": ("cli.control:resume", "continue suspended jobs"),
         "signal": ("cli.control:signal", "send a signal to running jobs"),
@@ -41,6 +43,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "status": ("cli.status:status", "show the controllers, workers and job counts"),
         "queues": ("cli.capacity:queues", "list the queues"),
         "workers": ("cli.capacity:workers", "list, drain, resume, remove or revoke workers"),
+        "shares": ("cli.shares:main", "show your share, and what is left of your budgets"),
         "limits": ("cli.capacity:limits", "show the limits and their use"),
         "resources": ("cli.capacity:resources", "show the resources and their use"),
         "events": ("cli.events:main", "follow what happens"),
@@ -48,7 +51,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "whoami": ("cli.access:whoami", "show who the cluster takes you for"),
     },
     "Operate": {
-        "config": ("cli.config:main", "check, apply, show or roll back the cluster config"),
+        "config": ("cli.config:main", "check, apply, show, roll back or import the cluster config"),
         "token": ("cli.access:token", "create, list or revoke tokens"),
         "user": ("cli.access:user", "lock a user out, or let one in again"),
         "reservation": ("cli.capacity:reservation", "set hosts aside for maintenance or for some users"),
@@ -70,6 +73,8 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "controller": ("controller.daemon:main", "run a controller"),
         "worker": ("cli.worker:main", "run a worker"),
         "service": ("cli.service:main", "write the systemd units of a controller or a worker"),
+        "doctor": ("cli.doctor:main", "check this host and its cluster, and say what to fix"),
+        "pam": ("cli.pam:main", "for pam_exec: let users log in only where they have a job"),
         "compat": ("cli.compat:main", "install the Slurm and LSF commands"),
         "completion": ("cli.completion:main", "print the completion script for bash, zsh or fish"),
     },
@@ -78,7 +83,9 @@ COMMANDS = {name: target for section in SECTIONS.values() for name, (target, _) 
 
 
 def main(argv: list[str] | None = None) -> int:
-    return guarded("hasched", dispatch, sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        return as_process(lambda: main(sys.argv[1:]))
+    return guarded("hasched", dispatch, argv)
 
 
 def dispatch(argv: list[str]) -> int:

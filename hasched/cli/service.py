@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 from hasched.cli.parsing import Parser, absolute_path, run_action
-from hasched.deploy.units import controller_units, worker_units
+from hasched.deploy.units import LOGIND, LOGIND_FILE, controller_units, worker_units
 from hasched.model.errors import Invalid
 from hasched.node.datadir import write_file
 from hasched.node.settings import default_folder
+from hasched.node.systemd import reload_logind
 
+_UNIT_DIR = Path("/etc/systemd/system")
 _EXAMPLE = "hasched service install worker\nsystemctl daemon-reload\nsystemctl enable --now hasched-worker"
 
 
@@ -26,7 +28,7 @@ def _install(argv: list[str]) -> int:
     parser.add_argument("--dir", type=absolute_path, help="the node's folder (default: /var/lib/hasched/ROLE)")
     parser.add_argument("--user", help="whom a controller runs as (default: hasched)")
     parser.add_argument(
-        "--unit-dir", type=absolute_path, default="/etc/systemd/system", help="where to write (default: %(default)s)"
+        "--unit-dir", type=absolute_path, default=_UNIT_DIR, help="where to write (default: %(default)s)"
     )
     args = parser.parse_args(argv)
     folder, hasched = args.dir or default_folder(args.role), (sys.executable, "-P", "-m", "hasched")
@@ -36,15 +38,22 @@ def _install(argv: list[str]) -> int:
         raise Invalid("--user is for a controller; a worker runs as root, to run each job as its owner")
     else:
         units = worker_units(hasched, folder)
-    for name, text in units.items():
-        path = args.unit_dir / name
+    files = {args.unit_dir / name: text for name, text in units.items()}
+    if args.role == "worker" and args.unit_dir.parent.name == "systemd":
+        files[args.unit_dir.parent / LOGIND_FILE] = LOGIND
+    for path, text in files.items():
         try:
+            if path.parent != args.unit_dir and not path.parent.exists():
+                path.parent.mkdir()
+                path.parent.chmod(0o755)
             write_file(path, text)
             path.chmod(0o644)
         except OSError as error:
             hint = "; run this as root" if isinstance(error, PermissionError) and os.geteuid() else ""
             raise Invalid(f"cannot write {path}: {error.strerror}{hint}") from None
         print(f"Wrote {path}")
+    if args.role == "worker" and args.unit_dir == _UNIT_DIR:
+        reload_logind()
     print(f"Start it with: systemctl daemon-reload && systemctl enable --now hasched-{args.role}")
     return 0
 

@@ -19,13 +19,14 @@ from hasched.core import plugins
 from hasched.core.admission import check_config
 from hasched.model.config import Config
 from hasched.model.configfile import MAX_CONFIG_BYTES, added_tables, parse_config, with_settings
+from hasched.model.decisions import Pend
 from hasched.model.errors import Invalid
 from hasched.model.events import JobChanged
-from hasched.model.text import printable
+from hasched.model.text import decode_file, printable
 from hasched.sim.meter import Meter
 from hasched.sim.reader import Recording
 from hasched.sim.replay import Replay
-from hasched.sim.report import Outcome, figure_rows, render_report
+from hasched.sim.report import Outcome, figure_rows, group_waits, render_report
 from hasched.sim.runs import Policy, RunDifference, SimRun, Step, steps_of, unchanged
 from hasched.sim.simulation import Simulation
 from hasched.sim.sources import open_source
@@ -40,9 +41,11 @@ PROGRESS_AFTER = 1.0
 PROGRESS_LINE_EVERY = 10.0
 
 _DESCRIPTION = """Drive the scheduler core from a file: a recording (or a controller's folder), a snapshot or
-backup, a scenario, or a trace in the Standard Workload Format. No cluster is needed or touched."""
+backup, a scenario, a trace in the Standard Workload Format, or the output of sacct --parsable2. No cluster is needed or
+touched."""
 _EXAMPLE = """hasched sim today.rec --verify
 hasched sim today.rec --interactive
+hasched sim history.txt --config cluster.toml
 hasched sim trace.swf.gz --set scheduler.backfill=none --report backfill.html"""
 
 
@@ -50,7 +53,7 @@ def _parser() -> parsing.Parser:
     parser = parsing.Parser("sim", _DESCRIPTION, _EXAMPLE, json=True)
     add = parser.add_argument
     add("file", type=Path, metavar="FILE")
-    add("--config", type=Path, metavar="FILE", help="use this cluster config instead of the file's own")
+    add("--config", type=Path, metavar="FILE", help="use this cluster config or slurm.conf instead of the file's own")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change one key of the config; repeatable")
     add("--compare", action="append", default=[], metavar="CHANGE", help="add a run with a KEY=VALUE or config file")
     add("--report", type=Path, metavar="FILE.html", help="write a page that compares the runs, with plots")
@@ -104,6 +107,24 @@ def _check_report_path(path: Path, inputs: list[Path | None]) -> None:
         raise Invalid(f"the report would overwrite {path}; give it another name")
 
 
+def _read_config(path: Path) -> Config:
+    """One of ours, or a slurm.conf."""
+    from hasched.migrate.importer import import_slurm
+    from hasched.migrate.notes import Fate
+    from hasched.migrate.syntax import looks_like_slurm_conf
+
+    with parsing.reading(path):
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES or not looks_like_slurm_conf(decode_file(data, str(path))):
+            return parse_config(data, str(path))
+        imported = import_slurm(path)
+    counts = imported.ledger.counts()
+    if lost := [f"{counts[fate]} {fate.value}" for fate in (Fate.LEFT_OUT, Fate.UNREADABLE) if counts[fate]]:
+        warn(f"of the settings in {path}, {' and '.join(lost)}; 'hasched config import' lists them")
+    return imported.config
+
+
 @dataclass(frozen=True)
 class _Change:
     """A policy as the command line gives it."""
@@ -119,10 +140,7 @@ class _Change:
         """It adds to `changed` each config that the settings are applied to."""
         if not self.label:
             return unchanged
-        replacement = None
-        if self.config:
-            with parsing.reading(self.config), self.config.open("rb") as file:
-                replacement = parse_config(file.read(MAX_CONFIG_BYTES + 1), str(self.config))
+        replacement = _read_config(self.config) if self.config else None
 
         def policy(config: Config) -> Config:
             changed.append(replacement or config)
@@ -141,10 +159,17 @@ class _SimSession:
         self._plugins = plugins.discover()
         with parsing.reading(args.file):
             self._source = open_source(
-                args.file, self._warn, args.cpus, exact_estimates=args.exact_estimates, no_limits=args.no_limits
+                args.file,
+                self._warn,
+                args.cpus,
+                exact_estimates=args.exact_estimates,
+                no_limits=args.no_limits,
+                config=lambda: args.config and _read_config(args.config),
             )
+        if self._source.lab:
+            self._change = _Change(None, tuple(args.set))
         self._workload: Workload | None = None
-        if self._source.kind != "trace" and (args.cpus or args.exact_estimates):
+        if self._source.kind != "trace" and ((args.cpus and not self._source.lab) or args.exact_estimates):
             raise Invalid(f"--cpus and --exact-estimates are for traces, and {args.file} is a {self._source.kind}")
         if self._source.kind != "trace" and args.no_limits:
             raise Invalid(f"--no-limits is for traces, and {args.file} is a {self._source.kind}")
@@ -250,13 +275,13 @@ class _SimSession:
 
     def measure(self) -> int:
         args, change = self._args, self._change
-        as_given = "recorded" if self._source.kind == "recording" else "unchanged"
+        as_given = "recorded" if self._source.kind == "recording" else "hasched" if self._source.lab else "unchanged"
         changes: dict[str, _Change | None] = {}
         if not change.label or args.report:
             changes[as_given] = None
         if (change.label and args.report) or (args.compare and not change.label):
             # A simulation assumes things that a recording knows, so only another simulation is a fair match.
-            changes.setdefault("unchanged", _Change())
+            changes.setdefault("hasched" if self._source.lab else "unchanged", _Change())
         if change.label:
             changes[change.label] = change
         chief = list(changes).index(change.label or as_given)
@@ -269,18 +294,30 @@ class _SimSession:
             changes[other.label] = other
         runs = {label: self._run(each) for label, each in changes.items()}
         outcomes = [self._outcome(label, runs.pop(label)) for label in changes]
+        if lab := self._source.lab:
+            meter = Meter()
+            for step in lab.as_it_was():
+                meter.observe(step)
+            outcomes, chief = [Outcome("Slurm", meter, meter.figures()), *outcomes], chief + 1
         if args.report:
             args.report.write_text(render_report(args.file.name, outcomes), encoding="utf-8")
         if args.json:
             print_json(self._document(outcomes, chief))
         else:
-            print_table((), [["run", *changes], *figure_rows(outcomes)], header=False)
+            print_table((), [["run", *(each.label for each in outcomes)], *figure_rows(outcomes)], header=False)
+            for kind in ("queue", "user") if lab else ():
+                titles = [f"{figure}, {each.label}" for figure in ("mean wait", "longest") for each in outcomes]
+                print()
+                print_table((), [[kind, "jobs", *titles], *group_waits(outcomes, f"{kind}s")], header=False)
         return 0
 
     def _outcome(self, label: str, run: SimRun) -> Outcome:
-        meter, differences = Meter(), 0
+        meter, differences, capped = Meter(), 0, dict[str, str]()
         for step in self._watch(run, label):
             meter.observe(step)
+            for each in step.decisions or () if self._source.lab else ():
+                if isinstance(each, Pend) and each.reason.code in ("limit", "budget", "never_fits"):
+                    capped.setdefault(each.reason.code, each.reason.text)
             if self._args.check_starts:
                 _note_starts(run, step, meter, self._args.check_starts)
             differences += step.difference is not None
@@ -288,6 +325,8 @@ class _SimSession:
             self._warn(f"the replay left the recording in {count(differences, 'round')}; --verify shows the first")
         for cause, number in run.world.refused.items() if isinstance(run, Simulation) else ():
             self._warn(f"{label}: refused {count(number, 'job')}: {cause}")
+        for reason in capped.values():
+            self._warn(f"{label}: some jobs waited for more than room, such as one of which 'why' said: {reason}")
         figures = meter.figures()
         if figures.waiting and isinstance(run, Simulation):
             self._warn(f"{label}: {count(figures.waiting, 'job')} never started; --interactive and 'info job' say why")

@@ -9,10 +9,9 @@ import threading
 from collections.abc import Callable
 
 from hasched.cli.parsing import Parser, count, job_id
-from hasched.client.answers import Placement
 from hasched.client.jobs import ENDED
 from hasched.client.requests import StepOptions
-from hasched.client.streams import MAX_CHUNK, STREAMS, OutputChunk, RemoteStep, attempts, placement, readers
+from hasched.client.streams import MAX_CHUNK, STREAMS, OutputChunk, RemoteStep, attempts, check_host, placement, readers
 from hasched.client.submission import surroundings
 from hasched.client.transport import Transport
 from hasched.console.attach import (
@@ -27,15 +26,9 @@ from hasched.console.attach import (
     remark_on_outage,
 )
 from hasched.console.terminal import Console, in_background, kept_terminal, remark, supervise, terminal_size
-from hasched.model.errors import Invalid, nearest
+from hasched.model.errors import Invalid
 
 _PASSED_SIGNALS = (*ENDING_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-
-
-def _check_host(place: Placement, host: str) -> None:
-    names = [share["host"] for share in place["hosts"]]
-    if host and host not in names:
-        raise Invalid(f"job {place['job']} does not run on {host!r}; {nearest(host, names)}")
 
 
 def logs(argv: list[str]) -> int:
@@ -72,7 +65,7 @@ def _print_logs(transport: Transport, options: argparse.Namespace) -> int:
     first = now["attempt"]
     for place in attempts(transport, now, first) if options.follow and not options.attempt else [now]:
         if place["attempt"] <= max(first, 1):
-            _check_host(place, options.host)
+            check_host(place, options.host)
         else:
             remark(f"attempt {place['attempt']} of job {place['job']} has started")
         found = readers(transport, place, [options.only] if options.only else STREAMS, options.host)
@@ -120,7 +113,7 @@ def exec_(argv: list[str]) -> int:
 def _locate(transport: Transport, job: int | str, host: str, inside: bool) -> RemoteStep:
     place = live_placement(transport, job, inside)
     host = host or (os.environ.get("HASCHED_HOST", "") if inside else "")
-    _check_host(place, host)
+    check_host(place, host)
     return RemoteStep(transport, place["job"], place["attempt"], host or place["hosts"][0]["host"])
 
 

@@ -4,18 +4,17 @@ People call `submit` in loops, so it imports only what it needs, and reads its o
 `#HASCHED` lines rather than with argparse.
 """
 
-import os
 import sys
 
 from hasched.cli.output import note, print_json, warn
 from hasched.client import routes
 from hasched.client.errors import ConfigError, Unavailable
-from hasched.client.submission import complete, complete_for_other, send, surroundings, wire
+from hasched.client.submission import complete, complete_for_other, send, settled, surroundings, wire
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.options.native import NATIVE, SECTIONS, SUBMISSION
 from hasched.options.table import Dialect, Layer, Option, Settings, amount, field, fixed, job_ref
-from hasched.options.translate import translate
+from hasched.options.translate import merge, translate
 
 _HELP = Option("-h --help", "show this help", fixed(help=True))
 _JSON = Option("--json", "print JSON", fixed(json=True))
@@ -24,13 +23,10 @@ _PTY = Option("--pty", "give the command a terminal", fixed(pty=True))
 _PIPE = Option("--pipe", "pass standard input on to the command", fixed(pipe=True))
 _THROTTLE = Option("--throttle N", "how many elements of the array run at once; 0 is any", field("throttle", amount))
 _NO_DEPENDENCIES = Option("--no-dependencies", "stop waiting for other jobs", fixed(after=[]))
-_UNSET: dict[str, Settings] = {
-    "mem_mb": {"mem_per_host_mb": None},
-    "mem_per_host_mb": {"mem_mb": None},
-    "gpus": {"gpus_per_host": 0},
-    "gpus_per_host": {"gpus": 0},
-}
-"""An amount that an update gives by task replaces one that was given by host, and the other way round."""
+_EACH_LINE = Option(
+    "--each-line FILE", "an array with an element for each line, which it gets in HASCHED_ENTRY", field("each_line")
+)
+UPDATE_OPTIONS = (_THROTTLE, _NO_DEPENDENCIES)
 
 _SUBMIT_HELP = """usage: hasched submit [OPTIONS] (SCRIPT [ARG...] | -- COMMAND [ARG...])
 
@@ -40,7 +36,8 @@ The script - is read from standard input.
 {options}
 example:
   hasched submit -c 4 --mem 8G -t 2h train.sh
-  hasched submit --array 1-100%10 -- sh -c 'echo $HASCHED_ARRAY_INDEX'"""
+  hasched submit --array 1-100%10 -- sh -c 'echo $HASCHED_ARRAY_INDEX'
+  hasched submit --each-line files.txt -- sh -c 'gzip "$HASCHED_ENTRY"'"""
 _RUN_HELP = """usage: hasched run [OPTIONS] -- COMMAND [ARG...]
 
 Run a command as a job, show its output, and exit with its code. Ctrl-C cancels it.
@@ -57,18 +54,23 @@ example:
 
 
 def submit(argv: list[str]) -> int:
-    extra = [*SUBMISSION, _WAIT, _JSON, _HELP]
+    extra = [_EACH_LINE, _THROTTLE, *SUBMISSION, _WAIT, _JSON, _HELP]
     dialect, line = NATIVE.extended(*extra), Layer()
     words = _scan("submit", dialect, argv, line)
     if line.settings.get("help"):
-        return _print_help(_SUBMIT_HELP, extra)
+        return print_help(_SUBMIT_HELP, extra)
     if not words:
         raise Invalid("nothing to submit: give a script, or a command after -- (see 'hasched submit --help')")
-    layers = [Layer({"command": words})] if line.separated else _script_layers(words, dialect)
+    layers = _layers(words, dialect, line)
+    entries = _take_lines(layers, line, reads_input=words[0] == "-" and not line.separated)
     spec, switches = _understand([*layers, line])
     if switches.get("dry_run"):
         return _dry_run(spec, switches)
     with Transport() as transport:
+        if entries:
+            from hasched.client.lines import upload
+
+            spec |= upload(transport, entries)
         ids, warnings = _send(transport, spec, switches)
         if switches.get("json"):
             print_json({"id": ids[0], "ids": ids, "warnings": warnings})
@@ -82,12 +84,31 @@ def submit(argv: list[str]) -> int:
         return wait_for(transport, ids)
 
 
+def read_job(words: list[str], dialect: Dialect, line: Layer) -> tuple[Settings, Settings]:
+    """The spec and the switches, from the options in `line` and the script or command that follows them."""
+    return _understand([*_layers(words, dialect, line), line])
+
+
+def _layers(words: list[str], dialect: Dialect, line: Layer) -> list[Layer]:
+    return [Layer({"command": words})] if line.separated else _script_layers(words, dialect)
+
+
+def _take_lines(layers: list[Layer], line: Layer, reads_input: bool) -> list[str]:
+    if line.settings.keys().isdisjoint(("each_line", "throttle")):
+        return []
+    from hasched.client.lines import take_lines
+
+    if reads_input and line.settings.get("each_line") == "-":
+        raise Invalid("the script and the lines cannot both come from standard input")
+    return take_lines(line.settings, merge(layers).settings.get("array", ""))
+
+
 def run(argv: list[str]) -> int:
     extra = [_PTY, _PIPE, *SUBMISSION, _HELP]
     line = Layer()
     words = _scan("run", NATIVE.extended(*extra), argv, line)
     if line.settings.get("help"):
-        return _print_help(_RUN_HELP, extra)
+        return print_help(_RUN_HELP, extra)
     if not words:
         raise Invalid("nothing to run: give a command after -- (see 'hasched run --help')")
     if "array" in line.settings:
@@ -111,24 +132,17 @@ def _interaction(switches: Settings) -> Settings:
 
 
 def update(argv: list[str]) -> int:
-    extra = [_THROTTLE, _NO_DEPENDENCIES, _JSON, _HELP]
+    extra = [*UPDATE_OPTIONS, _JSON, _HELP]
     dialect, line = NATIVE.extended(*extra), Layer()
     words = _scan("update", dialect, argv, line)
     leftovers = _scan("update", dialect, words[1:], line)
     changes = line.settings
     if changes.get("help"):
-        return _print_help(_UPDATE_HELP, extra)
+        return print_help(_UPDATE_HELP, extra)
     as_json = changes.pop("json", False)
     if not words or leftovers or not changes:
         raise Invalid("give one job's id and the options to change, like 'hasched update 42 -t 4h'")
-    if "variables" in changes or "inherit_env" in changes:
-        raise Invalid("a job's environment cannot change; submit it again")
-    for warning in line.warnings:
-        warn(warning)
-    if changes.get("chdir"):
-        changes["chdir"] = os.path.abspath(changes["chdir"])
-    for key in _UNSET.keys() & changes.keys():
-        changes = _UNSET[key] | changes
+    changes = changes_of(line)
     with Transport() as transport:
         job = routes.UPDATE.at(job_ref(words[0])).call(transport, {"changes": wire(changes)})
     for warning in job["warnings"]:
@@ -136,6 +150,16 @@ def update(argv: list[str]) -> int:
     if as_json:
         print_json(job)
     return 0
+
+
+def changes_of(line: Layer) -> Settings:
+    """The fields that the options of an update set."""
+    changes = line.settings
+    if "variables" in changes or "inherit_env" in changes:
+        raise Invalid("a job's environment cannot change; submit it again")
+    for warning in line.warnings:
+        warn(warning)
+    return settled(changes)
 
 
 def _scan(command: str, dialect: Dialect, argv: list[str], line: Layer) -> list[str]:
@@ -203,7 +227,7 @@ def _dry_run(spec: Settings, switches: Settings) -> int:
     return 0
 
 
-def _print_help(text: str, extra: list[Option]) -> int:
+def print_help(text: str, extra: list[Option]) -> int:
     lines = [""]
     for title, options in (SECTIONS | {"this command": extra}).items():
         lines.append(f"{title}:")

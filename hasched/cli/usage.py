@@ -1,22 +1,16 @@
 """`hasched usage`."""
 
-import datetime
-import time
-from collections.abc import Iterator
-from itertools import islice
-
 from hasched.cli.output import note, print_csv, print_json, print_table
 from hasched.cli.parsing import Parser, names, past_moment, some_names
 from hasched.client import routes
 from hasched.client.answers import UsageReport
+from hasched.client.periods import PERIODS, cuts
 from hasched.client.requests import UsageQuery
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid, nearest
 from hasched.model.units import format_moment
 
 DIMENSIONS = ("user", "project", "queue", "none")
-DEFAULT_SECONDS = 30 * 86400
-MAX_CUTS = 399
 
 
 def main(argv: list[str]) -> int:
@@ -38,7 +32,7 @@ def main(argv: list[str]) -> int:
         metavar="LIST",
         help="any of user, project, queue; or none (default: user)",
     )
-    add("--per", choices=("hour", "day", "week", "month"), help="a row for each such period, by the local calendar")
+    add("--per", choices=PERIODS, help="a row for each such period, by the local calendar")
     add("-u", "--user", type=some_names, default=[], metavar="LIST", help="only these users")
     add("-P", "--project", type=some_names, default=[], metavar="LIST", help="only these projects")
     add("-q", "--queue", type=some_names, default=[], metavar="LIST", help="only these queues")
@@ -57,7 +51,7 @@ def main(argv: list[str]) -> int:
         "user": args.user,
         "project": args.project,
         "queue": args.queue,
-        "cuts": _cuts(args.start, args.end, args.per) if args.per else [],
+        "cuts": cuts(args.start, args.end, args.per) if args.per else [],
     }
     with Transport() as transport:
         report = routes.USAGE.call(transport, query=query)
@@ -68,26 +62,6 @@ def main(argv: list[str]) -> int:
     else:
         _print_table(report, bool(args.per))
     return 0
-
-
-def _cuts(start: float | None, end: float | None, per: str) -> list[int]:
-    end = time.time() if end is None else end
-    cuts = list(islice(_starts(max(0, end - DEFAULT_SECONDS) if start is None else start, end, per), MAX_CUTS + 1))
-    if len(cuts) > MAX_CUTS:
-        raise Invalid(f"that is more than {MAX_CUTS + 1} periods; choose a longer --per, or a later --from")
-    return cuts
-
-
-def _starts(start: float, end: float, per: str) -> Iterator[int]:
-    """The starts of the local hours, days, weeks or months between the two."""
-    if per == "hour":
-        first = datetime.datetime.fromtimestamp(start).replace(minute=0, second=0, microsecond=0)
-        yield from range(int(first.timestamp()) + 3600, int(end), 3600)
-        return
-    day = datetime.datetime.combine(datetime.date.fromtimestamp(start), datetime.time())
-    while (day := day + datetime.timedelta(days=1)).timestamp() < end:
-        if per == "day" or (day.weekday() == 0 if per == "week" else day.day == 1):
-            yield int(day.timestamp())
 
 
 def _print_csv(report: UsageReport) -> None:

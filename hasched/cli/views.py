@@ -51,7 +51,11 @@ def ending(job: Ending) -> str:
 
 
 def dependencies(after: list[DependencyView]) -> str:
-    return ", ".join(f"{each['job']} {each['on']}{' (element by element)' if each['each'] else ''}" for each in after)
+    groups: dict[int, list[str]] = {}
+    for position, each in enumerate(after):
+        text = f"{each['job']} {each['on']}{' (element by element)' if each['each'] else ''}"
+        groups.setdefault(each.get("group") or -position, []).append(text)
+    return ", ".join(" or ".join(texts) for texts in groups.values())
 
 
 def _size(value: Any) -> str:

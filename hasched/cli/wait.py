@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from hasched.cli import views
+from hasched.cli import summary, views
 from hasched.cli.output import note, print_json, warn
 from hasched.cli.parsing import Parser, duration, job_id
 from hasched.client import jobs
@@ -41,8 +41,14 @@ def wait_for(
         note(f"hasched: not all jobs have ended in time: {views.counts(waited['counts'])}")
         return TIMED_OUT
     failures = [job for job in waited["jobs"] if job["state"] != "done"]
+    shown = [job["id"] for job in failures[:_NAMED_FAILURES]]
+    rows = {row["id"]: row for row in jobs.by_id(transport, {}, shown)}
     for job in failures[:_NAMED_FAILURES]:
-        note(": ".join(filter(None, [f"job {job['id']} ended {job['state']}", views.ending(job)])))
+        entry = rows[job["id"]].get("entry") if job["id"] in rows else ""
+        note(": ".join(filter(None, [f"job {job['id']} ended {job['state']}", views.ending(job), entry])))
+        if job.get("outcome_code") == "elements_failed" and (summed := summary.fetch(transport, job["id"])):
+            for line in summary.failure_lines(summed):
+                note(line)
     if failures and sum(waited["counts"].values()) > 1:
         note(f"in all: {views.counts(waited['counts'])}")
     return 1 if failures else 0

@@ -43,12 +43,21 @@ class DependencyView(TypedDict):
     job: int
     on: str
     each: bool
+    group: NotRequired[int]
 
 
 class SpecView(TypedDict):
     """A new job option needs a line here only if a command reads it by name."""
 
     cpus: int | None
+    tasks: int | None
+    tasks_per_host: int | None
+    exclusive: bool
+    requests: list[str]
+    flavor: str
+    estimate: NotRequired[float | None]
+    mail_user: str
+    mail_type: str
     include_hosts: list[str]
     exclude_hosts: list[str]
     reservation: str
@@ -59,6 +68,8 @@ class SpecView(TypedDict):
     stdout: str
     stderr: str
     interactive: str
+    after: list[DependencyView]
+    mem_limit: NotRequired[str]
 
 
 class ArrayView(TypedDict):
@@ -105,13 +116,20 @@ class JobView(JobOutcome):
     hosts: int
     peak_mem_mb: int
     cpu_seconds: float
+    step_count: NotRequired[int]
+    derived_exit_code: NotRequired[int]
+    derived_signal: NotRequired[int]
     command: list[str]
     cwd: str
     submit_host: str
     comment: str
+    qos: NotRequired[str]
+    as_given: NotRequired[list[str]]
+    held_by_admin: NotRequired[bool]
     array: ArrayView | None
     parent: int | None
     index: int | None
+    entry: NotRequired[str]
 
 
 class Note(TypedDict):
@@ -119,7 +137,112 @@ class Note(TypedDict):
     text: str
 
 
+class ExitView(TypedDict):
+    host: str
+    cpu_seconds: float
+    read_mb: NotRequired[int]
+    written_mb: NotRequired[int]
+
+
+class AttemptView(TypedDict):
+    started: float
+    ended: float | None
+    elapsed: float
+    allocation: list[ShareView]
+    exits: list[ExitView]
+
+
+class StepUsage(TypedDict):
+    cpu_seconds: float
+    least_cpu_seconds: float
+    least_cpu_rank: int
+    least_cpu_host: str
+    peak_kb: int
+    peak_rank: int
+    peak_host: str
+    summed_peaks_kb: int
+    read_bytes: int
+    written_bytes: int
+    most_read_bytes: int
+    most_written_bytes: int
+    gpu_percent: float | None
+    gpu_mem_mb: int
+
+
+class StepRecord(TypedDict):
+    number: int
+    name: str
+    state: str
+    started: float
+    ended: float | None
+    time_limit: float | None
+    hosts: str
+    host_count: int
+    tasks: int
+    cpus: int
+    mem_mb: int
+    gpus: int
+    exit_code: int
+    signal: int
+    used: StepUsage | None
+
+
+class StepHistory(TypedDict):
+    count: int
+    exit_code: int
+    signal: int
+    cpu_seconds: float
+    records: list[StepRecord]
+
+
+class JobUse(TypedDict):
+    cpu_seconds: float
+    mem_mb: int
+    peak_mem_mb: int
+    summed_peaks_mb: int
+    gpu_percent: float | None
+    gpu_mem_mb: int
+
+
+class JobSteps(TypedDict):
+    job: int
+    steps: StepHistory
+    used: JobUse
+    interactive: bool
+    answered: bool
+
+
+class StepsOfJobs(TypedDict):
+    jobs: list[JobSteps]
+
+
+class SampleView(TypedDict):
+    seconds: float
+    cpus: float
+    mem_mb: int
+
+
+class Samples(TypedDict):
+    samples: list[SampleView]
+
+
+class StepShare(TypedDict):
+    host: str
+    tasks: int
+    cpus: list[int]
+    mem_mb: int
+    gpus: list[int]
+
+
+class Granted(TypedDict):
+    number: int
+    shares: list[StepShare]
+
+
 class JobDetail(JobView):
+    steps: NotRequired[StepHistory]
+    used: NotRequired[JobUse]
+    attempts: list[AttemptView]
     spec: SpecView
     waits_for: list[DependencyView]
     story: list[Note]
@@ -166,6 +289,53 @@ class Controlled(TypedDict):
     more: bool
 
 
+class Requeued(Controlled):
+    dependents: list[int]
+    dependent_count: int
+    warnings: list[str]
+
+
+class LinesPage(TypedDict):
+    page: str
+
+
+class FailedElement(TypedDict):
+    id: int
+    label: str
+    entry: str
+
+
+class FailureGroup(TypedDict):
+    code: str
+    exit_code: int | None
+    signal: int | None
+    text: str
+    count: int
+    examples: list[FailedElement]
+
+
+class Spread(TypedDict):
+    count: int
+    least: float
+    median: float
+    high: float
+    most: float
+
+
+class SweepSummary(TypedDict):
+    job: int
+    size: int
+    counts: dict[str, int]
+    failures: list[FailureGroup]
+    run_time: Spread | None
+    time_limit: float | None
+    peak_mem_mb: Spread | None
+    asked_mem_mb: int | None
+    advice: dict[str, float]
+    advice_options: str
+    advice_is_guess: bool
+
+
 class Waited(TypedDict):
     finished: bool
     counts: Counts
@@ -182,6 +352,8 @@ class Placement(Ending):
     interactive: str
     stdout: str
     stderr: str
+    flavor: NotRequired[str]
+    numbers_steps: NotRequired[bool]
 
 
 class StepView(TypedDict):
@@ -271,6 +443,8 @@ class Health(TypedDict):
     name: str
     role: str
     problem: str
+    version: str
+    time: float
 
 
 class Transferred(TypedDict):
@@ -279,6 +453,8 @@ class Transferred(TypedDict):
 
 class GpuView(TypedDict):
     index: int
+    model: str
+    jobs: list[int]
 
 
 class WorkerView(WorkerBrief):
@@ -296,11 +472,14 @@ class WorkerView(WorkerBrief):
     tags: list[str]
     resources: dict[str, float]
     used_resources: dict[str, float]
+    gauges: dict[str, float | str | bool]
     address: str
     isolation: str
     unenforced: NotRequired[list[str]]
+    containers: NotRequired[list[str]]
     notes: NotRequired[list[str]]
     version: str
+    clock_skew: float | None
     connected: bool
 
 
@@ -320,6 +499,7 @@ class QueueView(TypedDict):
     max_time: float | None
     min_tasks: int
     max_tasks: int | None
+    preempts: list[str]
     jobs: Counts
 
 
@@ -338,6 +518,33 @@ class LimitUse(TypedDict):
 
 class Limits(TypedDict):
     limits: list[LimitUse]
+
+
+class FairShareView(TypedDict):
+    project: str
+    user: str
+    depth: int
+    shares: int
+    share: float
+    usage: float
+    usage_part: float
+
+
+class BudgetView(TypedDict):
+    budget: str
+    instance: dict[str, str]
+    unit: str
+    cap: float
+    used: float
+    kept: float
+    left: float
+    until: float | None
+
+
+class Shares(TypedDict):
+    shares: list[FairShareView]
+    budgets: list[BudgetView]
+    unix_groups: dict[str, dict[str, bool]]
 
 
 class ResourceView(TypedDict):
@@ -447,14 +654,47 @@ class Trust(TypedDict):
     ca: str
     proof: str
     controller: NotRequired[str]
+    host: NotRequired[str]
 
 
 class Certified(TypedDict):
     certificate: str
+    settings: NotRequired[dict[str, Any]]
     controllers: list[str]
 
 
 Period = TypedDict("Period", {"from": int, "to": int})
+
+
+class ScheduleView(TypedDict):
+    name: str
+    user: str
+    cron: str
+    zone: str
+    command: str
+    overlap: bool
+    in_crontab: bool
+    paused: bool
+    due: float | None
+    last_due: float | None
+    outcome: str
+    problem: str
+    last_job: int | None
+    last_state: JobState | None
+
+
+class CreatedSchedule(ScheduleView):
+    warnings: list[str]
+
+
+class SchedulePage(TypedDict):
+    schedules: list[ScheduleView]
+    next: str | None
+
+
+class Crontab(TypedDict):
+    text: str
+    warnings: list[str]
 
 
 class UsageRow(Period):

@@ -2,17 +2,17 @@
 
 The first of these files counts: the one that `HASCHED_CONFIG` names, the user's, the site's, the default local
 cluster's. `HASCHED_TOKEN` overrides its token. Without a file or without a token, the host's own socket is used where
-there is one: the worker behind it knows the caller by uid.
+there is one: the worker behind it knows the caller by uid. A job inherits `HASCHED_CONFIG` from another host, so inside
+one a file that cannot be opened counts as none.
 """
 
 import os
 import re
 from collections.abc import Sequence
 
-from hasched.client.errors import ConfigError
+from hasched.client.errors import ConfigError, NoCluster
 from hasched.model.errors import Invalid
 from hasched.model.hostnames import is_loopback
-from hasched.model.tomlfile import array, check_keys, read_document, string
 
 SITE_FILE = "/etc/hasched/client.toml"
 DEFAULT_SOCKET = "/run/hasched/socket"
@@ -84,20 +84,24 @@ def load_config(path: str | os.PathLike[str] | None = None) -> ClientConfig:
     named = os.fspath(path) if path else os.environ.get("HASCHED_CONFIG", "")
     usual = (user_file(), SITE_FILE, os.path.join(default_dir(), "client.toml"))
     file = os.path.expanduser(named) or next(filter(os.path.exists, usual), "")
-    config = _read(file) if file else None
+    in_job = not path and "HASCHED_JOB_ID" in os.environ and os.environ.get("HASCHED_SOCKET")
+    config = _read(file) if file and (not in_job or os.access(file, os.R_OK)) else None
     if config and config.token:
         return config
     socket = os.environ.get("HASCHED_SOCKET") or DEFAULT_SOCKET
-    if os.path.exists(socket) or (not config and socket != DEFAULT_SOCKET):
+    if os.path.exists(socket) or (not config and (in_job or socket != DEFAULT_SOCKET)):
         return ClientConfig([f"unix:{os.path.abspath(socket)}"], source=socket)
     if config:
         return config
-    raise ConfigError(
+    raise NoCluster(
         f"found no cluster: start one with 'hasched up', set HASCHED_CONFIG to a client.toml, or put one at {usual[0]}"
     )
 
 
 def _read(file: str) -> ClientConfig:
+    # The parser takes half as long to import as Python takes to start, and a user of the socket has no file.
+    from hasched.model.tomlfile import array, check_keys, read_document, string
+
     if os.path.isdir(file):
         file = os.path.join(file, "client.toml")
     try:

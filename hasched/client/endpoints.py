@@ -1,8 +1,8 @@
 """The controllers that a client tries: those of its config, and those that the cluster has told it of.
 
-Once a cluster's controllers have changed, its leader names them in every answer. Such a list comes from whom the client
-already trusts with its token, and each address is held to the same certificate checks as a configured one. It is kept
-in the user's cache folder, since most clients live for one request.
+The leader names the controllers in every answer, so a client knows them all before any is removed. Such a list comes
+from whom the client already trusts with its token, and each address is held to the same certificate checks as a
+configured one. It is kept in the user's cache folder, since most clients live for one request.
 
 A client that is answered at one of the listed addresses reaches the controllers directly, and tries the list first. One
 that is answered elsewhere goes through a proxy or NAT, and keeps the list for when all else fails.
@@ -10,7 +10,6 @@ that is answered elsewhere goes through a proxy or NAT, and keeps the list for w
 
 import json
 import os
-import zlib
 from collections.abc import Iterable
 
 from hasched.client.config import ClientConfig, Endpoint, cache_dir
@@ -28,8 +27,17 @@ class Endpoints:
         self.all = self.preferred = self._configured = config.endpoints
         """In the order in which to try them; and those to which an answer that names the leader may lead."""
         self._key = [config.ca, *(endpoint.url for endpoint in config.endpoints)]
-        self._file = os.path.join(cache_dir(), f"controllers-{zlib.crc32(json.dumps(self._key).encode()):08x}.json")
         self._learned: tuple[list[str], bool] = ([], False)
+        if not all(endpoint.path for endpoint in config.endpoints):
+            self._recall()
+
+    @property
+    def _file(self) -> str:
+        import zlib
+
+        return os.path.join(cache_dir(), f"controllers-{zlib.crc32(json.dumps(self._key).encode()):08x}.json")
+
+    def _recall(self) -> None:
         try:
             with open(self._file, "rb") as file:
                 # Under sudo it may be another user's, who must not choose where this one's token goes.
@@ -43,6 +51,10 @@ class Endpoints:
     def is_configured(self, endpoint: Endpoint) -> bool:
         return endpoint in self._configured
 
+    def are_known(self, listed: str) -> bool:
+        urls = set(listed.lower().split())
+        return bool(urls) and urls <= {endpoint.url for endpoint in self.all}
+
     def add(self, urls: Iterable[str]) -> None:
         """As a last resort, and only for this process."""
         known = {endpoint.url for endpoint in self.all}
@@ -51,6 +63,8 @@ class Endpoints:
     def learn(self, listed: str, source: Endpoint) -> None:
         """`listed` is what `source` has named, apart by spaces. With none, it forgets them all."""
         urls = listed.lower().split()[:MAX_LEARNED]
+        if sorted(urls) == sorted(self._key[1:]):
+            urls = []
         if source.path or (urls, source.url in urls) == self._learned:
             return
         self._arrange(urls, source.url in urls)

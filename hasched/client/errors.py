@@ -12,6 +12,10 @@ class ConfigError(ClientError):
     """There is no usable client config, or the controller's certificate does not match it."""
 
 
+class NoCluster(ConfigError):
+    """There is no client config at all."""
+
+
 class Refused(ClientError):
     """The cluster answered no. Nothing changed, and asking again will not help."""
 
@@ -34,4 +38,4 @@ class Unavailable(ClientError):
 
 
 class JobFailed(ClientError):
-    """The job of a `JobExecutor` ended without its function's result."""
+    """A call of a `JobExecutor` or a `Pool` lost its job or its process, and gave no result."""

@@ -2,13 +2,14 @@
 
 `http.client` takes longer to import than a whole submission may last, and cannot look around while it waits. Here
 every wait is cut into slices, and between them the connection calls its `watch`, which raises to give up. Proxy
-variables play no part.
+variables play no part. Sockets are those of `_socket`: all that `socket` would add is enums, which take a quarter as
+long to build as Python takes to start.
 """
 
 from __future__ import annotations
 
+import _socket as socket
 import os
-import socket
 from collections.abc import Callable, Iterator
 
 from hasched.client.config import Endpoint
@@ -79,7 +80,11 @@ class HttpConnection:
     def secure(self, context: ssl.SSLContext) -> None:
         import ssl
 
-        secured = context.wrap_socket(self._socket, server_hostname=self.endpoint.host, do_handshake_on_connect=False)
+        secured = context.wrap_socket(
+            self._socket,  # type: ignore[arg-type]
+            server_hostname=self.endpoint.host,
+            do_handshake_on_connect=False,
+        )
         self._socket = secured
         try:
             self._patiently(secured.do_handshake)
@@ -181,7 +186,7 @@ def _connect(endpoint: Endpoint, timeout: float) -> socket.socket:
         return _dial_path(endpoint.path, timeout)
     failure = OSError(f"{endpoint.host} is not a loopback address here")
     # As bytes, the name needs no IDNA codec, which is slow to import.
-    for family, _, _, _, address in socket.getaddrinfo(endpoint.host.encode(), endpoint.port, type=socket.SOCK_STREAM):
+    for family, _, _, _, address in socket.getaddrinfo(endpoint.host.encode(), endpoint.port, 0, socket.SOCK_STREAM):
         if endpoint.tls or is_loopback(str(address[0])):
             try:
                 return _dial(family, address, timeout)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from itertools import islice
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from hasched.client import routes
 from hasched.client.transport import LONG_PATIENCE, Transport
@@ -22,9 +24,12 @@ WAITING = ("pending", "held")
 LIVE = ("running", "suspended")
 ENDED = ("done", "failed", "timeout", "cancelled", "lost")
 STATES = (*WAITING, *LIVE, *ENDED)
+_GROUPS = {"active": WAITING + LIVE, "ended": ENDED}
 MAX_PAGE = 1000
 MAX_IDS = 10_000
 _IDS_IN_A_QUERY = 300
+_NAME_BYTES_IN_A_QUERY = 3000
+_NAME_LISTS: tuple[Literal["user", "name", "queue", "project"], ...] = ("user", "name", "queue", "project")
 _POLL = 20.0
 _POLL_MARGIN = 15.0
 
@@ -43,11 +48,35 @@ def paged(fetch: Callable[[PageQuery], tuple[Sequence[T], str | None]], limit: i
 def matching(
     transport: Transport, query: JobsQuery, limit: int | None = None, route: Listing = routes.JOBS
 ) -> Iterator[JobView]:
+    """Long lists of names go in several requests, since a request line is bounded."""
+    if halves := _halves(query):
+        parts = [matching(transport, half, limit, route) for half in halves]
+        return islice(heapq.merge(*parts, key=lambda row: row["id"], reverse=query.get("order") == "desc"), limit)
+
     def fetch(part: PageQuery) -> tuple[list[JobView], str | None]:
         page = route.call(transport, query={**query, **part})
         return page["jobs"], page["next"]
 
     return paged(fetch, limit)
+
+
+def _halves(query: JobsQuery) -> list[JobsQuery]:
+    """Two queries that share no job and together have all, if this one is too long."""
+    lists = {key: [names] if isinstance(names, str) else names for key in _NAME_LISTS if (names := query.get(key))}
+    sizes = {key: sum(map(_url_bytes, names)) for key, names in lists.items() if len(names) > 1}
+    if sum(sizes.values()) <= _NAME_BYTES_IN_A_QUERY:
+        return []
+    key, halves = max(sizes, key=sizes.__getitem__), [query.copy(), query.copy()]
+    distinct = list(dict.fromkeys(lists[key]))
+    halves[0][key], halves[1][key] = distinct[::2], distinct[1::2]
+    return [half for half in halves if half[key]]
+
+
+def _url_bytes(name: str) -> int:
+    """At most, with its key and its escapes."""
+    return len("&project=") + (
+        len(name) if name.isascii() and name.isalnum() else 3 * len(name.encode(errors="replace"))
+    )
 
 
 def by_id(transport: Transport, query: JobsQuery, ids: JobIds, route: Listing = routes.JOBS) -> Iterator[JobView]:
@@ -62,8 +91,9 @@ def names_of(job: JobView) -> set[str]:
 
 
 def conditions(user: str | None, name: str | None, queue: str | None, states: Sequence[str]) -> ControlRequest:
-    """Without the empty ones, which the cluster refuses."""
-    given: ControlRequest = {"states": states} if states else {}
+    """Without the empty ones, which the cluster refuses. A state may be `active` or `ended`."""
+    chosen = [state for word in states for state in _GROUPS.get(word, (word,))]
+    given: ControlRequest = {"states": chosen} if chosen else {}
     if user:
         given["user"] = user
     if name:

@@ -2,16 +2,22 @@
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
-from hasched.client.answers import JobState, JobView, WhyView
+from hasched.client.answers import Controlled, JobState, JobView, WhyView
+from hasched.client.display import Cells, Shown, fields_html, fields_text, output_html, output_tail
 from hasched.client.jobs import ENDED
 from hasched.model.errors import Invalid, nearest
+from hasched.model.given import options as given_options
 from hasched.model.units import parse_duration, parse_moment, parse_size
 from hasched.options.table import job_ref
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 JobId = int | str
 """An id, or `ID_INDEX` for an element of an array."""
@@ -20,7 +26,7 @@ Command = str | Sequence[Text]
 """A program and its arguments. One string is a line for `sh -c`."""
 Size = int | str
 """MiB, or text like `4G`."""
-R = TypeVar("R", "Job", "Outcome", "Why")
+R = TypeVar("R", bound="DataclassInstance")
 
 
 class JobOptions(TypedDict, total=False):
@@ -39,6 +45,7 @@ class JobOptions(TypedDict, total=False):
     gpu_mem: Size
     gpu_models: Sequence[str]
     exclusive: bool
+    all_gpus: bool
     only_hosts: Sequence[str]
     include_hosts: Sequence[str]
     exclude_hosts: Sequence[str]
@@ -48,6 +55,10 @@ class JobOptions(TypedDict, total=False):
     exclusion_group: str
     exclusion_scope: Literal["gpu", "host"]
     reservation: str
+    container: Text
+    container_mounts: Sequence[str]
+    container_workdir: str
+    container_env: Sequence[str]
     script: str
     env: Mapping[str, str] | None
     cwd: Text
@@ -60,14 +71,19 @@ class JobOptions(TypedDict, total=False):
     qos: str
     priority: int
     time_limit: float | str | timedelta
+    no_time_limit: bool
     estimate: float | str | timedelta
+    mem_limit: str
     warning: Mapping[str, object]
     begin: float | str | datetime
     hold: bool
     array: str | range
+    each_line: Text | Iterable[Text]
+    throttle: int
     after: JobId | Iterable[JobId | Mapping[str, object]]
     singleton: bool
     retries: int
+    grow: float
     on_lost: Literal["fail", "requeue", "fence"]
     launch: Literal["once", "each", "mpi"]
     stdin: Text
@@ -88,6 +104,10 @@ def job_fields(options: Mapping[str, Any]) -> dict[str, object]:
     """The fields of a job spec, from `JobOptions` with a `command`."""
     if not options.get("command"):
         raise Invalid("a job needs a command, like ['echo', 'hello']")
+    return spec_fields(options)
+
+
+def spec_fields(options: Mapping[str, Any]) -> dict[str, object]:
     fields: dict[str, object] = {}
     for key, value in options.items():
         if key not in _KNOWN:
@@ -98,6 +118,8 @@ def job_fields(options: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _plain(key: str, value: Any) -> object:
+    if key == "each_line":
+        return value
     if key == "after":
         jobs = [value] if isinstance(value, int | str) else value
         return [dict(job) if isinstance(job, Mapping) else {"job": job_ref(str(job))} for job in jobs]
@@ -121,7 +143,7 @@ def _plain(key: str, value: Any) -> object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class Outcome(Shown):
     """How a job ended, or where it stands."""
 
     id: int
@@ -140,6 +162,9 @@ class Outcome:
     def finished(self) -> bool:
         return self.state in ENDED
 
+    def _fields(self) -> Cells:
+        return {"id": self.id, "state": self.state, "exit_code": self.exit_code, "reason": self.reason}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Outcome):
@@ -157,11 +182,45 @@ class Job(Outcome):
     elapsed: float
     parent: int | None
     index: int | None
+    entry: str = ""
     raw: Mapping[str, Any] = field(repr=False, compare=False)
+
+    def _fields(self) -> Cells:
+        raw = self.raw
+        command = given_options(raw.get("as_given", ())).get("wrap") or shlex.join(raw["command"])
+        more = {name: raw[name] for name in ("project", "cwd", "time_limit", "cpu_seconds", "ended", "comment")}
+        return {**job_cells(self), "command": command, **more}
+
+
+def job_cells(job: Job) -> Cells:
+    """A row of a listing."""
+    raw, array = job.raw, job.raw["array"]
+    return {
+        "id": f"{job.id}_[{array['indexes']}]" if array else raw["label"],
+        "name": job.name,
+        "entry": raw.get("entry"),
+        "user": job.user,
+        "queue": job.queue,
+        "state": job.state,
+        "elements": array and array["counts"],
+        "exit_code": job.exit_code,
+        "cpus": raw["cpus"],
+        "gpus": raw["gpus"] or None,
+        "mem_mb": raw["mem_mb"],
+        "peak_mem_mb": raw["peak_mem_mb"],
+        "submitted": job.submitted,
+        "elapsed": job.elapsed,
+        "hosts": job.hosts,
+        "reason": job.reason,
+    }
+
+
+def outcome_cells(outcome: Outcome) -> Cells:
+    return outcome._fields()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Why:
+class Why(Shown):
     """Why a job waits. `code` and `text` are empty where it does not."""
 
     job: int
@@ -172,6 +231,53 @@ class Why:
     position: int | None
     estimated_start: float | None
     order: str = ""
+
+    def _fields(self) -> Cells:
+        return {name: value for name, value in vars(self).items() if name != "details"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completed:
+    """A command that has ended, and what it wrote, as UTF-8 with anything else replaced."""
+
+    job: int
+    ok: bool
+    exit_code: int | None
+    reason: str
+    stdout: str
+    stderr: str
+
+    def _head(self) -> Cells:
+        return {"job": self.job, "exit_code": self.exit_code, "reason": self.reason}
+
+    def _repr_html_(self) -> str:
+        return fields_html(self._head()) + output_html(self.stdout) + output_html(self.stderr)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        parts = fields_text(self._head()), output_tail(self.stdout), output_tail(self.stderr)
+        printer.text("\n".join(filter(None, parts)))
+
+
+class Changed(int, Shown):
+    """The number of jobs that an action applied to. With `more`, it applied to further ones too."""
+
+    ids: tuple[int, ...] = ()
+    more = False
+    skipped: Mapping[int, str] = {}
+    """Jobs that were named and that it did not apply to, each with the reason."""
+    dependents: tuple[int, ...] = ()
+    """Of a requeue: the jobs that were cancelled because they depended on these."""
+
+    def _fields(self) -> Cells:
+        count = f"at least {self}" if self.more else int(self)
+        return {"jobs": count, "skipped": self.skipped, "dependents": self.dependents}
+
+
+def changed_of(answer: Controlled) -> Changed:
+    changed = Changed(answer["count"])
+    changed.ids, changed.more = tuple(answer["ids"]), answer["more"]
+    changed.skipped = {int(job): why for job, why in answer["skipped"].items()}
+    return changed
 
 
 def record(kind: type[R], answer: Mapping[str, Any]) -> R:

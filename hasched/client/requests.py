@@ -50,6 +50,17 @@ class ControlRequest(TypedDict, total=False):
     all: bool
     signal: str
     to: str
+    hold: bool
+    as_done: bool
+
+
+class RequeueRequest(ControlRequest, total=False):
+    changes: Mapping[str, Any]
+    dependents: str
+
+
+class LinesRequest(TypedDict):
+    text: str
 
 
 class WaitRequest(TypedDict):
@@ -61,6 +72,11 @@ class HostsQuery(TypedDict, total=False):
     attempt: int | None
     until: str
     wait: float
+
+
+class SamplesQuery(TypedDict):
+    attempt: int | None
+    host: str | None
 
 
 class Where(TypedDict):
@@ -85,6 +101,7 @@ class OutputQuery(Where):
 class InputQuery(Where):
     offset: int
     close: bool
+    peers: bool
     wait: float
 
 
@@ -115,8 +132,107 @@ class StepControl(TypedDict, total=False):
     number: int
 
 
+class OpenQuery(Where):
+    wait: float
+
+
+class StepAsk(TypedDict, total=False):
+    name: str
+    tasks: int
+    hosts: int
+    tasks_per_host: int
+    only_hosts: Names
+    include_hosts: Names
+    counts: Sequence[int]
+    pack: bool
+    cpus: int
+    exact: bool
+    mem_mb: int
+    mem_per_cpu_mb: int
+    mem_per_gpu_mb: int
+    gpus_per_task: int
+    gpus_per_host: int | None
+    overlap: bool
+    parent: int | None
+    time_limit: float | None
+
+
+class TaskSpec(TypedDict, total=False):
+    command: Sequence[str]
+    variables: Mapping[str, str | None]
+    gpus: Sequence[int]
+    cores: Sequence[int]
+    input: bool
+
+
+class PartSpec(TypedDict, total=False):
+    number: int
+    hosts: Names
+    ranks: Sequence[Sequence[int]]
+    command: Sequence[str]
+    tasks: Sequence[TaskSpec]
+    env: Mapping[str, str]
+    variables: Mapping[str, str | None]
+    cwd: str
+    umask: int | None
+    cpus: Sequence[int]
+    cpus_per_task: int
+    bind: str
+    nearest_gpus: bool
+    mem_mb: int
+    stdin: str
+    stdout: str
+    stderr: str
+    append: bool
+    pty: bool
+    rows: int
+    columns: int
+    prolog: str
+    epilog: str
+    mpi: str
+    container: str
+    container_mounts: Sequence[str]
+    container_workdir: str
+    container_env: Sequence[str]
+
+
+class PartUsage(TypedDict, total=False):
+    """Passed on as a part's last frame has it."""
+
+    cpu_seconds: float
+
+
+class StepEnding(TypedDict):
+    exit_code: int
+    signal: int
+    cause: str
+    used: Sequence[PartUsage]
+
+
+class StepEnd(TypedDict):
+    ending: StepEnding | None
+
+
+class StepSignal(TypedDict):
+    signal: str
+
+
+class Presence(TypedDict):
+    job: bool
+    step: str
+
+
+class StepsQuery(TypedDict):
+    ids: JobIds
+    usage: bool
+
+
 class EventsQuery(TypedDict, total=False):
     kinds: Names | None
+    user: str | None
+
+
+class SharesQuery(TypedDict, total=False):
     user: str | None
 
 
@@ -187,10 +303,38 @@ class JoinRequest(RenewRequest):
     name: str
 
 
-Edges = TypedDict("Edges", {"from": float | None, "to": float | None})
+class ScheduleEntry(TypedDict, total=False):
+    name: Required[str]
+    cron: Required[str]
+    job: Required[Any]
+    """A spec, which `submission.complete` makes."""
+    zone: str
+    overlap: bool
 
 
-class UsageQuery(Edges):
+class ScheduleRequest(ScheduleEntry, total=False):
+    user: str
+    replace: bool
+
+
+class CrontabRequest(TypedDict):
+    text: str
+    entries: Sequence[ScheduleEntry]
+
+
+class OwnerQuery(TypedDict, total=False):
+    user: str
+
+
+class SchedulesQuery(OwnerQuery, total=False):
+    all: bool
+    cursor: str
+
+
+Edges = TypedDict("Edges", {"from": float | None, "to": float | None}, total=False)
+
+
+class UsageQuery(Edges, total=False):
     by: Names
     user: Names
     project: Names

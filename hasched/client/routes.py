@@ -79,12 +79,16 @@ JOBS: ClientRoute[requests.JobsQuery, None, answers.JobPage] = ClientRoute("GET"
 HISTORY: ClientRoute[requests.JobsQuery, None, answers.JobPage] = ClientRoute("GET", "/v1/history")
 WAIT: ClientRoute[None, requests.WaitRequest, answers.Waited] = ClientRoute("POST", "/v1/jobs/wait", reads=True)
 CONTROL: ClientRoute[None, requests.ControlRequest, answers.Controlled] = ClientRoute("POST", "/v1/jobs/{action}")
+REQUEUE: ClientRoute[None, requests.RequeueRequest, answers.Requeued] = ClientRoute("POST", "/v1/jobs/requeue")
+LINES: ClientRoute[None, requests.LinesRequest, answers.LinesPage] = ClientRoute("POST", "/v1/lines")
+SUMMARY: ClientRoute[None, None, answers.SweepSummary] = ClientRoute("GET", "/v1/jobs/{id}/summary")
 JOB: ClientRoute[None, None, answers.JobDetail] = ClientRoute("GET", "/v1/jobs/{id}")
 UPDATE: ClientRoute[None, requests.UpdateRequest, answers.UpdatedJob] = ClientRoute("PATCH", "/v1/jobs/{id}")
 WHY: ClientRoute[None, None, answers.WhyView] = ClientRoute("GET", "/v1/jobs/{id}/why")
 SCRIPT: ClientRoute[None, None, answers.ScriptView] = ClientRoute("GET", "/v1/jobs/{id}/script")
 HOSTS: ClientRoute[requests.HostsQuery, None, answers.Placement] = ClientRoute("GET", "/v1/jobs/{id}/hosts")
 LOGS: ClientRoute[requests.LogsQuery, None, bytes] = ClientRoute("GET", "/v1/jobs/{id}/logs")
+SAMPLES: ClientRoute[requests.SamplesQuery, None, answers.Samples] = ClientRoute("GET", "/v1/jobs/{id}/samples")
 
 _STEP = "/v1/jobs/{id}/steps/{step}"
 STEP: ClientRoute[requests.Where, requests.StepSpec, answers.StepView] = ClientRoute("PUT", _STEP, reads=True)
@@ -94,6 +98,35 @@ STEP_INPUT: ClientRoute[requests.InputQuery, bytes, answers.StepView] = ClientRo
 )
 STEP_CONTROL: ClientRoute[requests.Where, requests.StepControl, answers.StepView] = ClientRoute(
     "POST", f"{_STEP}/control", reads=True
+)
+STEPS: ClientRoute[requests.StepsQuery, None, answers.StepsOfJobs] = ClientRoute("GET", "/v1/steps")
+OPEN_STEP: ClientRoute[requests.OpenQuery, requests.StepAsk, answers.Granted] = ClientRoute(
+    "PUT", f"{_STEP}/allocation", reads=True
+)
+STEP_TASKS: ClientRoute[requests.Where, requests.PartSpec, answers.StepView] = ClientRoute(
+    "PUT", f"{_STEP}/tasks", reads=True
+)
+END_STEP: ClientRoute[requests.Where, requests.StepEnd, answers.Acknowledged] = ClientRoute(
+    "POST", f"{_STEP}/end", reads=True
+)
+SIGNAL_STEP: ClientRoute[None, requests.StepSignal, answers.Acknowledged] = ClientRoute(
+    "POST", f"{_STEP}/signal", reads=True
+)
+ATTENDANCE: ClientRoute[None, requests.Presence, answers.Acknowledged] = ClientRoute("POST", "/v1/jobs/{id}/attendance")
+
+SCHEDULES: ClientRoute[requests.SchedulesQuery, None, answers.SchedulePage] = ClientRoute("GET", "/v1/schedules")
+CREATE_SCHEDULE: ClientRoute[requests.SubmitQuery, requests.ScheduleRequest, answers.CreatedSchedule] = ClientRoute(
+    "POST", "/v1/schedules"
+)
+_SCHEDULE = "/v1/schedules/{name}"
+PAUSE_SCHEDULE: ClientRoute[requests.OwnerQuery, None, answers.Acknowledged] = ClientRoute("POST", f"{_SCHEDULE}/pause")
+RESUME_SCHEDULE: ClientRoute[requests.OwnerQuery, None, answers.Acknowledged] = ClientRoute(
+    "POST", f"{_SCHEDULE}/resume"
+)
+DELETE_SCHEDULE: ClientRoute[requests.OwnerQuery, None, answers.Acknowledged] = ClientRoute("DELETE", _SCHEDULE)
+CRONTAB: ClientRoute[requests.OwnerQuery, None, answers.Crontab] = ClientRoute("GET", "/v1/crontab")
+SET_CRONTAB: ClientRoute[requests.OwnerQuery, requests.CrontabRequest, answers.Crontab] = ClientRoute(
+    "PUT", "/v1/crontab"
 )
 
 HEALTH: ClientRoute[None, None, answers.Health] = ClientRoute("GET", HEALTH_PATH)
@@ -112,6 +145,7 @@ ACCEPT_LOSS: ClientRoute[None, None, answers.Acknowledged] = ClientRoute("POST",
 RECORDING: ClientRoute[None, None, bytes] = ClientRoute("GET", "/v1/recording")
 
 QUEUES: ClientRoute[None, None, answers.Queues] = ClientRoute("GET", "/v1/queues")
+SHARES: ClientRoute[requests.SharesQuery, None, answers.Shares] = ClientRoute("GET", "/v1/shares")
 LIMITS: ClientRoute[None, None, answers.Limits] = ClientRoute("GET", "/v1/limits")
 RESOURCES: ClientRoute[None, None, answers.Resources] = ClientRoute("GET", "/v1/resources")
 WORKERS: ClientRoute[None, None, answers.Workers] = ClientRoute("GET", "/v1/workers")

@@ -20,10 +20,20 @@ from hasched.client.http import Response
 from hasched.client.jobs import ENDED
 from hasched.client.submission import wire
 from hasched.client.transport import LONG_PATIENCE, Transport
+from hasched.model.errors import Invalid, nearest
 
 if TYPE_CHECKING:
     from hasched.client.answers import Placement, StepView
-    from hasched.client.requests import InputQuery, LogsQuery, OutputQuery, StepControl, StepOptions, StepSpec, Where
+    from hasched.client.requests import (
+        InputQuery,
+        LogsQuery,
+        OutputQuery,
+        PartSpec,
+        StepControl,
+        StepOptions,
+        StepSpec,
+        Where,
+    )
 
 STREAMS = ("stdout", "stderr")
 MAIN_STEP = "main"
@@ -141,15 +151,32 @@ def readers(
     return found
 
 
+def check_host(place: Placement, host: str) -> None:
+    names = [share["host"] for share in place["hosts"]]
+    if host and host not in names:
+        raise Invalid(f"job {place['job']} does not run on {host!r}; {nearest(host, names)}")
+
+
 def _has_field(pattern: str, letters: str) -> bool:
     return any(part.lstrip("0123456789")[:1] in tuple(letters) for part in pattern.split("%")[1:])
 
 
-def read_output(transport: Transport, job: int | str, stream: str = "stdout", follow: bool = False) -> Iterator[bytes]:
-    """One stream of the job's last attempt, host after host. With `follow`, on through later attempts to its end."""
-    now = placement(transport, job)
-    for place in attempts(transport, now, now["attempt"]) if follow else [now]:
-        for reader in readers(transport, place, [stream]):
+def read_output(
+    transport: Transport,
+    job: int | str,
+    stream: str = "stdout",
+    follow: bool = False,
+    attempt: int | None = None,
+    host: str = "",
+    offset: int = 0,
+) -> Iterator[bytes]:
+    """One stream of an attempt, by default the last, host after host. With `follow`, on through later attempts."""
+    now = placement(transport, job, attempt=attempt)
+    if now["attempt"]:
+        check_host(now, host)
+    for place in attempts(transport, now, now["attempt"]) if follow and not attempt else [now]:
+        for reader in readers(transport, place, [stream], host):
+            reader.offset = offset
             try:
                 for chunk in reader.chunks(follow=follow):
                     if chunk.dropped:
@@ -183,12 +210,23 @@ class RemoteStep:
         self._where: Where = {"attempt": attempt, "host": host}
         self._read = dict.fromkeys(STREAMS, 0)
         self._written = 0
+        self._to_peers = False
         self._signals = itertools.count(1)
 
     def start(self, command: Sequence[str], **options: Unpack[StepOptions]) -> RemoteStep:
         spec: StepSpec = {"command": command, **options}
         self._call(routes.STEP, wire(spec), self._where)
         return self
+
+    def start_tasks(self, spec: PartSpec) -> None:
+        """Of a numbered step, whose id is this one's name. Its stdout is then frames: see `hasched.model.frames`."""
+        self._call(routes.STEP_TASKS, wire(spec), self._where)
+
+    def for_peers(self) -> RemoteStep:
+        """The same part of a numbered step, but what is written to it are frames from the step's other hosts."""
+        twin = RemoteStep(self._transport, self._name[0], self._where["attempt"], self.host, self._name[1])
+        twin._to_peers = True
+        return twin
 
     def read(self, wait: float = POLL) -> tuple[bytes, bytes]:
         """The next stdout and stderr, perhaps both empty. Sets `ended` and the outcome with the last of them."""
@@ -221,7 +259,13 @@ class RemoteStep:
         while True:
             piece = data[self._written - start :][:MAX_CHUNK]
             last = self._written + len(piece) == start + len(data)
-            query: InputQuery = {**self._where, "offset": self._written, "close": close and last, "wait": POLL}
+            query: InputQuery = {
+                **self._where,
+                "offset": self._written,
+                "close": close and last,
+                "wait": POLL,
+                "peers": self._to_peers,
+            }
             state = self._call(routes.STEP_INPUT, piece, query)
             if state["received"] > self._written + len(piece):
                 # Another client has written before this one, and none of `piece` counted as new.

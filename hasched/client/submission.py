@@ -7,24 +7,37 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from hasched.client import routes
-from hasched.client.errors import ClientError
+from hasched.client.errors import ClientError, Refused
 from hasched.client.transport import Transport
 from hasched.model import rlimits
 from hasched.model.errors import Invalid
+from hasched.model.given import PROFILE_VARIABLE, SOFT_FIELDS
 from hasched.model.text import to_wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, TypeVar
 
+    from hasched.client.answers import Submitted
+    from hasched.client.requests import SubmitQuery
+
     T = TypeVar("T")
 
 MAX_BATCH_JOBS = 1000
 MAX_BATCH_BYTES = 7 << 20
+MAX_LOGGED = (4 << 20) - (64 << 10)
+_BYTES_OF_HASHES = 160
+_BYTES_AN_ITEM, _BYTES_AN_INDEX_CHARACTER = 300, 7
 _LOGIN_VARIABLES = ("HOME", "LANG", "LOGNAME", "SHELL", "USER")
 _LOGIN_PATH = "/usr/local/bin:/usr/bin:/bin"
-_NOT_SENT = ("", "HASCHED_TOKEN", rlimits.LOGIN)
+_NOT_SENT = ("", "HASCHED_TOKEN", rlimits.LOGIN, PROFILE_VARIABLE)
 """The cluster keeps no token in the clear. A 0.1.0 keeper leaves the mark in a job, whose own jobs do not want it."""
+_UNSET: dict[str, dict[str, Any]] = {
+    "mem_mb": {"mem_per_host_mb": None},
+    "mem_per_host_mb": {"mem_mb": None},
+    "gpus": {"gpus_per_host": 0},
+    "gpus_per_host": {"gpus": 0},
+}
 
 
 def surroundings() -> dict[str, Any]:
@@ -34,6 +47,9 @@ def surroundings() -> dict[str, Any]:
     except OSError:
         folder = ""
     env = {to_wire(name): to_wire(value) for name, value in os.environ.items() if name not in _NOT_SENT}
+    if os.environ.get("HASCHED_TOKEN"):
+        # Without the token that overrides it, the file would have the job act as somebody else.
+        env.pop("HASCHED_CONFIG", None)
     env[rlimits.VARIABLE] = rlimits.of_this_process()
     fields = {"cwd": to_wire(folder), "env": env, "submit_host": to_wire(os.uname().nodename)}
     return fields | _umask()
@@ -58,6 +74,10 @@ def complete(fields: Mapping[str, Any], around: Mapping[str, Any]) -> dict[str, 
         for name, equals, value in (variable.partition("=") for variable in variables):
             if equals or name in ours:
                 spec["env"][name] = value if equals else ours[name]
+    if variables and spec.get("container"):
+        spec["container_env"] = sorted(
+            {*spec.get("container_env", ()), *(each.partition("=")[0] for each in variables)}
+        )
     if "propagate" in spec:
         limits = rlimits.of_this_process(tuple(spec.pop("propagate")))
         spec["env"] = _with_limits(spec["env"], limits, around["env"]) | {rlimits.VARIABLE: limits}
@@ -76,6 +96,15 @@ def complete_for_other(fields: Mapping[str, Any], around: Mapping[str, Any], ask
     # The path is for a keeper of level 1, which takes a job's variables as all that there are.
     spec["env"] = {"PATH": _LOGIN_PATH, rlimits.LOGIN: rlimits.LOGIN_BENEATH} | spec["env"] if spec["env"] else None
     return spec
+
+
+def settled(changes: dict[str, Any]) -> dict[str, Any]:
+    """Of an update. An amount that it gives by task replaces one that was given by host, and the other way round."""
+    if changes.get("chdir"):
+        changes["chdir"] = os.path.abspath(changes["chdir"])
+    for key in _UNSET.keys() & changes.keys():
+        changes = _UNSET[key] | changes
+    return changes
 
 
 def _login(ours: Mapping[str, str]) -> dict[str, str]:
@@ -103,13 +132,6 @@ def _wire(value: object) -> Any:
     return [_wire(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _resolve_elements(transport: Transport, spec: dict[str, Any]) -> None:
-    """Turns each `ID_INDEX` among a job's dependencies into that element's own id."""
-    for dependency in spec.get("after", ()):
-        if isinstance(dependency.get("job"), str):
-            dependency["job"] = routes.JOB.at(dependency["job"]).call(transport)["id"]
-
-
 def send(
     transport: Transport,
     specs: Iterable[dict[str, Any]],
@@ -123,10 +145,9 @@ def send(
     ids: list[int] = []
     warnings: list[str] = []
     try:
-        for number, batch in enumerate(_batches(transport, specs)):
-            body = f'{{"user":{json.dumps(to_wire(user))},"jobs":[{",".join(batch)}]}}'.encode()
+        for number, batch in enumerate(_batches(transport, specs, user)):
             batch_key = "" if dry_run else f"{key}/{number}" if key and number else key or None
-            answer = routes.SUBMIT.call(transport, body, query={"strict": strict, "dry_run": dry_run}, key=batch_key)
+            answer = _send_batch(transport, batch, user, {"strict": strict, "dry_run": dry_run}, batch_key)
             ids += answer["ids"]
             warnings += answer["warnings"]
     except (ClientError, Invalid) as error:
@@ -139,18 +160,49 @@ def send(
     return ids, warnings
 
 
-def _batches(transport: Transport, specs: Iterable[dict[str, Any]]) -> Iterator[list[str]]:
+def _send_batch(transport: Transport, batch: list[str], user: str, query: SubmitQuery, key: str | None) -> Submitted:
+    """A client may be upgraded before the controllers, which refuse a field that they do not know."""
+    body = f'{{"user":{json.dumps(to_wire(user))},"jobs":[{",".join(batch)}]}}'.encode()
+    try:
+        return routes.SUBMIT.call(transport, body, query=query, key=key)
+    except Refused as error:
+        specs = [json.loads(text) for text in batch]
+        if not any(name in spec and name in str(error) for spec in specs for name in SOFT_FIELDS):
+            raise
+    plain = [json.dumps({name: spec[name] for name in spec if name not in SOFT_FIELDS}) for spec in specs]
+    return _send_batch(transport, plain, user, query, key)
+
+
+def _batches(transport: Transport, specs: Iterable[dict[str, Any]], user: str) -> Iterator[list[str]]:
     batch: list[str] = []
-    size = 0
+    size = logged = 0
+    last: dict[str, Any] = {}
     for spec in specs:
-        _resolve_elements(transport, spec)
+        if any(isinstance(each.get("job"), str) or "indexes" in each for each in spec.get("after", ())):
+            from hasched.client.dependencies import resolved
+
+            spec = spec | {"after": resolved(transport, spec["after"], to_wire(user))}
         text = json.dumps(spec, separators=(",", ":"), sort_keys=True)
         if len(text) > MAX_BATCH_BYTES:
             raise Invalid(f"a job with its script and environment may take {MAX_BATCH_BYTES >> 20} MiB; this is larger")
-        if len(batch) == MAX_BATCH_JOBS or size + len(text) > MAX_BATCH_BYTES:
+        # The cluster also bounds the items of a request's lists and the length of its indexes.
+        items = sum(len(value) for value in spec.values() if isinstance(value, list))
+        cost = len(text) + _BYTES_AN_ITEM * items + _BYTES_AN_INDEX_CHARACTER * len(spec.get("array") or "")
+        more = _logged_bytes(spec, text, last)
+        if len(batch) == MAX_BATCH_JOBS or (batch and (size + cost > MAX_BATCH_BYTES or logged + more > MAX_LOGGED)):
             yield batch
-            batch, size = [], 0
+            batch, size, logged, more = [], 0, 0, _logged_bytes(spec, text, {})
         batch.append(text)
-        size += len(text)
+        size, logged, last = size + cost, logged + more, spec
     if batch:
         yield batch
+
+
+def _logged_bytes(spec: dict[str, Any], text: str, last: dict[str, Any]) -> int:
+    """At most. The log has equal scripts and environments only once, and an environment as JSON within JSON."""
+    size = len(text) + _BYTES_OF_HASHES
+    if (script := spec.get("script")) and script == last.get("script"):
+        size -= len(script)
+    if (env := spec.get("env")) and env == last.get("env"):
+        return size - len("".join(env)) - len("".join(map(str, env.values())))
+    return size + text.count('"') + text.count("\\") if env else size

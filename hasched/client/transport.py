@@ -94,7 +94,9 @@ class Transport:
     Connections are kept for the next request.
     """
 
-    def __init__(self, config: ClientConfig | None = None, *, patience: float = PATIENCE) -> None:
+    def __init__(
+        self, config: ClientConfig | None = None, *, patience: float = PATIENCE, tls: ssl.SSLContext | None = None
+    ) -> None:
         self._idle: dict[Endpoint, list[HttpConnection]] = {}
         self.config = config or load_config()
         self.patience = patience
@@ -104,7 +106,7 @@ class Transport:
         self._first = self.endpoints.all[0]
         self._shunned: dict[Endpoint, float] = {}
         self._pid = os.getpid()
-        self._tls: ssl.SSLContext | None = None
+        self._tls = tls
 
     def __enter__(self) -> Transport:
         return self
@@ -287,6 +289,9 @@ class Transport:
         timeout = request.allowance(0.4) if len(self.endpoints.all) > 1 else _SILENCE
         connection, response = self._exchange(request, endpoint, timeout, self._watcher(request, endpoint))
         listed, is_configured = response.headers.get(_CONTROLLERS_HEADER, ""), self.endpoints.is_configured(endpoint)
+        if response.status == 401 and self.config.token and not (is_configured or self.endpoints.are_known(listed)):
+            self._release(connection)
+            raise ConnectionError("it does not know the token, so another cluster may have taken the address over")
         # A list is forgotten only on the word of a configured endpoint, since the client then needs none.
         if listed or (is_configured and response.status < 300 and _leader_url(response) == endpoint.url):
             self.endpoints.learn(listed, endpoint)
@@ -301,8 +306,6 @@ class Transport:
             if response.status == 429:
                 time.sleep(request.allowance(0.05))
             raise _Retry(request.verdict)
-        if response.status == 401 and self.config.token and not listed and not is_configured:
-            raise ConnectionError("it does not know the token, so another cluster may have taken the address over")
         kind = NotFound if response.status == 404 else Refused
         hint = self._config_hint() if response.status == 401 else ""
         raise kind(error["message"] + hint, response.status, str(error.get("code", "")))

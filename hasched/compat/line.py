@@ -6,26 +6,29 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from hasched.client import routes
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
 from hasched.model.text import printable, to_wire
-from hasched.options.table import WORKS, Dialect, Layer, Option, fixed, job_ref
+from hasched.options.table import WORKS, Dialect, Layer, Option, Settings, field, fixed, job_ref
 from hasched.version import __version__
 
 SLURM_VERSION = "22.05.0"
 """The release whose formats are followed. Tools choose their options by it."""
 PATIENCE = 60.0
 """Workflow tools give up on a failed call, so these commands wait for a leader longer than a person would."""
-MAX_NAMED = 100_000
+MAX_NAMED = 1_000_000
 JOB_WORD = r"(?:\[[^\]]*\]|[^\s,])+"
 """One item of a list of jobs, in which a comma between brackets parts nothing."""
 
 installed_in = ""
 """The folder of the running command, if it is an installed one."""
 
-ONE_CLUSTER = Option("-M --clusters --cluster NAMES", "accepted: there is one cluster")
+ONE_CLUSTER = Option(
+    "-M --clusters --cluster NAMES", "there is one cluster; another name draws a warning", field("clusters")
+)
 _ABOUT = {
     "slurm": [
         Option("-h --help --usage", "shows this help", fixed(help=True)),
@@ -83,16 +86,21 @@ class CommandLine:
     def from_environment(self, variables: Mapping[str, str]) -> Layer:
         """`variables` maps a variable's name to the option that it stands for."""
         layer = Layer()
-        flags = {name for option in self.dialect.options if not option.needs_value for name in option.names}
+        options = {name: option for option in self.dialect.options for name in option.names}
         for variable, name in variables.items():
-            value = os.environ.get(variable, "")
-            if not value or (name in flags and value.lower() in ("0", "no")):
+            if (value := os.environ.get(variable)) is None or not (words := _as_words(options[name], name, value)):
                 continue
             try:
-                self.dialect.scan([name if name in flags else f"{name}={value}"], layer)
+                self.dialect.scan(words, layer)
             except Invalid as error:
                 raise UsageError(f"${variable}: {error}") from None
         return layer
+
+    def settings(self, argv: Sequence[str], variables: Mapping[str, str], formats: Sequence[str] = ()) -> Settings:
+        """Of a command that takes nothing but options. These go before variables, and one of `formats` before all."""
+        given, around = self.read_alone(argv).settings, self.from_environment(variables).settings
+        displaced = () if given.keys().isdisjoint(formats) else formats
+        return {key: value for key, value in around.items() if key not in displaced} | given
 
     def _help(self) -> str:
         lines, taken = list[str](), set[str]()
@@ -103,6 +111,15 @@ class CommandLine:
                 lines.append(f"  {', '.join(names) + ' ' + option.value:<36} {option.note}".replace("`", ""))
         intro = f"usage: {self._usage}\n\nThis is hasched's {self.name}.\n"
         return "\n".join([intro, *reversed(lines), "", "example:", f"  {self._example}"])
+
+
+def _as_words(option: Option, name: str, value: str) -> list[str]:
+    """To Slurm a flag is on where its variable is empty, `yes`, or a number other than 0."""
+    if option.needs_value:
+        return [f"{name}={value}"] if value else []
+    if value.lower() in ("", "yes") or value.isdigit():
+        return [name] if value.strip("0") or not value else []
+    return [f"{name}={value}"] if option.value and value.lower() != "no" else []
 
 
 def listed(usage: str, note: str, key: str, parse: Callable[[str], Sequence[object]] | None = None) -> Option:
@@ -137,6 +154,29 @@ def connect() -> Transport:
 def own_name(transport: Transport) -> str:
     """As the cluster knows the caller, whose token may be in another name than the login."""
     return routes.WHOAMI.call(transport)["user"]
+
+
+@lru_cache(maxsize=1)
+def cluster_name(transport: Transport) -> str:
+    return str(routes.CONFIG.call(transport)["config"]["cluster"]["name"])
+
+
+def named_cluster(program: str, transport: Transport, settings: Settings) -> str:
+    """The cluster's name where `-M` was given, and else nothing."""
+    if not (asked := settings.get("clusters")):
+        return ""
+    name = cluster_name(transport)
+    if {name, "all", "-1"}.isdisjoint(asked.split(",")):
+        warn(program, [f"--clusters is ignored: there is no cluster {asked}, only {name}"])
+    return name
+
+
+def require_cluster(transport: Transport, settings: Settings) -> None:
+    """For a command that changes jobs, whose ids would mean others here."""
+    if (asked := settings.get("clusters")) and {cluster_name(transport), "all"}.isdisjoint(asked.split(",")):
+        raise UsageError(
+            f"there is no cluster {asked}, only {cluster_name(transport)}; leave out -M and $SLURM_CLUSTERS"
+        )
 
 
 def say(program: str, message: str) -> None:

@@ -9,15 +9,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from hasched.client import routes
-from hasched.client.answers import ArrayView, JobDetail, JobView
 from hasched.client.jobs import ENDED, STATES, WAITING, by_id, matching
-from hasched.client.requests import JobsQuery
 from hasched.client.transport import Transport
+from hasched.compat.line import cluster_name
+from hasched.model.given import options
 from hasched.options.table import Settings
 
-_FILTERS = ("user", "queue", "name", "project", "states", "hosts")
+if TYPE_CHECKING:
+    from hasched.client.answers import ArrayView, JobDetail, JobSteps, JobView, SpecView, StepRecord, WhyView
+    from hasched.client.requests import JobsQuery
+
+_FILTERS = ("user", "queue", "name", "project", "states", "hosts", "qos", "licenses", "reservation", "groups")
 _FETCHED_WAITING = 2000
 """Of an array with more waiting elements, only the first is fetched, and stands for all from there on."""
 
@@ -32,18 +37,43 @@ class ListedJob:
         """For an element that was listed with its array: that array's `indexes`, `throttle` and `counts`."""
         self.folded = ""
         """The indexes that this row stands for, if they are several."""
-        self.batch = False
-        """It stands for the job's script, which Slurm counts as a step."""
+        self.step = ""
+        """The step that it stands for: a number, or `batch` for the job's script."""
+        self.record: StepRecord | None = None
+        """Of that step, if it has a number."""
+        self.history: JobSteps | None = None
+        """The job's steps, once they have been fetched."""
+        self.requeued = False
+        """It stands for an earlier attempt."""
+        self.units = ""
+        """How its sizes are shown. See `columns.size`."""
 
     @cached_property
     def detail(self) -> JobDetail:
         return routes.JOB.at(self.row["id"]).call(self._transport)
 
+    @property
+    def spec(self) -> SpecView:
+        return self.detail["spec"]
+
+    @cached_property
+    def given(self) -> dict[str, str]:
+        """Its Slurm options as they were given, by their long names."""
+        return options(self.row.get("as_given", ()))
+
+    @property
+    def cluster(self) -> str:
+        return cluster_name(self._transport)
+
+    @cached_property
+    def why(self) -> WhyView:
+        return routes.WHY.at(self.row["id"]).call(self._transport)
+
     @cached_property
     def start(self) -> float | None:
         """When it started, or when the scheduler expects it to."""
         if self.row["state"] == "pending":
-            return routes.WHY.at(self.row["id"]).call(self._transport)["estimated_start"]
+            return self.why["estimated_start"]
         return self.row["started"]
 
     @property
@@ -121,7 +151,7 @@ def _of_long_array(transport: Transport, query: JobsQuery, id_: int, array: Arra
             rest -= {row["index"] or 0 for row in ahead}
             others = elements(apart)
             rest -= {other.index for other in others}
-        job.folded = _ranges(sorted(rest))
+        job.folded = ranges(sorted(rest))
     return first + others
 
 
@@ -133,10 +163,10 @@ def _folded(elements: list[ListedJob]) -> Iterator[ListedJob]:
         else:
             yield job
     for first, *rest in alike.values():
-        first.folded = _ranges([job.index for job in (first, *rest)]) if rest else ""
+        first.folded = ranges([job.index for job in (first, *rest)]) if rest else ""
         yield first
 
 
-def _ranges(indexes: Sequence[int]) -> str:
+def ranges(indexes: Sequence[int]) -> str:
     runs = ([index for _, index in run] for _, run in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

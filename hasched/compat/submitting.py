@@ -7,7 +7,7 @@ could ever fit is refused, since a workflow would wait for it for good.
 from __future__ import annotations
 
 import os
-import sys
+import re
 from collections.abc import Sequence
 
 from hasched.client.errors import Refused
@@ -15,7 +15,8 @@ from hasched.client.submission import complete, send, surroundings
 from hasched.client.transport import Transport
 from hasched.compat import line
 from hasched.compat.line import UsageError, say, warn
-from hasched.model.text import printable, to_wire
+from hasched.model.given import COMMANDS_VARIABLE
+from hasched.model.text import to_wire
 from hasched.options.slurm import SLURM
 from hasched.options.table import Layer, Settings, refused
 from hasched.options.translate import translate
@@ -25,9 +26,19 @@ if TYPE_CHECKING:
     from hasched.client.answers import JobOutcome
 
 NOT_IN_BATCH = refused("use sbatch", "-a --array INDEXES", "--wrap COMMAND", "--parsable")
+_SLURMS_WORDS = (
+    ("there is no queue", "Invalid partition name specified"),
+    (r"there is no project|\S+ may not use project", "Invalid account or account/partition combination specified"),
+    (r"there is no qos|\S+ may not use qos", "Invalid qos specification"),
+    ("the time limit", "Requested time limit is invalid (missing or exceeds some limit)"),
+    ("there is no reservation", "Requested reservation is invalid"),
+    ("there is no job|after: ", "Job dependency problem"),
+    (r"no known host|(-N [0-9]+|\S+) never fits", "Requested node configuration is not available"),
+)
+"""Scripts search for Slurm's words for a refusal, so these go before the cluster's own. They decide nothing."""
 
 
-def script_layers(words: Sequence[str], program: str) -> list[Layer]:
+def script_layers(words: Sequence[str], program: str, *, pbs: bool = False) -> list[Layer]:
     """For a script, which is `-` on standard input, and its arguments."""
     from hasched.options.scripts import read_directives, read_script
 
@@ -35,7 +46,7 @@ def script_layers(words: Sequence[str], program: str) -> list[Layer]:
     script, name = read_script(path), program if path == "-" else path
     given = Layer({"command": [name, *arguments], "script": script, "name": os.path.basename(name)})
     if program == "sbatch":
-        return [given, *read_directives(script, name, SLURM)]
+        return [given, *read_directives(script, name, SLURM, pbs=pbs)]
     from hasched.options.lsf import LSF
 
     return [given, *read_directives(script, name, LSF)]
@@ -61,11 +72,15 @@ def understand(program: str, layers: Sequence[Layer]) -> tuple[Settings, Setting
     if not fields.get("inherit_env", True):
         # With a variable named, the job gets a PATH from here, to which these commands can be added.
         fields["variables"] = [*fields.get("variables", []), "HOME"]
+        if fields.get("flavor") == "slurm":
+            fields["variables"][:0] = [name for name in os.environ if name.startswith("SLURM_")]
     spec = complete(fields, surroundings())
     path, folder = spec["env"].get("PATH", os.defpath), to_wire(line.installed_in)
     # The job must find these commands, and before those of a real Slurm.
     if folder and folder != next((each for each in path.split(":") if os.path.exists(f"{each}/srun")), ""):
         spec["env"]["PATH"] = f"{folder}:{path}"
+    if folder:
+        spec["env"][COMMANDS_VARIABLE] = folder
     return spec, switches
 
 
@@ -76,36 +91,13 @@ def submit(program: str, transport: Transport, spec: Settings, switches: Setting
         ids, warnings = send(transport, [spec], strict=True, dry_run=testing)
     except Refused as error:
         what = "Batch job" if program == "sbatch" else "Job"
-        raise Refused(f"{what} submission failed: {error}", error.status, error.code) from None
+        usual = next((f"{words}: " for start, words in _SLURMS_WORDS if re.match(start, str(error))), "")
+        usual = usual if spec.get("flavor") == "slurm" else ""
+        raise Refused(f"{what} submission failed: {usual}{error}", error.status, error.code) from None
     warn(program, warnings)
     if testing:
         say(program, "the job would be accepted; nothing was submitted")
     return None if testing else ids[0]
-
-
-def await_start(transport: Transport, job: int, while_waiting: str) -> bool:
-    """False where the job ended without starting. A signal that ends this process cancels it."""
-    import signal
-
-    from hasched.client.jobs import WAITING, control
-    from hasched.client.streams import POLL, placement
-    from hasched.console.terminal import supervise
-
-    def wait() -> bool:
-        now = placement(transport, job, wait=1.0)
-        if now["state"] in WAITING and while_waiting:
-            print(while_waiting, file=sys.stderr, flush=True)
-        while now["state"] in WAITING:
-            now = placement(transport, job, wait=POLL)
-        if not now["attempt"]:
-            print(f"Job allocation {job} has been revoked: {printable(now['reason'])}", file=sys.stderr)
-        return bool(now["attempt"])
-
-    def cancel(_: object) -> None:
-        control(transport, "cancel", [job])
-        raise KeyboardInterrupt
-
-    return supervise(wait, dict.fromkeys((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), cancel))
 
 
 def wait_for(transport: Transport, job: int) -> JobOutcome:

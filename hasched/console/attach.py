@@ -11,9 +11,9 @@ import queue
 import signal
 import threading
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from hasched.client import routes
-from hasched.client.answers import Placement
 from hasched.client.config import ClientConfig
 from hasched.client.errors import ClientError, NotFound
 from hasched.client.jobs import WAITING, control
@@ -29,12 +29,17 @@ from hasched.client.streams import (
     readers,
 )
 from hasched.client.transport import Transport
+from hasched.console.presence import attending_job
 from hasched.console.terminal import DESCRIPTORS, Console, in_background, kept_terminal, remark, supervise, write_all
+
+if TYPE_CHECKING:
+    from hasched.client.answers import Placement
 
 MAX_THREADS = 64
 """With more streams than this, each is read in turn."""
 TURN_SECONDS = 0.2
 MAX_PARTIAL_LINE = 64 << 10
+LAST_WORDS = 4096
 QUIET_START = 1.0
 """A job that starts within so many seconds is not said to wait."""
 LAST_WORD_SECONDS = 2.0
@@ -53,9 +58,11 @@ class Printer:
         self._descriptor, self._by_line, self._tail = descriptor, by_line, tail
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if as_json else None
         self._partial = b""
+        self.last_words = b""
 
     def take(self, chunk: OutputChunk) -> None:
         reader, data = self.reader, chunk.data
+        self.last_words = (self.last_words + data[-LAST_WORDS:])[-LAST_WORDS:]
         if chunk.dropped:
             remark(f"{reader.host} no longer has {chunk.dropped:,} bytes of {reader.stream}; use -o to keep it all")
         if self._tail:
@@ -131,7 +138,12 @@ def remark_on_outage(transport: Transport) -> None:
 
 
 def attach(transport: Transport, job: int) -> int:
-    """Shows a job that was just submitted as if it ran here, and returns its exit code. Ctrl-C cancels it."""
+    """Shows a job that was just submitted as if it ran here, and returns its exit code. It ends with this process."""
+    with attending_job(transport, job):
+        return show_attended(transport, job)
+
+
+def show_attended(transport: Transport, job: int) -> int:
     remark_on_outage(transport)
     return _Attachment(transport, job).run()
 
@@ -147,6 +159,7 @@ class _Attachment:
         self._transport, self._job = transport, job
         self._console: Console | None = None
         self._ended_by: signal.Signals | None = None
+        self._last_words: list[bytes] = []
 
     def run(self) -> int:
         handlers: dict[signal.Signals, Callable[[signal.Signals], None]] = dict.fromkeys(ENDING_SIGNALS, self._cancel)
@@ -160,7 +173,7 @@ class _Attachment:
                 control(self._transport, "cancel", [self._job])
             raise
         except ClientError as error:
-            raise ClientError(f"{error}\njob {self._job} may go on; see 'hasched show {self._job}'") from None
+            raise ClientError(f"{error}\njob {self._job} is given up; see 'hasched show {self._job}'") from None
         return self._exit_code(outcome)
 
     def _cancel(self, number: signal.Signals) -> None:
@@ -192,7 +205,8 @@ class _Attachment:
             found = readers(self._transport, place, shown)
             for reader in found:
                 reader.throttles = True
-            follow(printers_of(found))
+            follow(printers := printers_of(found))
+            self._last_words = [each.last_words for each in printers if each.reader.stream == "stderr"]
         return now
 
     def _why(self) -> str:
@@ -213,9 +227,18 @@ class _Attachment:
             return 0
         if job["state"] == "cancelled" and self._ended_by:
             return 128 + self._ended_by
-        if job.get("outcome_code") != "exit_code":
+        if job.get("outcome_code") != "exit_code" and not self._has_said(job["reason"]):
             remark(f"job {self._job} ended {job['state']}" + (f": {job['reason']}" if job["reason"] else ""))
         return job["exit_code"] or 1
+
+    def _has_said(self, reason: str) -> bool:
+        """Whether the job's error output ends with the worker's line about it, which names the host by itself."""
+        lines = (each.decode(errors="replace").rstrip("\n").rpartition("\n")[2] for each in self._last_words)
+        return any(
+            line.startswith("hasched: ") and said and line.endswith(said)
+            for line in lines
+            for said in (reason, reason.rpartition(" on ")[0])
+        )
 
 
 def job_transport() -> Transport:

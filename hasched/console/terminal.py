@@ -161,7 +161,7 @@ class Console:
         """Until the input or the step ends. `done` becomes readable with the step's end."""
         try:
             self._resize()
-            while self._with_input and (data := _read_input(done)):
+            while self._with_input and (data := read_input(done)):
                 if not step.write(data):
                     return
             if not step.ended:
@@ -170,10 +170,11 @@ class Console:
             os.close(done)
 
 
-def _read_input(done: int) -> bytes:
-    while done not in select.select([0, done], [], [])[0]:
+def read_input(done: int, source: int = 0) -> bytes:
+    """Nothing once `done` is readable."""
+    while done not in select.select([source, done], [], [])[0]:
         try:
-            return os.read(0, _INPUT_CHUNK)
+            return os.read(source, _INPUT_CHUNK)
         except BlockingIOError:
             continue
         except OSError:

@@ -8,7 +8,6 @@ from contextlib import closing
 from hasched.controller.replication.replica import Replica, Unavailable
 from hasched.persistence.backups import BackupFolder
 from hasched.persistence.disk import FolderDisk
-from hasched.state.ids import BACKUP_EVERY
 from hasched_storage.errors import Corrupt, StorageError
 
 log = logging.getLogger(__name__)
@@ -18,10 +17,7 @@ RETRY_SECONDS = 60.0
 
 
 class Backups:
-    """One is due after the interval, and early once so many job ids were issued that a restore might not skip them.
-
-    Only a member that knows a leader takes any: a stale state must not push out good backups, or look fresh.
-    """
+    """Only a member that knows a leader takes any: a stale state must not push out good backups, or look fresh."""
 
     def __init__(
         self,
@@ -35,8 +31,6 @@ class Backups:
         self._replica, self._folder, self._interval, self._report = replica, folder, interval, report
         self._disk = disk
         self._taken: float | None = None
-        self._next_id = 0
-        """The last backup has at least the ids below this."""
 
     async def run(self) -> None:
         problem = ""
@@ -56,7 +50,7 @@ class Backups:
             self._taken = await asyncio.to_thread(self._folder.newest, replica.wall())
         if not (self._is_due() and replica.leader and replica.role in ("leader", "follower")):
             return
-        now, next_id = replica.wall(), replica.state.next_id
+        now = replica.wall()
         try:
             await replica.save()
             size = await asyncio.to_thread(self._disk.snapshots.file.used_bytes)
@@ -65,10 +59,8 @@ class Backups:
         except Corrupt as error:
             raise replica.cannot_read("its snapshot into a copy", error) from None
         with closing(copy):
-            await asyncio.to_thread(self._folder.add, copy, now, self._interval / 2)
-        self._taken, self._next_id = now, next_id
+            await asyncio.to_thread(self._folder.add, copy, now)
+        self._taken = now
 
     def _is_due(self) -> bool:
-        if self._replica.state.next_id - self._next_id >= BACKUP_EVERY:
-            return True
         return self._taken is None or not 0 <= self._replica.wall() - self._taken < self._interval

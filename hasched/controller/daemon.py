@@ -15,8 +15,11 @@ from pathlib import Path
 from aiohttp import web
 
 from hasched.controller.api.app import build_apps, runner_for
+from hasched.controller.api.connections import BACKLOG, Port, room_for_connections
 from hasched.controller.backups import Backups
+from hasched.controller.hostpools.scaler import Scaler
 from hasched.controller.listening import listen_address
+from hasched.controller.mail.mailer import Mailer
 from hasched.controller.notify import Notifier
 from hasched.controller.parts import Parts
 from hasched.controller.replication.members import Members
@@ -46,7 +49,6 @@ log = logging.getLogger(__name__)
 HAND_OVER_SECONDS = 3.0
 HAND_OVER_CHECK_SECONDS = 0.1
 FOLDER_CHECK_SECONDS = 2.0
-BACKLOG = 2048
 
 
 def main(argv: list[str]) -> int:
@@ -85,6 +87,9 @@ class _Daemon:
         self._server_tls, self._client_tls = pki.server_context(folder), pki.client_context(folder)
         # Empty at first: a context keeps one certificate for each kind of key, and would prefer the node's own.
         self._api_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if settings.api_uses_tls else None
+        self._own_api_tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if settings.api_cert else self._api_tls
+        if self._api_tls and settings.api_cert:
+            self._api_tls.set_servername_callback(self._choose_certificate)
         self._disk = FolderDisk(folder, settings.cluster_id)
         self._network: TlsNetwork | None = None
         self._api, self._raft, self._link = (listen_address(settings, each) for each in ("api", "raft", "link"))
@@ -100,7 +105,7 @@ class _Daemon:
         async with AsyncExitStack() as stack:
             tasks: list[asyncio.Task[object]] = []
             stack.push_async_callback(_cancel, tasks)
-            await self._serve(stack, api, self._api, self._api_tls)
+            await self._serve(stack, api, self._api, self._api_tls, shared=True)
             await self._serve(stack, link, self._link, self._server_tls)
             tasks += map(asyncio.create_task, [*self._works(parts), stop.wait()])
             log.info("hasched %s serves %s", __version__, self._settings.advertised.url)
@@ -129,8 +134,18 @@ class _Daemon:
         probe = http_probe(self._client_tls)
         members = Members(settings, replica, lambda: supervisor.plugins or None, self._redial, folder, probe, witness)
         self._notifier = Notifier(replica)
+        scaler = Scaler(replica, supervisor, hub, members)
         return Parts(
-            folder, settings, replica, members, supervisor, hub, witness, self._client_tls, self._notifier.problems
+            folder,
+            settings,
+            replica,
+            members,
+            supervisor,
+            hub,
+            witness,
+            scaler,
+            self._client_tls,
+            self._notifier.problems,
         )
 
     def _works(self, parts: Parts) -> list[Coroutine[None, None, object]]:
@@ -146,7 +161,9 @@ class _Daemon:
             parts.supervisor.run(),
             parts.hub.run(),
             parts.members.run(),
+            parts.scaler.run(),
             self._notifier.run(),
+            Mailer(parts, self._notifier.problems).run(),
             self._watch_folder(),
         ]
 
@@ -176,14 +193,29 @@ class _Daemon:
             self._network.set_address(name, address)
 
     async def _serve(
-        self, stack: AsyncExitStack, app: web.Application, address: Address, tls: ssl.SSLContext | None
+        self,
+        stack: AsyncExitStack,
+        app: web.Application,
+        address: Address,
+        tls: ssl.SSLContext | None,
+        *,
+        shared: bool = False,
     ) -> None:
+        """The connections of a `shared` port are users'. Those of the other are nodes', and none is ever closed."""
         runner = runner_for(app)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         host, port = address
         try:
-            await web.TCPSite(runner, host or None, port, ssl_context=tls, backlog=BACKLOG, reuse_address=True).start()
+            if shared:
+                assert runner.server
+                await stack.enter_async_context(
+                    Port(runner.server, tls, room_for_connections()).listening(host or None, port)
+                )
+            else:
+                await web.TCPSite(
+                    runner, host or None, port, ssl_context=tls, backlog=BACKLOG, reuse_address=True
+                ).start()
         except OSError as error:
             raise _cannot_listen(address, error) from error
 
@@ -200,6 +232,10 @@ class _Daemon:
         with suppress(Unavailable, asyncio.CancelledError):
             log.info("handed over to %s", await handing_over)
 
+    def _choose_certificate(self, connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:
+        if name == pki.OWN_CERTIFICATE and self._own_api_tls:
+            connection.context = self._own_api_tls
+
     def _load_certificates(self) -> None:
         folder, settings = self._folder, self._settings
         who, self._parts.members.certificate_expires = pki.read_certificate(folder / pki.CERT_FILE)
@@ -207,8 +243,7 @@ class _Daemon:
             raise Invalid(f"{folder / pki.CERT_FILE} is not the certificate of the controller {settings.name}")
         # A context that is given a certificate without its key serves nobody any more, so a spare one tries first.
         spare = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        own_api = None if settings.api_cert else self._api_tls
-        for context in filter(None, (spare, self._server_tls, self._client_tls, own_api)):
+        for context in filter(None, (spare, self._server_tls, self._client_tls, self._own_api_tls)):
             pki.load_certificate(context, folder)
         if self._api_tls and settings.api_cert:
             try:

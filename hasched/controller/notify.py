@@ -14,6 +14,7 @@ import subprocess
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import aiohttp
@@ -154,8 +155,8 @@ class Notifier:
         while True:
             wake.clear()
             state = self._replica.state
-            told = max(told, state.delivered.get(name, 0), state.header.next_notice - len(state.notices) - 1)
-            batch = range(told + 1, min(state.header.next_notice, told + 1 + COMMIT_EVERY))
+            told = max(told, state.delivered.get(name, 0))
+            batch = list(islice(state.notice_ids.irange(told + 1), COMMIT_EVERY))
             if not batch:
                 await wake.wait()
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hasched.controller.hostpools.scaler import Scaler
 from hasched.controller.replication.members import Members
 from hasched.controller.replication.replica import Replica
 from hasched.controller.replication.witness import Witness
@@ -22,6 +23,7 @@ class Parts:
     supervisor: Supervisor
     hub: Hub
     witness: Witness
+    scaler: Scaler
     client_tls: ssl.SSLContext | None = None
     """For calls to another controller's link port. A simulated controller has none."""
     receiver_problems: Mapping[str, str] = field(default_factory=dict)

@@ -22,12 +22,17 @@ from hasched.core.shapes.catalog import Catalog, Problems
 from hasched.core.shapes.shape import task_bounds
 from hasched.core.world.backlog import Group, key_of
 from hasched.core.world.fairshare import FairLedger
+from hasched.model.budgets import drawn_on
 from hasched.model.cluster import Worker
 from hasched.model.config import Config, Queue, Resource, Scheduler
 from hasched.model.errors import Invalid
 from hasched.model.events import SlimJob
+from hasched.model.hostpools import possible_workers
 from hasched.model.jobs import JobSpec, Needs, needs_of
 from hasched.model.levels import worker_level
+from hasched.model.lists import UnixGroups
+from hasched.model.projects import NamedProjects
+from hasched.model.units import format_duration
 
 _MAX_REMEMBERED = 4096
 
@@ -45,11 +50,12 @@ class Admission:
         """`gauges` are names that workers' sensors report and the config need not declare."""
         self._config, self._workers, self._gauges, self._plugins = config, workers, gauges, plugins
         self._warnings: dict[tuple[Needs, str, str, int], str | None] = {}
-        self._over_limits: dict[tuple[Needs, str, str, str], str | None] = {}
+        self._over_limits: dict[tuple[Needs, str, str, str, str], str | None] = {}
 
     @cached_property
     def _catalog(self) -> Catalog:
-        workers = self._workers.values() if isinstance(self._workers, Mapping) else self._workers
+        workers = list(self._workers.values() if isinstance(self._workers, Mapping) else self._workers)
+        workers += possible_workers(self._config, {worker.name for worker in workers})
         return Catalog(Fleet(self._config, workers, {}, self._gauges), self._plugins or discover(), None, Problems())
 
     def _queue(self, name: str) -> str:
@@ -78,30 +84,48 @@ class Admission:
         reason = never_fits(shape, self._catalog)
         return reason.text if reason else None
 
-    def cautions(self, spec: JobSpec, user: str) -> list[str]:
+    def cautions(self, spec: JobSpec, user: str, unix: UnixGroups = None) -> list[str]:
         """For a job that has passed `check`: what the present config will do to it that its user may not expect."""
         cautions = []
         if spec.priority and self._config.scheduler.picker == "fcfs":
             cautions.append(
                 'the priority has no effect while scheduler.picker is "fcfs"; an admin can set it to "priority"'
             )
+        if spec.no_time_limit and (most := self._config.queues.get(spec.queue, Queue()).max_time):
+            cautions.append(f"the queue {spec.queue} allows no job more than {format_duration(most)}")
         if self._config.limits and not self.check(spec, user):
-            key = needs_of(spec), spec.queue, user, spec.project
+            key = needs_of(spec), spec.queue, user, spec.project, repr(unix)
             if key not in self._over_limits:
                 if len(self._over_limits) >= _MAX_REMEMBERED:
                     self._over_limits.clear()
-                self._over_limits[key] = self._over_limit(*key)
+                self._over_limits[key] = self._over_limit(*key[:-1], unix)
             if text := self._over_limits[key]:
                 cautions.append(f"it cannot start until a limit is raised: {text}")
+        if self._config.budgets and spec.time_limit and not self.check(spec, user):
+            cautions += self._over_budgets(spec, spec.time_limit / 3600, user, unix)
         return cautions
 
-    def _over_limit(self, needs: Needs, queue: str, user: str, project: str) -> str | None:
+    def _over_budgets(self, spec: JobSpec, hours: float, user: str, unix: UnixGroups) -> Iterator[str]:
+        floor = self._catalog.shape_of(SlimJob(1, user, spec.queue, 0.0, needs_of(spec))).floor
+        asked = {"CPU": floor.get("cpus", 0) * hours, "GPU": floor.get("gpus", 0) / 100 * hours}
+        for name, _ in drawn_on(self._config, user, spec.queue, self._named.charged(spec.project, user), unix):
+            budget = self._config.budgets[name]
+            for unit, cap in (("CPU", budget.cpu_hours), ("GPU", budget.gpu_hours)):
+                if cap is not None and asked[unit] > cap:
+                    needs = f"its time limit takes {asked[unit]:.6g} {unit}-hours"
+                    yield f"it cannot start until a budget is raised: {needs}, and budget {name} has {cap:g} in all"
+
+    @cached_property
+    def _named(self) -> NamedProjects:
+        return NamedProjects(self._config)
+
+    def _over_limit(self, needs: Needs, queue: str, user: str, project: str, unix: UnixGroups) -> str | None:
         catalog, job = (
             self._catalog,
             SlimJob(1, user, self._queue(queue), 0.0, needs, project=project, loose_project=True),
         )
         group = Group(key_of(job), job)
-        group.counters = Limits(catalog.fleet).counters(job)
+        group.counters = Limits(catalog.fleet, lambda _: unix).counters(job)
         if not group.counters:
             return None
         group.shape = catalog.shape_of(job)

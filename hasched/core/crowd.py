@@ -1,7 +1,8 @@
 """Who waits and who holds what, from which the `adaptive` picker tells who is over their share.
 
 An *account* is a user within a project that the config names, or within none. The accounts that wait divide what they
-hold between them: projects by their shares, and each project's part by its users' shares. All sums are whole numbers,
+hold between them: projects by their shares, and each project's part by its users' shares, among which the projects
+below it count as one user each. All sums are whole numbers,
 so they do not depend on the order of the events.
 """
 
@@ -12,7 +13,7 @@ from hasched.model.cluster import Facts
 from hasched.model.config import Config, Project, User
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation, Needs
-from hasched.model.projects import NamedProjects
+from hasched.model.projects import NamedProjects, lineage
 
 Account = tuple[str, str]
 """Project and user."""
@@ -41,6 +42,7 @@ class Crowd:
         self._cpus = self._gpus = 0
         """Held by the accounts that wait."""
         self._user_shares: dict[str, int] = {}
+        """For each project, those of the users and the projects that wait directly below it."""
         self._project_shares = 0
         self._used: tuple[float, float] | None = None
         """A time, and the usage then of the accounts that wait."""
@@ -85,11 +87,15 @@ class Crowd:
         project, user = account
         cpus, gpus = self._held.get(account, _NOTHING)
         self._cpus, self._gpus, self._used = self._cpus + sign * cpus, self._gpus + sign * gpus, None
-        before = self._user_shares.pop(project, 0)
-        if after := before + sign * self._config.users.get(user, _USER).shares:
-            self._user_shares[project] = after
-        if not (before and after):
-            self._project_shares += sign * self._config.projects.get(project, _PROJECT).shares
+        shares = self._config.users.get(user, _USER).shares
+        for name in lineage(project, self._config):
+            before = self._user_shares.pop(name, 0)
+            if after := before + sign * shares:
+                self._user_shares[name] = after
+            if before and after:
+                return
+            shares = self._config.projects.get(name, _PROJECT).shares
+        self._project_shares += sign * shares
 
     def hold(self, job: SlimJob, allocation: Allocation, sign: int) -> None:
         if not self.counting:
@@ -116,7 +122,11 @@ class Crowd:
 
     def _share(self, account: Account) -> float:
         project, user = account
-        of_project = self._config.projects.get(project, _PROJECT).shares / self._project_shares
+        own, of_project = self._config.projects.get(project, _PROJECT), 1.0
+        while own.parent:
+            of_project *= own.shares / self._user_shares[own.parent]
+            own = self._config.projects[own.parent]
+        of_project *= own.shares / self._project_shares
         return of_project * self._config.users.get(user, _USER).shares / self._user_shares[project]
 
     def is_over(self, account: Account, now: float) -> bool:

@@ -5,18 +5,20 @@ The work is elsewhere: `world` takes in the events, `rounds` decides, and `why` 
 
 from collections.abc import Iterable
 
-from hasched.core import inspection
+from hasched.core import hostpools, inspection
 from hasched.core.plugins import Plugins
 from hasched.core.rounds.round import run_round
 from hasched.core.views import HostView, JobView, QueueView, ResourceView, Round, Summary
 from hasched.core.why import Oracle
 from hasched.core.world import snapshot
+from hasched.core.world.attention import Attention
 from hasched.core.world.ingest import ingest
 from hasched.core.world.world import World
 from hasched.model.config import Config
 from hasched.model.decisions import LimitUse, Why
 from hasched.model.errors import Invalid
 from hasched.model.events import Event
+from hasched.model.hostpools import HostPlan, HostQuestion
 
 
 class Busy(RuntimeError):
@@ -38,13 +40,18 @@ class Core:
         Without `caching` every verdict is worked out afresh, which changes no decision.
         """
         self.tracing = tracing
-        self._world = World(seed, plugins or Plugins(), caching)
+        self._plugins = plugins or Plugins()
+        self._world = World(seed, self._plugins, caching)
         self._oracle: Oracle | None = None
         self._in_round = False
 
     @property
     def config(self) -> Config:
         return self._world.config
+
+    def show_attention(self, attention: Attention) -> None:
+        """From now on it keeps there which job it is working on."""
+        self._world.attention = attention
 
     def _refuse_during_round(self, action: str) -> None:
         if self._in_round:
@@ -68,15 +75,21 @@ class Core:
 
     def run_round(self, now: float) -> Round:
         self._refuse_during_round("run another round")
+        self._world.shed_shapes()
         self._oracle, self._in_round = None, True
         try:
             return run_round(self._world, now, self.tracing)
         finally:
             self._in_round = False
 
-    def why(self, job_id: int, now: float) -> Why:
-        self._oracle = self._oracle or Oracle(self._world)
-        return self._oracle.why(job_id, now)
+    def why(self, job_id: int, now: float, *, brief: bool = False) -> Why:
+        if not self._in_round:
+            self._world.shed_shapes()
+        self._oracle = self._oracle or Oracle(self._world, self._plugins)
+        return self._oracle.why(job_id, now, brief)
+
+    def plan_hosts(self, question: HostQuestion, now: float) -> HostPlan:
+        return hostpools.plan(self._world, self._plugins, question, now)
 
     def limits(self) -> list[LimitUse]:
         return self._world.ledger.limits.view()

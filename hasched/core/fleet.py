@@ -7,6 +7,7 @@ change in place.
 
 import bisect
 import copy
+import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -31,7 +32,8 @@ from hasched.core.room import (
     units,
 )
 from hasched.model.cluster import Facts, Gpu, Value, Worker
-from hasched.model.config import Config, covers, host_capacities
+from hasched.model.config import Config, HostTraits, covers
+from hasched.model.hostlists import described, host_capacities
 from hasched.model.levels import assured_per_cpu
 
 BUILT_IN_KINDS = ("static", "gauge", "counted")
@@ -106,19 +108,21 @@ class Fleet:
     ) -> None:
         """`values` is the caller's own table of each host's gauges; `refresh` must follow each change to it."""
         self.config = config
-        self.workers = sorted(workers, key=lambda worker: natural(worker.name))
+        self.workers = sorted((described(each, config) for each in workers), key=lambda worker: natural(worker.name))
         self.names = [worker.name for worker in self.workers]
         self.size = len(self.names)
         self.values = values
         facts = [worker.facts for worker in self.workers]
         self.gpus: list[list[Gpu]] = [sorted(each.gpus, key=lambda gpu: gpu.index) for each in facts]
-        self.tags = {tag for each in facts for tag in each.tags}
+        offers: list[Facts | HostTraits] = [*facts, *config.hosts.values()]
+        self.tags = {tag for each in offers for tag in each.tags}
         self.levels: Floats = np.array([each.level for each in facts], dtype=np.float64)
         self.assured_per_cpu: Floats = np.array([assured_per_cpu(each) for each in facts], dtype=np.float64)
         self.only_users = {each.only_user for each in facts}
         capacities = [host_capacities(worker, config) for worker in self.workers]
         self.counted = {name for each in capacities for name in each} | set(self._defined("counted", "host"))
-        self.static = {name for each in facts for name in each.attributes} | {*STATIC, *self._defined("static")}
+        self.counted |= {name for each in config.hosts.values() for name in each.resources}
+        self.static = {name for each in offers for name in each.attributes} | {*STATIC, *self._defined("static")}
         self.textual = _textual(facts)
         self.gauges = {*GAUGES, *gauges, *self._defined("gauge")} - self.counted - self.static - set(FROM_ROOM)
         self.measured = {name for name in self.gauges if self._total(name) is None}
@@ -148,6 +152,7 @@ class Fleet:
 
     def with_host(self, worker: Worker) -> "Fleet | None":
         """The fleet that would be built with this host too. None where the arrays would need other rows."""
+        worker = described(worker, self.config)
         facts, capacities = worker.facts, host_capacities(worker, self.config)
         rows, (layers, depth, _) = len(self.empty.free), self.empty.cards.shape
         if capacities.keys() - self.counted or self.gauges & facts.attributes.keys() or len(facts.gpus) > depth:
@@ -332,8 +337,12 @@ class Fleet:
         """As `covers` would say, but a plain name costs one look-up and not one for each host."""
         mask, column = np.zeros(self.size, dtype=bool), self.layout.column
         mask[[column[word] for word in words if word in column and not self.is_pattern(word)]] = True
-        if patterns := tuple(filter(self.is_pattern, words)):
-            mask |= np.array([covers(patterns, self.config.groups.hosts, name) for name in self.names], dtype=bool)
+        groups = self.config.groups.hosts
+        for word in filter(self.is_pattern, words):
+            if word in groups or word.startswith("~"):
+                mask |= np.array([covers((word,), groups, name) for name in self.names], dtype=bool)
+            else:
+                mask[[column[name] for name in (*fnmatch.filter(self.names, word), word) if name in column]] = True
         return mask
 
     def for_user(self, user: str) -> Mask:
@@ -344,15 +353,23 @@ class Fleet:
         able = [each.only_user in ("", user) and not (each.refuses_root and user == "root") for each in facts]
         return self.remember(user, np.array(able, dtype=bool))
 
+    def with_runtime(self, runtimes: tuple[str, ...]) -> Mask:
+        """The hosts that have any of these container runtimes."""
+        kind_of, kinds = self.kinds()
+        able = [not set(runtimes).isdisjoint(each.containers) for each in kinds]
+        return self.shared_copy(np.array(able, dtype=bool)[kind_of])
+
     def models(self, wanted: tuple[str, ...]) -> Mask:
         """[slot, host]: the GPUs of any of these models."""
         if (mask := self._masks.get((wanted,))) is not None:
             return mask
-        mask = np.zeros(self.empty.cards.shape[1:], dtype=bool)
+        mask, matching = np.zeros(self.empty.cards.shape[1:], dtype=bool), dict[tuple[str, int], bool]()
         for column, gpus in enumerate(self.gpus):
             level = self.workers[column].facts.level
             for slot, gpu in enumerate(gpus):
-                mask[slot, column] = any(gpu_models.matches(name, gpu.model, level) for name in wanted)
+                if (kind := (gpu.model, level)) not in matching:
+                    matching[kind] = any(gpu_models.matches(name, *kind) for name in wanted)
+                mask[slot, column] = matching[kind]
         return self.remember((wanted,), mask)
 
     def kinds(self) -> tuple[Indexes, list[Facts]]:

@@ -14,7 +14,7 @@ from abc import abstractmethod
 from hasched.core.interfaces import Picker, Usage
 from hasched.model.config import Config, Project, User
 from hasched.model.events import SlimJob
-from hasched.model.projects import NamedProjects
+from hasched.model.projects import NamedProjects, lineage
 
 Rank = tuple[float, ...]
 _Entry = tuple[Rank, int, int, SlimJob]
@@ -210,7 +210,10 @@ class Priority(Picker):
 
 
 class Fairshare(Picker):
-    """The project with the least usage for its shares, then the same among its users, then job priority."""
+    """The project with the least usage for its shares, then the same among its users, then job priority.
+
+    A project below another takes its turn among that one's users, under its name with `_BELOW` in front.
+    """
 
     uses_usage = True
 
@@ -229,6 +232,8 @@ class Fairshare(Picker):
     def on_config(self, config: Config) -> None:
         super().on_config(config)
         self._named = NamedProjects(config)
+        self._lineages = {name: lineage(name, config) for name, each in config.projects.items() if each.parent}
+        self._depth = max(map(len, self._lineages.values()), default=1)
 
     def on_job_added(self, job: SlimJob) -> None:
         account = self._named.of(job), job.user
@@ -262,38 +267,49 @@ class Fairshare(Picker):
         account = self._named.of(job), job.user
         if self._now is not None and account in self._user_usage:
             usage = self.usage.of_user(*account, self._now)
-            self._project_usage[account[0]] += usage - self._user_usage[account]
+            for name in self._lineages[account[0]] if account[0] in self._lineages else account[:1]:
+                self._project_usage[name] += usage - self._user_usage[account]
             self._user_usage[account] = usage
 
     def next_job(self) -> SlimJob | None:
         for account in self._moved:
             self._take_turn(account, self._now or 0.0)
         self._moved = set()
-        if (project := self._projects.first()) is None or (user := self._users[project[1]].first()) is None:
+        if (first := self._projects.first()) is None:
             return None
-        self._moved.add((project[1], user[1]))
-        return self._lines[project[1], user[1]].next()
+        project = first[1]
+        while (first := self._users[project].first()) and first[1][:1] == _BELOW:
+            project = first[1][1:]
+        if first is None:
+            return None
+        self._moved.add((project, first[1]))
+        return self._lines[project, first[1]].next()
 
     def _take_turn(self, account: tuple[str, str], now: float) -> None:
-        project, user = account
-        if project not in self._users:
-            self._users[project], self._project_usage[project] = _Turns(), self.usage.of_project(project, now)
+        project, member = account
         if account not in self._user_usage:
-            self._user_usage[account] = self.usage.of_user(project, user, now)
-        of_project, of_user = self._scores(account, self._project_usage[project], self._user_usage[account])
+            self._user_usage[account] = self.usage.of_user(project, member, now)
         entry = self._lines[account].peek() if account in self._lines else None
-        self._users[project].set(user, entry and (of_user, entry[0][0], entry[1]))
-        first = self._users[project].first()
-        self._projects.set(project, first and (of_project, *first[0]))
-
-    def _scores(self, account: tuple[str, str], of_project: float, of_user: float) -> tuple[float, float]:
-        project, user = self.config.projects.get(account[0], _PROJECT), self.config.users.get(account[1], _USER)
-        return of_project / project.shares, of_user / user.shares
+        of_user = self._user_usage[account] / self.config.users.get(member, _USER).shares
+        key: Rank | None = entry and (of_user, entry[0][0], entry[1])
+        for name in self._lineages[project] if project in self._lineages else account[:1]:
+            if name not in self._users:
+                self._users[name], self._project_usage[name] = _Turns(), self.usage.of_project(name, now)
+            self._users[name].set(member, key)
+            first = self._users[name].first()
+            score = self._project_usage[name] / self.config.projects.get(name, _PROJECT).shares
+            member, key = _BELOW + name, first and (score, *first[0][-2:])
+        self._projects.set(name, first and (score, *first[0]))
 
     def rank(self, job: SlimJob, now: float) -> Rank:
-        account = self._named.of(job), job.user
-        scores = self._scores(account, self.usage.of_project(account[0], now), self.usage.of_user(*account, now))
+        project, projects = self._named.of(job), self.config.projects
+        path = reversed(lineage(project, self.config))
+        scores = [self.usage.of_project(name, now) / projects.get(name, _PROJECT).shares for name in path]
+        of_user = self.usage.of_user(project, job.user, now) / self.config.users.get(job.user, _USER).shares
+        scores += [of_user] * (self._depth + 1 - len(scores))
         return (*scores, -job.priority, self._preferences.above(job))
 
 
 _PROJECT, _USER = Project(), User()
+_BELOW = "/"
+"""No user's name has one."""

@@ -17,9 +17,15 @@ from hasched.core.fleet import BUILT_IN_KINDS
 from hasched.core.interfaces import Picker, PluginFailed, PolicyKey, ResourceKind
 from hasched.model.config import Config
 from hasched.model.errors import Invalid, nearest
+from hasched.model.submitrules import SubmitRule
 
-_BASES: dict[str, type] = {"pickers": Picker, "policies": PolicyKey, "resources": ResourceKind}
-_NOUNS = {"pickers": "picker", "policies": "policy key", "resources": "resource kind"}
+_BASES: dict[str, type] = {
+    "pickers": Picker,
+    "policies": PolicyKey,
+    "resources": ResourceKind,
+    "submit_rules": SubmitRule,
+}
+_NOUNS = {"pickers": "picker", "policies": "policy key", "resources": "resource kind", "submit_rules": "submit rule"}
 _BUILT_IN: dict[str, dict[str, type]] = {
     "pickers": {
         "fcfs": pickers.Fcfs,
@@ -38,6 +44,7 @@ _BUILT_IN: dict[str, dict[str, type]] = {
         "random": policies.Random,
     },
     "resources": {"diskio": DiskIO},
+    "submit_rules": {},
 }
 
 
@@ -99,7 +106,7 @@ def discover() -> Plugins:
 
 
 def available() -> dict[str, list[str]]:
-    """The installed names by kind: `pickers`, `policies` and `resources`. It imports no plugin."""
+    """The installed names by kind: `pickers`, `policies`, `resources` and `submit_rules`. It imports no plugin."""
     return discover().names()
 
 
@@ -111,4 +118,4 @@ def required(config: Config) -> dict[str, list[str]]:
         "pickers": [config.scheduler.picker],
         "policies": sorted({word for chain in chains for word in policies.words(chain)}),
         "resources": sorted({each.kind for each in config.resources.values()} - set(BUILT_IN_KINDS)),
-    }
+    } | ({"submit_rules": list(config.submit_rules)} if config.submit_rules else {})

@@ -3,6 +3,9 @@
 `parse` turns text into alternatives, each made of pieces (the parts of a compound request), each holding clauses. It
 knows no cluster: what a word in an expression stands for is settled in `selection`. Length, nesting and the numbers of
 alternatives and parts are bounded, and the parser is LALR, so any input is answered in linear time.
+
+What a job's requests cost to compile and to try is their `weight`, which is bounded too. A plain request applies to
+every part of a compound one, so the cost is a product that no bound on lengths would keep small.
 """
 
 import re
@@ -12,13 +15,20 @@ from typing import Any, NamedTuple
 from lark import Lark, Token, Transformer, UnexpectedInput, v_args
 
 from hasched.model.errors import Invalid, nearest
+from hasched.model.hostnames import host_count
 from hasched.model.text import printable
 
 MAX_LENGTH = 4096
+MAX_TOTAL_LENGTH = 3 * MAX_LENGTH
+MAX_WEIGHT = 3000
+PART_WEIGHT = 8
+HOSTS_A_WORD = 10
+"""A quoted list of hosts weighs one more for each so many."""
 MAX_DEPTH = 32
 MAX_PIECES = 16
 """Alternatives in a request, and parts in a compound one."""
 MAX_AMOUNT = 1e9
+_SHORT = 256
 
 CLAUSES = ("select", "rusage", "span", "order", "same", "affinity")
 MEBIBYTES = {"k": 2**-10, "m": 1.0, "g": 2.0**10, "t": 2.0**20, "p": 2.0**30}
@@ -89,6 +99,8 @@ class Expr(NamedTuple):
     start: int
     end: int
     depth: int = 1
+    size: int = 1
+    """Its words and operators."""
 
     def __str__(self) -> str:
         if self.op in ("quoted", "defined"):
@@ -172,7 +184,7 @@ def _node(op: str, operands: tuple[Expr, ...], text: str = "") -> Expr:
     depth = 1 + max(operand.depth for operand in operands)
     if depth > MAX_DEPTH:
         raise _Fault(operands[0].start, f"the expression is nested more than {MAX_DEPTH} deep")
-    return Expr(op, text, operands, operands[0].start, operands[-1].end, depth)
+    return Expr(op, text, operands, operands[0].start, operands[-1].end, depth, 1 + sum(each.size for each in operands))
 
 
 @v_args(inline=True)
@@ -181,7 +193,7 @@ class _Builder(Transformer[Token, Request]):
         return _leaf("word", token, str(token))
 
     def quoted(self, token: Token) -> Expr:
-        return _leaf("quoted", token, token[1:-1])
+        return _leaf("quoted", token, token[1:-1])._replace(size=1 + host_count(token[1:-1]) // HOSTS_A_WORD)
 
     def defined(self, token: Token) -> Expr:
         return _leaf("defined", token, str(token))
@@ -203,7 +215,8 @@ class _Builder(Transformer[Token, Request]):
         return _node("&&", operands)
 
     def select(self, expr: Expr) -> Piece:
-        return Piece(selects=expr.operands if expr.op == "&&" else (expr,))
+        terms = expr.operands if expr.op == "&&" else (expr,)
+        return Piece(selects=tuple({str(term): term for term in terms}.values()))
 
     def usage(self, name: Token, value: Token, per: Token | None) -> Rusage:
         if name in ("duration", "decay"):
@@ -297,9 +310,12 @@ def _syntax_fault(text: str, error: UnexpectedInput) -> _Fault:
     return _Fault(position, f"unexpected {str(token or text[position])[:40]!r}")
 
 
-@lru_cache(maxsize=1024)
 def parse(text: str) -> Request:
     """Raises `Invalid`, with the column, for anything but a well-formed request."""
+    return (_parse_short if len(text) <= _SHORT else _parse_long)(text)
+
+
+def _parse(text: str) -> Request:
     if len(text) > MAX_LENGTH:
         raise Invalid(f"a resource request has at most {MAX_LENGTH} characters, and this one has {len(text)}")
     try:
@@ -319,8 +335,23 @@ def parse(text: str) -> Request:
     )
 
 
+# A long request takes most of a megabyte once it is parsed.
+_parse_short, _parse_long = lru_cache(maxsize=1024)(_parse), lru_cache(maxsize=16)(_parse)
+
+
+def weight(request: Request) -> int:
+    """Each part counts, with the words and operators of its clauses."""
+    return sum(
+        PART_WEIGHT + sum(term.size for term in piece.selects) + 3 * len((*piece.usages, *piece.order, *piece.same))
+        for alternative in request
+        for piece in alternative.pieces
+    )
+
+
 def combine(texts: tuple[str, ...]) -> Request:
     """Several requests as one. Later ones override earlier ones, and plain ones apply to every part of another."""
+    if (length := sum(map(len, texts))) > MAX_TOTAL_LENGTH:
+        raise Invalid(f"a job's requests have at most {MAX_TOTAL_LENGTH:,} characters in all, not {length:,}")
     combined: Request = (Alternative((Piece(),)),)
     for text in texts:
         request = parse(text)
@@ -332,6 +363,11 @@ def combine(texts: tuple[str, ...]) -> Request:
             combined = tuple(each._replace(pieces=tuple(p.over(base) for p in each.pieces)) for each in request)
         else:
             raise Invalid("only one of a job's requests, its queue's included, may be compound or have alternatives")
+        if (cost := weight(combined)) > MAX_WEIGHT:
+            raise Invalid(
+                f"the requests are too costly to try: over all their parts and alternatives they weigh {cost:,}, and "
+                f"{MAX_WEIGHT:,} is the most; use fewer terms or parts, and a tag or --only-hosts for a list of hosts"
+            )
     return combined
 
 

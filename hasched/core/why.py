@@ -12,12 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hasched.core.forecast import Forecast
+from hasched.core.hostpools import Prospects
 from hasched.core.placement.place import fits
 from hasched.core.placement.search import Search
+from hasched.core.plugins import Plugins
 from hasched.core.rounds import backfill, pending
 from hasched.core.rounds.round import behind, preempting
 from hasched.core.rounds.shortlist import is_long
-from hasched.core.world.backlog import Group
+from hasched.core.world.backlog import SET_ASIDE, Group
+from hasched.core.world.intake import first_effort
 from hasched.core.world.world import World
 from hasched.model import arrays, guesses
 from hasched.model.decisions import Reason, Why
@@ -25,6 +28,8 @@ from hasched.model.events import SlimJob
 from hasched.model.units import format_duration
 
 Rank = tuple[float, ...]
+COSTLY = 100
+"""In looks at a plain job."""
 MAX_MOMENTS = 64
 """How many ends of reservations are tried for an estimated start."""
 _IN_TURN = ("resources", "fragmented", "behind_reservation", "preempting", "not_examined")
@@ -70,7 +75,7 @@ class _Places:
 class Oracle:
     """Answers for one unchanging view of the world, and so may remember what it has worked out."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, plugins: Plugins) -> None:
         world.build()  # Places in a queue follow from fair-share usage, which the ledger keeps.
         self._world = world
         self._places: dict[str, _Places] = {}
@@ -78,8 +83,10 @@ class Oracle:
         self._now = 0.0
         self._verdicts: dict[Group, tuple[Reason, float | None]] = {}
         self._forecast: Forecast | None = None
+        self._prospects = Prospects(world, plugins) if world.config.pools else None
 
-    def why(self, job_id: int, now: float) -> Why:
+    def why(self, job_id: int, now: float, brief: bool = False) -> Why:
+        """With `brief`, as for a listing, a job that is costly to try is not tried."""
         backlog = self._world.backlog
         if now != self._now:
             self._now, self._verdicts, self._forecast = now, {}, None
@@ -89,6 +96,10 @@ class Oracle:
         if (group := backlog.group_of(job)) is None:
             reason = self._aside(job)
             return Why(job_id, reason, None, job.begin if reason.code == "begin_time" else None)
+        if group.parked == SET_ASIDE and (culprit := backlog.culprit_for(job)):
+            return Why(job_id, Reason("set_aside", culprit.reason))
+        if brief and first_effort(job.needs, self._world.ledger.fleet.size) > COSTLY:
+            return Why(job_id, Reason("not_examined", "its request is costly to try; `hasched why` gives its reason"))
         if job.queue not in self._places:
             self._places[job.queue] = _Places(self._world, job.queue)
         position = self._places[job.queue].of(group, job.id)
@@ -96,7 +107,11 @@ class Oracle:
         if job_id != job.id:
             earlier = arrays.count(arrays.intersect(backlog.ready[job.id], ((job.id, job_id - 1),)))
         if group not in self._verdicts:
-            self._verdicts[group] = self._verdict(group)
+            self._world.attention.turn_to(job.id)
+            try:
+                self._verdicts[group] = self._verdict(group)
+            finally:
+                self._world.attention.turn_to(0)
         reason, start = self._verdicts[group]
         leads = job.id == group.lead.id and not earlier
         if reason.code in _IN_TURN and not (group.parked or (leads and start)):
@@ -106,7 +121,8 @@ class Oracle:
             start = likely and max(likely, start or 0.0)
         elif not leads and reason.code != "reserved_hosts":
             start = None
-        return Why(job_id, reason, position + earlier, start, self._order(job))
+        why = Why(job_id, reason, position + earlier, start, self._order(job))
+        return self._prospects.amend(why, group, now) if self._prospects else why
 
     def _ahead(self) -> Forecast:
         self._forecast = self._forecast or Forecast(self._world, self._now)

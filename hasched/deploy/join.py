@@ -3,17 +3,18 @@
 import hmac
 import json
 import ssl
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import tomli_w
 
 from hasched.client import routes
 from hasched.client.config import ClientConfig, Endpoint
-from hasched.client.errors import Unavailable
+from hasched.client.errors import ConfigError, Unavailable
 from hasched.client.http import HttpConnection
 from hasched.client.transport import Transport
 from hasched.model.errors import Invalid
@@ -23,7 +24,10 @@ from hasched.node.ca import Authority, key_pem, load_key, new_key, public_pem
 from hasched.node.datadir import write_file
 from hasched.node.renewal import replace_certificate, sign_own
 
+T = TypeVar("T")
+
 TIMEOUT_SECONDS = 10.0
+ELECTION_SECONDS, RETRY_SECONDS = 30.0, 0.5
 MAX_ANSWER_BYTES = 2**20
 _DRAFT_KEY, _DRAFT_CA = "joining-key.pem", "joining-ca.pem"
 
@@ -36,6 +40,8 @@ class Invitation(NamedTuple):
     ca: str
     controller: str
     """The one that the token is for. Empty where it enrolls workers."""
+    host: str = ""
+    """The one that the token is for, where a pool has made it."""
 
 
 def invitation(endpoints: Sequence[str], token: str) -> Invitation:
@@ -49,16 +55,35 @@ def invitation(endpoints: Sequence[str], token: str) -> Invitation:
     ca = str(trust.get("ca"))
     if not hmac.compare_digest(str(trust.get("proof")).encode(), pki.trust_proof(secret_hash, ca).encode()):
         raise Invalid("what answered does not know this token, so it may not be the cluster; check both")
-    return Invitation(endpoints, token, ca, str(trust.get("controller", "")))
+    return Invitation(endpoints, token, ca, str(trust.get("controller", "")), str(trust.get("host", "")))
 
 
-def _prepare(folder: Path, invited: Invitation) -> Transport:
+class _NodeContext(ssl.SSLContext):
+    """Asks for the node's own certificate. Of those from the CA, only a controller's is good for a server."""
+
+    def wrap_socket(self, *args: Any, **options: Any) -> ssl.SSLSocket:
+        options["server_hostname"] = pki.OWN_CERTIFICATE
+        return super().wrap_socket(*args, **options)
+
+
+def _call(invited: Invitation, ca: Path, request: Callable[[Transport], T]) -> T:
+    """The token goes only to one that has a certificate from the CA, even where the API shows another to clients."""
+    config = ClientConfig(invited.endpoints, invited.token, str(ca))
+    with suppress(ConfigError), Transport(config) as transport:
+        return request(transport)
+    tls = _NodeContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname = False
+    tls.load_verify_locations(ca)
+    with Transport(config, tls=tls) as transport:
+        return request(transport)
+
+
+def _prepare(folder: Path, invited: Invitation) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The key of an unfinished join is kept, as the cluster may already have pinned the name to it.
     if not (folder / _DRAFT_KEY).exists():
         write_file(folder / _DRAFT_KEY, key_pem(new_key()))
     write_file(folder / _DRAFT_CA, invited.ca, 0o644)
-    return Transport(ClientConfig(invited.endpoints, invited.token, str(folder / _DRAFT_CA)))
 
 
 def join_controller(folder: Path, invited: Invitation, aliases: Sequence[str] = ()) -> None:
@@ -68,9 +93,9 @@ def join_controller(folder: Path, invited: Invitation, aliases: Sequence[str] = 
 
     if any((folder / name).exists() for name in ("controller.toml", LOG_FILE, SNAPSHOT_FILE)):
         raise Invalid(f"{folder} holds a controller already; if that one was removed, delete the folder first")
-    with _prepare(folder, invited) as transport:
-        key_id = pki.public_key_id(load_key(folder / _DRAFT_KEY).public_key())
-        answer = routes.JOIN_CONTROLLER.call(transport, {"key_id": key_id})
+    _prepare(folder, invited)
+    key_id = pki.public_key_id(load_key(folder / _DRAFT_KEY).public_key())
+    answer = _call(invited, folder / _DRAFT_CA, lambda way: routes.JOIN_CONTROLLER.call(way, {"key_id": key_id}))
     settings = msgspec.convert(answer, ControllerSettings)
     write_file(folder / pki.CA_KEY_FILE, answer["ca_key"])
     write_file(folder / pki.CA_FILE, invited.ca, 0o644)
@@ -85,12 +110,14 @@ def join_controller(folder: Path, invited: Invitation, aliases: Sequence[str] = 
 def join_worker(folder: Path, invited: Invitation, name: str, settings: Mapping[str, object]) -> None:
     """Leaves `folder` ready for `hasched worker`. It can be repeated after any failure."""
     draft_key, draft_ca = folder / _DRAFT_KEY, folder / _DRAFT_CA
-    with _prepare(folder, invited) as transport:
-        answer = routes.JOIN.call(transport, {"name": name, "public_key": public_pem(draft_key)})
+    _prepare(folder, invited)
+    key = public_pem(draft_key)
+    answer = _call(invited, draft_ca, lambda way: routes.JOIN.call(way, {"name": name, "public_key": key}))
 
     path = folder / "worker.toml"
     kept = read_document(path) if path.exists() else {}
-    write_file(path, tomli_w.dumps(kept | {"name": name, "controllers": answer["controllers"]} | dict(settings)))
+    told = {"name": name, "controllers": answer["controllers"], **answer.get("settings", {})}
+    write_file(path, tomli_w.dumps(kept | told | dict(settings)))
     write_file(folder / pki.CERT_FILE, answer["certificate"], 0o644)
     draft_ca.replace(folder / pki.CA_FILE)
     draft_key.replace(folder / pki.KEY_FILE)
@@ -117,7 +144,24 @@ def _ask_any(
     endpoints: Sequence[Endpoint], tls: ssl.SSLContext, method: str, target: str, body: object = None
 ) -> dict[str, Any]:
     """For the two requests that carry no token and are not verified as a client's are."""
-    problems = []
+    deadline = time.monotonic() + ELECTION_SECONDS
+    while True:
+        try:
+            return _ask_each(endpoints, tls, method, target, body)
+        except _NoLeader as error:
+            if time.monotonic() > deadline:
+                raise Unavailable(str(error)) from None
+        time.sleep(RETRY_SECONDS)
+
+
+class _NoLeader(Exception):
+    """A controller has answered, so another try may fare better."""
+
+
+def _ask_each(
+    endpoints: Sequence[Endpoint], tls: ssl.SSLContext, method: str, target: str, body: object
+) -> dict[str, Any]:
+    problems, answered = [], False
     for endpoint in endpoints:
         try:
             status, answer = ask(endpoint, tls, method, target, b"" if body is None else json.dumps(body).encode())
@@ -131,7 +175,8 @@ def _ask_any(
         if status < 500:
             raise Invalid(message)
         problems.append(f"{endpoint.url}: {message}")
-    raise Unavailable("no controller could serve the request: " + "; ".join(problems))
+        answered |= status == 503
+    raise (_NoLeader if answered else Unavailable)("no controller could serve the request: " + "; ".join(problems))
 
 
 def ask(

@@ -25,6 +25,7 @@ from hasched.client.config import Endpoint
 from hasched.client.errors import ClientError
 from hasched.controller.replication import addresses
 from hasched.controller.settings import REMOVED_FILE, Addresses, ControllerSettings
+from hasched.deploy import successors
 from hasched.deploy.bootstrap import bootstrap_member, new_cluster_id
 from hasched.deploy.join import ask
 from hasched.deploy.local import LocalCluster
@@ -45,6 +46,7 @@ SETTINGS_FILE = "controller.toml"
 SCRATCH = ".recovering-"
 STAGING = "recovered"
 REPORT_FILE = "report.json"
+TOKEN_FILE = "admin.token"
 KEPT = "before-recovery"
 TERM_GAP = 100_000
 INDEX_GAP = 100_000_000
@@ -121,15 +123,20 @@ def _stage(folder: Path, settings: ControllerSettings) -> None:
             members = (state.header.controllers or book.controllers).members
             # By the clock, so that of two survivors that were both recovered, the workers obey the later.
             term = max(term + TERM_GAP, int(now))
-            changes.merge(recover_state(state, now, term, name))
+            admins = (each for each in state.tokens.values() if each.role == "admin")
+            admin = min(((each.created, each.user) for each in admins), default=(0.0, "root"))[1]
+            token, secret = pki.new_token(admin, "admin", created=now, note="made when the cluster was recovered")
+            changes.merge(recover_state(state, now, term, name, token))
             snapshots.write(changes, index, term)
         new.mkdir(mode=0o700)
         bootstrap_member(new, cluster_id, work / SNAPSHOT_FILE, index + INDEX_GAP, term)
         alone = {"cluster_id": cluster_id, "members": {name: msgspec.to_builtins(settings.advertised)}, "added": {}}
         write_file(new / SETTINGS_FILE, tomli_w.dumps(read_document(folder / SETTINGS_FILE) | alone))
+        write_file(new / TOKEN_FILE, secret + "\n")
         others = tuple(each.name for each in members if each.name != name)
         report = Recovered(name, as_of, index, len(state.live), state.counts["held"] - held, state.next_id, others)
         write_file(new / REPORT_FILE, msgspec.json.encode(report))
+        successors.note(successors.Successor(settings.cluster_id, cluster_id, now, state.next_id))
         shutil.rmtree(folder / STAGING, ignore_errors=True)
         new.rename(folder / STAGING)
         database.sync_path(folder)
@@ -147,6 +154,8 @@ def _put_in_place(folder: Path) -> Recovered:
         if (staging / name).exists():
             database.set_aside(folder / name, kept)
             (staging / name).rename(folder / name)
+    if (staging / TOKEN_FILE).exists():
+        (staging / TOKEN_FILE).replace(folder / TOKEN_FILE)
     for name in (addresses.FILE, REMOVED_FILE):
         (folder / name).unlink(missing_ok=True)
     database.sync_path(folder)
@@ -162,12 +171,14 @@ def _update_local_cluster(folder: Path, name: str) -> None:
         local.layout = msgspec.structs.replace(local.layout, cluster_id=cluster_id, added={})
         local.keep_only([name])
         local.save()
+        if (path := folder.parent / "client.toml").exists():
+            write_file(path, tomli_w.dumps(read_document(path) | {"token": (folder / TOKEN_FILE).read_text().strip()}))
 
 
 def _give_to_owner(folder: Path) -> None:
     """Root may recover a controller that runs as another user."""
     owner = folder.stat()
     if os.geteuid() == 0 and owner.st_uid != 0:
-        written = [folder / name for name in ("pid", SETTINGS_FILE, SNAPSHOT_FILE, LOG_FILE, KEPT)]
+        written = [folder / name for name in ("pid", SETTINGS_FILE, TOKEN_FILE, SNAPSHOT_FILE, LOG_FILE, KEPT)]
         for path in filter(Path.exists, [*written, *(folder / KEPT).rglob("*")]):
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

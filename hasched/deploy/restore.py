@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hasched.deploy import successors
 from hasched.model.errors import Invalid
+from hasched.model.proof import BLINDED
 from hasched.node.datadir import running_pid
 from hasched.node.pki import new_token
 from hasched.node.watermark_file import load_watermark
@@ -39,6 +41,13 @@ class Restored:
     held: int
     next_id: int
     epoch: int
+    blinded: bool
+    """It has kept tokens of which no controller can give a proof."""
+    source: str
+    """The old cluster's id."""
+
+    def note_successor(self, cluster_id: str) -> None:
+        successors.note(successors.Successor(self.source, cluster_id, time.time(), self.next_id))
 
 
 @contextmanager
@@ -81,12 +90,15 @@ def replayed(snapshots: Snapshots, *, with_log: bool) -> tuple[State, Changes, t
     state, index, term = snapshots.load()
     changes, reached = Changes(), (index, term)
     if with_log:
-        with snapshots.file.reading() as reader:
-            cluster_id = reader.meta.cluster_id
-        changes, reached = _replay(snapshots.path.with_name(LOG_FILE), cluster_id, state, index, term)
-    if not state.tokens:
+        changes, reached = _replay(snapshots.path.with_name(LOG_FILE), _cluster_id(snapshots), state, index, term)
+    if not state.header.entries:
         raise Invalid("this controller had not yet caught up, so it holds nothing; use another, or a backup")
     return state, changes, reached
+
+
+def _cluster_id(snapshots: Snapshots) -> str:
+    with snapshots.file.reading() as reader:
+        return reader.meta.cluster_id
 
 
 def _copy(database: Path, target: Path) -> None:
@@ -101,6 +113,7 @@ def _prepare(
     with Snapshots(folder / SNAPSHOT_FILE) as snapshots:
         state, changes, (index, term) = replayed(snapshots, with_log=with_log)
         now, as_of, before = time.time(), state.time, dict(state.counts)
+        source = _cluster_id(snapshots)
         token, secret = new_token(admin, "admin", created=now, note="made when the cluster was restored")
         changes.merge(
             restore(
@@ -111,11 +124,14 @@ def _prepare(
                 next_id=next_id,
                 keep_tokens=keep_tokens,
                 issued=issued,
+                least_id=successors.above_all(source, as_of, now),
             )
         )
         snapshots.write(changes, index, term)
     lost, held = state.counts["lost"] - before["lost"], max(0, state.counts["held"] - before["held"])
-    return Restored(folder / SNAPSHOT_FILE, secret, as_of, index, lost, held, state.next_id, state.epoch)
+    blinded = any(each.hash.startswith(BLINDED) for each in state.tokens.values())
+    made = (state.next_id, state.epoch, blinded, source)
+    return Restored(folder / SNAPSHOT_FILE, secret, as_of, index, lost, held, *made)
 
 
 def _replay(path: Path, cluster_id: str, state: State, index: int, term: int) -> tuple[Changes, tuple[int, int]]:

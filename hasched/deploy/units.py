@@ -96,6 +96,13 @@ OOMScoreAdjust=-1000
 TasksMax=infinity
 """
 
+LOGIND_FILE = "logind.conf.d/hasched.conf"
+LOGIND = """\
+# Written by `hasched service install worker`. A logout must not remove the shared memory of that user's jobs.
+[Login]
+RemoveIPC=no
+"""
+
 
 def controller_units(hasched: Sequence[str], folder: Path, user: str) -> dict[str, str]:
     """By file name. `hasched` is the command that runs hasched."""

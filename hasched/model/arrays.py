@@ -6,18 +6,23 @@ index order, has the id of its array plus 1 plus P.
 """
 
 import re
+from abc import ABC, abstractmethod
+from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import accumulate, chain, pairwise
-from typing import NamedTuple
+from itertools import accumulate, chain, combinations, pairwise
+from math import gcd
+from operator import attrgetter
+from weakref import WeakValueDictionary
 
 from hasched.model.errors import Invalid
 
 MAX_ELEMENTS = 1_000_000
 MAX_INDEX = 2**31 - 1
 MAX_INTERLEAVED = 20_000
-"""Stepped ranges that reach into each other have to be listed index by index."""
+"""Stepped ranges that reach into each other may have to be listed index by index."""
+_FEW_RANGES = 8
 
 Ranges = tuple[tuple[int, int], ...]
 """Sorted, disjoint, inclusive ranges of job ids."""
@@ -26,46 +31,118 @@ _PART = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12})(?::([0-9]{1,12}))?)?")
 _EXAMPLE = "write indexes as in 1-100, 0-99:10 or 1,5,7, and a throttle as in 1-100%10"
 
 
-class Indexes(NamedTuple):
-    runs: tuple[range, ...]
-    """Ascending, and each ends before the next begins."""
-    starts: tuple[int, ...]
-    """The position of the first index of each run."""
+class Indexes(ABC):
+    """Ascending, and each only once."""
+
     size: int
-    throttle: int
+    step: int = 1
+    """Of indexes that are a single range."""
+    throttle: int = 0
     """How many elements may run at once; 0 is no bound."""
+    parts: int
+    """How many ranges or single indexes it took to read them, which is what they cost."""
+    key: object
+    """Indexes with equal keys are equal."""
+
+    @abstractmethod
+    def index_at(self, position: int) -> int: ...
+
+    @abstractmethod
+    def position_of(self, index: int) -> int | None: ...
+
+    @abstractmethod
+    def values(self) -> Iterator[int]: ...
+
+    @abstractmethod
+    def runs(self) -> list[range]:
+        """Each ends before the next begins."""
+
+
+class _Runs(Indexes):
+    """Three numbers for each run: its first index, its step and the position of its first index."""
+
+    def __init__(self, runs: list[range], parts: int) -> None:
+        self.size, self.parts = sum(map(len, runs)), parts
+        if self.size > MAX_ELEMENTS:
+            raise Invalid(f"the array has {self.size:,} elements, and the most is {MAX_ELEMENTS:,}; split it")
+        self._firsts = array("i", [run.start for run in runs])
+        self._steps = array("i", [run.step if len(run) > 1 else 1 for run in runs])
+        self._starts = array("i", accumulate(map(len, runs), initial=0))
+        self.step, self.key = runs[0].step if len(runs) == 1 else 1, (self._firsts, self._steps, self._starts)
+
+    def _run(self, at: int) -> range:
+        first, step = self._firsts[at], self._steps[at]
+        return range(first, first + step * (self._starts[at + 1] - self._starts[at]), step)
 
     def index_at(self, position: int) -> int:
-        run = bisect_right(self.starts, position) - 1
-        return self.runs[run][position - self.starts[run]]
+        at = bisect_right(self._starts, position) - 1
+        return self._firsts[at] + self._steps[at] * (position - self._starts[at])
 
     def position_of(self, index: int) -> int | None:
-        run = bisect_right(self.runs, index, key=lambda run: run.start) - 1
-        if run < 0 or index not in self.runs[run]:
-            return None
-        return self.starts[run] + self.runs[run].index(index)
+        at = bisect_right(self._firsts, index) - 1
+        return self._starts[at] + run.index(index) if at >= 0 and index in (run := self._run(at)) else None
 
     def values(self) -> Iterator[int]:
-        return chain.from_iterable(self.runs)
+        return chain.from_iterable(map(self._run, range(len(self._firsts))))
+
+    def runs(self) -> list[range]:
+        return list(map(self._run, range(len(self._firsts))))
 
 
-@lru_cache(maxsize=1024)
+class _Interleaved(Indexes):
+    """A few stepped ranges that reach into each other but share no index, so that a position is a sum over them."""
+
+    def __init__(self, ranges: list[range]) -> None:
+        self._ranges = self.key = ranges
+        self.size, self.parts = sum(map(len, ranges)), len(ranges)
+
+    def _below(self, index: int) -> int:
+        return sum([len(range(each.start, min(each.stop, index), each.step)) for each in self._ranges])
+
+    def index_at(self, position: int) -> int:
+        return bisect_right(range(max(each.stop for each in self._ranges)), position, key=self._below) - 1
+
+    def position_of(self, index: int) -> int | None:
+        return self._below(index) if any(index in each for each in self._ranges) else None
+
+    def values(self) -> Iterator[int]:
+        return iter(sorted(chain.from_iterable(self._ranges)))
+
+    def runs(self) -> list[range]:
+        return _listed(self._ranges)
+
+
+_in_use: "WeakValueDictionary[str, Indexes]" = WeakValueDictionary()
+
+
+@lru_cache(maxsize=4)
 def parse_array(text: str) -> Indexes:
-    """Raises `Invalid`. An index that is named twice counts once."""
-    body = re.sub(r"\s*([-,:%\[\]])\s*", r"\1", " ".join(text.split()))
+    """Raises `Invalid`. An index that is named twice counts once.
+
+    A text is not read again while anybody holds its result, as the state does for its arrays.
+    """
+    if (indexes := _in_use.get(text)) is None:
+        indexes = _in_use[text] = _parse(text)
+    return indexes
+
+
+def _parse(text: str) -> Indexes:
+    body = " ".join(text.split())
+    if " " in body:
+        body = re.sub(r" ?([-,:%\[\]]) ?", r"\1", body)
     if bracketed := re.fullmatch(r"\[([^]]*)\](%.*)?", body):
         body = bracketed[1] + (bracketed[2] or "")
     body, percent, throttle = body.partition("%")
     if percent and not re.fullmatch(r"[0-9]{1,9}", throttle):
         raise Invalid(f"the array throttle {throttle[:40]!r} is not a whole number; {_EXAMPLE}")
-    runs = _disjoint(sorted(map(_parse_run, body.split(",")), key=lambda run: run.start))
-    starts = tuple(accumulate(map(len, runs), initial=0))
-    if starts[-1] > MAX_ELEMENTS:
-        raise Invalid(f"the array has {starts[-1]:,} elements, and the most is {MAX_ELEMENTS:,}; split it")
-    return Indexes(tuple(runs), starts[:-1], starts[-1], int(throttle or 0))
+    indexes = _arranged(sorted(map(_parse_run, body.split(",")), key=attrgetter("start")))
+    indexes.throttle = int(throttle or 0)
+    return indexes
 
 
 def _parse_run(part: str) -> range:
+    if len(part) < 10 and part.isdigit() and part.isascii():
+        return range(index := int(part), index + 1)
     match = _PART.fullmatch(part)
     if match is None:
         raise Invalid(f"{part[:40]!r} is not an array index or range; {_EXAMPLE}")
@@ -79,16 +156,31 @@ def _parse_run(part: str) -> range:
     return range(first, last + 1, step)
 
 
-def _disjoint(runs: list[range]) -> list[range]:
+def _arranged(runs: list[range]) -> Indexes:
     if all(run.step == 1 for run in runs):
-        spans = union((run.start, run[-1]) for run in runs)
-    elif all(before[-1] < after.start for before, after in pairwise(runs)):
-        return runs
-    elif sum(map(len, runs)) <= MAX_INTERLEAVED:
-        spans = from_ids(chain.from_iterable(runs))
-    else:
+        return _Runs(_merged(runs), len(runs))
+    if all(before[-1] < after.start for before, after in pairwise(runs)):
+        return _Runs(runs, len(runs))
+    if (named := sum(map(len, runs))) > MAX_INTERLEAVED:
         raise Invalid(f"stepped array ranges may overlap only up to {MAX_INTERLEAVED:,} elements; keep them apart")
-    return [range(first, last + 1) for first, last in spans]
+    if len(runs) <= _FEW_RANGES and all((a.start - b.start) % gcd(a.step, b.step) for a, b in combinations(runs, 2)):
+        return _Interleaved(runs)
+    return _Runs(_listed(runs), named)
+
+
+def _merged(runs: list[range]) -> list[range]:
+    """They have no step, and come in the order of their starts."""
+    merged = [runs[0]]
+    for run in runs:
+        if run.start > merged[-1].stop:
+            merged.append(run)
+        elif run.stop > merged[-1].stop:
+            merged[-1] = range(merged[-1].start, run.stop)
+    return merged
+
+
+def _listed(runs: list[range]) -> list[range]:
+    return _merged([range(index, index + 1) for index in sorted(chain.from_iterable(runs))])
 
 
 def from_ids(ids: Iterable[int]) -> Ranges:

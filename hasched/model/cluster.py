@@ -41,11 +41,13 @@ class Facts(Record, frozen=True):
     """Set where the worker can run no other user's jobs."""
     refuses_root: bool = False
     prolog: bool = False
-    """It runs a prolog, for which the other hosts of an attempt must wait."""
+    """It runs a prolog. A leader below level 3 has the other hosts of an attempt wait only for such a host."""
     level: int = 1
     """The lower of its agent's and its keeper's, and never above the cluster's. It gets no job that needs more."""
     unenforced: tuple[str, ...] = ()
     """What the kernel does not enforce here, and why."""
+    containers: tuple[str, ...] = ()
+    """The runtimes that can run an image here."""
 
 
 class Worker(Record, frozen=True):
@@ -96,6 +98,16 @@ PastRuns = tuple[tuple[int, int], ...]
 """The kind and the seconds of each, newest first. See `hasched.model.guesses`."""
 
 
+class Spent(Record, frozen=True):
+    """What attempts that have ended used in one queue and one period. See `hasched.model.budgets`."""
+
+    since: float
+    until: float
+    queue: str
+    cpu_seconds: float
+    gpu_seconds: float
+
+
 class FairUsage(Record, frozen=True):
     """The weighted, decaying usage of ended attempts, as it stood at `time`."""
 
@@ -105,6 +117,9 @@ class FairUsage(Record, frozen=True):
     time: float
     runs: PastRuns = ()
     """In the row for no project: the user's last runs, whatever their project."""
+    unix_groups: dict[str, bool] | None = None
+    """In that row too: whether the user is in each Unix group that is named and could be looked up."""
+    spent: tuple[Spent, ...] = ()
 
 
 class Token(Record, frozen=True):
@@ -121,6 +136,23 @@ class Token(Record, frozen=True):
     """The id of the token that it was made with, and is revoked with."""
     host: str = ""
     """The host that vouched for its maker. It is revoked with that host."""
+    stamp: int = 0
+    """See `hasched.model.revocations`."""
+
+
+class PoolHost(Record, frozen=True):
+    """A host that a pool has started, or is about to. See `hasched.state.hostpools`."""
+
+    token: str
+    """The id of its join token."""
+    promised: Facts
+    """What its pool said then that it would offer."""
+    started: float
+    """On the log's summed clock."""
+    join_timeout: float
+    stop: tuple[str, ...]
+    stop_timeout: float
+    state: Literal["starting", "up", "stopping"] = "starting"
 
 
 class Enrollment(Record, frozen=True):
@@ -131,6 +163,9 @@ class Enrollment(Record, frozen=True):
     """The SHA-256 of the only public key accepted under this name; empty accepts any that the CA signed."""
     vouch: bool = False
     revoked: bool = False
+    stamp: int = 0
+    """Of its last change, if the name has ever been revoked."""
+    pooled: PoolHost | None = None
 
 
 class Member(Record, frozen=True):

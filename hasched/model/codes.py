@@ -38,6 +38,7 @@ SkipCode = Literal[
     "admin_order",
     "no_elements",
     "too_many_attempts",
+    "not_admitted",
     "in_history",
     "dependency_failed",
     "internal",

@@ -10,7 +10,8 @@ from msgspec import Raw, Struct
 from hasched.model.cluster import ControllerSet, Enrollment, Facts, Member, Reservation, Token
 from hasched.model.config import Config
 from hasched.model.decisions import Binding
-from hasched.model.jobs import Exit, JobSpec, JobState, Ranges, Record, Share, Signal, Stop
+from hasched.model.jobs import Dependency, Exit, IdSet, Job, JobSpec, JobState, Record, Share, Signal, Stop, Unrun
+from hasched.model.schedules import Schedule
 
 
 class _Command(Record, frozen=True, tag_field="type"):
@@ -29,10 +30,14 @@ class Submit(_Command, frozen=True, tag="submit"):
     blobs: dict[str, str] = {}
     archived: dict[int, JobState] = {}
     """The outcomes of dependencies that have moved to the history, which `apply` cannot read."""
-    archived_done: dict[int, Ranges] = {}
+    archived_unrun: dict[int, Unrun] = {}
+    """Those of them that never ran."""
+    archived_done: dict[int, IdSet] = {}
     """For a dependency element by element: the ids of that array's elements that ended `done`."""
     archived_arrays: dict[int, str] = {}
     """For the same: the indexes of that array, where it has moved to the history."""
+    unrun_elements: dict[Unrun, IdSet] = {}
+    """For the same, unless it asks for `done`: the ids of those arrays' elements that never ran."""
 
 
 class Selector(Record, frozen=True, forbid_unknown_fields=True):
@@ -48,17 +53,48 @@ class Selector(Record, frozen=True, forbid_unknown_fields=True):
 Action = Literal["cancel", "hold", "release", "requeue", "suspend", "resume", "signal"]
 
 
+class Update(_Command, frozen=True, tag="update"):
+    job: int
+    changes: dict[str, object]
+    """Fields of the job's spec, with their new values. An array also has `throttle`."""
+    reviewed: str = ""
+    """The fingerprint of the spec on which the site's rules judged the changes. No other spec is changed."""
+
+
 class Control(_Command, frozen=True, tag="control"):
     action: Action
     jobs: Selector
     signal: str = ""
     to: Literal["all", "main", "steps"] = "all"
+    as_done: bool = False
+    """With `cancel`: a job that has started is recorded as done."""
+    hold: bool = False
+    """With `requeue`: the job is held before it can start again."""
+    updates: tuple[Update, ...] = ()
+    """With `requeue`: each is for a named job, or for those of its elements that are requeued."""
+    order: int = 0
+    """Set where `Recall`s may follow a requeue. `apply` makes it the entry's number, and answers that as `version`."""
 
 
-class Update(_Command, frozen=True, tag="update"):
-    job: int
-    changes: dict[str, object]
-    """Fields of the job's spec, with their new values. An array also has `throttle`."""
+class Upload(_Command, frozen=True, tag="upload"):
+    """Keeps texts, by their names, for a command that is to follow."""
+
+    blobs: dict[str, str]
+
+
+class Recall(_Command, frozen=True, tag="recall"):
+    """Goes on with a requeue, for jobs that have ended. See `hasched.state.recall`."""
+
+    control: Control
+    ids: tuple[int, ...]
+    records: tuple[Job, ...] = ()
+    """Those of the jobs, and of their arrays, that are in the history."""
+    recalls: int = 0
+    """`Header.recalls` before they were read."""
+    outcomes: Submit | None = None
+    """It has no jobs, and tells how those ended that these wait for."""
+    twins: dict[int, tuple[Dependency, ...]] = {}
+    """For elements without a record: what they wait for in the arrays that theirs follows."""
 
 
 class ApplyConfig(_Command, frozen=True, tag="apply_config"):
@@ -74,7 +110,7 @@ class Claim(_Command, frozen=True, tag="claim"):
 
 
 class Decide(_Command, frozen=True, tag="decide"):
-    """Applied in order. The first refusal drops the rest and moves the owner to a new claim, voiding later batches."""
+    """Applied in order. `hasched.state.dispatch` says when a refusal voids the rest, and all later batches."""
 
     claim: int
     sequence: int
@@ -126,6 +162,35 @@ class Enroll(_Command, frozen=True, tag="enroll"):
     """Refused where the name is taken by another key that has not been revoked."""
 
 
+class StartHost(_Command, frozen=True, tag="start_host"):
+    """The leader is about to run a pool's `start` for this host."""
+
+    name: str
+    token: Token
+    config_version: int
+
+
+class AdmitHost(_Command, frozen=True, tag="admit_host"):
+    """A pool's host has joined with this key."""
+
+    name: str
+    token: str
+    key: str
+
+
+class RetireHost(_Command, frozen=True, tag="retire_host"):
+    """The leader is about to run a pool's `stop`. Refused where the host has a job, or is no longer as it `was`."""
+
+    name: str
+    token: str
+    was: Literal["starting", "up"]
+
+
+class ForgetHost(_Command, frozen=True, tag="forget_host"):
+    name: str
+    token: str
+
+
 class CreateToken(_Command, frozen=True, tag="create_token"):
     token: Token
 
@@ -149,6 +214,49 @@ class DeleteReservation(_Command, frozen=True, tag="delete_reservation"):
     name: str
 
 
+class CreateSchedule(_Command, frozen=True, tag="create_schedule"):
+    schedule: Schedule
+    text: str
+    """What `Schedule.job` names."""
+    replace: bool = False
+
+
+class SetCrontab(_Command, frozen=True, tag="set_crontab"):
+    """Replaces the file that `scrontab` keeps for a user, and the schedules that its entries stand for."""
+
+    user: str
+    text: str = ""
+    schedules: tuple[Schedule, ...] = ()
+    blobs: dict[str, str] = {}
+
+
+class ChangeSchedule(_Command, frozen=True, tag="change_schedule"):
+    action: Literal["pause", "resume", "delete"]
+    user: str
+    name: str
+    due: float = 0.0
+    """With `resume`: the first due time from now on."""
+
+
+class RunSchedule(_Command, frozen=True, tag="run_schedule"):
+    """The caller's schedule is due. Its job is submitted or skipped, and it is then due at `next`."""
+
+    name: str
+    revision: int
+    next: float
+    submit: Submit
+
+
+class PassSchedule(_Command, frozen=True, tag="pass_schedule"):
+    """The schedule gives no job now. Without `next`, the same due time will be tried again."""
+
+    user: str
+    name: str
+    revision: int
+    next: float | None
+    problem: str = ""
+
+
 class SeeMember(_Command, frozen=True, tag="see_member"):
     member: Member
 
@@ -164,6 +272,17 @@ class Delivered(_Command, frozen=True, tag="delivered"):
     receiver: str
     notice: int
     """The receiver has had every notice up to this one."""
+
+
+class Mailed(_Command, frozen=True, tag="mailed"):
+    """The mail server has taken this letter, or never will."""
+
+    letter: int
+
+
+class Remind(_Command, frozen=True, tag="remind"):
+    marks: tuple[tuple[int, int, int], ...]
+    """Each a job, its attempt, and the percentage of its time limit that it has used and wants mail about."""
 
 
 class Purge(_Command, frozen=True, tag="purge"):
@@ -239,10 +358,44 @@ class Clear(_Command, frozen=True, tag="clear"):
     jobs: tuple[int, ...]
 
 
+class RevokeAgain(_Command, frozen=True, tag="revoke_again"):
+    """What lost entries had revoked up to this stamp, as a worker's list shows."""
+
+    stamp: int
+    tokens: tuple[str, ...] = ()
+    locked: tuple[str, ...] = ()
+    hosts: tuple[Enrollment, ...] = ()
+
+
+class ResumeAccess(_Command, frozen=True, tag="resume_access"):
+    """Enough workers have shown their lists since a recovery."""
+
+
+class Attach(_Command, frozen=True, tag="attach"):
+    """A client shows this job, which is not to outlive it."""
+
+    job: int
+
+
+class Abandon(_Command, frozen=True, tag="abandon"):
+    """The clients of these attached jobs have been silent for too long."""
+
+    jobs: tuple[int, ...]
+
+
+class NoteGroups(_Command, frozen=True, tag="note_groups"):
+    groups: tuple[str, ...]
+    """The Unix groups that matter. These users' answers about any other are dropped."""
+    users: dict[str, dict[str, bool]]
+    """Whether each is in each group. One that is left out keeps its last answer."""
+
+
 Command = (
     Submit
     | Control
     | Update
+    | Upload
+    | Recall
     | ApplyConfig
     | Claim
     | Decide
@@ -253,14 +406,25 @@ Command = (
     | Drain
     | RemoveWorker
     | Enroll
+    | StartHost
+    | AdmitHost
+    | RetireHost
+    | ForgetHost
     | CreateToken
     | RevokeToken
     | LockUser
     | CreateReservation
     | DeleteReservation
+    | CreateSchedule
+    | SetCrontab
+    | ChangeSchedule
+    | RunSchedule
+    | PassSchedule
     | SeeMember
     | Audit
     | Delivered
+    | Mailed
+    | Remind
     | Purge
     | Continue
     | BeginTerm
@@ -269,6 +433,11 @@ Command = (
     | SkipIds
     | Adopt
     | Clear
+    | RevokeAgain
+    | ResumeAccess
+    | Attach
+    | Abandon
+    | NoteGroups
 )
 
 

@@ -1,18 +1,21 @@
 """The replicated cluster config, after parsing: durations in seconds and sizes in MiB.
 
-A list of names may hold names, groups of that kind and shell-style patterns; a leading `~` excludes.
+`hasched.model.lists` says what a list of names means.
 """
 
-from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
-from hasched.model.cluster import Value, Worker
-from hasched.model.jobs import Record
+from hasched.model.cluster import Value
+from hasched.model.jobs import OnLost, Record
+from hasched.model.lists import covers as covers
 
 Seconds = Annotated[float, Meta(ge=0, extra={"unit": "duration"})]
 Mebibytes = Annotated[int, Meta(ge=0, extra={"unit": "size"})]
+SomeMebibytes = Annotated[int, Meta(ge=1, le=2**40, extra={"unit": "size"})]
+Quantity = Annotated[float, Meta(ge=0, le=1e12)]
 SignalName = Annotated[str, Meta(extra={"unit": "signal"})]
 Positive = Annotated[int, Meta(ge=1)]
 Dimension = Literal["user", "queue", "project", "host"]
@@ -30,7 +33,9 @@ class Scheduler(Section, frozen=True):
     host_policy: str = "binpack"
     gpu_policy: str = "numa,spread"
     size_unit: Literal["KB", "MB", "GB", "TB"] = "MB"
-    """Of a bare size in a request."""
+    """Of a bare size in a request or a memory limit."""
+    mem_per: Literal["host", "task"] = "host"
+    """What `rusage[mem]` and a memory limit count for, where they do not say."""
     half_life: Seconds = 7 * 86400.0
     weights: dict[str, float] = field(default_factory=lambda: {"cpus": 1.0, "gpus": 8.0})
     """Fair-share usage for one second of a CPU (`cpus`), a GPU (`gpus`) or a GiB (`mem`)."""
@@ -46,10 +51,16 @@ class Cluster(Section, frozen=True):
     kill_grace: Seconds = 10.0
     max_pending: Positive = 2_000_000
     """Separate waiting jobs; an array counts as one."""
+    spec_space: Annotated[int, Meta(ge=1, extra={"unit": "size"})] = 256
+    """Memory for what waiting and running jobs take beyond the usual: long commands, lists and dependencies."""
+    script_space: Annotated[int, Meta(ge=1, extra={"unit": "size"})] = 8192
+    """Disk for their scripts and environments."""
     max_attempts: Positive = 200
     """No policy gives a job more."""
     retention: Seconds = 90 * 86400.0
     max_history: Positive = 5_000_000
+    max_array: Positive | None = None
+    """Elements of one array, in any queue."""
 
 
 class Queue(Section, frozen=True):
@@ -72,10 +83,28 @@ class Queue(Section, frozen=True):
     gpu_policy: str = ""
     preempts: tuple[str, ...] = ()
     """The queues, of lower priority, whose jobs this one may preempt."""
-    preempt_mode: Literal["requeue", "suspend"] = "requeue"
+    preempt_mode: Literal["requeue", "suspend", "cancel"] = "requeue"
     preempt_signal: SignalName | None = None
     preempt_grace: Seconds | None = None
     """With neither, `suspend` gives no warning."""
+    projects: tuple[str, ...] = ()
+    max_hosts: Positive | None = None
+    max_array: Positive | None = None
+    default_on_lost: OnLost | None = None
+    default_mem_per_cpu: SomeMebibytes | None = None
+    default_mem_per_gpu: SomeMebibytes | None = None
+    default_mem_per_host: SomeMebibytes | None = None
+    max_mem_per_cpu: SomeMebibytes | None = None
+    max_mem_per_gpu: SomeMebibytes | None = None
+    max_mem_per_host: SomeMebibytes | None = None
+
+
+class HostTraits(Section, frozen=True):
+    """What the hosts of a list offer beyond what their own settings say."""
+
+    tags: tuple[str, ...] = ()
+    attributes: dict[str, Value] = {}
+    resources: dict[str, Quantity] = {}
 
 
 class Groups(Section, frozen=True):
@@ -94,7 +123,8 @@ class User(Section, frozen=True):
 class Project(Section, frozen=True):
     shares: Positive = 1
     users: tuple[str, ...] = ()
-    """Who may charge jobs to it; empty means anybody."""
+    """Who may charge jobs to it. Empty means those who may use its parent, or anybody."""
+    parent: str = ""
 
 
 class Cap(Record, frozen=True):
@@ -111,6 +141,24 @@ class Limit(Section, frozen=True):
     queues: tuple[str, ...] = ()
     projects: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
+
+
+class UsageBudget(Section, frozen=True):
+    cpu_hours: Quantity | None = None
+    gpu_hours: Quantity | None = None
+    period: str = "month"
+    start: str = ""
+    """With `period`: see `hasched.model.periods`."""
+    per: tuple[Literal["user", "queue", "project"], ...] = ()
+    users: tuple[str, ...] = ()
+    queues: tuple[str, ...] = ()
+    projects: tuple[str, ...] = ()
+
+
+class SubmitRuleSettings(Section, frozen=True):
+    timeout: Seconds = 2.0
+    """For each job."""
+    options: dict[str, object] = {}
 
 
 class Resource(Section, frozen=True):
@@ -141,6 +189,43 @@ class Receiver(Section, frozen=True):
     timeout: Seconds = 10.0
 
 
+class Mail(Section, frozen=True):
+    server: str = ""
+    """Of SMTP. Without one no mail is sent."""
+    port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    security: Literal["auto", "starttls", "tls", "none"] = "auto"
+    ca: str = ""
+    user: str = ""
+    password: str = ""
+    password_file: str = ""
+    sender: str = ""
+    domain: str = ""
+    """For addresses that have none."""
+    only_domains: tuple[str, ...] = ()
+    max_per_hour: Positive = 500
+    """Of each user."""
+    output_lines: Annotated[int, Meta(ge=0, le=1000)] = 40
+    timeout: Seconds = 60.0
+
+
+class HostPool(Section, frozen=True):
+    """A kind of host, and how to get one. See `hasched.model.hostpools`."""
+
+    cpus: Annotated[int, Meta(ge=1, le=1_000_000)]
+    max: Annotated[int, Meta(ge=0)]
+    mem: SomeMebibytes | None = None
+    gpus: Annotated[int, Meta(ge=0, le=64)] = 0
+    gpu_model: str = ""
+    gpu_mem: Mebibytes = 0
+    tags: tuple[str, ...] = ()
+    containers: tuple[Literal["apptainer", "podman"], ...] = ()
+    start: tuple[str, ...] = ()
+    stop: tuple[str, ...] = ()
+    idle_after: Seconds = 600.0
+    join_timeout: Seconds = 600.0
+    stop_timeout: Seconds = 120.0
+
+
 class Config(Section, frozen=True):
     cluster: Cluster = Cluster()
     scheduler: Scheduler = Scheduler()
@@ -152,6 +237,19 @@ class Config(Section, frozen=True):
     resources: dict[str, Resource] = {}
     qos: dict[str, Qos] = {}
     notify: dict[str, Receiver] = {}
+    mail: Mail = Mail()
+    pools: dict[str, HostPool] = {}
+    hosts: dict[str, HostTraits] = {}
+    """By a list of hosts, as it was written."""
+    budgets: dict[str, UsageBudget] = {}
+    submit_rules: dict[str, SubmitRuleSettings] = {}
+    """By the plugin's name, in the order in which they run."""
+
+
+def without_secrets(config: Config) -> Config:
+    """Receivers' addresses and commands and pools' commands may hold some, and the mail server's login is one."""
+    pools = {name: replace(pool, start=(), stop=()) for name, pool in config.pools.items()}
+    return replace(config, pools=pools, notify={}, mail=Mail())
 
 
 class ConfigVersion(Record, frozen=True):
@@ -162,33 +260,3 @@ class ConfigVersion(Record, frozen=True):
     time: float = 0.0
     user: str = ""
     note: str = ""
-
-
-def covers(names: tuple[str, ...], groups: dict[str, tuple[str, ...]], name: str) -> bool:
-    """Whether a list of names takes in `name`. A list with nothing but exclusions takes in all the rest.
-
-    Parsing refuses groups that contain themselves, which bounds the recursion.
-    """
-
-    def hit(word: str) -> bool:
-        if word in groups:
-            return bool(groups[word]) and covers(groups[word], groups, name)
-        return word == name or fnmatchcase(name, word)
-
-    if any(hit(word[1:]) for word in names if word.startswith("~")):
-        return False
-    wanted = [word for word in names if not word.startswith("~")]
-    return not wanted or any(hit(word) for word in wanted)
-
-
-def host_capacities(worker: Worker, config: Config) -> dict[str, float]:
-    """The amounts, besides CPUs, memory and GPUs, that a host can never give out more of."""
-    configured = {
-        name: resource.total
-        for name, resource in config.resources.items()
-        if resource.kind == "counted"
-        and resource.scope == "host"
-        and resource.total is not None
-        and covers(resource.hosts, config.groups.hosts, worker.name)
-    }
-    return configured | worker.facts.resources | worker.derived

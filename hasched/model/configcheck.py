@@ -9,15 +9,21 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from hasched.model.config import Config, Queue, Receiver, covers
-from hasched.model.errors import nearest
+from hasched.model.config import Config, Queue, Receiver, UsageBudget
+from hasched.model.errors import Invalid, nearest
+from hasched.model.hostpools import check_pools
 from hasched.model.jobs import JobSpec
+from hasched.model.lists import covers, is_pattern
+from hasched.model.mailcheck import check_mail
+from hasched.model.periods import fixed_length, read_start
 from hasched.model.tomlfile import Key, refuse
-from hasched.model.tomlrecords import write_duration
+from hasched.model.tomlrecords import write_duration, write_size
 
 BUILT_IN_CAPS = ("jobs", "tasks", "cpus", "mem", "gpus")
 LIMIT_KEYS = ("per", "users", "queues", "projects", "hosts")
 MAX_GROUP_DEPTH = 16
+MAX_PROJECT_DEPTH = 16
+MAX_RULE_SECONDS = 10.0
 MAX_GROUP_MEMBERS = 100_000
 """After expanding inner groups, which is what one look-up may have to walk."""
 
@@ -35,7 +41,9 @@ _GROUP_KINDS = ("users", "projects", "queues", "hosts")
 
 
 def cappable(config: Config) -> list[str]:
-    return [*BUILT_IN_CAPS, *(name for name, resource in config.resources.items() if resource.kind != "static")]
+    declared = (name for name, resource in config.resources.items() if resource.kind != "static")
+    offered = (name for traits in config.hosts.values() for name in traits.resources)
+    return list(dict.fromkeys((*BUILT_IN_CAPS, *declared, *offered)))
 
 
 def check_references(config: Config) -> None:
@@ -48,21 +56,34 @@ def check_references(config: Config) -> None:
         _check_queue(name, queue, config)
     for name, user in config.users.items():
         _check_default(("users", name, "project"), "project", user.project)
+    _check_projects(config)
     _check_resources(config)
+    _check_hosts(config)
+    check_pools(config)
+    for name, budget in config.budgets.items():
+        _check_budget(budget, ("budgets", name))
+    for name, rule in config.submit_rules.items():
+        if not 0 < rule.timeout <= MAX_RULE_SECONDS:
+            raise refuse(("submit_rules", name, "timeout"), f"must be above 0, and at most {MAX_RULE_SECONDS:g}s")
     _check_timeouts(config)
     for name, receiver in config.notify.items():
         _check_receiver(receiver, ("notify", name))
+    check_mail(config.mail)
 
 
 def _check_names(config: Config) -> None:
     tables: list[tuple[Key, Collection[str]]] = [
         *(((kind,), getattr(config, kind)) for kind in ("queues", "users", "projects", "limits", "qos", "notify")),
         *((("groups", kind), getattr(config.groups, kind)) for kind in _GROUP_KINDS),
+        (("budgets",), config.budgets),
     ]
     for key, names in tables:
         for name in names:
             if not (_NAME.fullmatch(name) and name.isprintable()):
                 raise refuse((*key, name), "a name has 1 to 256 characters, and no blank or any of , ~ * ? [ ]")
+    for name in config.users:
+        if name.startswith("@"):
+            raise refuse(("users", name), "this table is for one user; give a Unix group a project, with its users")
     for name in config.groups.queues:
         if name in config.queues:
             raise refuse(("groups", "queues", name), "a queue has the same name; rename one of them")
@@ -95,6 +116,8 @@ def _queue_lists(config: Config) -> Iterator[tuple[Key, tuple[str, ...]]]:
         yield ("groups", "queues", name), members
     for name, limit in config.limits.items():
         yield ("limits", name, "queues"), limit.queues
+    for name, budget in config.budgets.items():
+        yield ("budgets", name, "queues"), budget.queues
     for name, queue in config.queues.items():
         yield ("queues", name, "preempts"), queue.preempts
 
@@ -104,7 +127,7 @@ def _check_queue_references(config: Config) -> None:
     known = {*config.queues, *config.groups.queues}
     for key, words in _queue_lists(config):
         for word in (word.removeprefix("~") for word in words):
-            if word not in known and not re.search(r"[*?\[]", word):
+            if word not in known and not is_pattern(word):
                 raise refuse(key, f"unknown queue or group of queues {word!r}; {nearest(word, known)}")
     for name, qos in config.qos.items():
         if qos.queue and qos.queue not in config.queues:
@@ -132,11 +155,71 @@ def _check_queue(name: str, queue: Queue, config: Config) -> None:
         _check_default((*key, field), option, getattr(queue, field))
     if queue.max_tasks and queue.min_tasks > queue.max_tasks:
         raise refuse((*key, "min_tasks"), f"is above max_tasks ({queue.max_tasks})")
+    _check_queue_memory(key, queue)
     for other, victim in config.queues.items() if queue.preempts else ():
         named = other != name or name in queue.preempts
         if named and victim.priority >= queue.priority and covers(queue.preempts, config.groups.queues, other):
             problem = f"{other!r} has priority {victim.priority}, which is not below this queue's {queue.priority}"
             raise refuse((*key, "preempts"), f"{problem}; a queue preempts only lower ones")
+
+
+def _check_queue_memory(key: Key, queue: Queue) -> None:
+    given = [name for name in ("default_mem", "default_mem_per_cpu", "default_mem_per_host") if getattr(queue, name)]
+    if len(given) > 1:
+        raise refuse((*key, given[1]), f"{given[0]} is given too, and a job can have only one of them; remove one")
+    for unit in ("cpu", "gpu", "host"):
+        default, most = getattr(queue, f"default_mem_per_{unit}"), getattr(queue, f"max_mem_per_{unit}")
+        if default and most and default > most:
+            raise refuse((*key, f"default_mem_per_{unit}"), f"is above max_mem_per_{unit} ({write_size(most)})")
+
+
+def _check_projects(config: Config) -> None:
+    projects = config.projects
+    for name in projects:
+        trail = [name]
+        while parent := projects[trail[-1]].parent:
+            key = ("projects", trail[-1], "parent")
+            if parent not in projects:
+                raise refuse(key, f"unknown project {parent!r}; {nearest(parent, projects)}")
+            if parent in trail:
+                raise refuse(key, f"it is below itself: {' -> '.join((*trail[trail.index(parent) :], parent))}")
+            if len(trail) == MAX_PROJECT_DEPTH:
+                raise refuse(key, f"projects are nested more than {MAX_PROJECT_DEPTH} deep")
+            trail.append(parent)
+    known = {*projects, *config.groups.projects, *(user.project for user in config.users.values())}
+    for kind in ("queues", "budgets") if projects else ():
+        for name, each in getattr(config, kind).items():
+            for word in (word.removeprefix("~") for word in each.projects):
+                if word not in known and not is_pattern(word):
+                    raise refuse((kind, name, "projects"), f"unknown project {word!r}; {nearest(word, known)}")
+
+
+def _check_budget(budget: UsageBudget, key: Key) -> None:
+    if budget.cpu_hours is None and budget.gpu_hours is None:
+        raise refuse(key, "caps nothing; add cpu_hours or gpu_hours")
+    field = "period"
+    try:
+        fixed_length(budget.period)
+        field = "start"
+        read_start(budget.start, budget.period)
+    except Invalid as error:
+        raise refuse((*key, field), str(error)) from None
+
+
+def _check_hosts(config: Config) -> None:
+    for heading, traits in config.hosts.items():
+        for name in traits.resources:
+            key, declared = ("hosts", heading, "resources", name), config.resources.get(name)
+            _check_resource_name(name, key)
+            if declared and (declared.kind, declared.scope) != ("counted", "host"):
+                raise refuse(key, f"[resources.{name}] is no counted resource of hosts; change one of them")
+
+
+def _check_resource_name(name: str, key: Key) -> None:
+    if not _RESOURCE_NAME.fullmatch(name):
+        raise refuse(key, "a resource's name has up to 64 letters, digits and _, and starts with no digit")
+    if name in _RESERVED:
+        raise refuse(key, "that name is built in; choose another")
 
 
 def _check_default(key: Key, option: str, value: object) -> None:
@@ -150,10 +233,7 @@ def _check_default(key: Key, option: str, value: object) -> None:
 def _check_resources(config: Config) -> None:
     for name, resource in config.resources.items():
         key = ("resources", name)
-        if not _RESOURCE_NAME.fullmatch(name):
-            raise refuse(key, "a resource's name has up to 64 letters, digits and _, and starts with no digit")
-        if name in _RESERVED:
-            raise refuse(key, "that name is built in; choose another")
+        _check_resource_name(name, key)
         if resource.scope == "shared" and resource.kind == "counted" and resource.total is None:
             raise refuse(key, "a shared resource needs a total, as in total = 10")
         if resource.scope == "shared" and resource.hosts:

@@ -4,6 +4,7 @@ The file mirrors `Config`, except that a limit's caps are plain keys of its tabl
 `config_from_document`, which refuses a bad config whole.
 """
 
+import datetime
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -15,13 +16,15 @@ from hasched.model.config import Cap, Config, Limit, Queue, Scheduler
 from hasched.model.configcheck import BUILT_IN_CAPS, LIMIT_KEYS, cappable, check_references
 from hasched.model.defaults import ADAPTIVE, with_defaults
 from hasched.model.errors import Invalid, nearest
+from hasched.model.hostlists import host_lists, with_hosts_written_out
+from hasched.model.hostnames import host_words, shortened
 from hasched.model.tomlfile import Document, Key, key_path, load_document, naming, refuse, spell, table, typed_value
 from hasched.model.tomlrecords import MAX_NUMBER, from_document, tidy, to_document, unquoted, write_size
 from hasched.model.units import parse_size
 
 MAX_CONFIG_BYTES = 1 << 20
 _PERCENT = re.compile(r"\s*(\d+(?:\.\d*)?(?:e-?\d+)?)\s*%\s*")
-_LIST_KEYS = frozenset({"per", "users", "queues", "projects", "hosts", "preempts", "events"})
+_LIST_KEYS = frozenset({"per", "users", "queues", "projects", "hosts", "preempts", "events", "tags"})
 
 
 def parse_config(text: str | bytes, name: str = "the config") -> Config:
@@ -34,15 +37,26 @@ def parse_config(text: str | bytes, name: str = "the config") -> Config:
 
 
 def config_from_document(document: Document) -> Config:
-    config = from_document({key: value for key, value in document.items() if key != "limits"}, Config)
+    given = {key: value for key, value in document.items() if key != "limits"}
+    if "budgets" in given:
+        given["budgets"] = {name: _dated(each) for name, each in table(given["budgets"], ("budgets",)).items()}
+    config = from_document(given, Config)
     limits = table(document.get("limits", {}), ("limits",))
     config = replace(
         config,
         queues=_with_default_queue(config.queues),
         limits={name: _read_limit(limit, ("limits", name), config) for name, limit in limits.items()},
     )
+    config = with_hosts_written_out(config)
     check_references(config)
     return with_defaults(config, table(document.get("scheduler", {}), ("scheduler",)))
+
+
+def _dated(budget: object) -> object:
+    """TOML has dates of its own, without quotes."""
+    if isinstance(budget, dict) and isinstance(budget.get("start"), datetime.date):
+        return budget | {"start": budget["start"].isoformat()}
+    return budget
 
 
 def _with_default_queue(queues: dict[str, Queue]) -> dict[str, Queue]:
@@ -92,7 +106,15 @@ def _document(config: Config, *, defaults: bool = False) -> Document:
         written = document["limits"][name]
         del written["caps"]
         written.update({resource: _write_cap(resource, cap) for resource, cap in limit.caps.items()})
+    for path, words in host_lists(config):
+        document[str(path[0])][path[1]][path[2]] = shortened(words)
     return document
+
+
+def _own_keys(config: Config, section: str) -> Document:
+    """The tables of a section, even where they are the default ones."""
+    written: Document | None = _document(config).get(section)
+    return written or {name: to_document(each) for name, each in getattr(config, section).items()}
 
 
 def _write_cap(resource: str, cap: Cap) -> str | float:
@@ -106,7 +128,7 @@ def render_config(config: Config) -> str:
     document = {
         "cluster": to_document(config.cluster, defaults=True),
         "scheduler": {key: value for key, value in to_document(config.scheduler, defaults=True).items() if value != {}},
-        "queues": {name: to_document(queue) for name, queue in config.queues.items()},
+        "queues": _own_keys(config, "queues"),
     }
     return tomli_w.dumps(document | {key: value for key, value in _document(config).items() if key not in document})
 
@@ -116,7 +138,7 @@ def diff_configs(old: Config, new: Config) -> list[str]:
     before, after = _document(old, defaults=True), _document(new, defaults=True)
     lines: list[str] = []
     for section in after:
-        if section in ("cluster", "scheduler", "groups"):
+        if section in ("cluster", "scheduler", "groups", "mail"):
             lines += _differences(before[section], after[section], (section,))
             continue
         for name in {**before[section], **after[section]}:
@@ -129,8 +151,7 @@ def diff_configs(old: Config, new: Config) -> list[str]:
 
 
 def _whole_table(sign: str, config: Config, section: str, name: str) -> list[str]:
-    record = getattr(config, section)[name]
-    keys = _document(Config(limits={name: record}))[section][name] if section == "limits" else to_document(record)
+    keys = _own_keys(replace(Config(), **{section: {name: getattr(config, section)[name]}}), section)[name]
     lines = [f"{sign} {spell((section, name, key))} = {_inline(value)}" for key, value in keys.items()]
     return lines or [f"{sign} [{spell((section, name))}]"]
 
@@ -140,6 +161,8 @@ def _differences(before: Document, after: Document, key: Key) -> Iterator[str]:
         old, new, inner = before.get(name), after.get(name), (*key, name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new, inner)
+        elif inner == ("mail", "password"):
+            yield from [f"~ {spell(inner)}"] * (old != new)
         elif old is None:
             yield f"+ {spell(inner)} = {_inline(new)}"
         elif new is None:
@@ -155,7 +178,7 @@ def _inline(value: object) -> str:
 def with_settings(config: Config, settings: Iterable[str]) -> Config:
     """Applies `KEY=VALUE` settings, such as `scheduler.backfill=none`. `KEY=` removes a key or a whole table."""
     document = _document(config)
-    document["queues"] = {name: to_document(queue) for name, queue in config.queues.items()}
+    document["queues"] = _own_keys(config, "queues")
     document["scheduler"] = to_document(config.scheduler, defaults=True)
     if (config.scheduler.picker, config.scheduler.backfill) == (ADAPTIVE, "easy"):
         # As in a file that names neither, where naming a kind of backfill alone means `fcfs`.
@@ -173,7 +196,7 @@ def added_tables(configs: Sequence[Config], settings: Iterable[str]) -> Iterator
     """A warning for each setting of one key that brings a table into being, as a mistyped name would."""
     for setting in settings:
         path = key_path(setting.partition("=")[0].strip())
-        if len(path) > 2 and path[0] in ("queues", "limits", "resources", "qos"):
+        if len(path) > 2 and path[0] in ("queues", "limits", "resources", "qos", "budgets", "hosts"):
             known = {name for config in configs for name in getattr(config, path[0])}
             if path[1] not in known:
                 hint = nearest(path[1], known)
@@ -190,7 +213,9 @@ def _set(document: Document, setting: str) -> None:
         path.insert(0, "scheduler")
     for depth, word in enumerate(path[:-1], start=1):
         document = table(document.setdefault(word, {}), tuple(path[:depth]))
-    if text:
+    if text and "hosts" in (path[-1], *path[1:2]) and path[0] != "hosts" and typed_value(text) == text:
+        document[path[-1]] = host_words(text)
+    elif text:
         document[path[-1]] = _setting_value(text, is_list=path[-1] in _LIST_KEYS or path[0] == "groups")
     elif document.pop(path[-1], None) is None:
         raise Invalid(f"--set {setting}: {dotted} is not set, so it cannot be removed; {nearest(path[-1], document)}")

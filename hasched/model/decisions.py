@@ -13,6 +13,7 @@ ReasonCode = Literal[
     "array_throttle",
     "queue_closed",
     "limit",
+    "budget",
     "never_fits",
     "worker_level",
     "resources",
@@ -21,6 +22,8 @@ ReasonCode = Literal[
     "reserved_hosts",
     "preempting",
     "not_examined",
+    "set_aside",
+    "host_starting",
 ]
 
 
@@ -40,13 +43,15 @@ class Dispatch(_Decision, frozen=True, tag="dispatch"):
     """For an array, the element's id."""
     attempt: int
     allocation: Allocation
+    revision: int = 0
+    """Of the job, as the scheduler knew it."""
 
 
 class Preempt(_Decision, frozen=True, tag="preempt"):
     job: int
     attempt: int
     by: int
-    mode: Literal["requeue", "suspend", "warn"]
+    mode: Literal["requeue", "suspend", "warn", "cancel"]
     """`warn` sends the signal, and a `suspend` follows after the grace period. That one uses neither."""
     signal: str = "TERM"
     grace: float = 0.0

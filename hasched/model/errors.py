@@ -12,7 +12,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     import difflib  # Only failures pay for the import.
 
     known = sorted(choices)
-    if close := difflib.get_close_matches(word, known, n=1):
+    if close := difflib.get_close_matches(word[:256], known, n=1):
         return f"did you mean {close[0]!r}?"
     if not known:
         return "none is defined"

@@ -6,6 +6,7 @@ workers, reservations, fair-share usage, then jobs.
 
 from hasched.model.cluster import FairUsage, Reservation, Value, Worker
 from hasched.model.config import Config
+from hasched.model.decisions import Dispatch, Preempt, Resume
 from hasched.model.jobs import Allocation, JobState, Needs, Ranges, Record, Suspension, Warned
 
 
@@ -48,6 +49,7 @@ class SlimJob(Record, frozen=True):
     """The priority that its user has added. It orders only that user's jobs."""
     loose_project: bool = False
     """`project` may be made up, and counts only where the config names it."""
+    revision: int = 0
 
 
 class _Event(Record, frozen=True, tag_field="type"):
@@ -99,6 +101,25 @@ class Claimed(_Event, frozen=True, tag="claimed"):
     """Why a decision was refused, where that caused the new claim."""
 
 
+class Declined(_Event, frozen=True, tag="declined"):
+    """The log has passed over these decisions, since their jobs had changed. All others stand."""
+
+    decisions: tuple[Dispatch | Preempt | Resume, ...]
+
+
+class Culprit(Record, frozen=True):
+    user: str
+    needs: Needs | None
+    """None stands for all of the user's jobs."""
+    reason: str
+
+
+class JobsSetAside(_Event, frozen=True, tag="set_aside"):
+    """Soft state: the waiting jobs that no round may touch, since one like them has broken a scheduler."""
+
+    culprits: tuple[Culprit, ...]
+
+
 class WorkerSilence(_Event, frozen=True, tag="silence"):
     """Soft state. A worker counts as reachable until this says otherwise."""
 
@@ -116,6 +137,10 @@ class ResourceValues(_Event, frozen=True, tag="values"):
     host: str
     values: dict[str, Value]
     full: bool = False
+
+
+PARKED = "mem.parked"
+"""In a `JobUsage`: the MiB of its assured memory that suspension does not free."""
 
 
 class JobUsage(_Event, frozen=True, tag="job_usage"):
@@ -136,6 +161,8 @@ Event = (
     | ReservationRemoved
     | FairUsageChanged
     | Claimed
+    | Declined
+    | JobsSetAside
     | WorkerSilence
     | ResourceValues
     | JobUsage

@@ -4,7 +4,6 @@ The runs are replicated, in the user's `FairUsage` under no project. The state m
 with `remember`. All is in whole seconds, so that replicas agree.
 """
 
-import re
 from functools import lru_cache
 from zlib import crc32
 
@@ -19,17 +18,20 @@ SHORTEST = 60
 UNKNOWN = 3600
 """What is assumed of a job with no limit, until its user has two runs."""
 
-_NUMBERS = re.compile(r"[0-9]+")
+_DIGITS = b"0123456789"
 
 
 def kind_of(name: str, needs: Needs) -> int:
     """Equal for jobs of one size whose names differ only in their numbers. 0 for a job with no name."""
-    return _kind(name, needs.tasks, needs.hosts, needs.cpus, needs.gpus + needs.gpus_per_host) if name else 0
+    if not name:
+        return 0
+    size = _written(needs.tasks, needs.hosts, needs.cpus, needs.gpus + needs.gpus_per_host)
+    return 1 + crc32(name.encode("utf-8", "replace").translate(None, _DIGITS) + size) % 99_999
 
 
 @lru_cache(maxsize=4096)
-def _kind(name: str, *size: int | None) -> int:
-    return 1 + crc32(f"{_NUMBERS.sub('', name)}{size}".encode(errors="replace")) % 99_999
+def _written(*size: int | None) -> bytes:
+    return str(size).encode()
 
 
 def remember(runs: PastRuns, kind: int, seconds: float) -> PastRuns:

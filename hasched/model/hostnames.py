@@ -1,8 +1,93 @@
-"""Slurm's short forms for lists of hosts and of numbers. Standard library only."""
+"""Slurm's short forms for lists of hosts and of numbers. Standard library only.
+
+Every list of hosts that a person writes is read here, so it means the same in a file, an option and a request.
+"""
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+
+from hasched.model.errors import Invalid
+
+MAX_HOSTS = 10_000
+_WORD = r"(?:[^\s,\[\]]|\[[^\[\]]*\])+"
+_CHARACTERS = r"![\w.-]+|[\w.-]*[A-Za-z_.][\w.-]*"
+"""Brackets that hold no range, and are left to be matched as a shell would."""
+
+
+def host_list(text: str, most: int = MAX_HOSTS, *, patterns: bool = False) -> list[str]:
+    """Names apart by commas or spaces, where `n[01-03,7]` stands for n01, n02, n03 and n7."""
+    if re.sub(_WORD, "", text).replace(",", "").strip():
+        raise Invalid(f"the brackets in {text!r} do not pair up")
+    hosts: list[str] = []
+    for word in re.findall(_WORD, text):
+        names = [""]
+        for position, part in enumerate(re.split(r"[\[\]]", word)):
+            if position % 2 and patterns and re.fullmatch(_CHARACTERS, part):
+                endings = [f"[{part}]"]
+            else:
+                endings = _numbers(part, most) if position % 2 else [part]
+            if len(hosts) + len(names) * len(endings) > most:
+                raise Invalid(f"{word!r} makes a list of more than {most} hosts")
+            names = [name + ending for name in names for ending in endings]
+        hosts += names
+    return list(dict.fromkeys(hosts))
+
+
+def host_words(text: str) -> list[str]:
+    """For a list that the cluster resolves, which may hold patterns too."""
+    return host_list(text, patterns=True)
+
+
+def host_count(text: str) -> int:
+    """At most how many names a list stands for, without the cost of writing them out."""
+    total = 0
+    for word in re.findall(_WORD, text):
+        names = 1
+        for ranges in re.findall(r"\[([^\[\]]*)\]", word):
+            spans = re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", ranges)
+            names = min(names * (sum(abs(int(last or first) - int(first)) + 1 for first, last in spans) or 1), 10**9)
+        total += names
+    return total
+
+
+def is_among(host: str, listed: Container[str]) -> bool:
+    """For a filter that a command applies itself, to a list from `host_list`."""
+    return host in listed or "ALL" in listed
+
+
+def _numbers(ranges: str, most: int) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part.strip())
+        if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < most - len(numbers):
+            raise Invalid(f"[{ranges}] is not a range of up to {most} hosts; write it like n[01-16,20]")
+        numbers += (str(n).zfill(len(found[1])) for n in range(int(found[1]), int(found[2] or found[1]) + 1))
+    return numbers
+
+
+def written_out(words: tuple[str, ...], groups: Container[str] = (), most: int = MAX_HOSTS) -> tuple[str, ...]:
+    """A list with nothing but names, groups and patterns. `ALL` is every host, unless it is a group."""
+    if all(words) and not re.search(r"[\[\],\s]|ALL", "".join(words)):
+        return words
+    names: list[str] = []
+    for word in words:
+        if not (listed := host_list(word, most, patterns=True)):
+            raise Invalid(f"{word!r} names no host; for every host, write ALL")
+        if len(names) + len(listed) > most:
+            raise Invalid(f"{word!r} makes a list of more than {most} hosts")
+        names += listed
+    everything = {} if "ALL" in groups else {"ALL": "*", "~ALL": "~*"}
+    return tuple(dict.fromkeys(everything.get(name, name) for name in names))
+
+
+def shortened(words: Iterable[str]) -> list[str]:
+    """A list that `written_out` gives back as it is, with ranges for its long runs."""
+    short: list[str] = []
+    for stem, group in itertools.groupby(words, lambda word: re.sub(r"(?<![0-9])[0-9]{1,9}$", "[", word)):
+        run = list(group)
+        short += [short_hosts(run)] if len(run) > 3 and stem.endswith("[") else run
+    return short
 
 
 def short_hosts(hosts: Iterable[str]) -> str:

@@ -11,8 +11,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hasched.model.arrays import Ranges as Ranges
+from hasched.model.lines import MAX_PAGES, NAME_PATTERN
 
 JobState = Literal["pending", "held", "running", "suspended", "done", "failed", "timeout", "cancelled", "lost"]
+Unrun = Literal["unrun", "unmet"]
+"""A job was cancelled before it ever ran: by a person, or for a dependency that can never be met."""
+Ending = JobState | Unrun
 OnLost = Literal["fail", "requeue", "fence"]
 Launch = Literal["once", "each", "mpi"]
 
@@ -33,14 +37,17 @@ LIVE: frozenset[JobState] = frozenset({"running", "suspended"})
 ENDED: frozenset[JobState] = frozenset({"done", "failed", "timeout", "cancelled", "lost"})
 
 MAX_RETRIES = 100
+MAX_DURATION = 10 * 365 * 86400
 
 Name = Annotated[str, Meta(max_length=256)]
 Path = Annotated[str, Meta(max_length=4096)]
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Amount = Annotated[int, Meta(ge=0, le=2**40)]
-Duration = Annotated[float, Meta(gt=0, le=10 * 365 * 86400)]
+Duration = Annotated[float, Meta(gt=0, le=MAX_DURATION)]
 Moment = Annotated[float, Meta(ge=0, le=2**35)]
 Names = Annotated[tuple[Name, ...], Meta(max_length=10_000)]
+Pages = Annotated[tuple[Annotated[str, Meta(pattern=NAME_PATTERN)], ...], Meta(max_length=MAX_PAGES)]
+Mounts = Annotated[tuple[Path, ...], Meta(max_length=64)]
 
 
 class Record(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -71,6 +78,8 @@ class Needs(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Any of these, matched without case against whole words of the GPU's model name."""
     exclusive: bool = False
     """Whole hosts."""
+    all_gpus: bool = False
+    """With `exclusive`: all their GPUs too, however many it names."""
     only_hosts: Names = ()
     include_hosts: Names = ()
     """Hosts that must be part of the allocation."""
@@ -82,14 +91,18 @@ class Needs(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     exclusion_group: Name = ""
     exclusion_scope: Literal["gpu", "host"] = "host"
     reservation: Name = ""
+    container: Path = ""
+    """The image to run in. Only a host with a runtime for it can. See `hasched.model.containers`."""
 
 
 class Dependency(Record, frozen=True, forbid_unknown_fields=True):
     job: Annotated[int, Meta(ge=1, le=2**53)]
     on: Literal["done", "failed", "ended", "started"] = "done"
-    """`failed` is any end but `done`. `started` is also met by a job that ended without starting."""
+    """`failed` is any end but `done`. See `hasched.state.endings` for jobs that end without starting."""
     each: bool = False
     """Between arrays: each element waits only for the element with its own index."""
+    group: Annotated[int, Meta(ge=0, le=1000)] = 0
+    """Of those that share a number above zero, any one is enough."""
 
 
 class TimeWarning(Record, frozen=True, forbid_unknown_fields=True):
@@ -120,20 +133,37 @@ class JobSpec(Needs, frozen=True, kw_only=True):
     qos: Name = ""
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
     time_limit: Duration | None = None
+    no_time_limit: bool = False
+    """Without a `time_limit`, it gets the most that its queue allows, and not the default."""
     estimate: Duration | None = None
     """The user's own guess at the run time. It never ends the job."""
+    mem_limit: Name = ""
+    """The most that it may use, where that is not what it reserves: `4G`, or `4G/task`. See `memlimits`."""
     warning: TimeWarning | None = None
     begin: Moment | None = None
     hold: bool = False
-    array: Annotated[str, Meta(max_length=65_536)] = ""
+    array: Annotated[str, Meta(max_length=2**20)] = ""
     """Indexes, as in `1-100:2,200%10`."""
-    after: Annotated[tuple[Dependency, ...], Meta(max_length=1000)] = ()
+    lines: Pages = ()
+    """Uploaded pages of lines. The element of index N gets line N as `HASCHED_ENTRY`. See `hasched.model.lines`."""
+    after: Annotated[tuple[Dependency, ...], Meta(max_length=25_000)] = ()
     singleton: bool = False
     """Waits for the user's earlier jobs of the same name."""
     retries: Annotated[int, Meta(ge=0, le=MAX_RETRIES)] = 0
     """Further attempts after one that failed."""
+    grow: Annotated[float, Meta(gt=1, le=100)] | None = None
+    """A retry gets so many times the memory or the time that ran out. A timeout is retried only so."""
     on_lost: OnLost = "fail"
+    on_lost_fallback: Literal["", "fail", "requeue"] = ""
+    """Set where the user chose no `on_lost`: it is then the queue's default, or else this."""
     launch: Launch = "once"
+    container_mounts: Mounts = ()
+    """Each is `SOURCE[:TARGET[:ro]]`."""
+    container_workdir: Path = ""
+    container_env: Names = ()
+    """The variables that keep their value where the image sets another."""
+    container_steps_only: bool = False
+    """Its own command runs on the host, as that of `srun` and `salloc` does."""
     stdin: Path = ""
     stdout: Path = ""
     """A file pattern. Without one the worker keeps the output."""
@@ -147,6 +177,10 @@ class JobSpec(Needs, frozen=True, kw_only=True):
     submit_host: Name = ""
     mail_user: Name = ""
     mail_type: Name = ""
+    unmet_is_cancel: bool = False
+    """Where a dependency can never be met, those that wait for this job take that for a person's cancel."""
+    as_given: Annotated[tuple[Path, ...], Meta(max_length=64)] = ()
+    """The Slurm options that a job's variables and listings repeat, as `NAME=VALUE`. They decide nothing."""
 
 
 def needs_of(spec: Needs) -> Needs:
@@ -177,7 +211,7 @@ class Share(Record, frozen=True):
     assured_mb: int = 0
     """Where the job names no memory: its CPUs' part of the host's. It may borrow more, and is ended to give that back.
 
-    It goes with the CPUs, so all that a suspended job has in use is borrowed.
+    It goes with the CPUs. What a suspended job has in use is looked after by its keeper.
     """
 
 
@@ -197,6 +231,67 @@ Outcome = Literal["exited", "timeout", "memory", "launch_failed", "host_failed",
 
 Fault = Literal["", "prolog", "account", "shortage"]
 """The prolog failed; the user could not be looked up; the host was out of descriptors, processes, memory or space."""
+
+
+MAX_STEP_RECORDS = 200
+StepOutcome = Literal["running", "done", "failed", "cancelled", "timeout", "memory"]
+"""`cancelled` is any end by a signal."""
+_Tally = Annotated[int, Meta(ge=0, le=2**62)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e18)]
+
+
+class StepUsage(Record, frozen=True):
+    """What a step's tasks have used, each with its descendants."""
+
+    cpu_seconds: _Seconds = 0.0
+    least_cpu_seconds: _Seconds = 0.0
+    least_cpu_rank: _Tally = 0
+    least_cpu_host: Name = ""
+    peak_kb: _Tally = 0
+    """The largest resident set of any task, in KiB."""
+    peak_rank: _Tally = 0
+    peak_host: Name = ""
+    summed_peaks_kb: _Tally = 0
+    read_bytes: _Tally = 0
+    written_bytes: _Tally = 0
+    most_read_bytes: _Tally = 0
+    most_written_bytes: _Tally = 0
+    gpu_percent: Annotated[float, Meta(ge=0, le=100)] | None = None
+    gpu_mem_mb: _Tally = 0
+    """With `gpu_percent`, as in `Exit`."""
+
+
+class StepRecord(Record, frozen=True, kw_only=True):
+    """One `srun` within an attempt. Amounts are totals, and times are seconds since the attempt began."""
+
+    number: int
+    name: str = ""
+    state: StepOutcome = "running"
+    started: float = 0.0
+    ended: float | None = None
+    time_limit: float | None = None
+    hosts: str = ""
+    """In Slurm's short form, cut off where that is long."""
+    host_count: int = 1
+    tasks: int = 1
+    cpus: int = 1
+    mem_mb: int = 0
+    gpus: int = 0
+    exit_code: int = 0
+    signal: int = 0
+    used: StepUsage | None = None
+
+
+class StepHistory(Record, frozen=True):
+    """All but `records` covers every step of the attempt."""
+
+    count: int = 0
+    exit_code: int = 0
+    signal: int = 0
+    """With `exit_code`, the worst of any step: Slurm's `DerivedExitCode`."""
+    cpu_seconds: float = 0.0
+    records: tuple[StepRecord, ...] = ()
+    """Once the attempt has ended, at most `MAX_STEP_RECORDS`. The next attempt that has steps drops them."""
 
 
 class Exit(Record, frozen=True):
@@ -221,6 +316,12 @@ class Exit(Record, frozen=True):
     read_mb: int = 0
     written_mb: int = 0
     """From and to the host's disks, in MB of a million bytes."""
+    gpu_percent: float | None = None
+    """How much of the time its GPUs were busy, on average. None where the driver did not say."""
+    gpu_mem_mb: int = 0
+    """The most that it had on any one GPU."""
+    steps: StepHistory | None = None
+    """From the attempt's first host."""
 
 
 class Stop(Record, frozen=True):
@@ -232,6 +333,12 @@ class Stop(Record, frozen=True):
     grace: float = 10.0
     """From the first signal to KILL."""
     signal: str = "TERM"
+    as_done: bool = False
+    """With `cancel`: the job is recorded as done."""
+    hold: bool = False
+    """With `requeue`: the job is then held."""
+    final: bool = False
+    """With `preempt`: the job is then cancelled."""
 
 
 class Signal(Record, frozen=True):
@@ -272,6 +379,10 @@ class Attempt(Record, frozen=True):
     """For an attempt that was found on a worker after a recovery: its hosts that have yet to say that they have it."""
     inherited: bool = False
     """It began before a recovery, so the lost entries may have given the job a later one."""
+    held: bool = False
+    """A person held the job before its worker had told of this attempt, so a further one waits for a release."""
+    reminded: int = 0
+    """The highest percentage of its time limit that mail has told of."""
 
 
 class Note(Record, frozen=True):
@@ -281,25 +392,60 @@ class Note(Record, frozen=True):
     text: str
 
 
+class Bitmap(Record, frozen=True):
+    """Ids that would take many ranges. See `hasched.model.idsets`."""
+
+    count: int
+    pages: dict[int, str]
+    """In order. Each is a hexadecimal number with a bit for each id, and none is 0."""
+
+
+IdSet = Ranges | Bitmap
+
+
 class Awaited(Record, frozen=True):
     """A dependency element by element, with the ids of the elements that still wait on it."""
 
     dependency: Dependency
-    ids: Ranges
+    ids: IdSet
+
+
+Bins = dict[int, tuple[int, int]]
+"""By the lowest amount of each bin: how many fell into it, and the highest of them."""
+
+
+class Cause(Record, frozen=True):
+    count: int
+    examples: tuple[int, ...] = ()
+
+
+class Tally(Record, frozen=True):
+    """Of the last attempts of an array's elements that have ended. See `hasched.state.tallies`."""
+
+    causes: dict[str, Cause] = {}
+    run_ms: Bins = {}
+    """Of those that ended done."""
+    peak_mb: Bins = {}
+    starved_mb: Bins = {}
+    """What those that were killed for memory had. Like the peak, it is of one host."""
+    cut_off_ms: Bins = {}
+    """How long those that timed out ran."""
+    tasks: int = 0
+    """The fewest that shared such a host's memory."""
 
 
 class Array(Record, frozen=True):
     """The elements of an array take the ids that follow its own, in index order.
 
-    An element gets a `Job` of its own when it starts or is changed alone. Until then it is in one of these ranges.
+    An element gets a `Job` of its own when it starts or is changed alone. Until then it is in one of these sets.
     """
 
     size: int
     throttle: int = 0
-    ready: Ranges = ()
-    blocked: Ranges = ()
+    ready: IdSet = ()
+    blocked: IdSet = ()
     """Waiting for their own element of another array."""
-    cancelled: Ranges = ()
+    cancelled: IdSet = ()
     counts: dict[JobState, int] = {}
     """All its elements by state. The array's own state sums them up: `running` while any is live."""
     held: bool = False
@@ -310,6 +456,22 @@ class Array(Record, frozen=True):
     cancelled_for: str = ""
     exit_code: int | None = None
     """The highest of its elements."""
+    mailed: tuple[str, ...] = ()
+    """The kinds of mail that an element has caused for all."""
+    last_failure: tuple[int, int] | None = None
+    """Where it asks for mail: the element and the attempt whose output that shows."""
+    tally: Tally | None = None
+    """None where it was submitted below level 3."""
+
+
+class Amendment(Record, frozen=True):
+    """The fields of a job that an update sets."""
+
+    spec: JobSpec
+    pinned: tuple[str, ...] = ()
+    granted: int | None = None
+    defaults: tuple[str, ...] = ()
+    spec_bytes: int = 0
 
 
 class Job(Record, frozen=True):
@@ -324,10 +486,12 @@ class Job(Record, frozen=True):
     """The content hash under which the script is stored."""
     attempts: tuple[Attempt, ...] = ()
     waits_for: tuple[Dependency, ...] = ()
-    """The dependencies not yet met."""
+    """The dependencies not yet met. A long list may have more: see `hasched.state.waits`."""
     array: Array | None = None
     parent: int = 0
     index: int | None = None
+    line: int = 0
+    """The place of an element's line in the one page that its spec names."""
     exit_code: int | None = None
     signal: int | None = None
     reason: str = ""
@@ -346,6 +510,18 @@ class Job(Record, frozen=True):
     guess: int = 0
     soft_limit: int = 0
     """With `guess`, the seconds that its user's runs suggested at its submission. See `hasched.model.guesses`."""
+    spec_bytes: int = 0
+    """The memory that its spec takes, where that is more than usual."""
+    ended_before: tuple[tuple[Ending, int], ...] = ()
+    """How it had ended when it was requeued, for the jobs that waited for it then, whose ids are below the number."""
+    requeued: int = 0
+    """The `order` of the last requeue that reached it or, of an array, one of its elements."""
+    upcoming: Amendment | None = None
+    """The changes that came with a requeue, until the live attempt has been stopped."""
+    revision: int = 0
+    """Counts the changes after which an earlier decision to start it must not stand, though it is pending."""
+    attached: bool = False
+    """A client shows it, and it is cancelled if that client is gone."""
 
     @property
     def live_attempt(self) -> Attempt | None:

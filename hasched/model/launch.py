@@ -8,7 +8,25 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from hasched.model.jobs import Job, JobSpec, Launch, Path, Record, Share, Signal, Stop, TimeWarning
+from hasched.model import given
+from hasched.model.jobs import (
+    Attempt,
+    Job,
+    JobSpec,
+    Launch,
+    Path,
+    Record,
+    Share,
+    Signal,
+    StepHistory,
+    StepUsage,
+    Stop,
+    TimeWarning,
+)
+from hasched.model.memlimits import limit_on_host
+from hasched.model.samples import Point
+from hasched.model.steps import Extent as Extent
+from hasched.model.steps import PartSpec, StepAsk, StepEnding, StepShare
 
 LAUNCH_FORMAT = 1
 MAX_CHUNK = 1 << 20
@@ -24,7 +42,6 @@ Offset = Annotated[int, Meta(ge=0, le=2**62)]
 Limit = Annotated[int, Meta(ge=1, le=MAX_CHUNK)]
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT)]
 StepId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}\Z")]
-Extent = Annotated[int, Meta(ge=0, le=65_535)]
 
 
 class Wanted(Record, frozen=True):
@@ -37,7 +54,9 @@ class Wanted(Record, frozen=True):
     port: int = 0
     """`MASTER_PORT`, as the first host reported it. The other hosts start their tasks only once they have it."""
     gathering: bool = False
-    """Some host's prolog has yet to pass. Until then the command starts nowhere, so that it can still be requeued."""
+    """Some host is not ready yet. Until all are, the command starts nowhere, so that it can still be requeued."""
+    preempted: bool = False
+    """With `suspended`: for another job, and not by a person."""
 
 
 class Peer(Record, frozen=True, array_like=True):
@@ -87,8 +106,14 @@ class Assignment(Record, frozen=True, kw_only=True):
     address: str = ""
     """Of the first host: `MASTER_ADDR`."""
     element: Element | None = None
+    entry: str = ""
+    """The element's line of `--each-line`. Only the first order of an attempt has it."""
     cpus_per_task: int = 0
     """Zero where the job did not say."""
+    asked: dict[str, str] | None = None
+    """Slurm's variables for what the job asked for. None for other jobs, and from a leader before 0.3.0."""
+    mem_limit_mb: int | None = None
+    """Where its allocation is not also its limit. Zero is no limit."""
     read_rate: float = 0.0
     write_rate: float = 0.0
     """The disk bandwidth that it has reserved on this host, in MB/s. Zero is not limited."""
@@ -101,6 +126,11 @@ class Assignment(Record, frozen=True, kw_only=True):
     umask: int | None = None
     warning: TimeWarning | None = None
     launch: Launch = "once"
+    container: str = ""
+    container_mounts: tuple[str, ...] = ()
+    container_workdir: str = ""
+    container_env: tuple[str, ...] = ()
+    container_steps_only: bool = False
     stdin: str = ""
     stdout: str = ""
     stderr: str = ""
@@ -133,6 +163,11 @@ SPEC_FIELDS = frozenset(Assignment.__struct_fields__).intersection(JobSpec.__str
 """The job options that reach a host as they are. To add one, give `Assignment` a field of the same name."""
 
 
+def wanted_of(job: Job, attempt: Attempt, port: int, gathering: bool) -> Wanted:
+    suspended, preempted = bool(attempt.suspension), attempt.suspension == "preempted"
+    return Wanted(attempt.stop, suspended, attempt.signals, job.spec.time_limit, port, gathering, preempted)
+
+
 def assignment_of(
     job: Job,
     host: str,
@@ -161,7 +196,7 @@ def assignment_of(
         shared=attempt.allocation.shared,
         journal=attempt.journals[rank] if attempt.journals else "",
         epoch=epoch,
-        wanted=Wanted(attempt.stop, bool(attempt.suspension), attempt.signals, spec.time_limit, port, gathering),
+        wanted=wanted_of(job, attempt, port, gathering),
         lease=attempt.lease,
         grace=grace,
         env=job.env,
@@ -170,6 +205,8 @@ def assignment_of(
         address=address,
         element=element,
         cpus_per_task=spec.cpus or 0,
+        asked=given.variables(job, shares, shares[rank]) if spec.flavor == "slurm" else None,
+        mem_limit_mb=limit_on_host(spec, shares[rank]),
         **{name: getattr(spec, name) for name in SPEC_FIELDS},
     )
 
@@ -231,6 +268,8 @@ class WriteStep(_Request, frozen=True, kw_only=True, tag="write_step"):
     close: bool = False
     """End-of-file follows `data`."""
     wait: Wait = 0.0
+    peers: bool = False
+    """To a numbered step's part: frames from its other hosts, which have offsets of their own."""
 
 
 class ControlStep(_Request, frozen=True, kw_only=True, tag="control_step"):
@@ -261,7 +300,67 @@ class ReadOutput(_Request, frozen=True, kw_only=True, tag="read_output"):
     """Whose file, where the pattern has `%t`. By default this host's first task."""
 
 
-Request = StartStep | ReadStep | WriteStep | ControlStep | ReadOutput
+class OpenStep(_Request, frozen=True, kw_only=True, tag="open_step"):
+    """To the attempt's first host. Answered by `StepGrant`. This and the next five need a worker of level 3."""
+
+    step: StepId
+    ask: StepAsk
+    shares: tuple[Share, ...]
+    """The attempt's, of which an assignment has only the host's own."""
+    wait: Wait = 0.0
+
+
+class StartTasks(_Request, frozen=True, kw_only=True, tag="start_tasks"):
+    """Answered by `StepState`. The part is then read, written and controlled under the step's id."""
+
+    step: StepId
+    spec: PartSpec
+
+
+class FindStep(_Request, frozen=True, kw_only=True, tag="find_step"):
+    """To the first host, by the id or the number of a step that is open. Answered by `StepGrant`."""
+
+    step: StepId
+
+
+class StopTasks(_Request, frozen=True, kw_only=True, tag="stop_tasks"):
+    """Kills a step's part, or keeps it from starting. Answered by `TasksStopped` once no process is left."""
+
+    step: StepId
+    forget: bool = False
+    """Nobody will read the rest of its output."""
+    wait: Wait = 0.0
+
+
+class CloseStep(_Request, frozen=True, kw_only=True, tag="close_step"):
+    """To the first host, which frees what the step holds, or keeps it from opening. Answered by `StepState`."""
+
+    step: StepId
+    ending: StepEnding
+
+
+class ListSteps(_Request, frozen=True, kw_only=True, tag="list_steps"):
+    """Answered by `StepList`."""
+
+
+class ReadSamples(_Request, frozen=True, kw_only=True, tag="read_samples"):
+    """Answered by `Samples`, also after the attempt has ended. It needs a worker of level 3."""
+
+
+Request = (
+    StartStep
+    | ReadStep
+    | WriteStep
+    | ControlStep
+    | ReadOutput
+    | OpenStep
+    | StartTasks
+    | FindStep
+    | StopTasks
+    | CloseStep
+    | ListSteps
+    | ReadSamples
+)
 
 
 class _Reply(Record, frozen=True, tag_field="type"):
@@ -308,9 +407,6 @@ class Failure(_Reply, frozen=True, tag="failure"):
     message: str
 
 
-Reply = StepState | StepOutput | Output | Failure
-
-
 class AttemptUsage(Record, frozen=True):
     """What a live attempt uses on one host."""
 
@@ -322,3 +418,37 @@ class AttemptUsage(Record, frozen=True):
     read_rate: float = 0.0
     write_rate: float = 0.0
     """From and to disks over the last few seconds, in MB/s."""
+    gpu_percent: float | None = None
+    gpu_mem_mb: int = 0
+    """With `gpu_percent`, as in `Exit`."""
+    step_count: int = 0
+    open_steps: tuple[str, ...] = ()
+    """With `step_count`, from the first host: the ids of the numbered steps that have not ended."""
+    parked_mb: int = 0
+    """Of its assured memory, what no other job can have while it is suspended, or could if it were."""
+
+
+class StepGrant(_Reply, frozen=True, tag="step_grant"):
+    step: str
+    number: int = 0
+    shares: tuple[StepShare, ...] = ()
+    """Empty while other steps hold what it needs."""
+
+
+class TasksStopped(_Reply, frozen=True, tag="tasks_stopped"):
+    ending: StepEnding
+
+
+class StepList(_Reply, frozen=True, tag="step_list"):
+    history: StepHistory = StepHistory()
+    """From the first host, with the open steps too."""
+    parts: dict[int, StepUsage] = {}
+    """What this host's parts have used so far, by the step's number."""
+    usage: AttemptUsage | None = None
+
+
+class Samples(_Reply, frozen=True, tag="samples"):
+    points: tuple[Point, ...] = ()
+
+
+Reply = StepState | StepOutput | Output | StepGrant | TasksStopped | StepList | Samples | Failure

@@ -19,12 +19,12 @@ import msgspec
 
 from hasched.model import schema
 from hasched.model.cluster import Facts
-from hasched.model.commands import Call, Register, Report, Update
+from hasched.model.commands import Adopt, Call, Register, Report, Update
 from hasched.model.jobs import JobSpec, Record
 from hasched.model.launch import SPEC_FIELDS
 from hasched.model.schema import Reading
 
-LEVEL = 2
+LEVEL = 3
 """The highest level that this release supports."""
 
 GPU_WORDING = 2
@@ -76,6 +76,78 @@ NEW_DEFAULTS = 2
 
 WATERMARKS = 2
 """A leader opens its term with `BeginTerm`, and a worker of this level shows its watermark when it connects."""
+
+UNRUN_JOBS = 3
+"""Rule: a job that never ran meets fewer conditions than one that failed. See `hasched.state.endings`."""
+
+NO_REQUEUE = 3
+"""Rule: a preemption ends a Slurm job that has `--no-requeue`, and does not put it back in the queue."""
+
+OPTIONS_AS_GIVEN = 3
+"""A job has `all_gpus` and the `SOFT_FIELDS` of `hasched.model.given`. Below this level the leader leaves them out."""
+
+HOSTS_TROUBLE = 3
+"""Rule: a job that loses a host is requeued if its command had not started, and is lost, never failed, if it had."""
+
+MEMORY_LIMITS = 3
+"""A job may have `mem_limit`. By the host's level: what a job uses beyond the memory that it reserved is borrowed."""
+
+BOUNDED_IDS = 3
+"""Rule: job ids are issued so slowly that a restore can skip all that it does not know of."""
+
+KEPT_REVOCATIONS = 3
+"""Rule: tokens and revocations have stamps, by which a cluster that has lost entries repeats the revocations."""
+
+KEPT_HOLDS = 3
+"""Rule: a hold that a person gave after a recovery outlasts an attempt that a worker tells of later."""
+
+SHARED_ROOM = 3
+"""Rule: users share the waiting jobs, the room for specs and scripts, and the request keys. See `state.holdings`."""
+
+SHARED_ENDINGS = 3
+"""Rule: users share the memory for ended jobs. See `hasched.state.leaving`."""
+
+SHARED_WORK = 3
+"""Rule: users take turns at queued work, and a call is charged for the size of the jobs that it changes."""
+
+LONG_WAITS = 3
+"""Rule: a long list of dependencies is not written again for each one that is met. See `hasched.state.waits`."""
+
+BITMAPS = 3
+"""Rule: an array's scattered ids become a bitmap, and many of its elements are cancelled without records."""
+
+DECLINED_DECISIONS = 3
+"""Rule: a decision whose own job has changed is declined alone, and an update voids no decision about another job."""
+
+PINNED_NEEDS = 3
+"""Rule: what an admin has set of a job's resources and hosts, its owner cannot change."""
+
+LOCKED_CALLS = 3
+"""Rule: a call of a user who was locked out while it waited for the log is refused."""
+
+NUMBERED_STEPS = 3
+"""Rule, also by the hosts' levels: workers share out a job among its steps, and its first host reports them."""
+
+USE_SAMPLES = 3
+"""By the host's level: its keeper answers `ReadSamples`."""
+
+ATTACHED_JOBS = 3
+"""A job that a client shows is marked so, and is cancelled when the client is gone."""
+
+SITE_RULES = 3
+"""Rule: a user's requeue is held to the config as it is then. The leader records who is in which Unix group."""
+
+SHARED_NOTICES = 3
+"""Rule: a full outbox drops the oldest notice of the user who has the most, and not the oldest of all."""
+
+TALLIES = 3
+"""Rule: a new array keeps a tally of how its elements end."""
+
+RECALLS = 3
+"""Rule: the history keeps scripts and environments, so that a job there can be requeued, also with changes."""
+
+LINES = 3
+"""An array may have a line for each element. By the host's level: the element gets it as a variable."""
 
 R = TypeVar("R", bound=Record)
 
@@ -139,14 +211,14 @@ def lowered(record: R, level: int) -> R:
 
 def held_back(call: Call, level: int) -> Call:
     """A newer worker says more of its host and its exits than the cluster may record yet. The rest still counts."""
-    return lowered(call, level) if isinstance(call.command, Register | Report) else call
+    return lowered(call, level) if isinstance(call.command, Register | Report | Adopt) else call
 
 
 def worker_level(spec: JobSpec) -> int:
     """The lowest level at which an agent and a keeper obey all that the job asks of them."""
     asked = {name: value for name, default in _newer_for_workers().items() if (value := getattr(spec, name)) != default}
     excess = _excess(_encode({"command": ["-"]} | asked), JobSpec, 1) if asked else None
-    return excess.level if excess else 1
+    return max(excess.level if excess else 1, LINES if spec.lines else 1)
 
 
 def assured_per_cpu(host: Facts) -> int:
@@ -159,12 +231,11 @@ def _newer_for_workers() -> dict[str, object]:
     """The options that reach a worker and are not as they were at level 1, with their defaults."""
     first, last = schema.lines_at(1), schema.lines_at(LEVEL)
     changed = {at for at, line in last.items() if first.get(at) != line}
+    words = {at: set(_encode(line.get("type")).decode().split('"')) for at, line in last.items()}
     # A record that holds a changed record has changed too.
-    while True:
-        names = {f'"{at.partition(".")[0]}"'.encode() for at in changed}
-        holders = {at for at, line in last.items() if any(name in _encode(line.get("type")) for name in names)}
-        if holders <= changed:
-            break
-        changed |= holders
+    holders = changed
+    while records := {at.partition(".")[0] for at in holders}:
+        holders = {at for at in last.keys() - changed if words[at] & records}
+        changed = changed | holders
     plain = JobSpec(command=("-",))
     return {name: getattr(plain, name) for name in SPEC_FIELDS if f"JobSpec.{name}" in changed}

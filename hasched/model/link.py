@@ -23,6 +23,7 @@ from typing import Protocol
 from hasched.model.cluster import Facts, Value
 from hasched.model.jobs import Exit, Record
 from hasched.model.launch import Assignment, AttemptUsage, Key, Reply, Request, Wanted
+from hasched.model.revocations import SealedList
 from hasched.model.watermarks import Watermark
 
 LINK_FORMAT = 1
@@ -50,6 +51,8 @@ class Handshake(_Message, frozen=True, tag="greeting"):
     """Their link addresses, as far as this one knows."""
     recovered: int = 0
     """A worker that last obeyed a term below this one has missed a recovery, and puts a `Testimony` in its `Hello`."""
+    access_stamp: int = 0
+    """A worker whose access list has another stamp puts that list in its `Hello`."""
 
 
 class Rejection(_Message, frozen=True, tag="rejection"):
@@ -87,9 +90,19 @@ class Committed(_Message, frozen=True, tag="committed"):
     drain: str = ""
 
 
+class Logins(Record, frozen=True):
+    """Who may log in to a worker without a job there, and who not even with one."""
+
+    admins: dict[str, float] = {}
+    """Each with the time until which they hold an admin's token."""
+    locked: tuple[str, ...] = ()
+
+
 class Echo(_Message, frozen=True, tag="echo"):
     beat: float
     watermark: Watermark | None = None
+    logins: Logins | None = None
+    """In a session's first, and after a change."""
 
 
 class Renewal(_Message, frozen=True, tag="renewal"):
@@ -101,6 +114,16 @@ class Renewal(_Message, frozen=True, tag="renewal"):
 class Question(_Message, frozen=True, tag="question"):
     id: int
     request: Request
+
+
+class Keep(_Message, frozen=True, tag="keep"):
+    access_list: SealedList
+
+
+class Kept(_Message, frozen=True, tag="kept"):
+    """The list with this stamp is on disk."""
+
+    stamp: int
 
 
 class Ping(_Message, frozen=True, tag="knock"):
@@ -147,6 +170,9 @@ class Hello(_Message, frozen=True, tag="hello"):
     """Of that epoch, ended or not."""
     watermark: Watermark | None = None
     testimony: Testimony | None = None
+    access_stamp: int | None = None
+    """None from an agent that keeps no access list, and is never sent a `Keep`."""
+    access_list: SealedList | None = None
 
 
 class Ready(_Message, frozen=True, tag="ready"):
@@ -172,7 +198,7 @@ class Port(_Message, frozen=True, tag="port"):
 
 
 class Prepared(_Message, frozen=True, tag="prepared"):
-    """This host is past its prolog. Sent only where `Wanted.gathering` has asked, and again in each session."""
+    """This host is ready to start. Sent only where `Wanted.gathering` has asked, and again in each session."""
 
     job: int
     attempt: int
@@ -195,8 +221,8 @@ class Answer(_Message, frozen=True, tag="answer"):
     reply: Reply
 
 
-Down = Handshake | Rejection | Welcome | Work | Committed | Echo | Renewal | Question
-Up = Ping | Hello | Ready | Results | Port | Prepared | Heartbeat | Answer
+Down = Handshake | Keep | Rejection | Welcome | Work | Committed | Echo | Renewal | Question
+Up = Ping | Kept | Hello | Ready | Results | Port | Prepared | Heartbeat | Answer
 
 
 class Closed(ConnectionError):
@@ -218,6 +244,13 @@ class AgentEnd(Protocol):
 
 class ControllerEnd(Protocol):
     """The mirror image of `AgentEnd`."""
+
+    @property
+    def queued(self) -> int:
+        """The bytes that were sent and have not left yet."""
+
+    async def drained(self) -> None:
+        """Returns once all that was sent before has left, or the connection is over."""
 
     def send(self, message: Down, /) -> None: ...
 

@@ -9,11 +9,17 @@ import hashlib
 import hmac
 
 PATH = "/v1/proof"
+BLINDED = "blinded:"
 
 
 def token_hash(secret: str) -> str:
     """A secret holds 256 random bits, so a plain hash is enough."""
     return hashlib.sha256(secret.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def blinded(secret_hash: str) -> str:
+    """Enough to check a secret, but not to make a proof, with which one could pose as the cluster and be sent it."""
+    return secret_hash if secret_hash.startswith(BLINDED) else BLINDED + token_hash(secret_hash)
 
 
 def token_id(secret_hash: str) -> str:

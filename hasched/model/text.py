@@ -8,8 +8,6 @@ A stray byte travels as a code point at the end of the last private-use plane, a
 
 from collections.abc import Iterable, Iterator
 
-import webencodings
-
 from hasched.model.errors import Invalid
 
 _STRAY_BASE = 0x10FE00
@@ -29,6 +27,10 @@ def to_bytes(text: str) -> bytes:
 
 def decode(data: bytes, name: str, errors: str = "strict") -> str:
     """Without its byte-order mark. `errors` is as in `bytes.decode`."""
+    if data.isascii():
+        return data.decode()
+    import webencodings  # It takes a tenth as long to import as Python takes to start.
+
     try:
         text: str = webencodings.decode(data, webencodings.UTF8, errors)[0]
     except UnicodeDecodeError as error:
@@ -44,6 +46,8 @@ def decode_file(data: bytes, name: str) -> str:
 
 def decode_lines(chunks: Iterable[bytes], name: str) -> Iterator[str]:
     """The lines of a stream, each as soon as it has arrived, without their ends. Stray bytes are kept."""
+    import webencodings
+
     rest = ""
     try:
         for text in webencodings.iter_decode(chunks, webencodings.UTF8, "surrogateescape")[0]:

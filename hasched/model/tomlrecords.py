@@ -122,6 +122,9 @@ def _read_list(value: object, kind: inspect.VarTupleType | inspect.TupleType, ke
         items, kinds = array(value, key), kind.item_types
         if len(items) != len(kinds):
             raise refuse(key, f"expected a list of {len(kinds)}, not of {len(items)}")
+    elif isinstance(value, str) and (str(key[-1]).endswith("hosts") or key[:2] == ("groups", "hosts")):
+        # A list of hosts has commas of its own.
+        items, kinds = [value], (kind.item_type,)
     else:
         items = array(value, key, of_words=isinstance(kind.item_type, inspect.StrType | inspect.LiteralType))
         kinds = (kind.item_type,) * len(items)

@@ -9,6 +9,10 @@ import time
 
 from hasched.model.errors import Invalid, nearest
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import datetime
+
 _NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{0,15})?|\.[0-9]{1,15})"
 _SECONDS = {
     word: seconds
@@ -105,17 +109,25 @@ def _moment(word: str, now: float, direction: int) -> float:
     if word.endswith(" ago"):
         return now - parse_duration(word.removesuffix(" ago"))
     if re.match(r"[0-9]{4}-[0-9]{2}-[0-9]{2}", word):
-        return datetime.datetime.fromisoformat(word.upper()).timestamp()
+        return _pass_of(datetime.datetime.fromisoformat(word.upper()), now, direction)
     named = re.fullmatch(r"(yesterday|today|tomorrow)? *(?:([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?)?", word)
     if word and named:
         hour, minute, second = (int(part or 0) for part in named.groups()[1:])
         moment = datetime.datetime.fromtimestamp(now).replace(hour=hour, minute=minute, second=second, microsecond=0)
-        missed = (moment.timestamp() - now) * direction < 0
-        days = _NAMED_DAYS[named[1]] if named[1] else direction * missed
-        return (moment + datetime.timedelta(days=days)).timestamp()
+        if named[1]:
+            return _pass_of(moment + datetime.timedelta(days=_NAMED_DAYS[named[1]]), now, direction)
+        today = _pass_of(moment, now, direction)
+        missed = (today - now) * direction < 0
+        return _pass_of(moment + datetime.timedelta(days=direction), now, direction) if missed else today
     if not word[-1:].isalpha():
         raise ValueError(word)
     return now + direction * parse_duration(word)
+
+
+def _pass_of(moment: "datetime.datetime", now: float, direction: int) -> float:
+    """A time in the repeated hour comes twice. It means the first, unless that is over and the time points ahead."""
+    first, second = (moment.replace(fold=fold).timestamp() for fold in (0, 1))
+    return second if direction > 0 and first < now <= second else first
 
 
 def format_moment(moment: float, zone: bool = False) -> str:

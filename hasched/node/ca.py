@@ -16,7 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from hasched.model.errors import Invalid
 from hasched.node.datadir import write_file
-from hasched.node.pki import CA_FILE, CA_KEY_FILE, CERT_FILE, KEY_FILE, Identity
+from hasched.node.pki import CA_FILE, CA_KEY_FILE, CERT_FILE, KEY_FILE, POOLED, Identity
 
 AUTHORITY_DAYS = 30 * 365
 CERTIFICATE_DAYS = 2 * 365
@@ -50,12 +50,19 @@ class Authority:
         write_file(folder / CA_FILE, self.certificate.public_bytes(_PEM), 0o644)
 
     def sign(
-        self, who: Identity, key: ec.EllipticCurvePublicKey, hosts: Iterable[str] = (), days: float = CERTIFICATE_DAYS
+        self,
+        who: Identity,
+        key: ec.EllipticCurvePublicKey,
+        hosts: Iterable[str] = (),
+        days: float = CERTIFICATE_DAYS,
+        *,
+        pooled: bool = False,
     ) -> bytes:
         """A certificate in PEM. `hosts` are the names and addresses at which clients reach a controller's API."""
         check_node_name(who.name)
         subject = x509.Name(
             [
+                *([x509.NameAttribute(NameOID.ORGANIZATION_NAME, POOLED)] if pooled else []),
                 x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, who.role),
                 x509.NameAttribute(NameOID.COMMON_NAME, who.name),
             ]

@@ -1,6 +1,7 @@
 """Either end of a worker's link, on an aiohttp WebSocket.
 
 Sending only queues, so the logic above never waits for a slow peer; one that falls too far behind is hung up on.
+Whoever has much to send waits for `drained` in between.
 """
 
 import asyncio
@@ -33,7 +34,9 @@ class Channel(Generic[In]):
         self._socket = socket
         self._decoder = decoder
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        self._queued = 0
+        self.queued = 0
+        self._written = 0
+        self._progress = asyncio.Event()
         self._closed = ""
         self._waiting: asyncio.Timeout | None = None
 
@@ -52,10 +55,16 @@ class Channel(Generic[In]):
         if self._closed:
             return
         data = _encode(message)
-        self._queued += len(data)
+        self.queued += len(data)
         self._outbox.put_nowait(data)
-        if self._queued > MAX_QUEUED:
+        if self.queued > MAX_QUEUED:
             self.close("the other end does not keep up")
+
+    async def drained(self) -> None:
+        goal = self._written + self.queued
+        while self._written < goal and not self._closed:
+            self._progress.clear()
+            await self._progress.wait()
 
     async def receive(self) -> In:
         frame = None
@@ -76,6 +85,7 @@ class Channel(Generic[In]):
         raise Closed(self._closed)
 
     def close(self, reason: str) -> None:
+        self._progress.set()
         if not self._closed:
             self._closed = reason or "the connection broke"
             if self._waiting:
@@ -86,6 +96,8 @@ class Channel(Generic[In]):
             while True:
                 data = await self._outbox.get()
                 await self._socket.send_bytes(data)
-                self._queued -= len(data)
+                self.queued -= len(data)
+                self._written += len(data)
+                self._progress.set()
         except (OSError, ClientError) as error:
             self.close(str(error))

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 CA_FILE, CA_KEY_FILE, CERT_FILE, KEY_FILE = "ca.pem", "ca-key.pem", "cert.pem", "key.pem"
+OWN_CERTIFICATE = "node.hasched.invalid"
+"""The server name by which a joining host asks an API for the node's own certificate, in place of its `api_cert`."""
+POOLED = "host pool"
+"""The organisation in the certificate of a pool's host."""
 NodeRole = Literal["controller", "worker"]
 
 
@@ -33,6 +37,10 @@ def identity_of(peercert: Mapping[str, Any] | None) -> Identity | None:
     """From a verified certificate, as `getpeercert()` gives it."""
     subject = {key: value for part in (peercert or {}).get("subject", ()) for key, value in part}
     return _identity(subject.get("organizationalUnitName"), subject.get("commonName"))
+
+
+def is_pooled(peercert: Mapping[str, Any]) -> bool:
+    return any(("organizationName", POOLED) in part for part in peercert.get("subject", ()))
 
 
 def _identity(role: Any, name: Any) -> Identity | None:

@@ -1,5 +1,6 @@
 """The names of hasched's systemd units, and what a node that runs in one asks of systemd."""
 
+import contextlib
 import os
 import subprocess
 from pathlib import Path
@@ -21,10 +22,22 @@ def jobs_cgroup() -> Path | None:
 
 def is_shutting_down() -> bool:
     """False for a process that systemd did not start. Blocks."""
-    if "INVOCATION_ID" not in os.environ:
-        return False
-    try:
-        said = subprocess.run(["systemctl", "is-system-running"], capture_output=True, timeout=PATIENCE)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    return said.stdout.strip() == b"stopping"
+    return "INVOCATION_ID" in os.environ and _ask("systemctl", "is-system-running") == b"stopping"
+
+
+def removes_ipc() -> bool:
+    """Whether logind removes a user's shared memory and semaphores at a logout, blind to that user's jobs. Blocks."""
+    return _ask("loginctl", "show-session", "--property=RemoveIPC", "--value") == b"yes"
+
+
+def reload_logind() -> None:
+    """Sessions go on. Where it does not run, it reads its settings when it starts."""
+    _ask("systemctl", "kill", "--signal=HUP", "systemd-logind.service")
+
+
+def _ask(*command: str) -> bytes:
+    """Nothing where systemd does not run the host."""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if os.path.isdir("/run/systemd/system"):
+            return subprocess.run(command, capture_output=True, timeout=PATIENCE).stdout.strip()
+    return b""

@@ -1,6 +1,6 @@
 """The options of bsub and of `#BSUB` lines.
 
-To LSF a time like `10:00` is hours and minutes, a bare `-M` is in kB, `-gpu num=` is for each host, and `-o` appends.
+To LSF a time like `10:00` is hours and minutes, `-gpu num=` is for each host, and `-o` appends.
 `-R` is our own request language, and passes through. The setting `wait` is a switch for the command that reads it.
 """
 
@@ -8,10 +8,8 @@ import re
 import time
 
 from hasched.model.errors import Invalid
-from hasched.model.units import format_size, parse_moment, parse_signal, parse_size
+from hasched.model.units import parse_moment, parse_signal, parse_size
 from hasched.options.table import (
-    IGNORED,
-    MAIL_NOTE,
     WARNING,
     Dialect,
     Effect,
@@ -24,15 +22,16 @@ from hasched.options.table import (
     fixed,
     host_list,
     ignored,
-    job_ref,
     priority,
     refused,
     task_range,
     word_list,
 )
 
-_CONDITIONS = {"done": "done", "exit": "failed", "ended": "ended", "started": "started"}
-_SUSPICIOUS_MB = 128
+GPU_MEMORY = "select[gpu_mem>="
+"""How the request that `gmem=` makes begins."""
+_WHOLE_GPU = {"mode=exclusive_process", "j_exclusive=yes"}
+_SHARED_GPU = {"mode=shared", "j_exclusive=no"}
 _DAY = 86400
 _LEAP_CYCLE_DAYS = 8 * 366
 
@@ -52,12 +51,12 @@ def parse_begin(text: str, now: float | None = None) -> float:
     now = time.time() if now is None else now
     *date, hour, minute = map(int, text.split(":"))
     if len(date) == 3:
-        return parse_moment(f"{date[0]:04}-{date[1]:02}-{date[2]:02}T{hour:02}:{minute:02}")
+        return parse_moment(f"{date[0]:04}-{date[1]:02}-{date[2]:02}T{hour:02}:{minute:02}", now)
     noon = parse_moment("today 12:00", now)
     for ahead in range(_LEAP_CYCLE_DAYS):
         day = time.localtime(noon + ahead * _DAY)
         if list(day[3 - len(date) : 3]) == date:
-            moment = parse_moment(f"{time.strftime('%Y-%m-%d', day)}T{hour:02}:{minute:02}")
+            moment = parse_moment(f"{time.strftime('%Y-%m-%d', day)}T{hour:02}:{minute:02}", now - 60)
             if moment > now - 60:
                 return moment
     raise Invalid(f"there is no such day as in {text!r}")
@@ -69,10 +68,10 @@ def _name(text: str) -> Settings:
 
 
 def _memory(text: str) -> Settings:
-    size = parse_size(text.removesuffix("!"), bare="K")
-    if text.isdigit() and size < _SUSPICIOUS_MB:
-        return {"mem_limit": size, WARNING: f"{text} is in kB, so {format_size(size)}; for megabytes write {text}MB"}
-    return {"mem_limit": size}
+    """Only the cluster knows the unit of a bare number."""
+    text = text.strip().removesuffix("!")
+    parse_size(text.partition("/")[0])
+    return {"mem_limit": text}
 
 
 def _hosts(text: str) -> Settings:
@@ -90,24 +89,25 @@ def _gpu(text: str) -> Settings:
     settings: Settings = {"gpus": 0, "gpus_per_host": 0, "gpus" if per == "task" else "gpus_per_host": amount(number)}
     if model := terms.pop("gmodel", ""):
         settings["gpu_models"] = [model]
-    if unsupported := sorted(terms.keys() - {"mode", "j_exclusive", "mps", "aff"}):
-        raise Invalid(f"{unsupported[0]} is not supported; use num and gmodel")
-    usual = {"mode": "exclusive_process", "j_exclusive": "yes", "mps": "no"}
-    if dropped := [f"{key}={value}" for key, value in terms.items() if usual.get(key) != value.lower()]:
+    if unsupported := sorted(terms.keys() - {"gmem", "mode", "j_exclusive", "mps", "aff"}):
+        raise Invalid(f"{unsupported[0]} is not supported; use num, gmodel and gmem")
+    given = {f"{key}={value.lower()}" for key, value in terms.items() if key != "gmem"}
+    obeyed = {*_WHOLE_GPU, "mps=no"}
+    if "gmem" in terms:
+        size, bare = parse_size(terms["gmem"]), terms["gmem"].strip()[-1] in "0123456789."
+        if given & _SHARED_GPU and not given & _WHOLE_GPU and size and not bare:
+            settings["gpu_mem_mb"], obeyed = size, obeyed | _SHARED_GPU
+        else:
+            settings["gres"] = [f"{GPU_MEMORY}{terms['gmem'] if bare else f'{size}MB'}]"]
+    if dropped := sorted(given - obeyed):
         settings[WARNING] = f"{':'.join(dropped)} is ignored: the job gets whole GPUs, as they are set up"
     return settings
 
 
 def _dependency(text: str) -> Settings:
-    after = []
-    for term in text.split("&&"):
-        term = re.sub(r"""[\s"']""", "", term)
-        found = re.fullmatch(r"\(*(?:(done|exit|ended|started)\()?([0-9]+)(?:\[([0-9]+|\*)\])?\)*", term)
-        if not found:
-            raise Invalid(f"{term!r} is not supported; join done(ID), exit(ID), ended(ID) and started(ID) with &&")
-        job = f"{found[2]}_{found[3]}" if found[3] not in (None, "*") else found[2]
-        after.append({"job": job_ref(job), "on": _CONDITIONS[found[1] or "done"], "each": found[3] == "*"})
-    return {"after": after}
+    from hasched.options.conditions import parse_conditions
+
+    return {"after": parse_conditions(text)}
 
 
 def _file(key: str, append: bool) -> Effect:
@@ -121,8 +121,8 @@ def _file(key: str, append: bool) -> Effect:
 _WORKING = [
     Option("-n MIN[,MAX]", "tasks", task_range),
     Option("-R REQUEST", "a resource request; may be repeated", lambda text: {"requests": [text]}, adds=True),
-    Option("-M SIZE", "memory on each host, in kB without a unit; `rusage[mem]` goes before it", _memory),
-    Option("-gpu TERMS", "`num=N[/task]`, on each host by default, and `gmodel=`", _gpu),
+    Option("-M SIZE", "the memory limit, which is also reserved unless `rusage[mem]` says otherwise", _memory),
+    Option("-gpu TERMS", "`num=N[/task]`, on each host by default; `gmodel=`; `gmem=`", _gpu),
     Option("-x", "whole hosts", fixed(exclusive=True)),
     Option("-m HOSTS", "hosts or groups to choose from", _hosts),
     Option("-U NAME", "a reservation", field("reservation")),
@@ -137,7 +137,7 @@ _WORKING = [
     Option("-wt TIME", "how long before", field("warning_before", parse_time)),
     Option("-b TIME", "the begin time", field("begin", parse_begin)),
     Option("-H", "submits it held", fixed(hold=True)),
-    Option("-w CONDITION", "`done`, `exit`, `ended` and `started` of job ids, joined by `&&`", _dependency),
+    Option("-w CONDITION", "the jobs to wait for, like `done(42) && ended(fit)`", _dependency),
     Option("-r", "runs again when its host is lost", fixed(on_lost="requeue")),
     Option("-rn", "ends as lost instead (the default)", fixed(on_lost="fail")),
     Option("-J NAME", "the name, or an array, as in `name[1-9]%2`", _name),
@@ -152,12 +152,12 @@ _WORKING = [
         "-env LIST", "`all`, `none`, `NAME` and `NAME=VALUE`", lambda text: exports(map(str.strip, text.split(",")))
     ),
     Option("-K", "waits for the job to end", fixed(wait=True)),
+    Option("-u ADDRESS", "where mail goes; alone, it asks for `-N` unless there is an `-o`", field("mail_user")),
+    Option("-B", "mail when the job starts", fixed(mail_events=["BEGIN"]), adds=True),
+    Option("-N", "mail when it ends", fixed(mail_events=["END"]), adds=True),
+    Option("-Ne", "mail if it fails", fixed(mail_events=["FAIL"]), adds=True),
 ]
 _IGNORED = [
-    Option("-u ADDRESS", MAIL_NOTE, field("mail_user"), treatment=IGNORED),
-    Option("-B", MAIL_NOTE, fixed(mail_events=["BEGIN"]), adds=True, treatment=IGNORED),
-    Option("-N", MAIL_NOTE, fixed(mail_events=["END"]), adds=True, treatment=IGNORED),
-    Option("-Ne", MAIL_NOTE, fixed(mail_events=["FAIL"]), adds=True, treatment=IGNORED),
     *ignored("there is no such accounting", "-G GROUP", "-g GROUP", "-Lp PROJECT", "-sla CLASS"),
     *ignored("jobs get the submitter's variables and limits", "-L SHELL", "-ul"),
     *ignored(
@@ -169,8 +169,18 @@ _IGNORED = [
 ]
 _REFUSED = [
     *refused("only bsub's own command line can make a job interactive", "-I", "-Ip", "-Is"),
-    *refused("use -Is", "-IS", "-XF", "-tty"),
+    *refused("use -Is", "-IS", "-ISp", "-ISs", "-IX", "-XF", "-tty"),
     *refused("say what the job needs with -R", "-a NAME", "-app NAME", "-ext -extsched TEXT", "-alloc_flags FLAGS"),
+    *refused("use -m", "-hostfile FILE"),
+    *refused("write the options in a script, and submit each job", "-pack FILE", "-jsdl -jsdl_strict -json -yaml FILE"),
+    *refused("files are not staged", "-data FILES", "-datagrp GROUP", "-datachk", "-stage SPEC"),
+    *refused(
+        "hosts are used as they are",
+        *("-csm Y", "-jsm Y", "-step_cgroup Y", "-core_isolation N", "-smt N", "-freq RATE", "-rcacct NAME"),
+        *("-cn_cu TEXT", "-cn_mem SIZE", "-ln_mem SIZE", "-ln_slots N", "-jobaff TEXT"),
+    ),
+    *refused("a job waits until it can start, and nobody is told", "-ptl -eptl TIME", "-notify EVENTS"),
+    *refused("use -wa and -wt", "-s SIGNAL"),
     *refused("use -n with -R 'span[ptile=N]'", "-nnodes N"),
     *refused("there is one cluster, and its network's layout is not known", "-clusters NAMES", "-network SPEC"),
     *refused("do this in the script", "-E COMMAND", "-Ep COMMAND", "-f TRANSFER", "-is FILE", "-outdir FOLDER"),

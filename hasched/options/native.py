@@ -3,7 +3,9 @@
 import re
 
 from hasched.model.errors import Invalid
+from hasched.model.hostnames import host_words
 from hasched.model.units import parse_duration, parse_moment, parse_signal, parse_size
+from hasched.options import containers
 from hasched.options.table import (
     WARNING,
     Dialect,
@@ -15,7 +17,6 @@ from hasched.options.table import (
     count,
     field,
     fixed,
-    host_list,
     job_ref,
     one_of,
     priority,
@@ -75,6 +76,12 @@ def _host_memory(text: str) -> int:
     return 0 if text.lower() == "all" else parse_size(text)
 
 
+def _factor(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,6})?", text) or not 1 < float(text) <= 100:
+        raise Invalid(f"{text!r} is not a number above 1 and up to 100, like 2 or 1.5")
+    return float(text)
+
+
 def _key(text: str) -> str:
     if not text:
         raise Invalid("the key is empty")
@@ -90,6 +97,7 @@ SECTIONS = {
         Option("-N --hosts N", "the number of hosts", field("hosts", count)),
         Option("--tasks-per-host N", "tasks on each host", field("tasks_per_host", count)),
         Option("--mem-per-host SIZE", "memory on each host, or 'all'", field("mem_per_host_mb", _host_memory)),
+        Option("--mem-limit SIZE", "lets it borrow beyond its memory, up to this on each host", field("mem_limit")),
         Option("--gpus-per-host N", "GPUs on each host", field("gpus_per_host", amount)),
         Option("--gpu-percent N", "take this share of each GPU's compute", field("gpu_percent", whole(1, 100))),
         Option("--gpu-mem SIZE", "take this much of each GPU's memory", field("gpu_mem_mb", parse_size)),
@@ -98,9 +106,9 @@ SECTIONS = {
     "placement": [
         Option("-R --request TEXT", "like 'select[ssd] span[hosts=1]'", lambda text: {"requests": [text]}, adds=True),
         Option("--gpu-model NAMES", "GPUs of any of these models", field("gpu_models", word_list), adds=True),
-        Option("--only-hosts HOSTS", "choose among these, like n[01-08]", field("only_hosts", host_list), adds=True),
-        Option("--include-hosts HOSTS", "hosts that must take part", field("include_hosts", host_list), adds=True),
-        Option("--exclude-hosts HOSTS", "hosts to avoid", field("exclude_hosts", host_list), adds=True),
+        Option("--only-hosts HOSTS", "choose among these, like n[01-08]", field("only_hosts", host_words), adds=True),
+        Option("--include-hosts HOSTS", "hosts that must take part", field("include_hosts", host_words), adds=True),
+        Option("--exclude-hosts HOSTS", "hosts to avoid", field("exclude_hosts", host_words), adds=True),
         Option("--host-policy CHAIN", "how to choose hosts, like spread", field("host_policy")),
         Option("--gpu-policy CHAIN", "how to choose GPUs, like numa,binpack", field("gpu_policy")),
         Option("--exclusion-group NAME", "keep apart from the jobs of this group", field("exclusion_group")),
@@ -119,7 +127,7 @@ SECTIONS = {
         Option("--hold", "submit it held", fixed(hold=True)),
         Option("--array INDEXES", "like 1-100 or 0-1000:10; %5 runs five at a time", field("array", array_indexes)),
         Option("--after IDS", "once these jobs have ended done", _after("done"), adds=True),
-        Option("--after-failed IDS", "once they have ended in any other way", _after("failed"), adds=True),
+        Option("--after-failed IDS", "once they have run, and ended in any other way", _after("failed"), adds=True),
         Option("--after-any IDS", "once they have ended", _after("ended"), adds=True),
         Option("--after-started IDS", "once they have started", _after("started"), adds=True),
         Option(
@@ -136,6 +144,7 @@ SECTIONS = {
             field("launch", one_of("once", "each", "mpi")),
         ),
         Option("--retries N", "further attempts after one that failed", field("retries", whole(0, 100))),
+        Option("--grow FACTOR", "a retry gets so many times the memory or time that ran out", field("grow", _factor)),
         Option(
             "--on-lost fail|requeue|fence",
             "what happens when its host is lost (default fail)",
@@ -150,9 +159,10 @@ SECTIONS = {
         Option("--no-env", "pass on only the variables of --env", fixed(inherit_env=False)),
         Option("--umask MASK", "in place of your own", field("umask", _umask)),
         Option("--flavor slurm|lsf", "also set that scheduler's variables", field("flavor", one_of("slurm", "lsf"))),
-        Option("--mail-user ADDRESS", "passed to the site's notification receivers", field("mail_user")),
-        Option("--mail-type EVENTS", "passed to them too", field("mail_type")),
+        Option("--mail-user ADDRESS", "where mail goes; by default to you", field("mail_user")),
+        Option("--mail-type EVENTS", "when to mail, as in BEGIN,END,FAIL,TIME_LIMIT_80", field("mail_type")),
     ],
+    "container": containers.OPTIONS,
 }
 SUBMISSION = [
     Option(

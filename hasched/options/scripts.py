@@ -21,14 +21,19 @@ _PIECE = r"""\s+|#.*|"((?:[^"\\]|\\.)*)"|'([^']*)'|\\(.)|([^\s#"'\\]+)"""
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 
-def read_script(path: str) -> str:
-    """The script at `path`, or on standard input for `-`, as clean text."""
+def read_input(path: str, most: int, what: str = "") -> tuple[str, bytes]:
+    """The name for messages, and up to `most` + 1 bytes, of a file or of standard input for `-`."""
     name = "standard input" if path == "-" else path
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = file.read(MAX_SCRIPT_BYTES + 1)
+            return name, file.read(most + 1)
     except OSError as error:
-        raise Invalid(f"cannot read the script {name}: {error.strerror}") from None
+        raise Invalid(f"cannot read {what}{name}: {error.strerror}") from None
+
+
+def read_script(path: str) -> str:
+    """The script at `path`, or on standard input for `-`, as clean text."""
+    name, data = read_input(path, MAX_SCRIPT_BYTES, "the script ")
     text = decode_file(data[:MAX_SCRIPT_BYTES], name)
     if "\0" in text:
         raise Invalid(f"{name} is not a script: it holds NUL bytes, as a program or unmarked UTF-16 does")
@@ -40,13 +45,16 @@ def read_script(path: str) -> str:
     return re.sub(r"\A[\s\ufeff]+(?=#! ?/)", "", text)
 
 
-def read_directives(script: str, name: str, dialect: Dialect | None = None) -> list[Layer]:
+def read_directives(script: str, name: str, dialect: Dialect | None = None, *, pbs: bool = False) -> list[Layer]:
     """The layers that a script's directives give, the weakest first: Slurm's or LSF's, then our own.
 
-    Without `dialect`, the first of Slurm's and LSF's that the script uses is read. Its layer sets `flavor`.
+    Without `dialect`, the first of Slurm's and LSF's that the script uses is read. Its layer sets `flavor`. With
+    `pbs`, the dialect is Slurm's, and `#PBS` lines give a layer beneath it.
     """
     own = Layer()
-    lines, strays = _find(script)
+    lines, strays = _find(script, (*_MARKERS, "#PBS") if pbs else _MARKERS)
+    foreign = [line for line in lines if line[1] == "#PBS"]
+    lines = [line for line in lines if line[1] != "#PBS"]
     dialect = dialect or _foreign(next((marker for _, marker, _ in lines if marker != NATIVE.marker), ""))
     readers = {dialect.marker: (dialect, Layer({"flavor": dialect.flavor}))} if dialect else {}
     readers[NATIVE.marker] = (NATIVE, own)
@@ -56,10 +64,27 @@ def read_directives(script: str, name: str, dialect: Dialect | None = None) -> l
         elif dialect:
             strays.setdefault(f"{marker} lines are ignored, since {dialect.marker} is read", number)
     own.warnings += [f"{name}:{number}: {problem}" for problem, number in strays.items()]
-    return [layer for _, layer in readers.values()]
+    layers = [layer for _, layer in readers.values()]
+    if foreign and dialect and not layers[0].settings.get("ignore_pbs"):
+        layers.insert(0, _read_pbs(dialect, foreign, name))
+    return layers
 
 
-def _find(script: str) -> tuple[list[tuple[int, str, str]], dict[str, int]]:
+def _read_pbs(slurm: Dialect, lines: list[tuple[int, str, str]], name: str) -> Layer:
+    from hasched.options.pbs import as_slurm
+
+    layer = Layer()
+    for number, _, text in lines:
+        unread: list[str] = []
+        try:
+            slurm.scan(list(as_slurm(split_words(text), unread)), layer)
+        except Invalid as error:
+            raise Invalid(f"{name}:{number}: #PBS, read as {error}; --ignore-pbs skips such lines") from None
+        layer.warnings += [f"{name}:{number}: #PBS {words} is ignored" for words in unread]
+    return layer
+
+
+def _find(script: str, markers: Sequence[str]) -> tuple[list[tuple[int, str, str]], dict[str, int]]:
     """The directives as (line, marker, text), and for each kind of look-alike the first line that has it."""
     lines = []
     strays: dict[str, int] = {}
@@ -70,12 +95,12 @@ def _find(script: str) -> tuple[list[tuple[int, str, str]], dict[str, int]]:
         if not found:
             if not first_command and line.strip() and not line.lstrip().startswith("#"):
                 first_command = number
-        elif found[2].upper() not in _MARKERS:
+        elif found[2].upper() not in markers:
             if not first_command:
                 strays.setdefault(f"{found[2]} lines are ignored: they are for another scheduler", number)
         elif first_command:
             strays.setdefault(f"{found[2]} is ignored after the first command, in line {first_command}", number)
-        elif found[1] or found[2] not in _MARKERS:
+        elif found[1] or found[2] not in markers:
             strays.setdefault(f"ignored: a directive starts its line with {found[2].upper()}, in capitals", number)
         else:
             lines.append((number, found[2], line[found.end() :]))

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from hasched.model.errors import Invalid, nearest
+from hasched.model.hostnames import host_list as host_list
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ Effect: TypeAlias = "Callable[[str], Settings]"
 WORKS, IGNORED, REFUSED = "works", "ignored", "refused"
 WARNING = "!"
 """The key under which an effect returns a warning."""
-MAIL_NOTE = "hasched sends no mail itself, and only passes this to the site's notification receivers"
-_MAX_HOSTS = 10_000
+GIVEN = "given"
+"""The key under which an effect returns options to be kept as they were written. See `hasched.model.given`."""
+_NUMERIC = ("N", "MIN[,MAX]", "TIME", "SIZE")
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
 
 
@@ -31,11 +33,19 @@ class Option:
     """`usage` holds the names and the value, as in `-n --tasks MIN[,MAX]`. A value like `[=N]` is optional.
 
     `note` is the help of an option that works, and the reason where it is ignored or refused. The lists that an
-    option with `adds` sets grow when it is repeated; any other replaces what came before.
+    option with `adds` sets grow when it is repeated; any other replaces what came before. An ignored option draws no
+    warning with a value in `moot`, which asks for what happens anyway.
     """
 
     def __init__(
-        self, usage: str, note: str, effect: Effect | None = None, *, adds: bool = False, treatment: str = WORKS
+        self,
+        usage: str,
+        note: str,
+        effect: Effect | None = None,
+        *,
+        adds: bool = False,
+        treatment: str = WORKS,
+        moot: Sequence[str] = (),
     ) -> None:
         words = usage.split()
         self.names = [word for word in words if word.startswith("-")]
@@ -44,6 +54,7 @@ class Option:
         self.effect = effect
         self.adds = adds
         self.treatment = treatment
+        self.moot = moot
 
     @property
     def needs_value(self) -> bool:
@@ -93,7 +104,7 @@ class Dialect:
             name, value = self._split(word)
             option = self._by_name[name]
             if value is not None and not option.value:
-                if not self.getopt or word.startswith("--"):
+                if not (self.getopt or self.flavor == "lsf") or word.startswith(("--", f"{name}=")):
                     raise Invalid(f"{name} takes no value")
                 left.append(f"-{value}")
                 value = None
@@ -117,16 +128,30 @@ class Dialect:
                 return longer.popitem()[1], value if equals else None
         elif f"-{name}" in self._by_name:
             raise Invalid(f"unknown option {name}; did you mean '-{name}'?")
-        elif word[:2] in self._by_name and (self.flavor != "lsf" or not word[2].isalpha()):
-            # LSF has options of several letters after one dash, so there `-nosuch` must not read as `-n osuch`.
-            return word[:2], word[2:]
+        elif known := self._lsf_prefix(word) if self.flavor == "lsf" else word[:2] * (word[:2] in self._by_name):
+            return known, word[len(known) :]
         raise Invalid(f"unknown option {name}; {nearest(name, self._by_name)}")
+
+    def _lsf_prefix(self, word: str) -> str:
+        """LSF has options of several letters after one dash, so what follows a name must be plausible for it.
+
+        `-We10` is `-We 10`, but `-Jdata` is `-J data`, `-aw` is two flags, and `-nosuch` is no `-n osuch`.
+        """
+        for name in sorted(filter(word.startswith, self._by_name), key=len, reverse=True):
+            option, rest = self._by_name[name], word[len(name) :]
+            if not option.value:
+                flags = [self._by_name.get(f"-{letter}") for letter in word[1:]]
+                if len(name) == 2 and all(flag and not flag.value for flag in flags):
+                    return name
+            elif not rest[0].isalpha() or (len(name) != 3 and option.value not in _NUMERIC):
+                return name
+        return ""
 
 
 def _apply(option: Option, name: str, value: str, layer: Layer) -> None:
     if option.treatment == REFUSED:
         raise Invalid(f"{name} is not supported: {option.note}")
-    if option.treatment == IGNORED:
+    if option.treatment == IGNORED and value.lower() not in option.moot:
         layer.warnings.append(f"{name} is ignored: {option.note}")
     try:
         settings = option.effect(value) if option.effect else {}
@@ -135,6 +160,8 @@ def _apply(option: Option, name: str, value: str, layer: Layer) -> None:
     for key, setting in settings.items():
         if key == WARNING:
             layer.warnings.append(f"{name}: {setting}")
+        elif key == GIVEN:
+            layer.settings[key] = layer.settings.get(key, {}) | setting
         elif option.adds and isinstance(setting, list):
             layer.settings[key] = layer.settings.get(key, []) + setting
         else:
@@ -191,33 +218,6 @@ def job_ref(text: str) -> int | str:
         raise Invalid(f"{text!r} is not a job id; write it like 42, or 42_7 for an element of an array")
     # Without leading zeroes, as the cluster writes it.
     return "_".join(str(int(part)) for part in text.split("_")) if "_" in text else int(text)
-
-
-def host_list(text: str) -> list[str]:
-    """Names apart by commas or spaces, where `n[01-03,7]` stands for n01, n02, n03 and n7."""
-    pattern = r"(?:[^\s,\[\]]|\[[^\[\]]*\])+"
-    if re.sub(pattern, "", text).replace(",", "").strip():
-        raise Invalid(f"the brackets in {text!r} do not pair up")
-    hosts: list[str] = []
-    for word in re.findall(pattern, text):
-        names = [""]
-        for position, part in enumerate(re.split(r"[\[\]]", word)):
-            endings = _numbers(part) if position % 2 else [part]
-            if len(hosts) + len(names) * len(endings) > _MAX_HOSTS:
-                raise Invalid(f"{word!r} makes a list of more than {_MAX_HOSTS} hosts")
-            names = [name + ending for name in names for ending in endings]
-        hosts += names
-    return list(dict.fromkeys(hosts))
-
-
-def _numbers(ranges: str) -> list[str]:
-    numbers: list[str] = []
-    for part in ranges.split(","):
-        found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part.strip())
-        if not found or not 0 <= int(found[2] or found[1]) - int(found[1]) < _MAX_HOSTS - len(numbers):
-            raise Invalid(f"[{ranges}] is not a range of up to {_MAX_HOSTS} hosts; write it like n[01-16,20]")
-        numbers += (str(n).zfill(len(found[1])) for n in range(int(found[1]), int(found[2] or found[1]) + 1))
-    return numbers
 
 
 def array_indexes(text: str) -> str:

@@ -9,9 +9,23 @@ import re
 from collections.abc import Iterable
 
 from hasched.model.errors import Invalid
-from hasched.options.table import Layer, Settings
+from hasched.options.table import GIVEN, Layer, Settings
 
-SWITCHES = ("key", "strict", "user", "dry_run", "json", "help", "wait", "pty", "pipe", "wrap", "parsable", "quiet")
+SWITCHES: tuple[str, ...] = (
+    "key",
+    "strict",
+    "user",
+    "dry_run",
+    "json",
+    "help",
+    "wait",
+    "pty",
+    "pipe",
+    "wrap",
+    "parsable",
+    "quiet",
+)
+SWITCHES += ("clusters", "login_env", "ignore_pbs", "exported")
 """Settings that are for the command, and no part of the job."""
 _RIVALS = (
     ("memory", ("mem_mb", "mem_per_host_mb", "mem_per_cpu", "mem_per_gpu", "mem_limit")),
@@ -28,7 +42,9 @@ def merge(layers: Iterable[Layer]) -> Layer:
             if not layer.settings.keys().isdisjoint(keys):
                 merged.settings = {key: value for key, value in merged.settings.items() if key not in keys}
         variables = merged.settings.get("variables", []) + layer.settings.get("variables", [])
+        given = merged.settings.get(GIVEN, {}) | layer.settings.get(GIVEN, {})
         merged.settings |= layer.settings | ({"variables": variables} if variables else {})
+        merged.settings |= {GIVEN: given} if given else {}
         merged.warnings += layer.warnings
     return merged
 
@@ -42,30 +58,25 @@ def translate(layers: Iterable[Layer]) -> tuple[Settings, Settings, list[str]]:
     merged = merge(layers)
     fields, warnings = merged.settings, merged.warnings
     switches = {key: fields.pop(key) for key in SWITCHES if key in fields}
-    for key in ("constraint", "gres", "licenses"):
+    for key in ("constraint", "gres", "licenses", "tmp"):
         fields["requests"] = fields.get("requests", []) + fields.pop(key, [])
     if fields.get("flavor") == "slurm":
-        _slurm_shape(fields, warnings)
-        fields.setdefault("on_lost", "requeue")
-        fields.setdefault("stdout", "slurm-%A_%a.out" if fields.get("array") else "slurm-%j.out")
+        from hasched.options import slurm_shape
+
+        slurm_shape.settle(fields, warnings)
     _gpus(fields)
     _cpus_and_memory(fields)
     _lsf_settings(fields, warnings)
+    if not (fields.get("append") or (fields.get("array") or "0").isdigit()):
+        _warn_of_shared_files(fields, warnings)
     return {key: value for key, value in fields.items() if value not in (None, "", [])}, switches, warnings
 
 
-def _slurm_shape(fields: Settings, warnings: list[str]) -> None:
-    """To Slurm the number of tasks goes before that of hosts, and makes `--ntasks-per-node` a mere maximum."""
-    tasks, hosts, named = fields.get("tasks"), fields.get("hosts"), fields.get("include_hosts", [])
-    if tasks and hosts and hosts > tasks:
-        warnings.append(f"{tasks} tasks cannot use {hosts} hosts; the job gets {tasks}")
-        hosts = fields["hosts"] = tasks
-    if tasks and hosts and tasks < hosts * fields.get("tasks_per_host", 0):
-        del fields["tasks_per_host"]
-    if len(named) > (hosts or tasks or len(named)):
-        fields["only_hosts"] = fields.pop("include_hosts")
-    elif len(named) > 1 and not hosts and not tasks:
-        fields["hosts"] = len(named)
+def _warn_of_shared_files(fields: Settings, warnings: list[str]) -> None:
+    own = "aI" if fields.get("flavor") == "lsf" else "aIjJ"
+    for path in dict.fromkeys(fields.get(key) for key in ("stdout", "stderr")):
+        if path and not path.startswith("/dev/") and not re.search(rf"%[0-9]*[{own}]", path.replace("%%", "")):
+            warnings.append(f"all elements of the array append to {path}; put %a in its name for a file each")
 
 
 def _tasks(fields: Settings) -> int:
@@ -127,7 +138,7 @@ def _cpus_and_memory(fields: Settings) -> None:
         if key in fields and not (per_task or per_host):
             raise Invalid(f"{option} needs GPUs; ask for them with --gpus or --gres")
     for what, keys in (_RIVALS[0], _RIVALS[2]):
-        if sum(key in fields for key in keys) > 1:
+        if sum(key in fields for key in keys if key != "mem_limit") > 1:
             raise Invalid(f"the job's {what} is given in two ways (by task, host, CPU or GPU); keep one")
     if cpus := fields.pop("cpus_per_gpu", 0):
         # Where the tasks may spread over any number of hosts, each could be alone with a host's GPUs.
@@ -142,11 +153,6 @@ def _cpus_and_memory(fields: Settings) -> None:
 
 
 def _lsf_settings(fields: Settings, warnings: list[str]) -> None:
-    if limit := fields.pop("mem_limit", 0):
-        if any(re.search(r"rusage\s*\[([^\]]*[:,\s])?mem\s*=", request) for request in fields["requests"]):
-            warnings.append("-M is ignored: the memory that -R reserves is the job's limit")
-        else:
-            fields["mem_per_host_mb"] = limit
     signal, before = fields.pop("warning_signal", ""), fields.pop("warning_before", 0)
     if bool(signal) != bool(before):
         raise Invalid("-wa and -wt go together: the signal, and how long before the time limit")

@@ -30,8 +30,8 @@ class BackupFolder:
         with translate_errors(self.path):
             return max((taken for taken in self._files() if taken <= now), default=None)
 
-    def add(self, copy: SnapshotSource, now: float, spacing: float = 0.0) -> None:
-        """After `make_room`. It replaces one that came within `spacing` of the one before, so older ones stay."""
+    def add(self, copy: SnapshotSource, now: float) -> None:
+        """After `make_room`."""
         target = self.path / f"{self._owner}-{time.strftime(_STAMP, time.gmtime(now))}.db"
         draft = self._draft
         with translate_errors(self.path):
@@ -43,10 +43,6 @@ class BackupFolder:
                 sync_path(self.path)
             finally:
                 draft.unlink(missing_ok=True)
-            files = self._files()
-            earlier = sorted(taken for taken, path in files.items() if taken <= now and path != target)
-            if len(earlier) > 1 and earlier[-1] - earlier[-2] < spacing:
-                files[earlier[-1]].unlink()
             for old in self._by_worth(now)[self._keep :]:
                 old.unlink()
 

@@ -7,8 +7,10 @@ import itertools
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
+from hasched.persistence.blinding import copy_blinded
 from hasched.persistence.history import History
 from hasched.persistence.snapshots import Snapshots
 from hasched.state import Changes, State
@@ -124,9 +126,20 @@ class FolderDisk:
     def write(self, changes: Changes, position: Position) -> None:
         self.snapshots.write(changes, position.index, position.term)
 
+    def texts(self, names: Sequence[str]) -> dict[str, str]:
+        return self.snapshots.texts(names)
+
+    def free_bytes(self) -> int:
+        with translate_errors(self.folder):
+            return shutil.disk_usage(self.folder).free
+
     def export(self) -> Outgoing:
         path = self._transfer_path()
         return Outgoing(path, self.snapshots.copy_to(path))
+
+    def export_blinded(self) -> Outgoing:
+        path = self._transfer_path()
+        return Outgoing(path, copy_blinded(self.snapshots, path))
 
     def receive(self) -> Incoming:
         return Incoming(self._transfer_path())

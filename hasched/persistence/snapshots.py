@@ -6,7 +6,7 @@ the cluster's level, so that a release which would misread its records refuses i
 """
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +16,15 @@ import msgspec
 
 from hasched.model import levels
 from hasched.model.jobs import Job
+from hasched.persistence.abridging import LARGE_BYTES, abridged
+from hasched.persistence.retention import Purger
+from hasched.persistence.texts import HistoryTexts
 from hasched.state import Changes, State
 from hasched.state.rows import TABLES, Header
 from hasched_storage import database, usage
 from hasched_storage import snapshot_schema as schema
 from hasched_storage.errors import Corrupt, StorageError, WrongCluster
-from hasched_storage.snapshot import Reader, Row, SnapshotFile, Writer
+from hasched_storage.snapshot import Reader, Row, SnapshotFile, Writer, among
 
 FORMAT = replace(schema.FORMAT, newest=levels.LEVEL)
 MAX_PURGED = 50_000
@@ -38,7 +41,7 @@ def decode_rows(reader: Reader, table: str, records: list[bytes]) -> list[Any]:
         raise reader.damaged(f"a record of {table} cannot be read: {error}") from None
 
 
-def _stored_rows(reader: Reader, table: str) -> Iterator[tuple[Any, Any]]:
+def stored_rows(reader: Reader, table: str) -> Iterator[tuple[Any, Any]]:
     for chunk in reader.scan(schema.metadata.tables[table]):
         yield from zip(chunk.keys, decode_rows(reader, table, chunk.records), strict=True)
 
@@ -62,6 +65,8 @@ class Snapshots:
         self.path = path
         self.cluster_id = cluster_id
         self.file = SnapshotFile(path, FORMAT, read_only=read_only)
+        self._purger = Purger()
+        self._texts = HistoryTexts()
         self.written = 0
         """The `entries` of the header on disk."""
 
@@ -103,7 +108,7 @@ class Snapshots:
             reader.verify(skip=TABLES)
             state = State(header_of(reader))
             for name in TABLES:
-                state.load(name, _stored_rows(reader, name))
+                state.load(name, stored_rows(reader, name))
             self.written = state.header.entries
             return state, reader.meta.index, reader.meta.term
 
@@ -118,11 +123,22 @@ class Snapshots:
             if changes.header is not None:
                 writer.meta.header = msgspec.Raw(_encode(changes.header))
                 writer.raise_version(changes.header.level)
+                self._texts.keep(writer, changes, changes.header)
                 _write_rows(writer, changes)
-                _apply_retention(writer, changes.header, len(changes.archived) + MAX_PURGED)
+                self._purger.purge(writer, changes.header.retention, len(changes.archived) + MAX_PURGED)
                 usage.record(writer, changes.spans, changes.header.steady_time)
         if changes.header is not None:
             self.written = changes.header.entries
+
+    def texts(self, names: Sequence[str]) -> dict[str, str]:
+        """Those of these scripts and environments that the file has, for the state or for the history."""
+        found: dict[str, str] = {}
+        with self.file.reading() as reader:
+            for table in (schema.metadata.tables["blobs"], schema.history_texts):
+                if (left := [name for name in names if name not in found]) and not reader.may_lack(table):
+                    chunk = reader.fetch(table, among(table.c.key, left))
+                    found.update(zip(chunk.keys, decode_rows(reader, "blobs", chunk.records), strict=True))
+        return found
 
     def copy_to(self, path: Path) -> tuple[int, int]:
         """Returns the index and term of the copy. It is verified, so that damage here is found here."""
@@ -146,24 +162,19 @@ class Snapshots:
 
 def _write_rows(writer: Writer, changes: Changes) -> None:
     for name in TABLES:
-        if name != "jobs" and (rows := getattr(changes, name)):
+        if name != "jobs" and (rows := changes.stored_rows(name)):
             table = schema.metadata.tables[name]
             writer.put(table, ((key, _encode(row)) for key, row in rows.items() if row is not None))
             writer.delete(table, [key for key, row in rows.items() if row is None])
     writer.put(schema.jobs, _job_rows(job for job in changes.jobs.values() if job.id not in changes.archived))
     writer.delete(schema.jobs, list(changes.archived))
-    writer.put(schema.history, _job_rows(changes.archived.values()))
+    writer.put(schema.history, _job_rows(changes.archived.values(), abridge=True))
 
 
-def _job_rows(jobs: Iterable[Job]) -> Iterator[Row]:
+def _job_rows(jobs: Iterable[Job], *, abridge: bool = False) -> Iterator[Row]:
     for job in jobs:
         spec, elements = job.spec, job.array.size if job.array else 0
         columns = (job.state, job.user, spec.queue, spec.project, spec.name, job.parent, elements)
-        yield (job.id, *columns, job.submitted, job.ended, _encode(job))
-
-
-def _apply_retention(writer: Writer, header: Header, most: int) -> None:
-    history, retention = schema.history, header.retention
-    writer.delete_first(history, history.c.ended, most, history.c.ended < retention.since)
-    if retention.most is not None and (excess := writer.meta.tallies[history.name][0] - retention.most) > 0:
-        writer.delete_first(history, history.c.ended, min(excess, most))
+        if len(record := _encode(job)) > LARGE_BYTES and abridge:
+            record = _encode(abridged(job))
+        yield (job.id, *columns, job.submitted, job.ended, record)

@@ -6,12 +6,13 @@ questions, so an answer reflects every event sent before its question.
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from hasched.core.engine import Core
 from hasched.core.plugins import Plugins
+from hasched.core.world.attention import Attention
 from hasched.model.commands import Decide
-from hasched.model.decisions import Binding, Decision, Dispatch, Pend, Reserve
+from hasched.model.decisions import Binding, Decision, Dispatch, Pend, Reserve, Why
 from hasched.model.events import Claimed
 from hasched.scheduler import protocol
 from hasched.scheduler.ingest import Ingest
@@ -25,6 +26,8 @@ BATCH_WEIGHT = 500
 FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 2.0
 MAX_PROBLEMS_REMEMBERED = 1000
+ANSWER_SECONDS = 0.05
+"""An answer about many jobs ends once it has taken so long. The controller asks again for the rest."""
 
 
 class CoreDriver:
@@ -34,7 +37,14 @@ class CoreDriver:
     the state machine can refuse any batch that was made on a view that it has since voided.
     """
 
-    def __init__(self, plugins: Plugins | None = None, recorder: Recorder | None = None) -> None:
+    def __init__(
+        self,
+        plugins: Plugins | None = None,
+        recorder: Recorder | None = None,
+        attention: Attention | None = None,
+        cpu_time: Callable[[], float] = float,
+    ) -> None:
+        self.attention, self._cpu_time = attention or Attention(), cpu_time
         self._plugins = plugins
         self._recorder = recorder or Recorder(None)
         self._lines = protocol.Lines()
@@ -49,10 +59,13 @@ class CoreDriver:
         self._paused_at = 0.0
         self._reported: set[str] = set()
 
-    def step(self, data: bytes, now: float) -> bytes:
-        """Call with whatever has arrived, and with nothing when `wait` has passed. Returns what to send."""
+    def step(self, data: bytes, now: float, *, behind: bool = False) -> bytes:
+        """Call with whatever has arrived, and with nothing when `wait` has passed. Returns what to send.
+
+        With `behind`, more is on its way, and the round waits for that.
+        """
         questions = [question for line in self._lines.feed(data) if (question := self._take(line, now))]
-        replies: list[Outbound] = [*self._run_round(now)] if self.wait(now) == 0 else []
+        replies: list[Outbound] = [*self._run_round(now)] if self.wait(now) == 0 and not behind else []
         if replies or questions:
             # No decision leaves before its cause is in the recording.
             self._recorder.flush()
@@ -79,6 +92,7 @@ class CoreDriver:
             case Reset():
                 self._recorder.begin(message, now)
                 self._ingest = Ingest(Core(message.seed, self._plugins))
+                self._ingest.core.show_attention(self.attention)
                 self._synced, self._owner, self._claimed = False, "", None
             case Synced():
                 self._recorder.add(line + b"\n")
@@ -116,12 +130,23 @@ class CoreDriver:
             return Pong(question.mark, self._last_round, self._recorder.status)
         core = self._ingest.core
         try:
-            whys = tuple(core.why(job, now) for job in question.why)
-            return Answer(question.id, whys, tuple(core.limits()) if question.limits else ())
+            whys = tuple(self._whys(question, now))
+            hosts = core.plan_hosts(question.hosts, now) if question.hosts else None
+            return Answer(question.id, whys, tuple(core.limits()) if question.limits else (), hosts=hosts)
         except Exception as error:
             # Questions change nothing, so one that fails is no reason for a user to be able to stop the scheduler.
             log.exception("a question to the scheduler failed")
             return Answer(question.id, error=f"{type(error).__name__}: {error}")
+
+    def _whys(self, question: Ask, now: float) -> Iterator[Why]:
+        """The first answer pays for putting the queue in order, so the others get at least as long."""
+        began, until = self._cpu_time(), None
+        for job in question.why:
+            yield self._ingest.core.why(job, now, brief=question.brief)
+            spent = self._cpu_time() - began
+            until = until or spent + max(spent, ANSWER_SECONDS)
+            if spent > until:
+                return
 
     def _report(self, problems: Iterable[str]) -> None:
         for problem in problems:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from hasched.core.plugins import Plugins
 from hasched.scheduler import protocol
 from hasched.scheduler.driver import CoreDriver
+from hasched.scheduler.launch import Occupation
 from hasched.scheduler.recording import Recorder, Store
 
 
@@ -66,6 +67,9 @@ class InlineChild:
             self._stirred.clear()
             if timer:
                 timer.cancel()
+
+    def occupation(self) -> Occupation:
+        return Occupation(*self.driver.attention.cells)
 
     def crash(self) -> None:
         self._gone = True

@@ -2,21 +2,34 @@
 
 import asyncio
 import contextlib
+import mmap
 import os
 import signal
 import socket
+import struct
 import sys
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct
 
 from hasched.node.logs import LogFormat, LogLevel
+from hasched.node.memfd import memory_file
 
 PID_FILE = "scheduler.pid"
 READ_SIZE = 1 << 18
 EXIT_WAIT = 0.2
+_ATTENTION = struct.Struct("2q")
+"""The cells of the core's `Attention`, in memory that the child shares."""
+
+
+class Occupation(NamedTuple):
+    job: int
+    """The one that the child is working on, or 0."""
+    serial: int
+    """Changes with each piece of work."""
+    cpu_seconds: float = 0.0
 
 
 class SchedulerChild(Protocol):
@@ -31,6 +44,9 @@ class SchedulerChild(Protocol):
 
     async def end(self) -> str:
         """Kills the child if it still runs, and says how it ended."""
+
+    def occupation(self) -> Occupation:
+        """After its end too. A child that somebody else has stopped or killed has no job to blame."""
 
 
 class Launcher(Protocol):
@@ -52,19 +68,23 @@ class ProcessLauncher:
 
     async def launch(self) -> SchedulerChild:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, memory_file("attention") as shared:
+            shared.truncate(_ATTENTION.size)
+            cells = mmap.mmap(shared.fileno(), 0)
             reader, writer = await asyncio.open_unix_connection(sock=ours, limit=READ_SIZE)
             try:
                 # -P keeps the working folder off the import path.
                 process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-P", "-m", "hasched.scheduler", msgspec.json.encode(self._options).decode()),
+                    str(shared.fileno()),
                     stdin=theirs.fileno(),
+                    pass_fds=[shared.fileno()],
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 )
             except BaseException:
                 writer.close()
                 raise
-        return _Process(process, reader, writer, Path(self._options.folder, PID_FILE))
+        return _Process(process, reader, writer, Path(self._options.folder, PID_FILE), cells)
 
 
 class _Process:
@@ -74,7 +94,9 @@ class _Process:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         file: Path,
+        cells: mmap.mmap,
     ) -> None:
+        self._cells, self._meddled_with = cells, False
         self.pid = process.pid
         self._process = process
         self._reader = reader
@@ -96,6 +118,18 @@ class _Process:
         except OSError:
             return b""
 
+    def occupation(self) -> Occupation:
+        job, serial = _ATTENTION.unpack(self._cells)
+        return Occupation(job, serial, self._status()[1]) if job and not self._meddled_with else Occupation(0, serial)
+
+    def _status(self) -> tuple[bool, float]:
+        """Whether it is stopped, and its CPU time."""
+        try:
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            return False, 0.0
+        return fields[0] in b"Tt", (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     async def end(self) -> str:
         self._writer.transport.abort()
         try:
@@ -103,6 +137,7 @@ class _Process:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._process.wait(), EXIT_WAIT)
         finally:
+            self._meddled_with = self._status()[0] or self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
             if self._process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
                     self._process.kill()

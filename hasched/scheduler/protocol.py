@@ -13,6 +13,7 @@ from msgspec import Raw, Struct
 from hasched.model.commands import Decide
 from hasched.model.decisions import LimitUse, Why
 from hasched.model.events import Event
+from hasched.model.hostpools import HostPlan, HostQuestion
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -53,6 +54,8 @@ class Ask(Message, frozen=True, tag="ask"):
     id: int
     why: tuple[int, ...] = ()
     limits: bool = False
+    brief: bool = False
+    hosts: HostQuestion | None = None
 
 
 class Hello(Message, frozen=True, tag="hello"):
@@ -71,6 +74,7 @@ class Answer(Message, frozen=True, tag="answer"):
     why: tuple[Why, ...] = ()
     limits: tuple[LimitUse, ...] = ()
     error: str = ""
+    hosts: HostPlan | None = None
 
 
 Inbound = Reset | Events | Synced | Lead | Ping | Ask

@@ -10,10 +10,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hasched.model import arrays
-from hasched.model.events import Claimed, Event, FairUsageChanged, JobChanged, JobEnded, JobUsage, SlimJob
+from hasched.model.events import (
+    Claimed,
+    Declined,
+    Event,
+    FairUsageChanged,
+    JobChanged,
+    JobEnded,
+    JobsSetAside,
+    JobUsage,
+    SlimJob,
+)
 from hasched.model.jobs import Dependency
 from hasched.sim.runs import Step
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
+
+_UNREPEATED = Claimed | Declined | JobsSetAside | JobUsage
+"""What followed from the recorded decisions, and would not from others."""
 
 
 class _SeenJob(Struct):
@@ -38,6 +51,7 @@ class _Reading:
     def __init__(self) -> None:
         self.timeline: list[Happening] = []
         self.seen_jobs: dict[int, _SeenJob] = {}
+        self.unix_groups: dict[str, dict[str, bool]] = {}
         self.start: float | None = None
         self.now = 0.0
 
@@ -55,11 +69,13 @@ class _Reading:
             self._take(event, self.now if step.fresh else max(min(event.time, self.now), self.start or 0.0), original)
 
     def _take(self, event: Event, time: float, original: bool) -> None:
+        if isinstance(event, FairUsageChanged) and event.usage.unix_groups:
+            self.unix_groups[event.usage.user] = event.usage.unix_groups
         if isinstance(event, JobChanged):
             self._job_changed(event.job, time, original)
         elif isinstance(event, JobEnded):
             self._job_ended(event, time)
-        elif not isinstance(event, Claimed | JobUsage) and (original or not isinstance(event, FairUsageChanged)):
+        elif not isinstance(event, _UNREPEATED) and (original or not isinstance(event, FairUsageChanged)):
             self.timeline.append(replace(event, time=time))
 
     def _job_changed(self, job: SlimJob, time: float, original: bool) -> None:
@@ -143,4 +159,4 @@ def workload_of(steps: Iterable[Step]) -> Workload:
         reading.observe(step)
     facts = [each for each in reading.timeline if not isinstance(each, Amendment | Cancellation)]
     changes = [each for each in reading.timeline if isinstance(each, Amendment | Cancellation)]
-    return Workload([*facts, *reading.arrivals(), *changes])
+    return Workload([*facts, *reading.arrivals(), *changes], unix_groups=reading.unix_groups)

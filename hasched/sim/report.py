@@ -119,6 +119,21 @@ def _group_rows(outcomes: Sequence[Outcome], kind: str) -> list[list[str]]:
     ]
 
 
+def group_waits(outcomes: Sequence[Outcome], kind: str) -> list[list[str]]:
+    """For each of the `queues` or `users`, the busiest first: its jobs, and each run's mean and longest wait."""
+    tables = [getattr(outcome.figures, kind) for outcome in outcomes]
+    sizes = {name: group.started for table in reversed(tables) for name, group in table.items()}
+    return [
+        [
+            name,
+            f"{sizes[name]:,}",
+            *(format_duration(table[name].mean_wait) if name in table else "" for table in tables),
+            *(format_duration(table[name].max_wait) if name in table else "" for table in tables),
+        ]
+        for name in sorted(sizes, key=lambda name: (-sizes[name], name))
+    ]
+
+
 def _plots(outcomes: Sequence[Outcome]) -> list[tuple[str, str, str]]:
     meters = [outcome.meter for outcome in outcomes]
     start = min((meter.times[0] for meter in meters if meter.times), default=0.0)

@@ -1,6 +1,7 @@
 """Reads a scenario: a cluster config with `[[workers]]`, `[[jobs]]` and `[[events]]` added. Time starts at 0."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
@@ -11,12 +12,16 @@ from hasched.core.admission import Admission, check_config
 from hasched.model.arrays import parse_array
 from hasched.model.cluster import Facts, Gpu, Reservation, Value, Worker
 from hasched.model.config import Config, Mebibytes, Seconds, Section
+from hasched.model.configdoubts import doubts
 from hasched.model.configfile import added_tables, config_from_document, with_settings
 from hasched.model.errors import Invalid, nearest
 from hasched.model.events import ConfigChanged, ReservationChanged, SlimJob, WorkerChanged
 from hasched.model.guesses import kind_of
+from hasched.model.hostnames import written_out
 from hasched.model.jobs import Count, Dependency, JobSpec, Needs, needs_of
 from hasched.model.levels import LEVEL
+from hasched.model.lists import covers, is_pattern
+from hasched.model.queuebounds import OverBound
 from hasched.model.tomlfile import Document, Key, check_keys, load_document, naming, refuse
 from hasched.model.tomlrecords import from_document
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
@@ -108,6 +113,7 @@ class _Entries(Section, frozen=True):
     jobs: tuple[JobEntry, ...] = ()
     events: tuple[EventEntry, ...] = ()
     reservations: tuple[ReservationEntry, ...] = ()
+    unix_groups: dict[str, tuple[str, ...]] = {}
 
 
 def read_scenario(text: str, name: str) -> Workload:
@@ -144,7 +150,11 @@ class _Scenario:
         for position, event in sorted(enumerate(self._entries.events), key=lambda pair: pair[1].at):
             timeline += self._happenings(event, ("events", position))
         names = {job.id: name for name, jobs in self._jobs.items() if name for job in jobs}
-        return Workload(timeline, names, warnings=self._warnings)
+        self._warnings += doubts(self._config, self._workers)
+        groups = {name.removeprefix("@"): members for name, members in self._entries.unix_groups.items()}
+        users = {entry.user for entry in self._entries.jobs}
+        known = {user: {name: user in members for name, members in groups.items()} for user in users}
+        return Workload(timeline, names, warnings=self._warnings, unix_groups=known)
 
     def _add_workers(self, entry: WorkerEntry, key: Key) -> None:
         if entry.numa > entry.cpus:
@@ -165,10 +175,16 @@ class _Scenario:
                 raise refuse((*key, "name"), f"there is a worker {name!r} already; give each table a name of its own")
             self._workers[name] = WorkerChanged(entry.at, Worker(name, facts))
 
-    def _worker(self, name: str, key: Key) -> Worker:
-        if name not in self._workers:
-            raise refuse(key, f"unknown worker {name!r}; {nearest(name, self._workers)}")
-        return self._workers[name].worker
+    def _listed(self, words: tuple[str, ...], key: Key) -> list[Worker]:
+        groups = self._config.groups.hosts
+        try:
+            words = written_out(words, groups, MAX_WORKERS)
+        except Invalid as error:
+            raise refuse(key, str(error)) from None
+        for name in (word.removeprefix("~") for word in words):
+            if not (name in self._workers or name in groups or is_pattern(name)):
+                raise refuse(key, f"unknown worker {name!r}; {nearest(name, self._workers)}")
+        return [each.worker for name, each in self._workers.items() if covers(words, groups, name)] if words else []
 
     def _named(self, names: tuple[str, ...], key: Key) -> Iterator[SlimJob]:
         for name in names:
@@ -181,7 +197,7 @@ class _Scenario:
             key = ("reservations", position)
             if entry.end <= entry.start:
                 raise refuse((*key, "end"), "must come after start")
-            hosts = tuple(self._worker(name, (*key, "hosts")).name for name in entry.hosts)
+            hosts = tuple(worker.name for worker in self._listed(entry.hosts, (*key, "hosts")))
             yield ReservationChanged(0.0, Reservation(entry.name, entry.start, entry.end, hosts, entry.users))
 
     def _arrivals(self, entry: JobEntry, ids: list[int], key: Key, admission: Admission) -> Iterator[Arrival]:
@@ -189,8 +205,9 @@ class _Scenario:
         if entry.queue and entry.queue not in self._config.queues:
             raise refuse((*key, "queue"), f"unknown queue {entry.queue!r}; {nearest(entry.queue, self._config.queues)}")
         try:
-            spec = _spec(entry)
-            admission.check(spec, entry.user)
+            spec = _spec(entry, self._config)
+            with suppress(OverBound):
+                admission.check(spec, entry.user)
         except (Invalid, msgspec.ValidationError) as error:
             raise refuse(key, str(error)) from None
         needs = needs_of(spec)
@@ -225,12 +242,12 @@ class _Scenario:
             except Invalid as error:
                 raise refuse((*key, "set"), str(error).removeprefix("--set ")) from None
             yield ConfigChanged(entry.at, 0, self._config)
-        for name in entry.drain:
-            yield WorkerChanged(entry.at, replace(self._worker(name, (*key, "drain")), drain="by the scenario"))
-        for name in entry.lose:
-            yield WorkerChanged(entry.at, replace(self._worker(name, (*key, "lose")), state="lost"))
-        for name in entry.resume:
-            yield WorkerChanged(entry.at, self._worker(name, (*key, "resume")))
+        for worker in self._listed(entry.drain, (*key, "drain")):
+            yield WorkerChanged(entry.at, replace(worker, drain="by the scenario"))
+        for worker in self._listed(entry.lose, (*key, "lose")):
+            yield WorkerChanged(entry.at, replace(worker, state="lost"))
+        for worker in self._listed(entry.resume, (*key, "resume")):
+            yield WorkerChanged(entry.at, worker)
         for job in self._named(entry.hold, (*key, "hold")):
             yield Amendment(entry.at, replace(job, state="held"))
         for job in self._named(entry.release, (*key, "release")):
@@ -255,10 +272,12 @@ def _job_ids(entries: tuple[JobEntry, ...]) -> list[list[int]]:
     return ids
 
 
-def _spec(entry: JobEntry) -> JobSpec:
+def _spec(entry: JobEntry, config: Config) -> JobSpec:
     """Through msgspec, for the bounds that a real submission meets."""
     fields = {name: getattr(entry, name) for name in Needs.__struct_fields__ if name in JobEntry.__struct_fields__}
     fields |= {"mem_mb": entry.mem, "mem_per_host_mb": entry.mem_per_host, "gpu_mem_mb": entry.gpu_mem}
     fields |= {"requests": (entry.request,) if entry.request else (), "time_limit": entry.time_limit}
     fields |= {"estimate": entry.estimate}
+    for name in ("only_hosts", "include_hosts", "exclude_hosts"):
+        fields[name] = written_out(fields[name], config.groups.hosts)
     return msgspec.convert(fields | {"command": ("true",), "queue": entry.queue, "priority": entry.priority}, JobSpec)

@@ -8,26 +8,31 @@ from pathlib import Path
 from typing import Literal
 
 from hasched.core.plugins import Plugins
+from hasched.model.config import Config
 from hasched.model.errors import Invalid
 from hasched.model.text import decode_file
 from hasched.scheduler.recording import FOLDER, SEGMENT_MARK, segments
+from hasched.sim.history import Lab
 from hasched.sim.reader import FIRST_WORDS, GZIP_MAGIC, Recording
 from hasched.sim.recorded import workload_of
 from hasched.sim.replay import Replay
 from hasched.sim.runs import steps_of
+from hasched.sim.sacct import looks_like_sacct, read_sacct
 from hasched.sim.scenario import read_scenario
 from hasched.sim.swf import looks_like_swf, read_swf
 from hasched.sim.workload import Workload
 
 MAX_TEXT = 1 << 30
 _SQLITE_MAGIC = b"SQLite format 3\0"
-_KINDS = "a recording, a snapshot or backup, a scenario (TOML) or a trace (SWF)"
+_KINDS = "a recording, a snapshot or backup, a scenario (TOML), a trace (SWF) or the output of sacct --parsable2"
 
 
 @dataclass
 class Source:
-    kind: Literal["recording", "snapshot", "scenario", "trace"]
+    kind: Literal["recording", "snapshot", "scenario", "trace", "history"]
     content: Recording | Workload
+    lab: Lab | None = None
+    """With a history."""
 
     def workload(self, plugins: Plugins | None) -> Workload:
         if isinstance(self.content, Workload):
@@ -42,7 +47,9 @@ def open_source(
     *,
     exact_estimates: bool = False,
     no_limits: bool = False,
+    config: Callable[[], Config | None] = lambda: None,
 ) -> Source:
+    """`config` is asked only for a history, which has neither a config nor hosts of its own."""
     if path.is_dir():
         if not (paths := segments(path) or segments(path / FOLDER)):
             raise Invalid(f"{path} holds no recording; name a file, a controller's folder or its {FOLDER} folder")
@@ -57,6 +64,9 @@ def open_source(
         if SEGMENT_MARK + b"\0" in head or _unpacked_start(head).startswith(FIRST_WORDS):
             return _recording([path], path, warn)
     text = _read_text(path)
+    if ".swf" not in map(str.lower, path.suffixes) and looks_like_sacct(text):
+        lab = Lab(read_sacct(text, str(path)), config(), cpus)
+        return Source("history", lab.workload, lab)
     if ".swf" in map(str.lower, path.suffixes) or looks_like_swf(text):
         return Source("trace", read_swf(text, str(path), cpus, exact_estimates=exact_estimates, no_limits=no_limits))
     return Source("scenario", read_scenario(text, str(path)))

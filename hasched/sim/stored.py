@@ -6,12 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hasched.model import arrays
+from hasched.model import idsets
 from hasched.model.errors import Invalid
 from hasched.model.events import Claimed, JobChanged
 from hasched.persistence.snapshots import FORMAT, Snapshots
 from hasched.sim.workload import Arrival, Happening, Workload
 from hasched.state import State, snapshot_events
+from hasched.state.waits import open_waits
 from hasched_storage import database
 from hasched_storage.errors import StorageError
 
@@ -43,8 +44,8 @@ def _load(path: Path) -> State:
 def _arrival(event: JobChanged, state: State) -> Arrival:
     """An array that follows another element by element is made to wait for all of it."""
     job, slim = state.jobs[event.job.id], event.job
-    after = job.waits_for
-    if job.array and job.array.blocked:
-        slim = replace(slim, elements=arrays.union(job.array.ready, job.array.blocked))
+    after = open_waits(state, job)
+    if job.array:
+        slim = replace(slim, elements=idsets.ranges(idsets.union(job.array.ready, job.array.blocked)))
         after += tuple(each.dependency for each in job.array.awaits)
     return Arrival(event.time, slim, after=after)

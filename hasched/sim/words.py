@@ -127,6 +127,10 @@ class Words:
                 return f"usage of {usage.user}{usage.project and ' in ' + usage.project} is {usage.value:,.0f}"
             case events.Claimed():
                 return f"claim {event.claim} goes to {event.owner}" + (event.refusal and f" after: {event.refusal}")
+            case events.Declined():
+                return f"decisions about {listed([self.job(each.job) for each in event.decisions])} are declined"
+            case events.JobsSetAside():
+                return "; ".join(each.reason for each in event.culprits) or "no job is set aside"
             case events.ResourceValues():
                 return f"values of {event.host}: {_values(event.values)}"
             case events.JobUsage():

@@ -47,6 +47,8 @@ class Workload:
     skipped: Counter[str] = field(default_factory=Counter)
     """The records of the source that are left out, by cause."""
     warnings: list[str] = field(default_factory=list)
+    unix_groups: dict[str, dict[str, bool]] = field(default_factory=dict)
+    """For each user, whether they are in each Unix group that the source tells of."""
 
     def __post_init__(self) -> None:
         self.timeline.sort(key=lambda happening: happening.time)

@@ -14,6 +14,7 @@ from typing import Literal, Self
 from msgspec.structs import replace
 
 from hasched.model import arrays, guesses
+from hasched.model.budgets import spent_after
 from hasched.model.cluster import FairUsage, Worker
 from hasched.model.config import Config
 from hasched.model.decisions import Binding, Capacity, Dispatch, Preempt, Resume
@@ -29,7 +30,7 @@ from hasched.model.events import (
     WorkerRemoved,
 )
 from hasched.model.jobs import JobState, Warned
-from hasched.sim.gate import Gate
+from hasched.sim.gate import Gate, unix_groups_for
 from hasched.sim.runs import Policy
 from hasched.sim.workload import Amendment, Arrival, Cancellation, Happening, Workload
 from hasched.state import Refused
@@ -52,7 +53,8 @@ class SimulatedCluster:
         self._plans = _Plans(self._timeline)
         self._default_run_time = run_time
         configs = [each.config for each in self._timeline if isinstance(each, ConfigChanged)]
-        self._keeps_usage = any(config.scheduler.picker not in _BLIND_PICKERS for config in configs)
+        self._keeps_usage = any(config.scheduler.picker not in _BLIND_PICKERS or config.budgets for config in configs)
+        self._unix_groups = unix_groups_for(workload, self._timeline)
         self._gate = Gate(Config())
         self._config_version = self._position = self._ended = 0
         self._now = 0.0
@@ -150,6 +152,8 @@ class SimulatedCluster:
             self._config_version = event.version or self._config_version + 1
             return replace(event, version=self._config_version)
         if isinstance(event, FairUsageChanged):
+            if not event.usage.project and event.usage.user in self._unix_groups:
+                event = replace(event, usage=replace(event.usage, unix_groups=self._unix_groups[event.usage.user]))
             self._usage[event.usage.project, event.usage.user] = event.usage
         elif isinstance(event, WorkerRemoved):
             self._workers.pop(event.name, None)
@@ -166,8 +170,11 @@ class SimulatedCluster:
                 self._end_attempt(job, "requeue")
 
     def _arrive(self, arrival: Arrival) -> None:
+        user = arrival.job.user
+        if user in self._unix_groups and ("", user) not in self._usage:
+            self._out.append(self._note(FairUsageChanged(self._now, FairUsage("", user, 0.0, self._now))))
         try:
-            job = self._gate.admit(arrival.job, new=arrival.job.submitted >= arrival.time)
+            job = self._gate.admit(arrival.job, self._unix_groups.get(user), new=arrival.job.submitted >= arrival.time)
         except Refused as refusal:
             self.refused[refusal.message] = self.refused.get(refusal.message, 0) + 1
             self._conclude(arrival.job.id, "cancelled")
@@ -203,7 +210,7 @@ class SimulatedCluster:
     def _amend(self, wanted: SlimJob) -> None:
         if (job := self._jobs.get(wanted.id)) and job.allocation is None:
             try:
-                wanted = self._gate.admit(wanted, new=True)
+                wanted = self._gate.admit(wanted, self._unix_groups.get(job.user), new=True)
             except Refused:
                 wanted = replace(job, state=wanted.state)
             wanted = replace(wanted, guess=job.guess, soft_limit=job.soft_limit)
@@ -261,7 +268,7 @@ class SimulatedCluster:
             return
         self._put(replace(job, stopping=True))
         if job.id not in self._fates or self._fates[job.id][0] > self._now + decision.grace:
-            self._expect(job.id, (self._now + decision.grace, "requeue"))
+            self._expect(job.id, (self._now + decision.grace, "cancelled" if decision.mode == "cancel" else "requeue"))
 
     def _resume(self, job: SlimJob) -> None:
         assert job.started is not None
@@ -308,6 +315,12 @@ class SimulatedCluster:
         project = self._gate.projects.of(job)
         old = self._usage.get((project, job.user)) or FairUsage(project, job.user, 0.0, self._now)
         value = old.value * decay(self._now - old.time, scheduler.half_life) + cost
+        if self._gate.config.budgets:
+            span = job.started, self._now
+            old = replace(
+                old,
+                spent=spent_after(old.spent, self._gate.config, job.queue, job.allocation, span, until - job.started),
+            )
         self._out.append(self._note(FairUsageChanged(self._now, replace(old, value=value, time=self._now))))
 
     def _learn(self, job: SlimJob, seconds: float) -> None:

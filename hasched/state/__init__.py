@@ -7,12 +7,13 @@ applied the same entries hold the same rows. `store.py` has the state, `machine.
 from hasched.state.admission import admit, admitted_alike, updated_spec
 from hasched.state.checks import digest, validate_state
 from hasched.state.events import events_of, snapshot_events
-from hasched.state.machine import UnreadableEntry, apply, apply_calls
+from hasched.state.machine import PUT_OFF, UnreadableEntry, apply, apply_calls
 from hasched.state.rows import Changes
 from hasched.state.store import State
 from hasched.state.txn import Refused
 
 __all__ = [
+    "PUT_OFF",
     "Changes",
     "Refused",
     "State",

@@ -6,7 +6,7 @@ from hasched.model import commands
 from hasched.model.commands import Done
 from hasched.model.config import ConfigVersion
 from hasched.model.errors import nearest
-from hasched.state import notices, tokens
+from hasched.state import hostpools, letters, notices, tokens
 from hasched.state.handlers import handler
 from hasched.state.recovery import note_newcomer
 from hasched.state.txn import Refused, Txn, clip
@@ -32,6 +32,8 @@ def apply_config(txn: Txn, command: commands.ApplyConfig) -> Done:
     if version - MAX_CONFIGS in txn.state.configs:
         txn.put("configs", version - MAX_CONFIGS, None)
     notices.set_receivers(txn, command.config)
+    letters.set_server(txn, command.config)
+    hostpools.follow_config(txn, command.config)
     txn.audit("apply_config", f"version {version}" + (f": {command.note}" if command.note else ""))
     return Done(version=version)
 
@@ -43,13 +45,20 @@ def enroll(txn: Txn, command: commands.Enroll) -> Done:
     # A restore under a new authority clears the journal, which frees the name.
     known = new.name in state.workers and bool(state.workers[new.name].journal)
     taken = (not old.revoked and old.key != new.key) if old else known
+    if old and old.pooled and not new.revoked:
+        raise Refused("conflict", f"the name {new.name} is taken by a host of a pool; choose another")
+    if old and old.pooled:
+        new = replace(old, revoked=True)
+    elif new.pooled:
+        raise Refused("not_found", f"{new.name} has been stopped")
     if command.joining and taken:
         raise Refused("conflict", f"the name {new.name} is taken; choose another, or revoke that worker first")
     if command.joining and old and old.revoked and old.key == new.key:
         raise Refused("forbidden", f"this key of {new.name} has been revoked; join from an empty folder")
     if old is None and len(state.enrollments) >= MAX_ENROLLMENTS:
         raise Refused("too_many", f"the cluster knows {MAX_ENROLLMENTS:,} host names, the most that it can; reuse one")
-    txn.put("enrollments", new.name, new)
+    stamp = tokens.note_revocation(txn) if new.revoked or (old and (old.revoked or old.stamp)) else 0
+    txn.put("enrollments", new.name, replace(new, stamp=stamp))
     if command.joining and old is None:
         note_newcomer(txn, new.name)
     if new.revoked:

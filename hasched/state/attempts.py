@@ -9,12 +9,12 @@ in any order, so a command that turns out to have ended by itself can still have
 from itertools import takewhile
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from hasched.model import levels
 from hasched.model.cluster import Worker
-from hasched.model.jobs import Attempt, Exit, Job, JobState, Stop
-from hasched.state import learning, lifecycle, notices, orders, usage
+from hasched.model.jobs import MAX_STEP_RECORDS, Attempt, Exit, Job, JobState, Stop
+from hasched.state import growth, learning, lifecycle, notices, orders, usage
 from hasched.state.awaiting import AWAITING
 from hasched.state.lifecycle import event_time, noted, with_attempt
 from hasched.state.store import State
@@ -45,18 +45,29 @@ def open_share(state: State, id_: int, number: int, host: str) -> tuple[Job, str
 def record_exit(txn: Txn, job: Job, exit_: Exit) -> None:
     attempt = job.attempts[-1]
     exit_ = replace(exit_, reason=clip(exit_.reason))
+    if exit_.steps:
+        exit_ = replace(exit_, steps=replace(exit_.steps, records=exit_.steps.records[:MAX_STEP_RECORDS]))
+        job = replace(job, attempts=tuple(map(_without_step_records, job.attempts)))
     job = with_attempt(job, exits=(*attempt.exits, exit_))
     if exit_.outcome == "host_failed" and not exit_.passing:
         _drain_unhealthy(txn, exit_)
     if len(attempt.exits) + 1 == len(attempt.allocation.shares):
         decisive = last_word(job)
-        _settle(txn, job, decisive, _verdict(job, attempt.stop, decisive))
+        _settle(txn, job, decisive, _verdict(job, attempt.stop, decisive, txn.state.level))
         return
     if attempt.stop is None and _is_decisive(job, exit_):
         lost = exit_.outcome in ("lost", "fenced", "stopped")
         reason = f"its part on {exit_.host} {'was lost' if lost else 'has ended'}"
         job = with_attempt(job, stop=Stop("lost" if lost else "finish", reason, txn.state.config.cluster.kill_grace))
     lifecycle.save(txn, job)
+
+
+def _without_step_records(attempt: Attempt) -> Attempt:
+    """A job may have a thousand attempts, and only the last one's steps are shown."""
+    if not any(each.steps and each.steps.records for each in attempt.exits):
+        return attempt
+    exits = (replace(each, steps=each.steps and replace(each.steps, records=())) for each in attempt.exits)
+    return replace(attempt, exits=tuple(exits))
 
 
 def abandon(txn: Txn, job: Job, reason: str, *, again: bool = False) -> None:
@@ -124,6 +135,12 @@ def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
         job = with_attempt(job, suspension="", suspended_at=None, suspended_for=suspended_for)
     learning.learn(txn, job, decisive)
     by_person = attempt.stop is not None and attempt.stop.then == "requeue"
+    if upcoming := job.upcoming:
+        job = replace(job, upcoming=None, **(asdict(upcoming) if by_person else {}))
+    more = growth.growth_after(txn.state, job, decisive) if verdict.state in ("failed", "timeout") else None
+    if more and attempt.number < txn.state.config.cluster.max_attempts:
+        job = noted(growth.grown(job, more), ended, more.note)
+        verdict = verdict._replace(again=True, retry=True) if more.changes else verdict
     reason = verdict.reason
     if verdict.again and txn.state.level >= levels.HOLD_UNSTARTABLE and (why := _unstartable(txn.state, job, decisive)):
         held = clip(f"{why}; `hasched release` tries again. {reason}")
@@ -132,14 +149,20 @@ def _settle(txn: Txn, job: Job, decisive: Exit, verdict: _Verdict) -> None:
     if by_person or (verdict.again and attempt.number < txn.state.config.cluster.max_attempts):
         retried = 0 if by_person else job.retried + verdict.retry
         job = noted(job, ended, f"back in the queue: {reason}", state="pending", retried=retried)
-        if job.halted_by:
+        if attempt.held and not by_person:
+            job = replace(job, state="held", reason=orders.hold_reason(job))
+        elif job.halted_by:
             job = replace(job, state="held", reason=orders.STILL_SUSPENDED)
+        elif attempt.stop and attempt.stop.hold:
+            job = replace(job, state="held")
         elif attempt.inherited and not by_person and _has_unheard_workers(txn.state):
             job = replace(job, state="held", reason=AWAITING)
         lifecycle.save(txn, job)
         return
     if verdict.again:
         reason += f"; it has had {attempt.number} attempts, the most that max_attempts allows"
+    if verdict.state == "done" and attempt.stop and attempt.stop.as_done:
+        decisive = replace(decisive, exit_code=0, signal=None)
     final = replace(job, state=verdict.state, exit_code=decisive.exit_code, signal=decisive.signal, ended=ended)
     lifecycle.save(txn, replace(final, reason=clip(reason)))
 
@@ -172,12 +195,13 @@ def _end_time(attempt: Attempt, now: float) -> float:
     return attempt.started + min(max(lengths), MAX_RUN_SECONDS)
 
 
-def _verdict(job: Job, stop: Stop | None, exit_: Exit) -> _Verdict:
+def _verdict(job: Job, stop: Stop | None, exit_: Exit, level: int) -> _Verdict:
     if stop and stop.then in ("cancel", "requeue"):
-        return _Verdict("cancelled", stop.reason)
+        return _Verdict("done" if stop.as_done else "cancelled", stop.reason)
     # A victim that ended by itself before the order reached it keeps its own outcome.
     if stop and stop.then == "preempt" and exit_.outcome == "stopped":
-        return _Verdict("failed", stop.reason, again=True)
+        once = level >= levels.NO_REQUEUE and job.spec.flavor == "slurm" and job.spec.on_lost == "fail"
+        return _Verdict("cancelled", stop.reason) if stop.final else _Verdict("failed", stop.reason, again=not once)
     if _succeeded(exit_):
         return _Verdict("done")
     where = f" on {exit_.host}" if len(job.attempts[-1].allocation.shares) > 1 else ""
@@ -189,12 +213,14 @@ def _verdict(job: Job, stop: Stop | None, exit_: Exit) -> _Verdict:
             reason = f"{exit_.host} could not start it: {exit_.reason or 'no reason given'}"
             if job.spec.on_lost != "fail" or not _may_have_started(job):
                 return _Verdict("failed", reason, again=True)
-            return _Verdict("failed", f"{reason}; it had started on another host", again=retry, retry=retry)
+            state: JobState = "lost" if level >= levels.HOSTS_TROUBLE else "failed"
+            return _Verdict(state, f"{reason}; it had started on another host", again=retry, retry=retry)
         case "fenced":
             return _Verdict("lost", exit_.reason or f"its lease ran out on {exit_.host}", again=True)
         case "lost" | "stopped":
             reason = exit_.reason or f"its processes on {exit_.host} were lost"
-            return _Verdict("lost", reason, again=job.spec.on_lost != "fail")
+            unstarted = level >= levels.HOSTS_TROUBLE and exit_.outcome == "lost" and not _may_have_started(job)
+            return _Verdict("lost", reason, again=unstarted or job.spec.on_lost != "fail")
     return _Verdict("failed", (exit_.reason or _failure(exit_)) + where, again=retry, retry=retry)
 
 

@@ -7,25 +7,38 @@ from itertools import pairwise
 
 import msgspec
 
-from hasched.model import arrays
+from hasched.model import arrays, idsets
 from hasched.model.guesses import MAX_RUNS
 from hasched.model.jobs import ENDED, LIVE, Job
+from hasched.state import waits
 from hasched.state.elements import compact_counts, last_id
 from hasched.state.rows import TABLES, Changes
 from hasched.state.store import State
 
 _encode = msgspec.json.Encoder().encode
 _INDEXES = (
-    *("ids", "array_ids", "counts", "queue_counts", "waiting", "live", "on_worker", "used", "shared", "finished"),
-    *("waiters", "followers", "work_order", "blob_users", "token_by_hash", "namesakes"),
+    *("ids", "array_ids", "counts", "queue_counts", "space", "live", "on_worker", "used", "shared", "finished"),
+    *(
+        "waiters",
+        "followers",
+        "agenda",
+        "blob_users",
+        "token_by_hash",
+        "letters_of",
+        "notices_of",
+        "notice_ids",
+        "namesakes",
+        "pool_hosts",
+        "schedule_keys",
+    ),
 )
 
 
 def digest(state: State | Changes) -> str:
     """Takes seconds for a million jobs. On an event loop, give it `state.capture()` and run it in a thread."""
     rows = state.capture() if isinstance(state, State) else state
-    total = 0
-    for table in TABLES:
+    total = sum(blob.digest for blob in rows.blobs.values() if blob)
+    for table in TABLES.keys() - {"blobs"}:
         # Summed, so that the order of rows does not matter. As stored, so that a release with more fields agrees.
         for key, row in getattr(rows, table).items():
             total += int.from_bytes(blake2b(_encode((table, key, row)), digest_size=16).digest())
@@ -58,13 +71,17 @@ def _cluster_problems(state: State) -> Iterator[str]:
         if row.runs and (row.project or len(row.runs) > MAX_RUNS or min(seconds for _, seconds in row.runs) < 1):
             yield f"the runs that are kept for {row.user} are out of bounds"
     if state.blobs.keys() != state.blob_users.keys():
-        yield "the stored blobs are not those that jobs use"
-    if set(state.notices) != set(range(state.header.next_notice - len(state.notices), state.header.next_notice)):
+        yield "the stored blobs are not those that jobs and schedules use"
+    latest = range(state.header.next_notice - len(state.notices), state.header.next_notice)
+    if not state.header.dropped_notices and set(state.notices) != set(latest):
         yield "the outbox has a gap"
     if state.delivered.keys() != state.config.notify.keys():
         yield "the receivers are not those of the config"
+    if state.letters and not state.config.mail.server:
+        yield "letters wait, and there is no mail server"
     for token in state.tokens.values():
-        if state.is_locked(token.user) or (token.parent and token.parent not in state.tokens and not token.expires):
+        locked = state.is_locked(token.user) and token.role != "admin"
+        if locked or (token.parent and token.parent not in state.tokens and not token.expires):
             yield f"token {token.id} has outlasted its user's lock or its parent"
     for host, used in state.used.items():
         if host not in state.workers:
@@ -79,9 +96,10 @@ def _job_problems(state: State, job: Job) -> Iterator[str]:
     if (job.state in ENDED) != (job.ended is not None):
         yield f"it is {job.state}, with the end time {job.ended}"
     # An array keeps a dependency that failed, for the day that its cancelled elements are requeued.
-    waiting = bool(job.array.ready or job.array.blocked) if job.array else job.ended is None
-    if waiting and not state.work:
-        for dependency in job.waits_for:
+    if job.waits_for and waits.still_waits(job) and not state.work:
+        if waits.watched(job) not in (still := waits.open_waits(state, job)):
+            yield "it watches a dependency that is met"
+        for dependency in still:
             if (target := state.job(dependency.job)) is None or target.ended is not None:
                 yield f"it still waits for job {dependency.job}, which has ended"
     if job.halted_by and job.state == "pending" and not job.array:
@@ -113,10 +131,10 @@ def _array_problems(state: State, job: Job) -> Iterator[str]:
     assert array is not None
     records = list(state.jobs_between(job.id + 1, last_id(job)))
     parts = (array.ready, array.blocked, array.cancelled, arrays.from_ids(each.id for each in records))
-    everything = arrays.intersect(arrays.union(*parts), ((job.id + 1, last_id(job)),))
-    if arrays.count(everything) != sum(map(arrays.count, parts)):
+    everything = idsets.intersect(idsets.union(*parts), ((job.id + 1, last_id(job)),))
+    if idsets.count(everything) != sum(map(idsets.count, parts)):
         yield "an element is in two places, or is not its own"
-    if array.blocked != arrays.union(*(each.ids for each in array.awaits)):
+    if idsets.ranges(array.blocked) != idsets.ranges(idsets.union(*(each.ids for each in array.awaits))):
         yield "its blocked elements are not those that wait"
     seen = Counter(each.state for each in records) + Counter(dict(compact_counts(array)))
     archived = Counter(array.counts) - seen

@@ -14,20 +14,23 @@ from hasched.model.codes import OutcomeCode, SkipCode
 from hasched.model.commands import Action
 from hasched.model.jobs import ENDED, TRANSITIONS, Exit, Job, JobState
 from hasched.state.attempts import last_word
+from hasched.state.endings import NEVER_MET
 from hasched.state.orders import HALTED
 
 CANCELLED = "cancelled"
-NEVER_MET = "a dependency can never be met: "
+PREEMPTED = "preempted"
 
 NO_SUCH_JOB = "there is no such job"
 IN_HISTORY = "it has ended and moved to the history"
 STOPPING = "it is being stopped"
 RESUMING = "it resumes by itself as soon as its CPUs are free"
+NOT_ADMITTED = "the config no longer admits it: "
 MAX_ATTEMPTS = 1000
 """Bounds the record of a job that people, or the job itself, requeue again and again."""
 TOO_MANY_ATTEMPTS = f"it has had {MAX_ATTEMPTS} attempts; submit it again"
 ARRAY_IN_HISTORY = "its array has moved to the history; submit it again"
 DEPENDENCY_IN_HISTORY = "a job that it depends on has moved to the history; submit it again"
+TEXTS_DROPPED = "the history no longer has all of its script, environment, lines or options; submit it again"
 STOPPED_FOLLOWING = "it was cancelled while it followed another array; submit it again"
 
 
@@ -52,6 +55,7 @@ _SKIPS: dict[str, SkipCode] = {
     TOO_MANY_ATTEMPTS: "too_many_attempts",
     ARRAY_IN_HISTORY: "in_history",
     DEPENDENCY_IN_HISTORY: "in_history",
+    TEXTS_DROPPED: "in_history",
     STOPPED_FOLLOWING: "dependency_failed",
     **{wrong_state(state): "ended" for state in ENDED},
     **{wrong_state(state): state for state in get_args(SkipCode) if state in TRANSITIONS},
@@ -68,6 +72,8 @@ _FAILURES: dict[str, OutcomeCode] = {
 
 def skip_code(why: str) -> SkipCode:
     """For a value of `Done.skipped`."""
+    if why.startswith(NOT_ADMITTED):
+        return "not_admitted"
     return "dependency_failed" if why.startswith(NEVER_MET) else _SKIPS.get(why, "internal")
 
 
@@ -77,6 +83,8 @@ def outcome_code(job: Job) -> OutcomeCode:
             return "done"
         case "timeout":
             return "time_limit"
+        case "cancelled" if job.reason.startswith(PREEMPTED):
+            return "preempted"
         case "cancelled":
             return "dependency_failed" if job.reason.startswith(NEVER_MET) else "cancelled"
         case "lost":

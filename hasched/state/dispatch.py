@@ -1,8 +1,9 @@
 """The scheduler's decisions: the claim protocol, and the recheck of each decision against the facts.
 
 The scheduler decides on a view that is always a little old. A batch is taken only under the current claim, in sequence
-and for the current config. The first decision that no longer holds starts a new claim, which voids every batch still in
-flight and makes the scheduler drop all that it had charged tentatively.
+and for the current config. A decision whose own job has changed meanwhile is declined alone: it takes nothing, so those
+behind it still hold, and no user can stop the others' jobs by changing their own. Any other that no longer holds starts
+a new claim, which voids every batch still in flight and makes the scheduler drop all that it had charged tentatively.
 """
 
 import math
@@ -13,11 +14,11 @@ from msgspec.structs import replace
 from hasched.model import levels
 from hasched.model.cluster import Worker
 from hasched.model.commands import Claim, Decide, Done, Refusal, Result
-from hasched.model.config import host_capacities
 from hasched.model.decisions import Binding, Capacity, Dispatch, Preempt, Resume
+from hasched.model.hostlists import host_capacities
 from hasched.model.jobs import Allocation, Attempt, Job, Share, Stop, Warned
 from hasched.model.units import format_duration
-from hasched.state import lifecycle, usage
+from hasched.state import codes, lifecycle, usage
 from hasched.state.actions import signalled
 from hasched.state.charges import MILLIONTHS, Used, millionths
 from hasched.state.handlers import handler
@@ -41,12 +42,17 @@ def decide(txn: Txn, command: Decide) -> Result:
     if command.config_version != header.config_version:
         return _void(txn, f"the config is now version {header.config_version}")
     txn.head(sequence=header.sequence + 1)
+    declined: dict[int, str] = {}
     for decision in command.decisions:
         if refusal := txn.atomically(_apply, decision):
+            if refusal.code == "conflict" and txn.state.level >= levels.DECLINED_DECISIONS:
+                assert not isinstance(decision, Capacity)
+                declined[decision.job] = refusal.message
+                continue
             if refusal.code == "internal" and isinstance(decision, Dispatch):
                 txn.atomically(_give_up, decision.job)
             return _void(txn, refusal.message)
-    return Done(count=len(command.decisions))
+    return Done(count=len(command.decisions) - len(declined), skipped=declined)
 
 
 def _void(txn: Txn, why: str) -> Refusal:
@@ -77,12 +83,20 @@ def _stale(id_: int, why: str) -> Refused:
     return Refused("stale", f"job {id_}: {why}")
 
 
+def _changed(id_: int, why: str) -> Refused:
+    return Refused("conflict", f"job {id_}: {why}")
+
+
 def _dispatch(txn: Txn, decision: Dispatch) -> None:
     state, allocation = txn.state, decision.allocation
     job = state.job(decision.job)
     if job is None or job.array is not None or job.state != "pending":
-        raise _stale(decision.job, "it is not pending")
-    if why := _why_not_ready(state, job, decision.attempt) or _why_not_fit(state, job, allocation):
+        raise _changed(decision.job, "it is not pending")
+    if decision.attempt != len(job.attempts) + 1:
+        raise _stale(job.id, f"attempt {decision.attempt} is not its next")
+    if why := _why_not_ready(state, job, decision.revision):
+        raise _changed(job.id, why)
+    if why := _why_not_fit(state, job, allocation):
         raise _stale(job.id, why)
     attempt = Attempt(
         number=decision.attempt,
@@ -95,9 +109,9 @@ def _dispatch(txn: Txn, decision: Dispatch) -> None:
     lifecycle.save(txn, replace(job, state="running", attempts=(*job.attempts, attempt)))
 
 
-def _why_not_ready(state: State, job: Job, attempt: int) -> str | None:
-    if attempt != len(job.attempts) + 1:
-        return f"attempt {attempt} is not its next"
+def _why_not_ready(state: State, job: Job, revision: int) -> str | None:
+    if revision != job.revision:
+        return "it has been updated or requeued"
     if job.waits_for:
         return f"it waits for job {job.waits_for[0].job}"
     array = state.jobs[job.parent].array if job.parent else None
@@ -180,18 +194,19 @@ def _unstopped(state: State, id_: int, number: int) -> Job:
     job = state.jobs.get(id_)
     attempt = job.live_attempt if job else None
     if job is None or attempt is None or attempt.number != number or attempt.stop is not None:
-        raise _stale(id_, f"attempt {number} has ended or is being stopped")
+        raise _changed(id_, f"attempt {number} has ended or is being stopped")
     return job
 
 
 def _preempt(txn: Txn, decision: Preempt) -> None:
     job = _unstopped(txn.state, decision.job, decision.attempt)
-    reason = f"preempted by job {decision.by}"
-    if decision.mode == "requeue":
-        job = with_attempt(job, stop=Stop("preempt", reason, decision.grace, decision.signal))
+    reason = f"{codes.PREEMPTED} by job {decision.by}"
+    if decision.mode in ("requeue", "cancel"):
+        order = Stop("preempt", reason, decision.grace, decision.signal, final=decision.mode == "cancel")
+        job = with_attempt(job, stop=order)
         lifecycle.save(txn, noted(job, txn.now, reason))
     elif job.state != "running":
-        raise _stale(job.id, "it is suspended already")
+        raise _changed(job.id, "it is suspended already")
     elif decision.mode == "warn":
         job = with_attempt(signalled(job, decision.signal), warned=Warned(decision.by, txn.now + decision.grace))
         text = f"{reason}: signal {decision.signal} sent, to be suspended in {format_duration(decision.grace)}"
@@ -205,7 +220,7 @@ def _resume(txn: Txn, decision: Resume) -> None:
     job = _unstopped(txn.state, decision.job, decision.attempt)
     attempt = job.attempts[-1]
     if attempt.suspension not in ("preempted", "resuming") or attempt.suspended_at is None:
-        raise _stale(job.id, "it does not wait to be resumed")
+        raise _changed(job.id, "it does not wait to be resumed")
     for share in attempt.allocation.shares:
         used, facts = txn.state.used[share.host], txn.state.workers[share.host].facts
         if used.cpus + share.cpus > facts.cpus:

@@ -6,16 +6,20 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from hasched.model import events
+from hasched.model import events, idsets
 from hasched.model.events import Event, JobChanged, JobEnded, SlimJob
 from hasched.model.jobs import Job, Needs
 from hasched.model.levels import worker_level
 from hasched.state.elements import waiting_state
 from hasched.state.learning import kind_of
+from hasched.state.pool import MAX_SPEC_BYTES
 from hasched.state.rows import Changes
 from hasched.state.store import State
+from hasched.state.waits import some_waits
 
 MAX_WAITS = 8
+MAX_READY_RANGES = 500
+"""The scheduler hears of a scattered array's next elements, and of more as it starts those."""
 
 _NEEDS_OF = attrgetter(*Needs.__struct_fields__)
 
@@ -28,35 +32,40 @@ def _needs(values: tuple[object, ...]) -> Needs:
 def slim(job: Job, jobs: dict[int, Job]) -> SlimJob:
     """For a job that has not ended."""
     spec = job.spec
-    parent = jobs.get(job.parent) if job.parent else None
     priority = spec.priority if job.granted is None else min(spec.priority, job.granted)
+    needs = (_needs if job.spec_bytes <= MAX_SPEC_BYTES else _needs.__wrapped__)(_NEEDS_OF(spec))
+    waits = tuple(each.job for each in some_waits(job)[:MAX_WAITS]) if job.waits_for else ()
+    # The first go by position, since Python builds a dict for a call with more names than these.
     lean = SlimJob(
-        id=job.id,
-        user=job.user,
-        queue=spec.queue,
-        submitted=job.submitted,
-        needs=_needs(_NEEDS_OF(spec)),
-        state=job.state,
-        project=spec.project,
+        job.id,
+        job.user,
+        spec.queue,
+        job.submitted,
+        needs,
+        job.state,
+        spec.project,
+        priority,
+        spec.time_limit,
+        spec.begin,
+        waits,
+        len(job.attempts),
         loose_project=bool(spec.project),
-        priority=priority,
         preference=spec.priority - priority,
-        time_limit=spec.time_limit,
-        begin=spec.begin,
-        waits_for=tuple(each.job for each in job.waits_for[:MAX_WAITS]) if job.waits_for else (),
-        attempt=len(job.attempts),
-        parent=job.parent,
-        throttle=parent.array.throttle if parent and parent.array else 0,
         level=worker_level(spec),
         estimate=spec.estimate,
         guess=job.guess,
         soft_limit=job.soft_limit,
         kind=kind_of(spec),
+        revision=job.revision,
     )
+    if job.parent:
+        parent = jobs.get(job.parent)
+        lean = replace(lean, parent=job.parent, throttle=parent.array.throttle if parent and parent.array else 0)
     if array := job.array:
         followed = () if array.ready else tuple(each.dependency.job for each in array.awaits[:MAX_WAITS])
         waits = lean.waits_for or followed
-        return replace(lean, state=waiting_state(array), elements=array.ready, throttle=array.throttle, waits_for=waits)
+        ready = idsets.ranges(array.ready, MAX_READY_RANGES)
+        return replace(lean, state=waiting_state(array), elements=ready, throttle=array.throttle, waits_for=waits)
     if attempt := job.live_attempt:
         return replace(
             lean,

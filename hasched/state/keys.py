@@ -2,18 +2,21 @@
 
 There may be millions, so they are packed as lines of text into pages, which expire whole. A line is the hash of the
 user and key, the hash of the request, and the result: `FIRST+COUNT` for a run of ids, else JSON. Age is on the log's
-summed clock. A key is never dropped in its first ten minutes: when those fill the room, keyed calls are refused.
+summed clock. A key is never dropped in its first ten minutes: a user whose part of the room is full is refused.
+
+Each page has an owner, but for those of the levels at which users did not share the room, whose owner is empty.
 """
 
-from collections import deque
 from functools import lru_cache
 from hashlib import blake2b
 from itertools import islice
 
 import msgspec
 from msgspec.structs import replace
+from sortedcontainers import SortedList
 
 from hasched.model.commands import Done, Refusal, RequestKey, Result
+from hasched.state.holdings import Holdings
 from hasched.state.rows import KeyPage
 
 LIFETIME = 600.0
@@ -21,9 +24,11 @@ LASTING_LIFETIME = 86_400.0
 MAX_BYTES = 160 * 2**20
 """A submit's line takes about 55 bytes."""
 MAX_LASTING_BYTES = 48 * 2**20
-"""Above this, the oldest lasting keys go before their day is over."""
+"""Above this, the oldest lasting keys of the user who has most go before their day is over."""
 PAGE_BYTES = 4096
 PAGE_SECONDS = 5.0
+PAGE_OVERHEAD = 200
+"""Users have pages of their own, so many have only a line."""
 
 _NAME_CHARS = 30
 _DIGEST_CHARS = 12
@@ -73,9 +78,10 @@ class KeyIndex:
     def __init__(self, pages: dict[int, KeyPage]) -> None:
         self._pages = pages
         self._shards: dict[int, dict[int, int]] = {}
-        self.order: dict[bool, deque[int]] = {False: deque(), True: deque()}
+        self._order: dict[bool, SortedList[int]] = {False: SortedList(), True: SortedList()}
         """The pages of passing and of lasting keys, oldest first."""
-        self.size = {False: 0, True: 0}
+        self._owned: dict[tuple[str, bool], SortedList[int]] = {}
+        self._held, self._held_lasting = Holdings(), Holdings()
 
     def find(self, user: str, key: RequestKey) -> Result | None:
         name = _name(user, key.key)
@@ -89,49 +95,57 @@ class KeyIndex:
             return Refusal("conflict", f"the key {key.key[:80]!r} was used for another request; choose a new key")
         return _RESULT.decode(answer) if answer.startswith("{") else _run(*map(int, answer.split("+")))
 
-    @property
-    def full(self) -> bool:
-        return self.size[False] + self.size[True] >= MAX_BYTES
+    def is_full(self, owner: str) -> bool:
+        return not self._held.allows(owner, MAX_BYTES) if owner else self._held.total >= MAX_BYTES
 
-    @property
-    def crowded(self) -> bool:
-        return self.size[False] + self.size[True] >= MAX_BYTES // 2
+    def is_crowded(self, owner: str) -> bool:
+        return self._held.total >= MAX_BYTES // 2 and (not owner or self._held.of(owner) >= MAX_BYTES // 100)
 
-    def open_page(self, lasting: bool, clock: float) -> int | None:
+    def open_page(self, owner: str, lasting: bool, clock: float) -> int | None:
         """The page that can take one more key."""
-        if not self.order[lasting]:
+        if not (owned := self._owned.get((owner, lasting))):
             return None
-        page = self._pages[self.order[lasting][-1]]
-        return self.order[lasting][-1] if len(page.lines) < PAGE_BYTES and clock < page.opened + PAGE_SECONDS else None
+        page = self._pages[owned[-1]]
+        return owned[-1] if len(page.lines) < PAGE_BYTES and clock < page.opened + PAGE_SECONDS else None
 
     def expired_page(self, clock: float) -> int | None:
-        for lasting, order in self.order.items():
-            lifetime = LASTING_LIFETIME if lasting and self.size[True] <= MAX_LASTING_BYTES else LIFETIME
+        oldest = [(self._order[False], LIFETIME), (self._order[True], LASTING_LIFETIME)]
+        if self._held_lasting.total > MAX_LASTING_BYTES:
+            _, owner = max((size, name) for name, size in self._held_lasting.by_user.items())
+            oldest.append((self._owned[owner, True], LIFETIME))
+        for order, lifetime in oldest:
             if order and clock >= self._pages[order[0]].opened + PAGE_SECONDS + lifetime:
-                return order[0]
+                return int(order[0])
         return None
 
     def update(self, number: int, old: KeyPage | None, new: KeyPage | None) -> None:
-        """A page changes only at its end, and pages come and go only at the ends of their order."""
+        """A page changes only at its end."""
         page = new or old
         assert page is not None
         was, now = old.lines if old else "", new.lines if new else ""
-        self.size[page.lasting] += len(now) - len(was)
+        growth = len(now) - len(was) + (PAGE_OVERHEAD * ((old is None) - (new is None)) if page.user else 0)
+        self._held.add(page.user, growth)
+        if page.lasting:
+            self._held_lasting.add(page.user, growth)
         if len(now) > len(was):
             for name in _names(now[len(was) :]):
                 self._shards.setdefault(name % _SHARDS, {})[name] = number
         else:
             for name in _names(was[len(now) :]):
                 del self._shards[name % _SHARDS][name]
-        order = self.order[page.lasting]
         if old is None:
-            (order.appendleft if order and number < order[0] else order.append)(number)
+            self._order[page.lasting].add(number)
+            self._owned.setdefault((page.user, page.lasting), SortedList()).add(number)
         elif new is None:
-            (order.popleft if order[0] == number else order.pop)()
+            self._order[page.lasting].remove(number)
+            self._owned[page.user, page.lasting].remove(number)
+            if not self._owned[page.user, page.lasting]:
+                del self._owned[page.user, page.lasting]
 
     def contents(self) -> object:
         """For comparing two indexes."""
-        return self.order, self.size, {name: page for shard in self._shards.values() for name, page in shard.items()}
+        names = {name: page for shard in self._shards.values() for name, page in shard.items()}
+        return self._order, self._owned, self._held, self._held_lasting, names
 
 
 def _names(lines: str) -> list[int]:

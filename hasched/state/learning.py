@@ -18,8 +18,12 @@ _recall = lru_cache(maxsize=256)(guesses.recall)
 
 
 @lru_cache(maxsize=1024)
-def _key(user: str) -> str:
+def user_key(user: str) -> str:
     return msgspec.json.encode(("", user)).decode()
+
+
+def own_row(txn: Txn, user: str) -> FairUsage:
+    return txn.state.fair_usage.get(user_key(user)) or FairUsage("", user, 0.0, txn.now)
 
 
 def kind_of(spec: JobSpec) -> int:
@@ -29,7 +33,7 @@ def kind_of(spec: JobSpec) -> int:
 
 def guess_for(state: State, user: str, spec: JobSpec) -> tuple[int, int]:
     """A guess and a soft limit. Before the level that learns there are no runs, and both are 0."""
-    row = state.fair_usage.get(_key(user))
+    row = state.fair_usage.get(user_key(user))
     return _recall(row.runs, kind_of(spec)) if row else (0, 0)
 
 
@@ -38,9 +42,9 @@ def learn(txn: Txn, job: Job, decisive: Exit) -> None:
     attempt = job.attempts[-1]
     if txn.state.level < levels.RUN_TIMES or decisive.outcome not in _OWN_ENDS or attempt.ended is None:
         return
-    row = txn.state.fair_usage.get(_key(job.user)) or FairUsage("", job.user, 0.0, txn.now)
+    row = own_row(txn, job.user)
     runs = guesses.remember(row.runs, kind_of(job.spec), attempt.ended - attempt.started - attempt.suspended_for)
-    txn.put("fair_usage", _key(job.user), replace(row, runs=runs))
+    txn.put("fair_usage", user_key(job.user), replace(row, runs=runs))
 
 
 def adopt_defaults(txn: Txn, level_before: int) -> None:

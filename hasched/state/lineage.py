@@ -3,6 +3,7 @@
 from hasched.model import commands
 from hasched.model.commands import Done
 from hasched.model.watermarks import MAX_TERM_STARTS, Lineage, Loss, TermStart
+from hasched.state import revocations
 from hasched.state.handlers import handler
 from hasched.state.store import State
 from hasched.state.txn import Refused, Txn
@@ -44,6 +45,8 @@ def note_loss(txn: Txn, command: commands.NoteLoss) -> Done:
 
 @handler()
 def accept_loss(txn: Txn, command: commands.AcceptLoss) -> Done:
+    if revocations.paused_below(txn.state):
+        return revocations.resume_access(txn, commands.ResumeAccess())
     if (loss := txn.state.header.loss) is None:
         raise Refused("conflict", "the cluster knows of no lost log entries, so there is nothing to accept")
     next_generation(txn)

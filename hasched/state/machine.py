@@ -16,17 +16,26 @@ from hasched.model.cluster import ControllerSet
 from hasched.model.commands import Call, Done, Entry, Refusal, RequestKey, Result
 from hasched.state import (
     admin,
+    attachment,
     controllers,
     dispatch,
+    hostpools,
+    ids,
     keys,
     learning,
+    letters,
     lineage,
+    memberships,
     notices,
+    recall,
     recovery,
+    revocations,
+    schedules,
     submit,
     sweeps,
     tokens,
     upkeep,
+    uploads,
     workers,
 )
 from hasched.state.handlers import HANDLERS
@@ -37,7 +46,32 @@ from hasched.state.txn import Refused, Txn
 CATCH_UP = 10
 """How many times faster than the summed clock the time that retention goes by may move."""
 
-_WITH_HANDLERS = (admin, controllers, dispatch, lineage, notices, recovery, submit, sweeps, tokens, upkeep, workers)
+USER_BUDGET = 2000
+"""Once a user's calls have spent this much in one entry, their further calls in it are put off."""
+PUT_OFF = Refusal("too_many", "this entry of the log has done enough for one user; send the call again")
+"""The leader does so by itself."""
+
+_WITH_HANDLERS = (
+    admin,
+    attachment,
+    controllers,
+    dispatch,
+    hostpools,
+    letters,
+    lineage,
+    memberships,
+    notices,
+    recall,
+    recovery,
+    revocations,
+    schedules,
+    submit,
+    sweeps,
+    tokens,
+    upkeep,
+    uploads,
+    workers,
+)
 """Importing these is what fills `HANDLERS`."""
 
 
@@ -98,17 +132,26 @@ def apply_calls(
         time=time,
         clock=header.clock + elapsed,
         steady_time=max(steady, min(time, steady + CATCH_UP * elapsed)),
-        id_debt=max(0.0, header.id_debt - submit.ID_RATE * elapsed),
+        id_debt=ids.debt_after(header, elapsed, level),
     )
     txn = Txn(state)
     learning.adopt_defaults(txn, header.level)
     upkeep.expire_keys(txn)
     if new_set is not None:
         controllers.set_controllers(txn, new_set)
-    results = [call if isinstance(call, Refusal) else txn.atomically(_answer, call) for call in calls]
+    results = [call if isinstance(call, Refusal) else _in_turn(txn, call) for call in calls]
     txn.atomically(upkeep.keep_up)
     state.settle_checksum()
     return results, txn.changes()
+
+
+def _in_turn(txn: Txn, call: Call) -> Result:
+    spent, before = txn.efforts.get(call.user, 0.0), txn.effort
+    if call.user and spent >= USER_BUDGET and txn.state.level >= levels.SHARED_WORK:
+        return PUT_OFF
+    result = txn.atomically(_answer, call)
+    txn.efforts[call.user] = spent + txn.effort - before
+    return result
 
 
 def _answer(txn: Txn, call: Call) -> Result:
@@ -116,13 +159,16 @@ def _answer(txn: Txn, call: Call) -> Result:
         return _run(txn, call)
     if (known := txn.state.known_result(call.user, call.key)) is not None:
         return known
-    if txn.state.keys.full:
-        raise Refused("too_many", "the cluster remembers as many recent requests as it can; slow down, or send batches")
+    owner = call.user if txn.state.level >= levels.SHARED_ROOM else ""
+    if txn.state.keys.is_full(owner):
+        whose = f" of {owner}" if owner else ""
+        advice = "slow down, or send batches"
+        raise Refused("too_many", f"the cluster remembers as many recent requests{whose} as it can; {advice}")
     result = _run(txn, call)
-    if isinstance(call.command, commands.Control) and isinstance(result, Done) and txn.state.keys.crowded:
-        _remember(txn, call.user, call.key, keys.abridged(result))
-    else:
-        _remember(txn, call.user, call.key, result)
+    kept = result
+    if isinstance(call.command, commands.Control) and isinstance(result, Done) and txn.state.keys.is_crowded(owner):
+        kept = keys.abridged(result)
+    _remember(txn, owner, call.key, keys.line_for(call.user, call.key, kept))
     return result
 
 
@@ -131,14 +177,16 @@ def _run(txn: Txn, call: Call) -> Result:
     txn.user, txn.admin = call.user, call.admin
     if not (handler.for_anybody or txn.privileged or (isinstance(command, commands.Enroll) and command.joining)):
         raise Refused("forbidden", "only an admin may do this")
+    if txn.state.level >= levels.LOCKED_CALLS and not txn.privileged and txn.state.is_locked(call.user):
+        raise Refused("forbidden", f"{call.user} is locked out of this cluster; ask an admin")
     return handler.apply(txn, command)
 
 
-def _remember(txn: Txn, user: str, key: RequestKey, result: Result) -> None:
-    header, line = txn.state.header, keys.line_for(user, key, result)
-    if (number := txn.state.keys.open_page(key.lasting, header.clock)) is not None:
+def _remember(txn: Txn, owner: str, key: RequestKey, line: str) -> None:
+    header = txn.state.header
+    if (number := txn.state.keys.open_page(owner, key.lasting, header.clock)) is not None:
         page = txn.state.key_pages[number]
         txn.put("key_pages", number, replace(page, lines=page.lines + line))
     else:
-        txn.put("key_pages", header.next_key_page, KeyPage(header.clock, key.lasting, line))
+        txn.put("key_pages", header.next_key_page, KeyPage(header.clock, key.lasting, line, owner))
         txn.head(next_key_page=header.next_key_page + 1)

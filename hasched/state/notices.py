@@ -1,10 +1,12 @@
 """The outbox: what the configured receivers are to be told.
 
-Notices have consecutive ids and each receiver a cursor, so the outbox is always one run of ids, trimmed at its old end.
+Notices have rising ids and each receiver a cursor, and the outbox is trimmed behind the last of those. When it is full,
+the user who has the most in it gives way. A new notice always finds room, so a receiver that keeps up misses none.
 """
 
 from typing import Literal
 
+from hasched.model import levels
 from hasched.model.cluster import Notice, Value, Worker
 from hasched.model.commands import Delivered, Done
 from hasched.model.config import Config, Receiver
@@ -13,7 +15,7 @@ from hasched.state.handlers import handler
 from hasched.state.txn import Txn
 
 MAX_NOTICES = 100_000
-"""Beyond this the oldest is dropped, and counted, even though a receiver lacks it."""
+"""Beyond this one is dropped, and counted, even though a receiver lacks it."""
 
 Kind = Literal["job_ended", "job_failed", "host_drained"]
 
@@ -60,8 +62,10 @@ def _post(txn: Txn, kind: Kind, data: dict[str, Value | int | None]) -> None:
     number = state.header.next_notice
     txn.put("notices", number, Notice(number, txn.now, kind, data, state.epoch))
     txn.head(next_notice=number + 1)
-    if number - MAX_NOTICES in state.notices:
-        txn.put("notices", number - MAX_NOTICES, None)
+    if len(state.notices) > MAX_NOTICES:
+        shared = state.level >= levels.SHARED_NOTICES
+        ids = max(state.notices_of.values(), key=lambda own: (len(own), -own[0])) if shared else state.notice_ids
+        txn.put("notices", ids[0], None)
         txn.head(dropped_notices=state.header.dropped_notices + 1)
 
 

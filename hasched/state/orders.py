@@ -8,7 +8,7 @@ when the job runs. Both are marks in the job's record, so an element that gets a
 from msgspec.structs import replace
 
 from hasched.model import levels
-from hasched.model.jobs import Job, JobSpec
+from hasched.model.jobs import Job, JobSpec, Needs
 from hasched.state.txn import Refused, Txn
 
 PINNABLE = frozenset({"queue", "project", "priority", "time_limit", "begin", "throttle"})
@@ -44,9 +44,11 @@ def hold_reason(job: Job) -> str:
 def pinned_after(txn: Txn, job: Job, changes: dict[str, object], spec: JobSpec) -> tuple[str, ...]:
     """`spec` has the changes. The owner may still ask for less time or priority than an admin gave."""
     if overrules(txn, job):
-        return tuple(sorted({*job.pinned, *(changes.keys() & PINNABLE)}))
+        pinnable = PINNABLE.union(Needs.__struct_fields__ if txn.state.level >= levels.PINNED_NEEDS else ())
+        return tuple(sorted({*job.pinned, *(changes.keys() & pinnable)}))
     old = job.spec
     modest = {
+        **{name: getattr(spec, name) == getattr(old, name) for name in Needs.__struct_fields__},
         "priority": spec.priority <= old.priority,
         "time_limit": spec.time_limit is not None and (old.time_limit is None or spec.time_limit <= old.time_limit),
     }

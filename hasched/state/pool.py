@@ -1,7 +1,8 @@
 """Shares equal values between jobs, which is most of what keeps a pending job near a kilobyte.
 
 Decoding gives every job its own copy of its user, folder, queue and so on. The pool hands back the first copy that it
-saw. It only ever swaps a value for an equal one, so it may forget at any time, and does so when it is full.
+saw. It only ever swaps a value for an equal one, so it may forget at any time, and does so when it is full. It keeps
+no large spec, which would stay behind after its jobs.
 """
 
 from operator import attrgetter
@@ -12,6 +13,7 @@ from msgspec.structs import force_setattr, replace
 from hasched.model.jobs import Job, JobSpec, TimeWarning
 
 MAX_VALUES = 10_000
+MAX_SPEC_BYTES = 2048
 _SHARED = ("name", "queue", "cwd", "project", "submit_host", "stdout", "stderr", "requests")
 _SHARED_OF = attrgetter(*_SHARED)
 _USUAL_WARNING = TimeWarning("")
@@ -39,9 +41,11 @@ class Pool:
         shared: T = self._values.setdefault(value, value)
         return shared
 
-    def spec(self, spec: JobSpec) -> JobSpec:
+    def spec(self, spec: JobSpec, size: int) -> JobSpec:
         """`spec` must be a fresh copy that nobody else holds."""
         _spell_alike(spec)
+        if size > MAX_SPEC_BYTES:
+            return spec
         # Found by its command, since hashing a whole spec costs as much as decoding it.
         if (last := self._specs.get(spec.command)) is not None and last == spec:
             return last
@@ -56,9 +60,11 @@ class Pool:
         self._specs[spec.command] = spec
         return spec
 
-    def with_command(self, spec: JobSpec, command: tuple[str, ...]) -> JobSpec:
+    def with_command(self, spec: JobSpec, command: tuple[str, ...], size: int) -> JobSpec:
         """`spec` must have come from the pool."""
-        return spec if command == spec.command else replace(spec, command=tuple(map(self.share, command)))
+        if command == spec.command:
+            return spec
+        return replace(spec, command=command if size > MAX_SPEC_BYTES else tuple(map(self.share, command)))
 
     def _like(self, spec: JobSpec, other: JobSpec) -> JobSpec | None:
         """The quick way, for a new command with options that the pool has just seen."""
@@ -75,7 +81,12 @@ class Pool:
     def job(self, job: Job, before: Job | None) -> None:
         """`job` must be freshly decoded. `before` has been here already, and is likely of the same batch."""
         same = self._values.setdefault
-        force_setattr(job, "spec", (before and self._like(job.spec, before.spec)) or self.spec(job.spec))
+        if before and job.spec_bytes > MAX_SPEC_BYTES:
+            _spell_alike(job.spec)
+            like = before.spec if before.spec == job.spec else None
+        else:
+            like = self._like(job.spec, before.spec) if before else None
+        force_setattr(job, "spec", like or self.spec(job.spec, job.spec_bytes))
         force_setattr(job, "user", same(job.user, job.user))
         if job.defaults:
             force_setattr(job, "defaults", same(job.defaults, job.defaults))

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from hasched.model import arrays, commands
+from hasched.model import arrays, commands, levels
 from hasched.model.cluster import Facts, Recovery, Worker
 from hasched.model.commands import Control, Done, FoundAttempt, Selector
 from hasched.model.jobs import Allocation, Attempt, Exit, Job, JobSpec, Share
@@ -44,7 +44,7 @@ def hold_job(txn: Txn, job: Job, reason: str) -> None:
         txn.put_job(replace(txn.state.jobs[job.id], reason=reason))
 
 
-def begin(txn: Txn, now: float, term: int, survivor: str) -> None:
+def begin(txn: Txn, now: float, term: int, survivor: str, next_id: int) -> None:
     """`term` is above any that the old cluster can have reached. `txn.now` is the time of the survivor's last entry."""
     state, header = txn.state, txn.state.header
     for id_ in list(state.ids):
@@ -64,7 +64,8 @@ def begin(txn: Txn, now: float, term: int, survivor: str) -> None:
         sequence=0,
     )
     txn.now = now
-    _skip_to(txn, ids.after_gap(header, now - header.time))
+    _skip_to(txn, next_id)
+    txn.head(id_debt=0.0)
     _renumber_notices(txn)
     next_generation(txn)
     for name in sorted(state.members.keys() - {survivor}):
@@ -176,7 +177,10 @@ def _adopt(txn: Txn, host: str, journal: str, told: FoundAttempt) -> None:
         if told.attempt > len(job.attempts):
             if job.parent and job.parent not in state.jobs:
                 return
+            held = _is_held_since(state, job)
             _start(txn, _made_pending(txn, job), told, host)
+            if held:
+                txn.put_job(with_attempt(replace(state.jobs[job.id], halted_by=job.halted_by), held=True))
     _confirm(txn, state.jobs[told.job], host, journal, told)
     if (found := attempts.open_share(state, told.job, told.attempt, host)) and found[1] == journal:
         _catch_up(txn, found[0], host, told)
@@ -185,6 +189,19 @@ def _adopt(txn: Txn, host: str, journal: str, told: FoundAttempt) -> None:
             _never_arrived(txn, told.job, other)
     if state.jobs[told.job].state == "pending":
         hold_job(txn, state.jobs[told.job], AWAITING)
+
+
+def _is_held_since(state: State, job: Job) -> bool:
+    """By a person, after the recovery. An earlier hold must have been released in the lost entries."""
+    assert state.header.recovery
+    if state.level < levels.KEPT_HOLDS or is_awaiting(job):
+        return False
+    if job.attempts and job.attempts[-1].held and job.state in ("held", "running"):
+        return True
+    if job.state != "held":
+        return False
+    notes = (*job.notes, *(state.jobs[job.parent].notes if job.parent else ()))
+    return any(note.time > state.header.recovery.as_of and note.text.startswith("held by ") for note in notes)
 
 
 @contextmanager
@@ -201,7 +218,7 @@ def _dated_back(txn: Txn) -> Iterator[None]:
 def _recreate(txn: Txn, told: FoundAttempt) -> Job:
     """Its script and environment are lost, so it must never run again, whoever requeues it."""
     if _LOST_SCRIPT_NAME not in txn.state.blobs:
-        txn.put("blobs", _LOST_SCRIPT_NAME, _LOST_SCRIPT)
+        txn.put_blob(_LOST_SCRIPT_NAME, _LOST_SCRIPT)
     queue = next(name for name, each in sorted(txn.state.config.queues.items(), key=lambda item: not item[1].default))
     spec = told.spec or JobSpec(command=(UNKNOWN,), queue=queue)
     txn.put("jobs", told.job, Job(told.job, told.user or UNKNOWN, spec, "pending", txn.now, script=_LOST_SCRIPT_NAME))

@@ -22,7 +22,11 @@ from hasched.model.cluster import (
 from hasched.model.commands import Control, Update
 from hasched.model.config import ConfigVersion
 from hasched.model.jobs import Job, JobState, Ranges, Record
+from hasched.model.letters import Letter
+from hasched.model.revocations import AccessDoubt
+from hasched.model.schedules import Schedule
 from hasched.model.watermarks import Loss, TermStart
+from hasched.state.blobs import Blob
 
 
 class SchedulerClaim(Record, frozen=True):
@@ -39,6 +43,8 @@ class Retention(Record, frozen=True):
     most: int | None = None
     set_at: float = 0.0
     """On the log's summed clock."""
+    text_bytes: int = 0
+    """For the scripts, environments and lines of its jobs."""
 
 
 class Header(Record, frozen=True):
@@ -54,7 +60,9 @@ class Header(Record, frozen=True):
     retention: Retention = Retention()
     next_id: int = 1
     id_debt: float = 0.0
-    """Ids issued ahead of `ID_RATE`."""
+    """Ids issued ahead of their rate: see `ids.py`."""
+    id_takers: tuple[tuple[str, int], ...] = ()
+    """While ids are short, how many each user has taken."""
     ids_by_day: tuple[tuple[int, int], ...] = ()
     """The last days of `clock` on which ids were issued, each with how many."""
     config_version: int = 0
@@ -66,8 +74,11 @@ class Header(Record, frozen=True):
     next_audit: int = 1
     next_notice: int = 1
     dropped_notices: int = 0
+    next_letter: int = 1
     archived: dict[JobState, int] = {}
     """How many jobs and elements have left memory, ever."""
+    recalls: int = 0
+    """How often some were fetched back: see `recall.py`."""
     level: int = 1
     """The highest that any entry was written at."""
     controllers: ControllerSet | None = None
@@ -80,6 +91,12 @@ class Header(Record, frozen=True):
     recovery: Recovery | None = None
     locked: tuple[str, ...] = ()
     """The users who are locked out, sorted."""
+    stamp: int = 0
+    revoked_at: int = 0
+    """The last stamp, and that of the last revocation: see `hasched.model.revocations`."""
+    repeated_at: int = 0
+    """The stamp of the latest list whose revocations were repeated."""
+    access_doubt: AccessDoubt | None = None
 
 
 class Sweep(Record, frozen=True, tag="sweep"):
@@ -98,6 +115,8 @@ class Cascade(Record, frozen=True, tag="cascade"):
     last: int
     told: int = 0
     """The last waiter of `first` that has been told."""
+    user: str = ""
+    """Whose waiters are told; without one, everybody's."""
 
 
 class Follow(Record, frozen=True, tag="follow"):
@@ -106,6 +125,7 @@ class Follow(Record, frozen=True, tag="follow"):
     array: int
     element: int
     told: int = 0
+    user: str = ""
 
 
 Work = Sweep | Cascade | Follow
@@ -117,6 +137,13 @@ class KeyPage(Record, frozen=True):
     opened: float
     lasting: bool = False
     lines: str = ""
+    user: str = ""
+    """Without one, they are anybody's."""
+
+
+class Uploaded(Record, frozen=True):
+    since: dict[str, float]
+    """When each blob came, on the log's summed clock."""
 
 
 class Span(Record, frozen=True):
@@ -141,14 +168,19 @@ TABLES: dict[str, tuple[type, Any]] = {
     "members": (str, Member),
     "fair_usage": (str, FairUsage),
     "blobs": (str, str),
+    "uploads": (str, Uploaded),
     "audit": (int, AuditEntry),
     "notices": (int, Notice),
     "delivered": (str, int),
+    "letters": (int, Letter),
+    "schedules": (str, Schedule),
+    "crontabs": (str, str),
     "work": (int, Work),
     "key_pages": (int, KeyPage),
     "jobs": (int, Job),
 }
-"""The type of each table's keys and rows. `State` and `Changes` have an attribute of each name."""
+"""The type of each table's keys and stored rows. `State` and `Changes` have an attribute of each name, which for a
+text holds only its `Blob`."""
 
 
 @dataclass(slots=True)
@@ -168,10 +200,16 @@ class Changes:
     enrollments: dict[str, Enrollment | None] = field(default_factory=dict)
     members: dict[str, Member | None] = field(default_factory=dict)
     fair_usage: dict[str, FairUsage | None] = field(default_factory=dict)
-    blobs: dict[str, str | None] = field(default_factory=dict)
+    blobs: dict[str, Blob | None] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    """Of the blobs that were added."""
+    uploads: dict[str, Uploaded | None] = field(default_factory=dict)
     audit: dict[int, AuditEntry | None] = field(default_factory=dict)
     notices: dict[int, Notice | None] = field(default_factory=dict)
     delivered: dict[str, int | None] = field(default_factory=dict)
+    letters: dict[int, Letter | None] = field(default_factory=dict)
+    schedules: dict[str, Schedule | None] = field(default_factory=dict)
+    crontabs: dict[str, str | None] = field(default_factory=dict)
     work: dict[int, Work | None] = field(default_factory=dict)
     key_pages: dict[int, KeyPage | None] = field(default_factory=dict)
     claimed: bool = False
@@ -182,11 +220,20 @@ class Changes:
     def __bool__(self) -> bool:
         return self.header is not None
 
+    def stored_rows(self, table: str) -> dict[Any, Any]:
+        """As the snapshot has them."""
+        if table == "blobs":
+            return {name: blob and self.texts[name] for name, blob in self.blobs.items()}
+        rows: dict[Any, Any] = getattr(self, table)
+        return rows
+
     def merge(self, later: "Changes") -> None:
         """Adds what came after, so that this covers both. `later` is left as it is."""
         self.header = later.header or self.header
         self.before.update((id_, job) for id_, job in later.before.items() if id_ not in self.jobs)
-        for name in (*TABLES, "archived"):
+        for id_ in self.archived.keys() & later.jobs.keys():
+            del self.archived[id_]  # It was recalled.
+        for name in (*TABLES, "archived", "texts"):
             if rows := getattr(later, name):
                 getattr(self, name).update(rows)
         self.claimed |= later.claimed

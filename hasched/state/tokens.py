@@ -2,7 +2,7 @@
 
 Tokens form trees: each names the token that it was made with. Revoking one takes its whole tree, so nothing that was
 made with a leaked token outlasts it. No revocation may leave the cluster without an admin. A locked user has no token
-and gets none.
+and gets none, but for the admin token of a recovery or a restore, which is the operator's whatever name it bears.
 """
 
 from collections import defaultdict
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hasched.model import commands
+from hasched.model import commands, levels
 from hasched.model.cluster import Token
 from hasched.model.commands import Done
 from hasched.state.handlers import handler
@@ -24,8 +24,14 @@ MAX_LOCKED = 5000
 
 @handler(for_anybody=True)
 def create(txn: Txn, command: commands.CreateToken) -> Done:
-    state, token = txn.state, command.token
-    _check_own(txn, token)
+    _check_own(txn, command.token)
+    add(txn, command.token)
+    _audit(txn, "create_token", command.token)
+    return Done(name=command.token.id)
+
+
+def add(txn: Txn, token: Token) -> None:
+    state = txn.state
     # By the steady time, so that a leader far in the future drops no token that is still good.
     now = min(txn.now, state.header.steady_time)
     for id_ in sorted(id_ for id_, each in state.tokens.items() if each.expires is not None and each.expires <= now):
@@ -35,9 +41,19 @@ def create(txn: Txn, command: commands.CreateToken) -> Done:
         raise Refused("conflict", f"there is a token {token.id} already; try again")
     if len(state.tokens) >= MAX_TOKENS:
         raise Refused("too_many", f"the cluster holds {MAX_TOKENS:,} tokens, the most that it can; revoke some")
-    txn.put("tokens", token.id, replace(token, created=token.created or txn.now))
-    _audit(txn, "create_token", token)
-    return Done(name=token.id)
+    txn.put("tokens", token.id, replace(token, created=token.created or txn.now, stamp=_new_stamp(txn)))
+
+
+def _new_stamp(txn: Txn) -> int:
+    if txn.state.level >= levels.KEPT_REVOCATIONS:
+        txn.head(stamp=max(txn.state.header.stamp + 1, int(txn.now * 1000)))
+    return txn.state.header.stamp
+
+
+def note_revocation(txn: Txn) -> int:
+    """Has the workers get a new access list. Returns its stamp."""
+    txn.head(revoked_at=_new_stamp(txn))
+    return txn.state.header.revoked_at
 
 
 def _check_maker(state: State, token: Token) -> None:
@@ -78,7 +94,7 @@ def lock(txn: Txn, command: commands.LockUser) -> Done:
     if command.locked and len(state.header.locked) >= MAX_LOCKED:
         raise Refused("too_many", f"{MAX_LOCKED:,} users are locked out, the most that can be; unlock some who left")
     txn.head(locked=tuple(sorted({*state.header.locked} ^ {user})))
-    revoked = _remove(txn, [each for each in state.tokens.values() if each.user == user])
+    revoked = _remove(txn, [each for each in state.tokens.values() if each.user == user and command.locked])
     txn.audit("lock_user" if command.locked else "unlock_user", user + f", revoking {revoked} tokens" * bool(revoked))
     return Done(name=user, count=revoked)
 
@@ -105,6 +121,7 @@ def _remove(txn: Txn, roots: list[Token]) -> int:
             raise Refused("conflict", _NO_ADMIN_LEFT if len(admins) > 1 else _LAST_ADMIN)
     for id_ in sorted(doomed):
         txn.put("tokens", id_, None)
+    note_revocation(txn)
     return len(doomed)
 
 

@@ -10,15 +10,20 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from hasched.model import levels
 from hasched.model.cluster import AuditEntry
 from hasched.model.commands import Refusal
 from hasched.model.config import Config
 from hasched.model.jobs import Job, JobSpec
+from hasched.state.blobs import blob_of
 from hasched.state.rows import Changes, SchedulerClaim, Span, Work
+from hasched.state.sizes import bulk
 from hasched.state.store import State
 
 ENTRY_BUDGET = 1000
-"""About how many jobs the bulk commands of one entry change, and its follow-up work as many again."""
+"""About how many jobs the bulk commands of one entry change. Its upkeep has a budget of its own."""
+BYTES_A_JOB = 10_000
+"""So much of a large job costs as much to change as a usual one."""
 MAX_AUDIT = 10_000
 MAX_TEXT = 1000
 
@@ -61,11 +66,17 @@ class Txn:
         """Whose call is being applied; empty for the cluster's own."""
         self.admin = False
         self.budget: float = ENTRY_BUDGET
+        self.effort = 0.0
+        """All that has been spent, which no new budget hides."""
+        self.efforts: dict[str, float] = {}
+        """The part of it that each user's calls have spent."""
         self.spans: list[Span] = []
         self.admitted: Admitted | None = None
         """The last job that went through admission, which spares the alike ones after it."""
         self._claim = state.claim
         self._undo: list[tuple[str, Any, Any]] = []
+        self._weighed: set[int] = set()
+        self._texts: dict[str, str] = {}
         self._faults: list[str] = []
         self._indexing = False
 
@@ -80,9 +91,29 @@ class Txn:
         self.state.put(table, key, row)
         self._indexing = False
 
+    def put_blob(self, name: str, text: str) -> None:
+        self.put("blobs", name, blob_of(name, text))
+        self._texts[name] = text
+
     def put_job(self, job: Job) -> None:
-        self.budget -= 1 + len(job.waits_for) // 20
+        self.spend(1 + len(job.waits_for) // 20)
+        # A row is stored and passed on once for each entry, however often it is put.
+        if (size := bulk(job)) >= BYTES_A_JOB and job.id not in self._weighed:
+            self._weighed.add(job.id)
+            self.spend_more(size / BYTES_A_JOB)
         self.put("jobs", job.id, job)
+
+    def spend(self, jobs: float) -> None:
+        self.budget -= jobs
+        self.effort += jobs
+
+    def spend_more(self, jobs: float) -> None:
+        """For work that the lower levels take as free."""
+        if self.state.level >= levels.SHARED_WORK:
+            self.spend(jobs)
+
+    def recorded_size(self, spec_bytes: int) -> int:
+        return spec_bytes if self.state.level >= levels.SHARED_ROOM else 0
 
     def head(self, **fields: object) -> None:
         self.state.set_header(replace(self.state.header, **fields))
@@ -145,6 +176,7 @@ class Txn:
         # The last write to a job that has left memory was its removal, which logged its final record.
         gone = {key: old for table, key, old in self._undo if table == "jobs" and key not in state.jobs}
         changes.archived = gone
+        changes.texts = {name: text for name, text in self._texts.items() if name in state.blobs}
         for table, key, old in self._undo:
             if table != "jobs":
                 getattr(changes, table)[key] = getattr(state, table).get(key)

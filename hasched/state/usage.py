@@ -1,11 +1,13 @@
-"""What attempts cost: spans for the usage report, and the decaying sums of fair share."""
+"""What attempts cost: spans for the usage report, the decaying sums of fair share, and what budgets count."""
 
 import math
 
 import msgspec
 
 from hasched.model import levels
+from hasched.model.budgets import spent_after
 from hasched.model.cluster import FairUsage
+from hasched.model.config import Scheduler
 from hasched.model.jobs import Attempt, Job
 from hasched.state.rows import Span
 from hasched.state.txn import Txn
@@ -53,22 +55,30 @@ def spans_until(job: Job, until: float) -> list[Span]:
     return [whole, *suspension_span(job, until)]
 
 
+def _running(attempt: Attempt, until: float) -> float:
+    return max((attempt.suspended_at or until) - attempt.started - attempt.suspended_for, 0.0)
+
+
+def weighted_cost(attempt: Attempt, scheduler: Scheduler, until: float) -> float:
+    """What it counts for in fair share, if it ends then."""
+    held, running, shares = until - attempt.started, _running(attempt, until), attempt.allocation.shares
+    percent = sum(use.percent for share in shares for use in share.gpus)
+    memory_gb = sum(share.mem_mb for share in shares) / 1024
+    assured_gb = sum(share.assured_mb for share in shares) / 1024
+    return (
+        scheduler.weights.get("cpus", 0.0) * _cpus(attempt) * running
+        + scheduler.weights.get("gpus", 0.0) * percent / 100 * held
+        + scheduler.weights.get("mem", 0.0) * memory_gb * held
+        + scheduler.weights.get("mem", 0.0) * assured_gb * running
+    )
+
+
 def charge_attempt(txn: Txn, job: Job, ended: float) -> None:
     """`job` is as it was just before its attempt ended."""
     attempt, scheduler = job.attempts[-1], txn.state.config.scheduler
-    spans = spans_until(job, ended)
-    txn.spans += spans
-    held = ended - attempt.started
-    running = (attempt.suspended_at or ended) - attempt.started - attempt.suspended_for
-    memory_gb = sum(share.mem_mb for share in attempt.allocation.shares) / 1024
-    assured_gb = sum(share.assured_mb for share in attempt.allocation.shares) / 1024
-    cost = (
-        scheduler.weights.get("cpus", 0.0) * spans[0].cpus * max(running, 0.0)
-        + scheduler.weights.get("gpus", 0.0) * spans[0].gpu_percent / 100 * held
-        + scheduler.weights.get("mem", 0.0) * memory_gb * held
-        + scheduler.weights.get("mem", 0.0) * assured_gb * max(running, 0.0)
-    )
-    if not cost > 0:
+    txn.spans += spans_until(job, ended)
+    cost = weighted_cost(attempt, scheduler, ended)
+    if not (cost > 0 or txn.state.config.budgets):
         return
     project = job.spec.project
     if txn.state.level >= levels.NAMED_PROJECTS:
@@ -76,4 +86,14 @@ def charge_attempt(txn: Txn, job: Job, ended: float) -> None:
     key = msgspec.json.encode((project, job.user)).decode()
     old = txn.state.fair_usage.get(key) or FairUsage(project, job.user, 0.0, txn.now)
     value = old.value * decay(txn.now - old.time, scheduler.half_life) + cost
+    if txn.state.config.budgets:
+        spent = spent_after(
+            old.spent,
+            txn.state.config,
+            job.spec.queue,
+            attempt.allocation,
+            (attempt.started, ended),
+            _running(attempt, ended),
+        )
+        old = msgspec.structs.replace(old, spent=spent)
     txn.put("fair_usage", key, msgspec.structs.replace(old, value=min(value, _MOST), time=max(txn.now, old.time)))

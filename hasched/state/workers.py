@@ -11,7 +11,7 @@ from hasched.model.cluster import Worker
 from hasched.model.commands import Done, Drain, Expire, Lose, Register, RemoveWorker, Report
 from hasched.model.errors import nearest
 from hasched.model.jobs import Exit, Job
-from hasched.state import attempts
+from hasched.state import attempts, hostpools
 from hasched.state.handlers import handler
 from hasched.state.recovery import give_up_on
 from hasched.state.store import State
@@ -28,6 +28,7 @@ def register(txn: Txn, command: Register) -> Done:
         raise Refused("forbidden", f"worker {name} has been revoked; join it again with a new token")
     if not (0 <= facts.cpus <= MAX_CPUS and 0 <= facts.mem_mb <= MAX_MEM_MB):
         raise Refused("invalid", f"worker {name} offers {facts.cpus} CPUs and {facts.mem_mb} MB; check its settings")
+    hostpools.registering(txn, name)
     old = state.workers.get(name)
     worker = replace(old or Worker(name, facts), facts=facts, journal=command.journal, boot=command.boot, state="up")
     if old is None or (old.state, old.journal, old.boot) != ("up", command.journal, command.boot):
@@ -98,6 +99,10 @@ def drain(txn: Txn, command: Drain) -> Done:
 
 @handler()
 def remove(txn: Txn, command: RemoveWorker) -> Done:
+    if (host := txn.state.pool_hosts.get(command.name)) and host.state == "stopping":
+        txn.put("enrollments", command.name, None)
+        txn.audit("remove_worker", f"{command.name}, without waiting for its pool's stop command")
+        return Done(count=1)
     name = _find(txn.state, command.name).name
     if jobs := txn.state.used[name].attempts:
         raise Refused("conflict", f"{name} still has {jobs} jobs; drain it and wait until they end or are lost")

@@ -6,12 +6,12 @@
 import { Failure, get, session, sleep, watch } from "./client.js";
 import { fill, h, notice } from "./dom.js";
 import { job } from "./job.js";
-import { jobs } from "./jobs.js";
+import { jobs, mine } from "./jobs.js";
 import { overview } from "./overview.js";
 import { usage } from "./usage.js";
 import { workers } from "./workers.js";
 
-const PAGES = { "": overview, jobs, workers, usage };
+const PAGES = { "": overview, mine, jobs, workers, usage };
 const IDLE_MS = 5000;
 const RETRY_MS = 1000;
 const element = (id) => document.getElementById(id);
@@ -19,6 +19,8 @@ const element = (id) => document.getElementById(id);
 let page = null;
 let controllers = [];
 let due = false;
+// No page has been chosen since the link was opened or the token was given.
+let landing = !location.hash;
 let wake = () => {};
 
 function again() {
@@ -31,6 +33,7 @@ function route() {
   if (linked) {
     [session.token, session.caller] = [linked, null];
     history.replaceState(null, "", "#/");
+    landing = true;
   }
   if (!session.token) return signIn();
   const [path, query] = location.hash.slice(2).split("?");
@@ -54,6 +57,7 @@ function signIn(why) {
   function onsubmit(event) {
     event.preventDefault();
     session.token = input.value.trim();
+    landing = true;
     route();
   }
   const help = h("p.dim", {}, "Run ", h("code", {}, "hasched dashboard"), " and open its link, or paste a token here.");
@@ -80,9 +84,11 @@ function explain(error) {
     return report(h("span.badge.red", {}, own ? "no quorum" : "unavailable"), banner, true);
   }
   if (error.status === 0) {
-    const others = controllers.filter(({ url }) => /^https?:\/\//.test(url) && new URL(url).origin !== location.origin);
+    // Over plain HTTP, a link would give the token to whoever has taken that port.
+    const others = controllers.filter(({ url }) => url.startsWith("https://") && new URL(url).origin !== location.origin);
     const links = others.map(({ name, url }) => h("a", { href: `${url}/#token=${session.token}` }, `Open ${name}`));
-    const banner = notice("red", "This controller does not answer", h("div", {}, "Trying again."), links);
+    const help = links.length ? links : h("div", {}, "For a link to another, run ", h("code", {}, "hasched dashboard"), ".");
+    const banner = notice("red", "This controller does not answer", h("div", {}, "Trying again."), help);
     return report(h("span.badge.red", {}, "offline"), banner, true);
   }
   return report(null, notice("red", "This page cannot be shown", error.message));
@@ -91,6 +97,11 @@ function explain(error) {
 async function refresh() {
   const status = await get("status");
   session.caller ??= await get("whoami");
+  if (landing && session.caller.role === "user" && location.hash.length <= 2) {
+    history.replaceState(null, "", "#/mine");
+    route();
+  }
+  landing = false;
   controllers = status.controllers;
   document.title = status.cluster;
   fill(element("cluster"), status.cluster);

@@ -1,13 +1,19 @@
 // Calls to the API. The token lives in this tab's session storage and travels only in a header, so no other site can
 // make the browser use it.
 
+import { challenge, needsProof } from "./proof.js";
+
 const PATIENCE_MS = 30000;
+
+let token = sessionStorage.getItem("token");
+let unproven = 0;
 
 export const session = {
   get token() {
-    return sessionStorage.getItem("token");
+    return token;
   },
   set token(value) {
+    token = value;
     if (value) sessionStorage.setItem("token", value);
     else sessionStorage.removeItem("token");
   },
@@ -33,13 +39,28 @@ export class Failure extends Error {
   }
 }
 
+// A reload would run whatever then listens on the port. So the token is kept only in memory while the controller is away.
+async function authorizationOf(secret, signal) {
+  if (!needsProof) return `Bearer ${secret}`;
+  const { authorization, status } = await challenge(secret, signal).catch(() => ({}));
+  if (authorization) {
+    if (unproven) session.token = token;
+    unproven = 0;
+    return authorization;
+  }
+  if (!signal.aborted && ++unproven > 1) sessionStorage.removeItem("token");
+  if (status === 401) throw new Failure(401, { error: { message: "the token is unknown, has expired or was revoked" } });
+  throw new Failure(0);
+}
+
 export async function request(path, { query = {}, body, signal = AbortSignal.timeout(PATIENCE_MS) } = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
-  const headers = { Authorization: `Bearer ${session.token}` };
+  const headers = {};
   if (body) headers["Idempotency-Key"] = `auto-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
   const options = body
     ? { method: "POST", headers, body: JSON.stringify(body), signal }
     : { headers, signal: AbortSignal.any([inSight.signal, signal].filter(Boolean)) };
+  headers.Authorization = await authorizationOf(session.token, options.signal);
   const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, options).catch(() => {
     throw new Failure(0);
   });

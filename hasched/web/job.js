@@ -1,40 +1,32 @@
-// One job: what it asked for, its event log, why it waits, its output, and a button to cancel it.
+// One job: what it asked for and used, its event log, why it waits, its output, and the buttons that act on it.
 
-import { get, post, session } from "./client.js";
+import { actions } from "./actions.js";
+import { get, session } from "./client.js";
 import { badge, dim, duration, fill, h, moment, notice, number, panel, size } from "./dom.js";
-import { progress } from "./jobs.js";
+import { nameOf, progress, wrapped } from "./jobs.js";
 import { output } from "./output.js";
-
-const ACTIVE = ["pending", "held", "running", "suspended"];
+import { overTime, steps, summary } from "./use.js";
 
 export function job(id, _, again) {
-  const [title, problem, body] = [h("div.row.grow"), h("div", { hidden: "" }), h("div.stack")];
-  const log = output(id);
-  const cancel = h("button.danger", { id: "cancel", hidden: "", onclick: cancelJob }, "Cancel job");
-
-  async function cancelJob() {
-    if (!confirm(`Cancel job ${id}?`)) return;
-    const refusal = await post("jobs/cancel", { ids: [id] }).then(
-      ({ skipped }) => Object.values(skipped)[0],
-      (error) => error.message,
-    );
-    problem.hidden = !refusal;
-    fill(problem, notice("red", "Not cancelled", refusal));
-    again();
-  }
+  const [title, body] = [h("div.row.grow"), h("div.stack")];
+  const [log, use] = [output(id), overTime(id, again)];
+  const { buttons, problem, offer } = actions(id, again);
 
   async function refresh() {
     const job = await get(`jobs/${id}`);
     const why = ["pending", "held"].includes(job.state) && (await get(`jobs/${id}/why`).catch(() => null));
+    const summed = job.array && (await get(`jobs/${id}/summary`).catch(() => null));
     const { user, role } = session.caller;
     const own = role === "admin" || (role === "user" && user === job.user);
-    fill(title, h("h1", {}, dim(`${job.label} `), job.name), badge(job.state), job.stopping && dim("stopping"));
-    fill(body, why?.reason && waiting(why), h("div.pair", {}, panel("Details", facts(job)), panel("Events", eventLog(job))));
-    cancel.hidden = !own || !ACTIVE.includes(job.state);
+    fill(title, h("h1", {}, dim(`${job.label} `), nameOf(job)), badge(job.state), job.stopping && dim("stopping"));
+    const details = h("div.pair", {}, panel("Details", facts(job)), panel("Events", eventLog(job)));
+    fill(body, why?.reason && waiting(why), details, summed && summary(summed), steps(job));
+    offer(job, own);
     if (own && job.attempt > 0) log.follow(job.attempt);
+    await use.refresh(job);
   }
 
-  const node = h("div.stack", {}, h("div.row", {}, title, cancel), problem, body, log.node);
+  const node = h("div.stack", {}, h("div.row", {}, title, buttons), problem, body, use.node, log.node);
   return { node, refresh, close: log.close };
 }
 
@@ -60,7 +52,9 @@ function allocated({ host, tasks, gpus }) {
 function facts(job) {
   const asked = [counted(job.tasks, "task"), counted(job.cpus, "CPU"), job.mem_mb && size(job.mem_mb), counted(job.gpus, "GPU")];
   const rows = {
-    Command: h("code", {}, job.command.map(quote).join(" ")),
+    Command: h("code", {}, wrapped(job) ?? job.command.map(quote).join(" ")),
+    Line: job.entry,
+    Image: job.spec.container,
     User: job.user,
     Queue: job.queue,
     Project: job.project,

@@ -1,21 +1,24 @@
 // The job table. The leader filters and pages, so the browser only ever holds one page.
 
-import { get } from "./client.js";
+import { get, session } from "./client.js";
 import { badge, choice, dim, duration, fill, h, moment, number, table } from "./dom.js";
 
 const PAGE = 50;
 // A page may come back short when the leader has scanned its bound of rows. So many more are asked for in a row.
 const MOST_REQUESTS = 60;
 const STATES = ["active", "pending", "held", "running", "suspended", "ended", "done", "failed", "timeout", "cancelled", "lost"];
+const PROGRESS = ["done", "failed", "timeout", "lost", "cancelled", "running", "suspended", "pending", "held"];
 
-export function jobs(_, filter, again) {
+export const mine = (id, filter, again) => jobs(id, filter, again, "mine");
+
+export function jobs(_, filter, again, section = "jobs") {
   let cursors = [""];
   let next = null;
   let typing;
   const narrow = (name, value) => {
     if (value) filter.set(name, value);
     else filter.delete(name);
-    history.replaceState(null, "", `#/jobs?${filter}`);
+    history.replaceState(null, "", `#/${section}?${filter}`);
     cursors = [""];
     again();
   };
@@ -44,7 +47,8 @@ export function jobs(_, filter, again) {
   async function refresh() {
     const asked = () => `${filter} ${cursors}`;
     const before = asked();
-    const page = await fetchPage(filter, cursors.at(-1), () => asked() === before);
+    const whose = section === "mine" ? [["user", session.caller.user]] : [];
+    const page = await fetchPage(new URLSearchParams([...filter, ...whose]), cursors.at(-1), () => asked() === before);
     if (asked() !== before) return;
     next = page.next;
     fill(list, table(COLUMNS, page.rows, next ? "Nothing yet. Older searches further." : "No job matches."));
@@ -72,19 +76,31 @@ async function fetchPage(filter, cursor, wanted) {
   return { rows, next: cursor };
 }
 
-export function progress({ counts }) {
+export function progress({ counts, size }) {
   const present = Object.entries(counts).filter(([, count]) => count);
-  return present.map(([state, count]) => `${number(count)} ${state}`).join(", ");
+  present.sort(([a], [b]) => PROGRESS.indexOf(a) - PROGRESS.indexOf(b));
+  const part = ([state, count]) => {
+    const bar = h(`i.${state}`);
+    bar.style.width = `${((100 * count) / size).toFixed(1)}%`;
+    return bar;
+  };
+  const text = present.map(([state, count]) => `${number(count)} ${state}`).join(", ");
+  return h("span.gauge", { title: text }, h("span.dim", {}, text), h("span.meter.parts", {}, present.map(part)));
 }
 
+// The line that `sbatch --wrap` was given. Only its owner and admins are sent it.
+export const wrapped = (job) => job.as_given.find((item) => item.startsWith("wrap="))?.slice("wrap=".length);
+export const nameOf = (job) => (job.name === "wrap" && wrapped(job)) || job.name;
+
 function remark(job) {
-  const text = job.array ? progress(job.array) : job.reason || job.allocation.map(({ host }) => host).join(", ");
+  if (job.array) return progress(job.array);
+  const text = [job.entry, job.reason || job.allocation.map(({ host }) => host).join(", ")].filter(Boolean).join("; ");
   return h("span.dim", { title: text }, text);
 }
 
 const COLUMNS = {
   Id: (job) => h("a", { href: `#/jobs/${job.id}` }, job.array ? `${job.id}_[${job.array.indexes}]` : job.label),
-  Name: (job) => h("span", { title: job.name }, job.name),
+  Name: (job) => h("span", { title: nameOf(job) }, nameOf(job)),
   State: (job) => badge(job.state),
   User: (job) => job.user,
   Queue: (job) => job.queue,

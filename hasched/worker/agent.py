@@ -9,7 +9,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from hasched.model.jobs import Exit
 from hasched.model.launch import AttemptUsage, Key, Wanted
 from hasched.model.levels import LEVEL
 from hasched.model.link import LINK_FORMAT, MAX_EXITS, AgentEnd, Closed, Handshake, Rejection
+from hasched.model.steps import GpuReading
 from hasched.worker.keeper import protocol as keeper
 from hasched.worker.keeper.protocol import Held, boot_time
 from hasched.worker.keeper_link import KeeperGone, KeeperLink, outdated
@@ -35,6 +36,8 @@ USAGE_SECONDS = 3.0
 USAGE_STEP = 0.05
 KEEPER_PATIENCE = 10.0
 MAX_KEEPER_PAUSE = 10.0
+GATHER_SECONDS = 0.005
+"""How long an exit waits for those of other attempts that still run. Sent singly, they take twice the log entries."""
 LAST_REPORT_SECONDS = 5.0
 """How long a host that is shutting down waits for the log to take its exits."""
 
@@ -49,6 +52,8 @@ class _Session:
     """Known from the `Welcome` on."""
     dying: set[Key] | None = None
     """The disowned attempts that `Ready` waits for."""
+    exits: list[Exit] = field(default_factory=list)
+    """Those that wait for company. If the session ends first, the next one finds them among what is held."""
     blobs: dict[str, str] = field(default_factory=dict)
     gauges: dict[str, Value] | None = None
     usage: dict[Key, AttemptUsage] = field(default_factory=dict)
@@ -74,9 +79,12 @@ class Agent:
         """`clock` must be the one by which the keeper ends leases."""
         self.gauges: dict[str, Value] = {}
         """Replaced, never changed in place."""
+        self.gpu_readings: tuple[GpuReading, ...] = ()
         self.keeper: keeper.KeeperHello | None = None
         """Set while there is a keeper."""
         self.recollection = Recollection()
+        self.logins = link.Logins()
+        self.logins_changed = asyncio.Event()
         self._link, self._facts, self._wall, self._clock = keeper_link, facts, wall, clock
         self._instance = f"{(rng or random.SystemRandom()).getrandbits(64):016x}"
         self._has_keeper = asyncio.Event()
@@ -88,6 +96,7 @@ class Agent:
         self._drain = ""
         """A reason for a drain that the log does not have yet."""
         self._pauses: dict[str, str] = {}
+        self._shortage = keeper.Shortage("")
         self._patience = PATIENCE
         self._session: _Session | None = None
         self._replace_when_idle = False
@@ -98,11 +107,22 @@ class Agent:
         """Whether it has a leader and holds nothing that it should not."""
         return self._session is not None and self._session.epoch is not None and self._session.dying is None
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._held
+
     def owner_of(self, job: int) -> str | None:
         """Empty where the job is not held here; None where that or its owner is not known yet, as after a restart."""
         if job in self._owners:
             return self._owners[job]
         return "" if self.keeper and all(key[0] != job for key in self._held) else None
+
+    def is_running(self, key: Key) -> bool:
+        return key in self._held and self._held[key].exit is None
+
+    def owners(self) -> set[str]:
+        """Of the attempts that run here."""
+        return {self._owners[key[0]] for key in self._held if self.is_running(key) and key[0] in self._owners}
 
     def pause(self, source: str, reason: str) -> None:
         """The worker takes no work for as long as any source gives a reason."""
@@ -117,7 +137,7 @@ class Agent:
 
     def condemn(self, reason: str) -> None:
         """Has the host drained, and gives back the attempts whose command has not started."""
-        self._report((), reason)
+        self._report_drain(reason)
         self._link.send(keeper.Abort(reason))
 
     async def shut_down(self, end_keeper: Callable[[], Awaitable[None]]) -> None:
@@ -168,11 +188,13 @@ class Agent:
         self.keeper = hello
         self._obeyed = hello.epoch, hello.term
         self._held = {each.key: each for each in hello.held}
-        self._wanted, self._owners, self._usage = {}, {}, ()
+        self._wanted, self._usage = {}, ()
+        self._owners = {each.job: each.user for each in hello.assignments}
         self.recollection.follow(hello)
         self._drain = hello.sick or _drain_of(hello.held) or self._drain
         # One that is idle now has just been started, and another would be no different.
         self._replace_when_idle = bool(outdated(hello)) and not all(each.exit for each in hello.held)
+        self._shortage = keeper.Shortage(hello.shortage, hello.withheld_mb, hello.note)
         self.pause("journal", hello.shortage)
         # Its old cgroup may have lost its controllers, and new jobs would then fail or go unconfined.
         self.pause(
@@ -185,9 +207,12 @@ class Agent:
             case keeper.Ended():
                 self._take_ended(news.held)
             case keeper.Unhealthy():
-                self._report((), news.reason)
+                self._report_drain(news.reason)
             case keeper.Shortage():
                 self.pause("journal", news.reason)
+                before, self._shortage = self._shortage, news
+                if self.in_step and (before.withheld_mb, before.note) != (news.withheld_mb, news.note):
+                    self._send_ready()
             case keeper.Started() if held := self._held.get((news.job, news.attempt)):
                 self._held[held.key] = replace(held, port=news.port)
                 self._send(link.Port(news.job, news.attempt, news.port))
@@ -203,23 +228,40 @@ class Agent:
         for each in owned:
             if each.port:
                 self._send(link.Port(each.job, each.attempt, each.port))
-        self._report([each.exit for each in owned if each.exit], _drain_of(ended))
+        self._report_drain(_drain_of(ended))
+        if session and session.epoch is not None:
+            self._gather(session, [each.exit for each in owned if each.exit])
         if dead := [each.key for each in ended if each.key in dying]:
             dying.difference_update(dead)
             self._forget(dead)
             self._ready_if_clean()
+
+    def _gather(self, session: _Session, exits: list[Exit]) -> None:
+        first = exits and not session.exits
+        session.exits += exits
+        if all(each.exit for each in self._held.values()):
+            self._report_gathered(session)
+        elif first:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._report_gathered, session)
+
+    def _report_gathered(self, session: _Session) -> None:
+        exits, session.exits = session.exits, []
+        if session is self._session:
+            self._report_exits(exits)
 
     def _send(self, message: link.Up) -> None:
         """Without a leader it is dropped: the next session starts from what is held."""
         if self._session and self._session.epoch is not None:
             self._session.channel.send(message)
 
-    def _report(self, exits: Sequence[Exit], drain: str) -> None:
+    def _report_drain(self, drain: str) -> None:
         if drain:
             self._drain = drain
             self._send(link.Results(drain=drain))
-        for start in range(0, len(exits), MAX_EXITS):
-            self._send(link.Results(tuple(exits[start : start + MAX_EXITS])))
+
+    def _report_exits(self, exits: Sequence[Exit]) -> None:
+        for batch in _batches(exits):
+            self._send(link.Results(batch))
 
     def _forget(self, keys: Iterable[Key]) -> None:
         if not (known := tuple(key for key in keys if key in self._held)):
@@ -245,7 +287,7 @@ class Agent:
             while True:
                 message = await channel.receive()
                 session.quiet = 0.0
-                if isinstance(message, link.Question):
+                if isinstance(message, link.Question | link.Keep):
                     tasks[task := asyncio.create_task(self._answer(channel, message))] = None
                     task.add_done_callback(tasks.pop)
                 elif refusal := self._take(session, message):
@@ -271,7 +313,9 @@ class Agent:
         spoken = min(LINK_FORMAT, handshake.format)
         missed = epoch == handshake.epoch and term < handshake.recovered
         known = (self.recollection.watermark, self.recollection.testimony(self._held.values()) if missed else None)
-        return link.Hello(spoken, self._instance, journal.journal, journal.boot, epoch, term, holdings, *known)
+        kept = self.recollection.access_list
+        access = (kept.stamp if kept else 0, kept if kept and kept.stamp != handshake.access_stamp else None)
+        return link.Hello(spoken, self._instance, journal.journal, journal.boot, epoch, term, holdings, *known, *access)
 
     def _take(self, session: _Session, message: link.Down) -> Rejection | None:
         match message:
@@ -290,6 +334,9 @@ class Agent:
                 self._drain = "" if message.drain == self._drain else self._drain
             case link.Echo():
                 self.recollection.see(message.watermark)
+                if message.logins is not None:
+                    self.logins = message.logins
+                    self.logins_changed.set()
                 session.heartbeat_interval = message.beat
                 self._patience = max(PATIENCE, self._patience - message.beat / 4)
             case link.Renewal():
@@ -314,23 +361,28 @@ class Agent:
                 self._send(link.Port(each.job, each.attempt, each.port))
             if each.prepared and each.epoch == welcome.epoch:
                 self._send(link.Prepared(*each.key))
-        self._report(plan.report, self._drain)
+        self._report_drain(self._drain)
+        self._report_exits(plan.report)
         self._ready_if_clean()
 
     def _ready_if_clean(self) -> None:
         if self.keeper and self._session and self._session.dying == set():
             self._session.dying = None
-            said = self.keeper
+            self._send_ready()
+
+    def _send_ready(self) -> None:
+        if said := self.keeper:
             facts = replace(
                 self._facts,
+                mem_mb=max(0, self._facts.mem_mb - self._shortage.withheld_mb),
                 isolation=said.isolation,
-                unenforced=said.unenforced,
+                unenforced=(*said.unenforced, *self._facts.unenforced),
                 only_user=said.only_user,
                 refuses_root=said.refuses_root,
                 prolog=said.prolog,
                 level=min(LEVEL, said.level),
             )
-            self._send(link.Ready(facts, outdated(said)))
+            self._send(link.Ready(facts, "; ".join(filter(None, (outdated(said), self._shortage.note)))))
 
     def _take_work(self, session: _Session, work: link.Work) -> None:
         self.recollection.see(work.watermark)
@@ -356,8 +408,12 @@ class Agent:
         if needs_lease:
             self._send_heartbeat()
 
-    async def _answer(self, channel: AgentEnd, question: link.Question) -> None:
-        channel.send(link.Answer(question.id, await self._link.call(question.request)))
+    async def _answer(self, channel: AgentEnd, asked: link.Question | link.Keep) -> None:
+        if isinstance(asked, link.Keep):
+            await self.recollection.keep(asked.access_list)
+            channel.send(link.Kept(asked.access_list.stamp))
+        else:
+            channel.send(link.Answer(asked.id, await self._link.call(asked.request)))
 
     def _send_heartbeat(self) -> None:
         if (session := self._session) is None or session.epoch is None:
@@ -387,16 +443,32 @@ class Agent:
             await asyncio.sleep(USAGE_SECONDS)
             try:
                 async with asyncio.timeout(KEEPER_PATIENCE):
-                    self._usage = await self._link.usage() if self._held else ()
+                    self._usage = await self._link.usage(self.gpu_readings) if self._held else ()
                 self.pause("keeper", "")
             except TimeoutError:
                 self.pause("keeper", "the keeper does not answer")
+
+
+def _batches(exits: Sequence[Exit]) -> Iterator[tuple[Exit, ...]]:
+    """A step's record weighs on the log as much as an exit."""
+    start = weight = 0
+    for end, each in enumerate(exits):
+        own = 1 + (len(each.steps.records) if each.steps else 0)
+        if weight + own > MAX_EXITS:
+            yield tuple(exits[start:end])
+            start, weight = end, 0
+        weight += own
+    if exits:
+        yield tuple(exits[start:])
 
 
 def _is_news(told: AttemptUsage | None, now: AttemptUsage) -> bool:
     """Steady jobs cost the leader next to nothing, however many there are."""
     return (
         told is None
+        or (now.step_count, now.open_steps, now.parked_mb) != (told.step_count, told.open_steps, told.parked_mb)
+        or abs((now.gpu_percent or 0) - (told.gpu_percent or 0)) >= 100 * USAGE_STEP
+        or now.gpu_mem_mb - told.gpu_mem_mb > USAGE_STEP * told.gpu_mem_mb
         or abs(now.mem_mb - told.mem_mb) >= max(USAGE_STEP * told.mem_mb, 8)
         or now.cpu_seconds - told.cpu_seconds >= max(USAGE_STEP * told.cpu_seconds, 5)
         or abs(now.read_rate - told.read_rate) >= max(USAGE_STEP * told.read_rate, 0.1)

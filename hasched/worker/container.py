@@ -7,10 +7,11 @@ from pathlib import Path
 PROC = Path("/proc/self")
 
 
-def memory_limit(jobs_cgroup: Path | None = None) -> int | None:
-    """In bytes. With `jobs_cgroup`, that cgroup's limit and not this process's."""
+def memory_limit(jobs_cgroup: Path | None = None) -> tuple[int, Path] | None:
+    """In bytes, and the cgroup that has it. With `jobs_cgroup`, that cgroup's limit and not this process's."""
     places = [jobs_cgroup] if jobs_cgroup else _memory_cgroups()
-    return min((limit for place in places for limit in _limits(place)), default=None)
+    folders = (folder for place in places for folder in (place, *place.parents))
+    return min(((limit, folder) for folder in folders for limit in _limits(folder)), default=None)
 
 
 def _memory_cgroups() -> Iterator[Path]:
@@ -31,11 +32,10 @@ def _has_memory(names: str) -> bool:
 
 def _limits(cgroup: Path) -> Iterator[int]:
     """Version 1 sums up the cgroups above in one line, even those out of sight."""
-    for folder in (cgroup, *cgroup.parents):
-        yield from (int(line) for line in _lines(folder / "memory.max") if line != "max")
-        yield from (int(line) for line in _lines(folder / "memory.limit_in_bytes"))
-        stats = _lines(folder / "memory.stat")
-        yield from (int(line.split()[1]) for line in stats if line.startswith("hierarchical_memory_limit "))
+    yield from (int(line) for line in _lines(cgroup / "memory.max") if line != "max")
+    yield from (int(line) for line in _lines(cgroup / "memory.limit_in_bytes"))
+    stats = _lines(cgroup / "memory.stat")
+    yield from (int(line.split()[1]) for line in stats if line.startswith("hierarchical_memory_limit "))
 
 
 def _lines(path: Path) -> list[str]:

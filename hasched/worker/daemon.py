@@ -7,26 +7,33 @@ host is shutting down does the agent end them first.
 import asyncio
 import contextlib
 import logging
+import os
 import resource
 import signal
 from collections.abc import Coroutine
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hasched.model.errors import Invalid
 from hasched.node import pki
 from hasched.node.datadir import holds_folder, lock_folder
 from hasched.node.logs import set_up_logging
 from hasched.node.renewal import keep_renewed
-from hasched.node.systemd import is_shutting_down
+from hasched.node.systemd import is_shutting_down, removes_ipc
 from hasched.node.watermark_file import keep_watermark, load_watermark
 from hasched.version import __version__
+from hasched.worker import runtimes
+from hasched.worker.access_file import load_access_list, save_access_list
 from hasched.worker.agent import Agent
 from hasched.worker.dial import Dialler, recall_addresses, remember_addresses
 from hasched.worker.finder import Finder
+from hasched.worker.gpus.use import read_gpu_use
 from hasched.worker.gpus.watch import GpuWatch, OutdatedOffer
 from hasched.worker.keeper.process.isolation import protect_self
 from hasched.worker.keeper_link import KeeperGone, SocketLink, end_keeper
+from hasched.worker.logins import keep_logins
 from hasched.worker.monitor import Monitor
 from hasched.worker.relay import Relay, listening
 from hasched.worker.settings import WorkerSettings
@@ -35,6 +42,9 @@ log = logging.getLogger(__name__)
 
 FOLDER_CHECK_SECONDS = 1.0
 DESCRIPTORS = 65_536
+REMOVES_IPC = (
+    "jobs' shared memory, when their user logs out (logind has RemoveIPC=yes; run `hasched service install worker`)"
+)
 
 Work = Coroutine[None, None, object]
 
@@ -112,12 +122,21 @@ def _certified_name(folder: Path, settings: WorkerSettings) -> str:
 def _assemble(name: str, folder: Path, settings: WorkerSettings) -> tuple[Agent, list[Work]]:
     gpus = settings.gpu_inventory()
     offer = settings.offer(gpus)
-    agent = Agent(SocketLink(folder, settings.for_keeper(name, folder, offer, gpus)), offer)
+    if os.geteuid() == 0 and removes_ipc():
+        offer = replace(offer, unenforced=(REMOVES_IPC,))
+    found = runtimes.detect(settings.containers)
+    offer = replace(offer, containers=tuple(each.name for each in found))
+    agent = Agent(SocketLink(folder, replace(settings.for_keeper(name, folder, offer, gpus), runtimes=found)), offer)
     works: list[Work] = [Monitor(agent, settings, folder).run(), agent.run()]
     agent.recollection.see(load_watermark(folder))
+    agent.recollection.access_list = load_access_list(folder)
+    agent.recollection.save_access_list = partial(save_access_list, folder)
     works.append(keep_watermark(folder, agent.recollection.next_watermark))
+    socket = str(settings.socket_path(folder) or "")
+    works.append(keep_logins(folder, socket, agent.logins_changed, lambda: agent.logins))
     if gpus.trouble or any(gpu.uuid for gpu in gpus.gpus):
         works.append(GpuWatch(agent, gpus, settings.seconds("script_timeout")).run())
+        works.append(read_gpu_use(agent, gpus.gpus))
     return agent, works
 
 

@@ -17,6 +17,7 @@ from hasched.node import pki
 from hasched.node.ca import public_pem
 from hasched.node.channel import Channel
 from hasched.node.datadir import write_file
+from hasched.node.dials import paced_dials
 from hasched.node.settings import split_address
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Dialler:
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
+            read_bufsize=64 * 1024,
+            trace_configs=[paced_dials()],
         )
 
     def expired(self) -> str:

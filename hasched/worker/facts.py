@@ -27,14 +27,27 @@ def detect(
     jobs_cgroup: Path | None = None,
 ) -> Facts:
     """What is given replaces what is detected. `numa` is a number of equal nodes."""
-    cpus, total = cpus or len(core_order()), psutil.virtual_memory().total
+    cpus = cpus or len(core_order())
     return Facts(
         cpus=cpus,
-        mem_mb=mem_mb or less_reserve(min(total, memory_limit(jobs_cgroup) or total) >> 20),
+        mem_mb=mem_mb or offerable_memory(jobs_cgroup)[0],
         gpus=gpus,
         numa=_even_nodes(cpus, numa) if numa else _real_nodes(cpus),
         version=__version__,
     )
+
+
+def host_type() -> str:
+    """The kind of processor, as `select[type==X86_64]` names it."""
+    machine = os.uname().machine
+    return {"aarch64": "LINUX_ARM64", "ppc64le": "LINUXPPC64LE"}.get(machine, machine.upper())
+
+
+def offerable_memory(jobs_cgroup: Path | None) -> tuple[int, str]:
+    """In MiB, and the file that says how much of it is in use."""
+    total, limit = psutil.virtual_memory().total, memory_limit(jobs_cgroup)
+    total, stat = (limit[0], f"{limit[1]}/memory.stat") if limit and limit[0] < total else (total, "/proc/meminfo")
+    return less_reserve(total >> 20), stat
 
 
 def less_reserve(total_mb: int) -> int:

@@ -22,6 +22,7 @@ import msgspec
 
 from hasched.model.launch import LAUNCH_FORMAT, AttemptUsage, Failure, Reply, Request
 from hasched.model.levels import LEVEL
+from hasched.model.steps import GpuReading
 from hasched.node.datadir import running_pid
 from hasched.version import __version__
 from hasched.worker.keeper.protocol import (
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 START_TIMEOUT = 120.0
 MAX_LOG = 8 << 20
+UNENFORCED_AT_LEVEL_1 = "ulimits, diskio, assured memory, CPU binding, GPU access, processes, keyrings or TMPDIR"
 
 _decoder: msgspec.msgpack.Decoder[KeeperHello | News | KeeperAnswer] = msgspec.msgpack.Decoder(
     KeeperHello | News | KeeperAnswer
@@ -56,7 +58,8 @@ class KeeperGone(ConnectionError):
 def outdated(hello: KeeperHello) -> str:
     """Why this agent would start another keeper than this one, if it would."""
     if hello.version != __version__:
-        return f"the keeper stays at release {hello.version} until no job runs here"
+        stays = f"the keeper stays at release {hello.version} until no job runs here"
+        return f"{stays}, and does not enforce {UNENFORCED_AT_LEVEL_1}" if hello.level == 1 else stays
     if hello.level < LEVEL:
         return f"the keeper stays at level {hello.level} until no job runs here"
     return f"the keeper keeps its old {', '.join(hello.stale)} until no job runs here" if hello.stale else ""
@@ -78,7 +81,7 @@ class KeeperLink(Protocol):
     async def call(self, request: Request) -> Reply:
         """With no keeper, the reply is an `unavailable` failure."""
 
-    async def usage(self) -> tuple[AttemptUsage, ...]:
+    async def usage(self, gpus: tuple[GpuReading, ...] = ()) -> tuple[AttemptUsage, ...]:
         """The latest samples, which are at most a few seconds old."""
 
     def close(self) -> None:
@@ -133,8 +136,8 @@ class SocketLink:
         answer = await self._ask(request)
         return answer.reply if answer and answer.reply else Failure("unavailable", "the worker's keeper is restarting")
 
-    async def usage(self) -> tuple[AttemptUsage, ...]:
-        answer = await self._ask(None)
+    async def usage(self, gpus: tuple[GpuReading, ...] = ()) -> tuple[AttemptUsage, ...]:
+        answer = await self._ask(None, gpus)
         return answer.usage if answer else ()
 
     def close(self) -> None:
@@ -148,14 +151,14 @@ class SocketLink:
             if not future.done():
                 future.set_result(None)
 
-    async def _ask(self, request: Request | None) -> KeeperAnswer | None:
+    async def _ask(self, request: Request | None, gpus: tuple[GpuReading, ...] = ()) -> KeeperAnswer | None:
         if not self._writer:
             return None
         number = next(self._ids)
         future: asyncio.Future[KeeperAnswer | None] = asyncio.get_running_loop().create_future()
         self._asked[number] = future
         try:
-            self.send(Ask(number, request))
+            self.send(Ask(number, request, gpus))
             return await future
         finally:
             del self._asked[number]

@@ -38,7 +38,7 @@ class Monitor:
         # Started now, while there are processes to be had. One that hangs does not keep the agent from ending.
         self._threads = Threads(1, ready=1)
         self._gauges = Gauges()
-        self._built_in = self._gauges.read()
+        self._built_in = self._gauges.read() | self._free_tmp()
         self._sensed: list[dict[str, Value]] = [{} for _ in settings.sensors]
         self._publish()
         agent.pause("host", self._shortage())
@@ -51,13 +51,22 @@ class Monitor:
                 await asyncio.sleep(CHECK_SECONDS)
                 self._agent.pause("host", await self._threads.run(self._shortage))
                 with contextlib.suppress(OSError):
-                    if moved(self._built_in, reading := self._gauges.read()):
+                    reading = self._gauges.read() | await self._threads.run(self._free_tmp)
+                    if moved(self._built_in, reading):
                         self._built_in = reading
                         self._publish()
 
     def _publish(self) -> None:
         """A sensor may replace a built-in gauge."""
         self._agent.gauges = {name: value for each in (self._built_in, *self._sensed) for name, value in each.items()}
+
+    def _free_tmp(self) -> dict[str, Value]:
+        """`tmp` is the MiB that are free where jobs get their TMPDIR."""
+        try:
+            disk = os.statvfs(self._settings.tmp_dir)
+        except OSError:
+            return {"tmp": 0.0}
+        return {"tmp": float(disk.f_bavail * disk.f_frsize >> 20)}
 
     def _shortage(self) -> str:
         least = self._settings.mebibytes("min_free_disk")
@@ -84,7 +93,8 @@ class Monitor:
 
 
 def moved(old: dict[str, Value], new: dict[str, Value]) -> bool:
-    steps = {"mem": max(MEMORY_STEP * float(old["mem"]), 16), "ut": UTILISATION_STEP}
+    steps: dict[str, float] = {"ut": UTILISATION_STEP}
+    steps |= {name: max(MEMORY_STEP * float(old[name]), 16) for name in ("mem", "tmp") if name in old}
     return any(abs(float(new[name]) - float(old[name])) >= step for name, step in steps.items())
 
 

@@ -1,18 +1,20 @@
 """What an agent remembers for the day that the controllers have forgotten it.
 
-That is the latest watermark that a leader sent, and the attempts of this host: those that it holds, and the last of
-those whose exits the log has taken. The keeper outlives the agent, so it supplies again what it knows, which is the
-assignments of live attempts and the bare keys of forgotten ones.
+That is the latest watermark and access list that a leader sent, and the attempts of this host: those that it holds,
+and the last of those whose exits the log has taken. The keeper outlives the agent, so it supplies again what it knows,
+which is the assignments of live attempts and the bare keys of forgotten ones.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from hasched.model.launch import Assignment, Key
 from hasched.model.link import Recalled, Testimony
+from hasched.model.revocations import SealedList
 from hasched.model.watermarks import Watermark
 from hasched.worker.keeper.journal.records import MAX_FORGOTTEN
 from hasched.worker.keeper.protocol import Held, KeeperHello
@@ -20,11 +22,15 @@ from hasched.worker.keeper.protocol import Held, KeeperHello
 MAX_ENDED = 5000
 MAX_COMMAND_WORDS = 16
 MAX_WORD = 256
+SAVE_AGAIN_SECONDS = 2.0
 
 
 class Recollection:
     def __init__(self, watermark: Watermark | None = None) -> None:
         self.watermark = watermark
+        self.access_list: SealedList | None = None
+        self.save_access_list: Callable[[SealedList], Awaitable[None]] | None = None
+        self._saving = asyncio.Lock()
         self._changed = asyncio.Event()
         self._assignments: dict[Key, Assignment] = {}
         self._ended: deque[Recalled] = deque(maxlen=MAX_ENDED)
@@ -42,6 +48,19 @@ class Recollection:
         self._changed.clear()
         assert self.watermark
         return self.watermark
+
+    async def keep(self, sealed: SealedList) -> None:
+        """Returns once it is on disk. The save goes on though the session ends, so that no two overlap."""
+        self.access_list = sealed
+        while True:
+            with suppress(OSError):
+                return await asyncio.shield(self._save())
+            await asyncio.sleep(SAVE_AGAIN_SECONDS)
+
+    async def _save(self) -> None:
+        async with self._saving:
+            if self.save_access_list and self.access_list:
+                await self.save_access_list(self.access_list)
 
     def follow(self, keeper: KeeperHello) -> None:
         self.enter(keeper.epoch)

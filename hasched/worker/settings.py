@@ -11,12 +11,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from hasched.model.cluster import Facts, Gpu, Value
+from hasched.model.containers import RUNTIMES
 from hasched.model.errors import Invalid
 from hasched.model.units import parse_duration, parse_size
 from hasched.node.logs import LogFormat, LogLevel
 from hasched.node.settings import split_address
 from hasched.node.systemd import jobs_cgroup
-from hasched.worker import facts
+from hasched.worker import facts, runtimes
 from hasched.worker.gpus import inventory
 from hasched.worker.gpus.inventory import Inventory
 from hasched.worker.keeper.protocol import KeeperSettings
@@ -73,6 +74,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ] = 0
     scratch_dir: Annotated[str, Meta(description="for jobs' scripts and scratch folders")] = ""
     tmp_dir: Annotated[str, Meta(description="where each job gets its TMPDIR")] = "/tmp"
+    containers: Annotated[tuple[str, ...], Meta(description="the container runtimes to use, the preferred first")] = (
+        RUNTIMES
+    )
     prolog: Annotated[Command, Meta(description="a command to run before each attempt")] = ""
     epilog: Annotated[Command, Meta(description="a command to run after each attempt")] = ""
     health_check: Annotated[Command, Meta(description="a command whose failure drains the host")] = ""
@@ -104,6 +108,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise Invalid(f"the resource {negative[0]} cannot have a negative capacity")
         if not self.tmp_dir.startswith("/") or len(os.fsencode(self.tmp_dir)) > MAX_TMP_DIR:
             raise Invalid(f"tmp_dir must be an absolute path of at most {MAX_TMP_DIR} bytes, to leave room for sockets")
+        runtimes.check_names(self.containers)
         self._declared_gpus()
 
     def seconds(self, name: str) -> float:
@@ -140,13 +145,14 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def offer(self, gpus: Inventory) -> Facts:
         """What is declared, with the rest detected. Blocks."""
-        cgroup = self._jobs_cgroup()
-        limited = Path(cgroup) if cgroup not in ("auto", "off") else None
+        limited = self._named_cgroup()
         found = facts.detect(self.cpus or None, self.mebibytes("mem") or None, gpus.gpus, self.numa or None, limited)
         address = self.address or socket.gethostname()
-        return replace(found, tags=self.tags, attributes=self.attributes, resources=self.resources, address=address)
+        attributes = ({} if "type" in (*self.tags, *self.resources) else {"type": facts.host_type()}) | self.attributes
+        return replace(found, tags=self.tags, attributes=attributes, resources=self.resources, address=address)
 
     def for_keeper(self, name: str, folder: Path, offer: Facts, gpus: Inventory) -> KeeperSettings:
+        offerable_mb, memory_stat = facts.offerable_memory(self._named_cgroup())
         return KeeperSettings(
             name=name,
             cores=facts.core_order(),
@@ -155,6 +161,8 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             gpu_files=gpus.files,
             cpus=offer.cpus,
             mem_mb=offer.mem_mb,
+            spare_mb=max(0, offerable_mb - offer.mem_mb),
+            memory_stat=memory_stat,
             max_processes=self.max_processes,
             run_as=self.run_as,
             allow_root=self.allow_root,
@@ -173,6 +181,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
             output_retention=self.seconds("output_retention"),
             log_format=self.log_format,
         )
+
+    def _named_cgroup(self) -> Path | None:
+        return Path(cgroup) if (cgroup := self._jobs_cgroup()) not in ("auto", "off") else None
 
     def _jobs_cgroup(self) -> str:
         return str(jobs_cgroup() or "auto") if self.cgroup == "auto" else self.cgroup

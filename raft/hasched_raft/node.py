@@ -195,7 +195,8 @@ class RaftNode:
         """Hand leadership to `to`, or to the follower that is furthest along, and return the new leader's name.
 
         New proposals get NotLeader meanwhile, and those in flight finish first. Raises NotLeader, or TransferFailed
-        after at most three election timeouts, upon which a member that still leads takes proposals again.
+        after at most three election timeouts, upon which a member that still leads takes proposals again. It also
+        fails if another than `to` wins.
         """
         driver, leadership = self._leading()
         if to == self.name:
@@ -218,7 +219,9 @@ class RaftNode:
                 raise TransferFailed(f"gave up waiting for {name_of(heir)} to be elected")
         finally:
             self._handing_over = False
-        return self.leader or heir
+        if to not in (None, winner := self.leader or heir):
+            raise TransferFailed(f"{name_of(winner)} won the election, and {name_of(heir)} did not")
+        return winner
 
     def _choose_heir(self, driver: Driver, leadership: Leadership, wanted: str | None) -> str:
         if wanted is not None and wanted not in self.members:

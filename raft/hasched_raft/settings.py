@@ -53,7 +53,7 @@ class Limits:
     tail_bytes: int = 8 * MIB
     """Compaction keeps this much before the snapshot, so that a slightly lagging follower needs no transfer."""
     catch_up_entries: int = 1_000_000
-    catch_up_bytes: int = 256 * MIB
+    catch_up_bytes: int = 128 * MIB
     """And up to this much for a follower that is being caught up."""
     chunk_bytes: int = MIB
     apply_entries: int = 256

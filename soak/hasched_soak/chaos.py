@@ -6,35 +6,47 @@ that role at the time, and all else that depends on timing, differs from run to 
 
 import argparse
 import asyncio
+import fnmatch
 import random
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from hasched.cli.parsing import duration
+from hasched.cli.parsing import duration, names
 from hasched.model.errors import Invalid
 from hasched.persistence.disk import LOG_FILE, SNAPSHOT_FILE
+from hasched_soak.attending import RESUME_SECONDS, to_resume
 from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.command import progress, suite_parser
 from hasched_soak.evidence import Demands, Site
-from hasched_soak.real import membership
+from hasched_soak.pools import PoolUser
+from hasched_soak.real import floods, losses, membership
 from hasched_soak.real.bugs import EARLY_ARCHIVE
-from hasched_soak.real.rig import CLIENT, MEM_MB, Rig
+from hasched_soak.real.heavy import HeavyUser
+from hasched_soak.real.pools import Provider, sleeper
+from hasched_soak.real.rig import CLIENT, MEM_MB, PATIENCE, Broken, Rig
 from hasched_soak.real.suite import add_options, case_of, repeat_command, run_suite
 from hasched_soak.real.trial import Trial, verify_recordings
 from hasched_soak.report import Case
+from hasched_soak.schedules import ScheduleUser
+from hasched_soak.sweeps import SweepUser
 
 SHORTEST, LONGEST = 20.0, 24 * 3600.0
 MEAN_INTERVAL = 4.5
 LEAST_FAULTS_PER_SECOND = 300 / 1800
 PROGRESS_SECONDS = 10.0
+FLOOD_SCALE, FLOOD_PAUSE = 0.1, 4.0
+"""Small enough that the faults, and not a lack of cores, decide what happens to the load."""
+CALM_FLOODS = 3
 
-Role = Literal["controller", "worker", "all"]
+Role = Literal["controller", "controllers", "worker", "first worker", "all"]
+"""Only one worker's prolog fails, since a job that meets two such hosts is held for good."""
 Strike = Callable[[Trial, str, random.Random], AbstractAsyncContextManager[None]]
 
 
@@ -43,7 +55,8 @@ class FaultKind(NamedTuple):
     role: Role
     strike: Strike
     needs: tuple[str, ...] = ()
-    """What it must have to itself: the node's `process` or `clock`, or the one `disk` or `address` to harm."""
+    """What it must have to itself: the node's `process` or `clock`, or the one `disk` or `address` to harm.
+    One that needs the `cluster` overlaps no other."""
     longest: float = 8.0
 
 
@@ -113,12 +126,20 @@ KINDS: dict[str, FaultKind] = {
     "skew controller": FaultKind(3, "controller", _skew, ("clock",), 20),
     "replace controller": FaultKind(3, "controller", _replace, _DISK, 3),
     "add and remove controller": FaultKind(3, "controller", _grow, ("disk",), 12),
+    "change cut short": FaultKind(1.5, "controllers", lambda t, *_: membership.change_cut_short(t), _DISK, 2),
+    "change at new leader": FaultKind(1.5, "controllers", lambda t, *_: membership.change_at_new_leader(t), _DISK, 1),
+    "rejoin after change": FaultKind(1.5, "controller", lambda t, n, _: membership.rejoin_after_change(t, n), _DISK, 2),
+    "roll back controller": FaultKind(2, "controller", lambda t, node, _: losses.rolled_back(t, node), _DISK),
+    "recover": FaultKind(1, "all", lambda t, *_: losses.recovered(t), ("cluster",), 3),
     "unreachable leader": FaultKind(3, "controller", _unreachable, ("address",), 5),
     "kill agent": FaultKind(5, "worker", lambda t, node, _: t.faults.kill(node), _PROCESS),
     "pause agent": FaultKind(3, "worker", lambda t, node, _: t.faults.pause(node), _PROCESS, 24),
     "kill keeper": FaultKind(2, "worker", lambda t, node, _: t.faults.kill_keeper(node), _PROCESS, 1),
     "pause keeper": FaultKind(2, "worker", lambda t, node, _: t.faults.pause_keeper(node), _PROCESS),
     "crash host": FaultKind(2, "worker", lambda t, node, _: t.faults.crash_host(node), _PROCESS, 20),
+    "shut down host": FaultKind(2, "worker", lambda t, node, _: t.faults.shut_down(node), _PROCESS),
+    "fail prolog": FaultKind(1.5, "first worker", lambda t, node, _: t.faults.fail_starts(node, "prolog"), _PROCESS),
+    "fail starts": FaultKind(1.5, "worker", lambda t, node, _: t.faults.fail_starts(node, "tmp_dir"), _PROCESS),
     "corrupt journal": FaultKind(1, "worker", lambda t, n, _: t.faults.crash_host(n, damage_journal=True), _PROCESS, 2),
     "wipe worker": FaultKind(1.5, "worker", lambda t, node, _: t.faults.wipe_worker(node), _PROCESS, 2),
     "fill worker": FaultKind(2, "worker", lambda t, node, _: t.faults.fill_worker_disk(node), _PROCESS),
@@ -131,11 +152,11 @@ KINDS: dict[str, FaultKind] = {
 }
 
 
-def schedule(seed: int, seconds: float) -> list[ScheduledFault]:
+def schedule(seed: int, seconds: float, kinds: Sequence[str] = tuple(KINDS)) -> list[ScheduledFault]:
     """Some blows come hard on the heels of the last, to strike while the cluster recovers."""
     rng, blows, at = random.Random(f"chaos {seed}"), [], 2.0
     while at < seconds:
-        (name,) = rng.choices(list(KINDS), [kind.weight for kind in KINDS.values()])
+        (name,) = rng.choices(kinds, [KINDS[each].weight for each in kinds])
         blows.append(ScheduledFault(at, name, rng.uniform(0.3, KINDS[name].longest), rng.getrandbits(32)))
         gap = rng.uniform(0, 1) if rng.random() < 0.3 else rng.uniform(3, 9)
         # However the dice fall, the run gets the faults that it needs.
@@ -144,39 +165,73 @@ def schedule(seed: int, seconds: float) -> list[ScheduledFault]:
 
 
 class _Chaos:
-    def __init__(self, trial: Trial, seed: int, seconds: float) -> None:
-        self._trial, self._seed, self._seconds = trial, seed, seconds
+    def __init__(self, trial: Trial, seed: int, seconds: float, kinds: Sequence[str]) -> None:
+        self._trial, self._seed, self._seconds, self._kinds = trial, seed, seconds, kinds
+        self._gate, self._under_way = asyncio.Lock(), set[asyncio.Future[None]]()
         self._locks: dict[str, asyncio.Lock] = {}
 
     async def run(self) -> None:
         trial, rig = self._trial, self._trial.rig
-        reporter = asyncio.create_task(self._report())
+        reporter, stop = asyncio.create_task(self._report()), asyncio.Event()
+        await (heavy := HeavyUser(trial, FLOOD_SCALE)).sign_in()
+        bodies = cycle(random.Random(self._seed).sample(floods.ALL, len(floods.ALL)))
+        burster = PoolUser(trial, trial.site, random.Random(self._seed), sleeper)
+        timed = ScheduleUser(trial, trial.evidence, random.Random(self._seed))
+        sweeper = SweepUser(trial, trial.evidence, random.Random(self._seed), rig.now)
+        others = trial.ordinary_users, burster, timed, sweeper
+        users = asyncio.gather(*(each.run(stop) for each in others), _keep_flooding(heavy, bodies, stop))
         try:
             async with trial.load(clients=4, pause=0.25, in_flight=20, longest=25), asyncio.TaskGroup() as group:
                 began = rig.now()
-                for blow in schedule(self._seed, self._seconds):
+                for blow in schedule(self._seed, self._seconds, self._kinds):
                     await asyncio.sleep(began + blow.at - rig.now())
                     group.create_task(self._deal(blow))
                 await asyncio.sleep(began + self._seconds - rig.now())
+            stop.set()
+            if not (await asyncio.wait([users], timeout=2 * PATIENCE))[0]:
+                raise Broken("P8", "unavailable", "ordinary users still get no answer, long after the last fault")
+            users.result()
         finally:
             reporter.cancel()
+            users.cancel()
         progress("healed; draining")
+        # A job's wait counts against the heavy user only on a cluster that is whole, and has a CPU for it.
+        await rig.settled()
+        await trial.run_dry()
+        await Provider(rig.folder).close_books(trial)
+        await asyncio.sleep(max(each.end for each in trial.evidence.faults) + trial.site.slack - rig.now())
+        for body in islice(bodies, CALM_FLOODS):
+            await heavy.flood(body)
 
     async def _deal(self, blow: ScheduledFault) -> None:
+        async with self._gate:
+            if "cluster" in KINDS[blow.kind].needs:
+                await asyncio.gather(*self._under_way)
+                await self._strike(blow)
+                return
+            self._under_way.add(task := asyncio.create_task(self._strike(blow)))
+            task.add_done_callback(self._under_way.discard)
+        await task
+
+    async def _strike(self, blow: ScheduledFault) -> None:
         kind, rng = KINDS[blow.kind], random.Random(blow.seed)
         nodes = await self._targets(kind.role, rng)
         # One order for all, so that no two blows wait for each other.
-        names = sorted(
+        locks = sorted(
             {need if need in ("disk", "address") else f"{need} {node}" for need in kind.needs for node in nodes}
         )
         async with AsyncExitStack() as stack:
-            for name in names:
+            for name in locks:
                 await stack.enter_async_context(self._locks.setdefault(name, asyncio.Lock()))
             async with kind.strike(self._trial, nodes[0], rng):
                 await asyncio.sleep(blow.seconds)
 
     async def _targets(self, role: Role, rng: random.Random) -> tuple[str, ...]:
         site = self._trial.site
+        if role == "first worker":
+            return site.workers[:1]
+        if role == "controllers":
+            return site.controllers
         if role != "controller":
             return self._trial.rig.nodes if role == "all" else (rng.choice(site.workers),)
         anyone, aims_at_leader = rng.choice(site.controllers), rng.random() < 0.35
@@ -196,6 +251,31 @@ class _Chaos:
             )
 
 
+async def _keep_flooding(heavy: HeavyUser, bodies: Iterator[floods.Body], stop: asyncio.Event) -> None:
+    while not stop.is_set():
+        # Overlapping faults may leave no leader for longer than the harness otherwise waits.
+        with suppress(Broken):
+            await heavy.flood(next(bodies), probing=False)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), FLOOD_PAUSE)
+
+
+async def _resume_drained(trial: Trial) -> None:
+    while True:
+        await asyncio.sleep(RESUME_SECONDS)
+        with suppress(Broken):
+            if names := to_resume((await trial.rig.ask("GET", "/v1/workers"))["workers"], trial.evidence.faults):
+                await trial.rig.ask("POST", "/v1/workers/resume", {"names": names})
+
+
+def chosen(patterns: list[str]) -> list[str]:
+    dashed = {kind.replace(" ", "-"): kind for kind in KINDS}
+    for pattern in patterns:
+        if not fnmatch.filter(dashed, pattern):
+            raise Invalid(f"no fault is called {pattern!r}; there are {', '.join(dashed)}")
+    return [kind for name, kind in dashed.items() if any(fnmatch.fnmatchcase(name, each) for each in patterns or ["*"])]
+
+
 def demands(seconds: float) -> Demands:
     return Demands(faults=int(seconds * LEAST_FAULTS_PER_SECOND), jobs=int(seconds / 2), reads=int(seconds))
 
@@ -204,14 +284,21 @@ async def _run(options: argparse.Namespace, folder: Path, cases: list[Case]) -> 
     seconds = options.duration
     progress(f"chaos with seed {options.seed} for {seconds:g} s, in {folder}")
     async with Rig.running(
-        folder, Site(mem_mb=MEM_MB), options.plant + ["archive-early"] * options.archive_early
+        folder,
+        Site(mem_mb=MEM_MB, pool=Provider(folder).install()),
+        options.plant + ["archive-early"] * options.archive_early,
     ) as rig:
         trial = Trial(rig, "x-", random.Random(options.seed), demands(seconds))
-        await trial.carry_out(_Chaos(trial, options.seed, seconds).run)
+        resuming = asyncio.create_task(_resume_drained(trial))
+        try:
+            await trial.carry_out(_Chaos(trial, options.seed, seconds, chosen(options.only)).run)
+        finally:
+            resuming.cancel()
         progress("replaying the recordings")
         violations, figures = await verify_recordings(rig)
     trial.evidence.findings += violations
     words = ["--duration", f"{seconds:g}s", *["--archive-early"] * options.archive_early]
+    words += ["--only", ",".join(options.only)] * bool(options.only)
     case = case_of(trial, "chaos", repeat_command("chaos", options, *words))
     cases.append(replace(case, figures=case.figures | figures))
 
@@ -229,8 +316,12 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help=f"keep only {EARLY_ARCHIVE} ended jobs in memory, so that even a short run works the history",
     )
+    parser.add_argument(
+        "--only", action="extend", type=names, default=[], metavar="FAULT", help="names or patterns, with commas"
+    )
     add_options(parser)
     options = parser.parse_args(argv)
+    chosen(options.only)
     if not SHORTEST <= options.duration <= LONGEST:
         raise Invalid(f"--duration must be from {SHORTEST:g}s to 24h; a shorter run would show nothing")
     return run_suite("chaos", options, partial(_run, options))

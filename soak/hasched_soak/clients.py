@@ -25,6 +25,7 @@ class ApiRequest(NamedTuple):
     body: Json | None = None
     query: dict[str, str] | None = None
     key: str = ""
+    token: str = ""
 
 
 class ApiAnswer(NamedTuple):
@@ -40,7 +41,17 @@ class NoAnswer(Exception):
 
 class Gateway(Protocol):
     async def send(self, controller: str, request: ApiRequest) -> ApiAnswer:
-        """As an admin. Raises `NoAnswer` within a bounded time."""
+        """As an admin, unless the request has a token. Raises `NoAnswer` within a bounded time."""
+
+
+async def insist(gateway: Gateway, site: Site, rng: random.Random, request: ApiRequest) -> ApiAnswer:
+    """Tries any controller until the answer is one that no retry would change; the caller bounds the wait."""
+    while True:
+        with suppress(NoAnswer):
+            answer = await gateway.send(rng.choice(site.controllers), request)
+            if answer.status not in (408, 429, 503):
+                return answer
+        await asyncio.sleep(RETRY_SECONDS * rng.uniform(0.5, 1.5))
 
 
 def request_of(step: Step, site: Site, command: Callable[[Plan], list[str]]) -> ApiRequest:
@@ -56,6 +67,8 @@ def request_of(step: Step, site: Site, command: Callable[[Plan], list[str]]) -> 
             return ApiRequest("GET", f"/v1/jobs/{step.job}")
         case "list":
             return ApiRequest("GET", "/v1/jobs", query={"name": step.name, "ids": str(step.job)})
+        case "attend":
+            return ApiRequest("POST", f"/v1/jobs/{step.job}/attendance", {"job": True})
         case "signal":
             return ApiRequest("POST", "/v1/jobs/signal", {"ids": [step.job], "signal": SIGNAL}, key=step.key)
     return ApiRequest("POST", f"/v1/jobs/{step.op}", {"ids": [step.job]}, key=step.key)
@@ -67,6 +80,9 @@ def reply_of(step: Step, answer: ApiAnswer) -> Reply:
         rows = [] if status == 404 else body["jobs"] if step.op == "list" else [body]
         seen = Seen(rows[0]["state"], rows[0]["attempt"], rows[0]["priority"]) if rows else None
         return Reply("acknowledged", status, seen=seen)
+    if step.op == "attend" and status in (200, 404):
+        # An older controller has no such route, and a cluster below level 3 attaches nothing.
+        return Reply("acknowledged", status, tuple(map(int, body.get("names", ()))))
     if status < 300:
         return Reply("acknowledged", status, tuple(body.get("ids", ())), version=body.get("version", 0))
     error = body.get("error", {})
@@ -85,7 +101,8 @@ def final_of(job: Json) -> Final:
         )
         for attempt in job.get("attempts", ())
     )
-    names = ("id", "name", "state", "exit_code", "reason", "priority", "parent", "index", "attempt")
+    names: tuple[str, ...] = ("id", "name", "state", "exit_code", "reason", "priority", "parent", "index", "attempt")
+    names += tuple({"step_count", "derived_exit_code"} & job.keys())
     return Final(**{name: job[name] for name in names}, is_array=job["array"] is not None, attempts=attempts)
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from hasched.model.jobs import JobState, OnLost, Outcome
 
-Promise = Literal["P1", "P2", "P3", "P4", "P5", "P6", "P7", "P8", "P9", "run"]
+Promise = Literal["P1", "P2", "P3", "P4", "P5", "P6", "P7", "P8", "P9", "P10", "run"]
 
 PROMISES: dict[Promise, str] = {
     "P1": "An acknowledged write survives",
@@ -23,6 +23,7 @@ PROMISES: dict[Promise, str] = {
     "P7": "A successful read is never stale",
     "P8": "Once faults stop, every runnable job runs",
     "P9": "A recording replays to the same decisions",
+    "P10": "No user can stall the cluster",
     "run": "The run had enough load and faults, and no daemon failed by itself",
 }
 
@@ -49,10 +50,16 @@ class Site(Struct, frozen=True, kw_only=True):
     """The total of the shared resource `licence`."""
     user_cpus: int = 10
     """The cap on the CPUs of the user `capped`, until a client changes it."""
+    budgeted: bool = False
+    """The config has a budget that no load can spend, so that replicas must agree on what was used of it."""
+    pool: str = ""
+    """Where the config has a host pool, the program that starts and stops its hosts."""
     silent_after: float = 3.0
     lost_after: float = 15.0
     lease: float = 10.0
     kill_grace: float = 2.0
+    gone_after: float = 42.0
+    """The silence of its client after which an attached job is cancelled."""
     slack: float = 5.0
     """How long the effects of a fault may outlast it: an election, a reconnect, the start of a process."""
     blur: float = 5.0
@@ -87,17 +94,32 @@ class Plan(Struct, frozen=True, kw_only=True, omit_defaults=True):
     time_limit: float | None = None
     after: int | None = None
     """The id of a job that must end first."""
+    or_after: int | None = None
+    """Another, whose end will do as well."""
     hold: bool = False
+    mail_type: str = ""
     forks: bool = False
     """It leaves a detached descendant, which writes marks too."""
+    steps: bool = False
+    """Its one task also runs a numbered step, and writes a mark with that step's exit code."""
+    container: str = ""
+    attached: bool = False
+    """It is held, and clients say for a while that they are there."""
     runnable: bool = True
     """False for a job that is meant to wait for ever."""
+
+    @property
+    def awaited(self) -> list[int]:
+        return [job for job in (self.after, self.or_after) if job]
 
     def exit_code(self, attempt: int) -> int:
         return 1 if attempt <= self.fails else self.code
 
 
-MarkKind = Literal["start", "alive", "signal", "end"]
+MarkKind = Literal["start", "alive", "signal", "step", "end"]
+STEP_CODE = 7
+"""Of a step that a keeper has numbered. Under an older one it is another."""
+MOST_STEPS = 2
 SIGNAL = "URG"
 """The one that clients send, and for which a task writes a mark. It is harmless before the handler is set."""
 
@@ -120,7 +142,7 @@ class Mark(Struct, frozen=True, array_like=True):
     """In an array."""
     gpus: tuple[int, ...] = ()
     code: int | None = None
-    """With `end`."""
+    """With `end` and `step`."""
 
 
 Op = Literal[
@@ -132,6 +154,7 @@ Op = Literal[
     "suspend",
     "resume",
     "signal",
+    "attend",
     "configure",
     "write",
     "read",
@@ -233,6 +256,8 @@ class Final(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: int | None = None
     index: int | None = None
     is_array: bool = False
+    step_count: int = 0
+    derived_exit_code: int = 0
     attempt: int = 0
     attempts: tuple[FinalAttempt, ...] = ()
     """May be left out where `attempt` is at most 1 and the job is not lost."""
@@ -252,6 +277,53 @@ class LeaderSighting(Struct, frozen=True):
     term: int = 0
 
 
+class Probe(Struct, frozen=True):
+    """A light user's `true` job, from its submit to the news of its end."""
+
+    begun: float
+    ended: float
+    slowdown: float
+    """The time that the daemons ran or waited for a core meanwhile, over the time that they ran."""
+    problem: str = ""
+
+
+class Flood(Struct, frozen=True):
+    """One deed of the heavy user."""
+
+    name: str
+    start: float
+    end: float
+    terms: tuple[int, int]
+    """Raft's, before and after."""
+    peak_mb: int
+    """The most memory that a controller or a scheduler has had so far."""
+    probes: tuple[Probe, ...] = ()
+    refusal: str = ""
+    """Of a request that should have been accepted."""
+    slowdown: float = 1.0
+    """As for a probe, over its whole time."""
+
+
+class HostEvent(Struct, frozen=True):
+    """What the provider of a pool's hosts has done, by its own books."""
+
+    kind: Literal["start", "stop"]
+    host: str
+
+
+SCHEDULE_PERIOD = 3
+"""Seconds between the due times of the load's schedules."""
+
+
+class ScheduledJob(Struct, frozen=True):
+    """A job that a schedule gave. Its times are by the leaders' wall clocks."""
+
+    id: int
+    overlap: bool
+    due: float
+    submitted: float
+
+
 class Demands(Struct, frozen=True, kw_only=True):
     """A run with less than this has shown nothing, and fails."""
 
@@ -269,6 +341,11 @@ class Evidence(Struct, kw_only=True):
     marks: list[Mark] = []
     calls: list[Call] = []
     faults: list[Fault] = []
+    floods: list[Flood] = []
+    users_shut_out: int = 0
+    host_events: list[HostEvent] = []
+    """In order, up to when the pool should have no host left."""
+    scheduled: list[ScheduledJob] = []
     leaders: list[LeaderSighting] = []
     digests: list[ReplicaDigest] = []
     finals: list[Final] = []
@@ -279,3 +356,9 @@ class Evidence(Struct, kw_only=True):
     """At that time."""
     findings: list[Violation] = []
     """What the suite saw for itself: a crash, a stray process, a recording that does not verify."""
+
+
+def leaders_clock_jumped(evidence: Evidence) -> bool:
+    """Whether it may have: any controller may have led."""
+    skewed = (fault.target.split()[0] for fault in evidence.faults if fault.kind == "skew")
+    return any(node not in evidence.site.workers for node in skewed)

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from hasched.model.text import printable
 from hasched_soak.checks import check
-from hasched_soak.evidence import PROMISES, Evidence, Fault, LeaderSighting, Violation
+from hasched_soak.evidence import PROMISES, STEP_CODE, Evidence, Fault, LeaderSighting, Violation
 
 FORMAT = 1
 SHORTEST_GAP = 1.0
@@ -61,7 +61,7 @@ class SuiteReport(Struct, frozen=True, kw_only=True):
 
     @property
     def figures(self) -> dict[str, float]:
-        """Over all cases. Those named `longest_*` are maxima, those named `median_*` medians, and the rest sums."""
+        """Over all cases. `longest_*` and `highest_*` are maxima, `median_*` medians, and the rest sums."""
         values: dict[str, list[float]] = {}
         for case in self.cases:
             for name, value in case.figures.items():
@@ -72,7 +72,7 @@ class SuiteReport(Struct, frozen=True, kw_only=True):
 def _combined(name: str, values: list[float]) -> float:
     if name.startswith("median_"):
         return statistics.median(values)
-    return max(values) if name.startswith("longest_") else sum(values)
+    return max(values) if name.startswith(("longest_", "highest_")) else sum(values)
 
 
 def judge(
@@ -114,11 +114,20 @@ def _figures(evidence: Evidence, timeline: Timeline) -> dict[str, float]:
         "holds": acted["hold"],
         "suspensions": acted["suspend"],
         "signals_taken": sum(mark.kind == "signal" for mark in evidence.marks),
+        "steps_recorded": sum(final.derived_exit_code == STEP_CODE for final in evidence.finals),
         "calls_acknowledged": outcomes["acknowledged"],
         "calls_refused": outcomes["refused"],
         "calls_unknown": outcomes["unknown"],
         "write_gaps": len(gaps),
     }
+    if evidence.users_shut_out:
+        figures["users_shut_out"] = evidence.users_shut_out
+    if evidence.scheduled:
+        figures["scheduled_jobs"] = len(evidence.scheduled)
+    if evidence.floods:
+        figures |= {"floods": len(evidence.floods), "highest_memory_mb": max(each.peak_mb for each in evidence.floods)}
+    if probes := [each.ended - each.begun for flood in evidence.floods for each in flood.probes]:
+        figures |= {"probes": len(probes), "longest_probe_seconds": round(max(probes), 2)}
     if gaps:
         figures |= {"median_gap_seconds": round(statistics.median(gaps), 2), "longest_gap_seconds": round(max(gaps), 2)}
     return figures
@@ -162,8 +171,10 @@ def describe(violation: Violation) -> str:
 def verdicts(report: SuiteReport) -> list[tuple[str, str, int]]:
     """Each promise that the suite checks, with its count of violations."""
     counts = Counter(violation.promise for case in report.cases for violation in case.violations)
-    verified = "recordings_verified" in report.figures
-    return [(name, text, counts[name]) for name, text in PROMISES.items() if name != "P9" or verified or counts[name]]
+    unchecked = {
+        name for name, figure in (("P9", "recordings_verified"), ("P10", "floods")) if figure not in report.figures
+    }
+    return [(name, text, counts[name]) for name, text in PROMISES.items() if name not in unchecked or counts[name]]
 
 
 def summary(report: SuiteReport) -> str:

@@ -43,15 +43,16 @@ class _Sequence:
 
     async def run(self, folder: Path, cases: list[Case]) -> None:
         progress(f"{self._total} scenarios with seed {self._options.seed}, in {folder}")
+        for each in list(self._left):
+            if reason := each.why_unavailable():
+                self._left.remove(each)
+                cases.append(Case(name=each.name, seconds=0, skipped=True, note=reason))
+                progress(f"{each.name} is skipped: {reason}")
         for number in count(1):
             if not self._goes_on():
                 break
             released = None
             if self._left[0].from_release:
-                if reason := release.why_unavailable():
-                    cases.append(Case(name=self._left.popleft().name, seconds=0, skipped=True, note=reason))
-                    progress(f"{cases[-1].name} is skipped: {reason}")
-                    continue
                 progress(f"installing release {release.VERSION}")
                 released = await release.install(folder / f"release{number}")
             (home := folder / f"cluster{number}").mkdir()
@@ -76,8 +77,10 @@ class _Sequence:
         number = self._total - len(self._left)
         rig.note(f"scenario {scenario.name}")
         stage = Stage(rig, f"t{number}-", random.Random(f"{self._options.seed} {scenario.name}"), Demands())
+        stage.flood_scale = self._options.scale
         await stage.carry_out(partial(scenario.body, stage))
-        case = case_of(stage, scenario.name, repeat_command("sequential", self._options, "--only", scenario.name))
+        words = ["--only", scenario.name, *["--scale", f"{stage.flood_scale:g}"] * (stage.flood_scale != 1)]
+        case = case_of(stage, scenario.name, repeat_command("sequential", self._options, *words))
         self._seconds += case.seconds
         verdict = f"FAILED: {describe(case.violations[0])}" if case.violations else "ok"
         progress(f"{number:3}/{self._total} {scenario.name:<32}{case.seconds:5.1f} s  {verdict}")
@@ -107,8 +110,11 @@ def main(argv: list[str]) -> int:
     add("--list", action="store_true", help="name the scenarios, and run none")
     add("--only", action="extend", type=names, default=[], metavar="NAME", help="names or patterns, with commas")
     add("--duration", type=duration, metavar="T", help="run a sample, chosen by the seed, for about this long")
+    add("--scale", type=float, default=1.0, metavar="N", help="multiplies the heavy user's floods; default: 1")
     add_options(parser)
     options = parser.parse_args(argv)
+    if not 0.01 <= options.scale <= 10:
+        raise Invalid("--scale must be from 0.01 to 10")
     scenarios = choose(options.only)
     if options.list:
         if options.json:

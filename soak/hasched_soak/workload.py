@@ -4,6 +4,8 @@ The load is closed: it keeps a bounded number of jobs in flight, so that a run d
 Jobs go to three queues and two users. `urgent` preempts `spare`, and the user `capped` is under a CPU limit.
 """
 
+import json
+import os
 import random
 from collections import deque
 from collections.abc import Callable
@@ -13,12 +15,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from hasched.model.jobs import ENDED, LIVE, JobState, OnLost
+from hasched.model.levels import LEVEL
 from hasched_soak.evidence import Call, Op, Plan, Site, Step
 
 CAPPED_USER = "capped"
 PREEMPTED_QUEUE, PREEMPTING_QUEUE = "spare", "urgent"
+POOL, POOL_QUEUE = "burst", "pooled"
 RECENT = 40
-ASIDES: tuple[Op, ...] = ("hold", "suspend", "resume", "signal")
+ALTERNATIVES_LEVEL = 3
+ASIDES: tuple[Op, ...] = ("hold", "suspend", "resume", "signal", "attend")
 """A client takes no pause after these, so they come on top of the rest of the load."""
 LASTING_SECONDS = 2.0
 """A shorter job has seldom time to be suspended or signalled."""
@@ -32,6 +37,8 @@ def config_text(site: Site, user_cpus: int | None = None, more: str = "") -> str
     cap = user_cpus or site.user_cpus
     picker = _PICKERS[(cap - site.user_cpus) % len(_PICKERS)]
     line = picker and f'picker = "{picker}"'
+    budget = '[budgets.roomy]\nper = ["user"]\ncpu_hours = 1e9\nperiod = "20s"\n' if site.budgeted else ""
+    fixed, pool = (f'hosts = ["~{POOL}-*"]', _pool_text(site)) if site.pool else ("", "")
     return f"""\
 [scheduler]
 {line}
@@ -39,19 +46,24 @@ def config_text(site: Site, user_cpus: int | None = None, more: str = "") -> str
 [queues.normal]
 default = true
 priority = 5
+{fixed}
 
 [queues.{PREEMPTED_QUEUE}]
 priority = 1
+{fixed}
 
 [queues.{PREEMPTING_QUEUE}]
 priority = 9
 preempts = ["{PREEMPTED_QUEUE}"]
 preempt_grace = 1
+{fixed}
 
+{pool}
 [limits.{CAPPED_USER}]
 users = ["{CAPPED_USER}"]
 cpus = {cap}
 
+{budget}
 [resources.licence]
 scope = "shared"
 total = {site.licences}
@@ -62,6 +74,22 @@ lost_after = {site.lost_after}
 lease = {site.lease}
 kill_grace = {site.kill_grace}
 {more}
+"""
+
+
+def _pool_text(site: Site) -> str:
+    return f"""\
+[queues.{POOL_QUEUE}]
+hosts = ["{POOL}-*"]
+
+[pools.{POOL}]
+cpus = {site.cpus}
+max = 2
+start = {json.dumps([site.pool, "start"])}
+stop = {json.dumps([site.pool, "stop"])}
+idle_after = 1
+join_timeout = {5 * site.slack}
+stop_timeout = {site.slack}
 """
 
 
@@ -84,8 +112,11 @@ def job_spec(plan: Plan, command: list[str]) -> dict[str, Any]:
         "on_lost": plan.on_lost,
         "retries": plan.retries,
         "time_limit": plan.time_limit,
-        "after": plan.after and [{"job": plan.after, "on": "ended"}],
+        "after": [{"job": job, "on": "ended"} | ({"group": 1} if plan.or_after else {}) for job in plan.awaited],
         "hold": plan.hold,
+        "mail_type": plan.mail_type,
+        "container": plan.container,
+        "container_mounts": plan.container and [os.path.dirname(command[1])],
     }
     return {name: value for name, value in spec.items() if value}
 
@@ -93,8 +124,17 @@ def job_spec(plan: Plan, command: list[str]) -> dict[str, Any]:
 class MixedLoad:
     """Shared by all the clients of a run. `prefix` keeps names and keys apart where runs share a cluster."""
 
-    def __init__(self, site: Site, rng: random.Random, prefix: str = "", in_flight: int = 24, longest: float = 12.0):
-        self._site, self._rng, self._prefix = site, rng, prefix
+    def __init__(
+        self,
+        site: Site,
+        rng: random.Random,
+        prefix: str = "",
+        in_flight: int = 24,
+        longest: float = 12.0,
+        level: int = LEVEL,
+    ):
+        """It asks for nothing that a cluster at `level` would refuse."""
+        self._site, self._rng, self._prefix, self._level = site, rng, prefix, level
         self._most_in_flight, self._longest = in_flight, longest
         self._numbers = count(1)
         self._registers: dict[str, tuple[int, str]] = {}
@@ -103,6 +143,8 @@ class MixedLoad:
         """Of the jobs in flight, as last seen."""
         self._held: deque[int] = deque()
         self._suspended: deque[int] = deque()
+        self._attached = 0
+        """The job that clients now say they are showing."""
         self._recent: deque[tuple[int, Plan]] = deque(maxlen=RECENT)
         self._submits: deque[Step] = deque(maxlen=RECENT)
         self._choices: dict[Callable[[str], Step | None], float] = {
@@ -110,6 +152,7 @@ class MixedLoad:
             self._poll: 30,
             self._read: 18,
             self._write: 10,
+            self._attend: 15,
             self._release: 4,
             self._hold: 4,
             self._signal: 4,
@@ -155,6 +198,9 @@ class MixedLoad:
             (self._held if step.op == "hold" else self._suspended).append(step.job)
 
     def _track(self, client: str, id_: int, plan: Plan) -> None:
+        if plan.attached:
+            self._attached = id_
+            return
         if not plan.runnable:
             self._registers.setdefault(client, (id_, plan.name))
             return
@@ -194,6 +240,7 @@ class MixedLoad:
         rng, site = self._rng, self._site
         hosts = min(rng.choice((2, 2, 3)), len(site.workers))
         earlier = rng.choice(self._recent)[0] if self._recent else None
+        other = self._recent[-1][0] if earlier and earlier % 2 and self._level >= ALTERNATIVES_LEVEL else None
         shapes: list[tuple[float, dict[str, Any]]] = [
             (4, {"cpus": rng.randint(1, site.cpus // 2)}),
             (1, {"array": rng.randint(2, 6), "throttle": rng.choice((0, 2)), "seconds": min(plan.seconds, 2.0)}),
@@ -204,8 +251,9 @@ class MixedLoad:
             (0.7, {"fails": rng.randint(1, 2), "retries": rng.randint(0, 2), "seconds": min(plan.seconds, 2.0)}),
             (0.3, {"time_limit": 2.0, "seconds": 30.0}),
             (0.3, {"forks": True}),
+            (0.7, {"steps": True, "seconds": max(plan.seconds, 1.5)}),
             (1, {"mem_mb": site.mem_mb // 2}),
-            (0.7, {"after": earlier}),
+            (0.7, {"after": earlier, "or_after": other}),
         ]
         return rng.choices([shape for _, shape in shapes], [weight for weight, _ in shapes])[0]
 
@@ -242,6 +290,13 @@ class MixedLoad:
 
     def _signal(self, client: str) -> Step | None:
         return self._order("signal", self._lasting())
+
+    def _attend(self, client: str) -> Step:
+        """Now and then the clients move on to a new job, and leave the last one for the leader to cancel."""
+        if self._attached and self._rng.random() < 0.93:
+            return Step(op="attend", job=self._attached)
+        plan = Plan(name=self._unique("shown"), hold=True, attached=True, runnable=False)
+        return Step(op="submit", key=self._unique("k"), plans=(plan,))
 
     def _lasting(self) -> list[int]:
         """The jobs that are likeliest to be running when an order arrives."""

@@ -201,6 +201,8 @@ def _engine(path: Path, *, read_only: bool) -> Engine:
             if not read_only:
                 connection.execute("PRAGMA journal_mode = WAL")
                 connection.execute(f"PRAGMA synchronous = {SYNCHRONOUS}")
+                # Some builds would otherwise write zeros over every freed page, and through the WAL.
+                connection.execute("PRAGMA secure_delete = FAST")
                 connection.execute(f"PRAGMA journal_size_limit = {WAL_KEEP_BYTES}")
         except BaseException:
             connection.close()

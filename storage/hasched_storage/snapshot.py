@@ -24,7 +24,9 @@ from hasched_storage.snapshot_schema import FORMAT, meta, metadata
 
 ROWS_AT_ONCE = 500
 BYTES_AT_ONCE = 2**20
-_LARGE_ROWS_AT_ONCE = {"blobs": 20, "configs": 5}
+MAX_SCAN_BYTES = 16 * 2**20
+"""Of one step of a scan, unless it is a single row."""
+_FIRST_ROWS = 20
 
 Row = tuple[Any, ...]
 """The key, the table's further columns in order, and the record as bytes."""
@@ -38,6 +40,10 @@ class Meta(msgspec.Struct):
     """The application's own single row."""
     tallies: dict[str, tuple[int, int]] = {}
     """For each table, how many rows it has and the sum of their checksums."""
+
+
+class _TooLong(Exception):
+    pass
 
 
 class Chunk(NamedTuple):
@@ -60,13 +66,25 @@ def among(column: ColumnElement[Any], values: Sequence[object]) -> ColumnElement
     return column.in_(select(func.json_each(msgspec.json.encode(values).decode()).table_valued("value")))
 
 
+def _query(rows: Select[Any]) -> tuple[Subquery, Select[Any]]:
+    """The rows, and their keys, checksums and records as one row."""
+    c = (each := rows.subquery()).c
+    joined = cast(func.group_concat(c.record, "\n"), LargeBinary)
+    return each, select(func.json_group_array(c.key), func.json_group_array(c.checksum), joined)
+
+
+_META = _query(select(meta.c.key, meta.c.checksum, meta.c.record))
+"""Every reader begins with it, and building it takes several times as long as running it."""
+
+
 class Reader:
     """One consistent view of the file. Every record that it returns has been checked."""
 
     def __init__(self, connection: Connection, path: Path) -> None:
         self.connection = connection
         self.path = path
-        records = self.fetch(meta).records
+        self._bounded = False
+        records = self._checked(*_META, meta.name).records
         if len(records) != 1:
             raise self.damaged("its meta row is missing")
         self.meta = msgspec.json.decode(records[0], type=Meta)
@@ -74,43 +92,51 @@ class Reader:
     def damaged(self, how: str) -> Corrupt:
         return Corrupt(f"{self.path} is damaged: {how}")
 
+    def may_lack(self, table: Table) -> bool:
+        return "late" in table.info and table.name not in self.meta.tallies
+
     def fetch(
         self, table: Table, *where: ColumnElement[bool], limit: int | None = None, descending: bool = False
     ) -> Chunk:
         """Rows in the order of their keys."""
         key = table.c.key
         rows = select(key, table.c.checksum, table.c.record).where(*where).order_by(key.desc() if descending else key)
-        keys, sums, records = self._columns(rows.limit(limit).subquery(), table.name)
+        return self._checked(*_query(rows.limit(limit)), table.name, descending)
+
+    def _checked(self, rows: Subquery, query: Select[Any], table: str, descending: bool = False) -> Chunk:
+        keys, sums, records = self._columns(rows, query, table)
         if len(records) != len(keys) or _checksums(keys, records) != sums:
-            raise self.damaged(f"a row of {table.name} from {keys[0]!r} on does not match its checksum")
+            raise self.damaged(f"a row of {table} from {keys[0]!r} on does not match its checksum")
         # SQLite does not promise that an aggregate keeps the order of its rows.
         if keys != sorted(keys, reverse=descending):
             keys, records = map(list, zip(*sorted(zip(keys, records, strict=True), reverse=descending), strict=True))
         return Chunk(keys, records, sum(sums))
 
-    def _columns(self, rows: Subquery, table: str) -> tuple[list[Any], list[int], list[bytes]]:
+    def _columns(self, rows: Subquery, query: Select[Any], table: str) -> tuple[list[Any], list[int], list[bytes]]:
         c = rows.c
-        joined = cast(func.group_concat(c.record, "\n"), LargeBinary)
-        query = select(func.json_group_array(c.key), func.json_group_array(c.checksum), joined)
         try:
             keys_json, sums_json, lines = self.connection.execute(query).one()
             return msgspec.json.decode(keys_json), msgspec.json.decode(sums_json), lines.split(b"\n") if lines else []
         except msgspec.DecodeError:
             raise self.damaged(f"the keys of {table} cannot be read") from None
         except DataError:
+            if self._bounded:
+                raise _TooLong from None
             # Together the records are longer than any value of SQLite may be. Ones so large can afford a step each.
             each = self.connection.execute(select(c.key, c.checksum, cast(c.record, LargeBinary))).all()
             return [row[0] for row in each], [row[1] for row in each], [row[2] or b"" for row in each]
 
     def scan(self, table: Table) -> Iterator[Chunk]:
         """The whole table. Raises Corrupt, at the end, if rows are missing."""
+        if self.may_lack(table):
+            return
         count = checksum = 0
         after: list[ColumnElement[bool]] = []
-        limit = least = _LARGE_ROWS_AT_ONCE.get(table.name, ROWS_AT_ONCE)
-        while (chunk := self.fetch(table, *after, limit=limit)).keys:
+        limit = _FIRST_ROWS
+        while (chunk := self.fetch_some(table, after, limit)).keys:
             # Building a query costs as much as reading a few hundred small rows.
-            small = table.name not in _LARGE_ROWS_AT_ONCE and sum(map(len, chunk.records)) < BYTES_AT_ONCE // 2
-            limit = min(2 * limit, 4 * least) if small else max(limit // 2, least)
+            fitting = len(chunk.keys) * BYTES_AT_ONCE // (sum(map(len, chunk.records)) + 1)
+            limit = max(1, min(fitting, 4 * limit, 4 * ROWS_AT_ONCE))
             count, checksum = count + len(chunk.keys), checksum + chunk.checksum
             after = [table.c.key > chunk.keys[-1]]
             yield chunk
@@ -118,6 +144,20 @@ class Reader:
             raise self.damaged(
                 f"{table.name} should hold {expected[0]} rows, and the {count} that it has are not those"
             )
+
+    def fetch_some(self, table: Table, where: list[ColumnElement[bool]], limit: int, descending: bool = False) -> Chunk:
+        """Fewer where they are large. That shows only in reading them, so SQLite is told to give up then."""
+        driver: sqlite3.Connection = self.connection.connection.driver_connection  # type: ignore[assignment]
+        while limit > 1:
+            usual, self._bounded = driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_SCAN_BYTES), True
+            try:
+                return self.fetch(table, *where, limit=limit, descending=descending)
+            except _TooLong:
+                limit //= 8
+            finally:
+                driver.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, usual)
+                self._bounded = False
+        return self.fetch(table, *where, limit=1, descending=descending)
 
     def values(self, query: Select[Any]) -> list[list[Any]]:
         """The rows of a query over text and whole numbers, in no set order."""
@@ -160,6 +200,8 @@ class Writer(Reader):
             self.connection.execute(table.delete().where(which))
 
     def _untally(self, table: Table, which: ColumnElement[bool]) -> int:
+        if self.may_lack(table):
+            table.create(self.connection, checkfirst=True)
         query = select(func.count(), func.coalesce(func.sum(table.c.checksum), 0)).where(which)
         count, checksum = self.connection.execute(query).one()
         self._tally(table, -count, -checksum)

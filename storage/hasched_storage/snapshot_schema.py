@@ -67,6 +67,14 @@ for _name in ("configs", "audit", "notices", "work", "key_pages"):
     _table(_name, Integer)
 for _name in ("workers", "reservations", "tokens", "enrollments", "members", "fair_usage", "blobs", "delivered"):
     _table(_name, Text)
+# A file from before such a table gets it with its first row, so that until then an older release can use the file.
+_table("letters", Integer).info["late"] = True
+for _name in ("schedules", "crontabs", "uploads"):
+    _table(_name, Text).info["late"] = True
+history_texts = _table("history_texts", Text, user=Text, size=Integer, since=Float)
+history_texts.info["late"] = True
+Index("history_texts_by_since", history_texts.c.since)
+Index("history_texts_by_user", history_texts.c.user, history_texts.c.since, history_texts.c.size)
 
 for _name in ("user", "name", "state", "parent", "ended"):
     Index(f"history_by_{_name}", history.c[_name])

@@ -43,6 +43,11 @@ def test_run_exits_with_the_jobs_code(cluster):
     assert "err\n" in done.stderr
 
 
+def test_run_says_once_why_a_job_could_not_start(cluster):
+    done = cluster.run("run", "--", "no-such-command", check=False)
+    assert (done.returncode, done.stderr.count("command not found")) == (127, 1)
+
+
 def test_run_can_pass_its_input_on(cluster):
     assert cluster.run("run", "--pipe", "--", "tr", "a-z", "A-Z", input="abc").stdout == "ABC"
 

@@ -29,7 +29,9 @@ def test_every_public_name_loads():
 
 def test_the_options_cover_the_job_spec():
     fields = set(job_fields(dict.fromkeys(JobOptions.__annotations__, 1) | {"command": ["x"]}))
-    assert fields == set(JobSpec.__struct_fields__) - {"interactive", "submit_host"}
+    set_by_commands = {"interactive", "submit_host", "as_given", "unmet_is_cancel", "on_lost_fallback"}
+    set_by_commands |= {"container_steps_only", "lines"}
+    assert fields - {"each_line", "throttle"} == set(JobSpec.__struct_fields__) - set_by_commands
 
 
 def test_friendly_forms():

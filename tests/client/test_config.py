@@ -2,6 +2,7 @@ import pytest
 
 from hasched.client import config
 from hasched.client.errors import ConfigError
+from hasched.client.submission import surroundings
 
 CLEAN = 'endpoints = [\n    "http://127.0.0.1:1",\n    "https://[::1]:2",\n]\ntoken = "abc"\n'
 
@@ -74,3 +75,20 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, words):
 
 def test_a_lone_endpoint_needs_no_brackets(tmp_path):
     assert config.load_config(write(tmp_path / "c.toml", 'endpoints = "https://ctl1"')).endpoints[0].host == "ctl1"
+
+
+def test_a_job_does_without_a_config_that_is_only_on_the_host_of_its_submission(tmp_path, monkeypatch):
+    for name, value in (("CONFIG", tmp_path / "c.toml"), ("SOCKET", tmp_path / "socket"), ("JOB_ID", 7)):
+        monkeypatch.setenv(f"HASCHED_{name}", str(value))
+    assert config.load_config().endpoints[0].path == str(tmp_path / "socket")
+    with pytest.raises(ConfigError, match="cannot read"):
+        config.load_config(tmp_path / "c.toml")
+    write(tmp_path / "c.toml")
+    assert config.load_config().token == "abc"
+
+
+def test_a_job_does_not_inherit_a_config_whose_token_its_submitter_overrode(monkeypatch):
+    monkeypatch.setenv("HASCHED_CONFIG", "admin.toml")
+    assert surroundings()["env"]["HASCHED_CONFIG"] == "admin.toml"
+    monkeypatch.setenv("HASCHED_TOKEN", "anns")
+    assert surroundings()["env"].keys().isdisjoint({"HASCHED_CONFIG", "HASCHED_TOKEN"})

@@ -44,9 +44,13 @@ def test_a_learned_address_that_another_cluster_has_taken_is_passed_over(make):
     assert connect(old).json("GET", "/x") == {"from": "new"}
 
     old.leader, old.reply = old.url, lambda request: (200, {"from": "old"})
-    new.reply = lambda request: (401, {})
+    new.reply = lambda request: (401, {}, ("X-Hasched-Controllers", f"{new.url} http://127.0.0.1:1"))
     assert connect(old).json("GET", "/x") == {"from": "old"}
     assert (len(new.requests), urls(connect(old).endpoints.all)) == (2, [old.url])
+
+
+def test_a_list_that_adds_nothing_to_the_config_is_not_kept(cache):
+    assert (urls(told([A, B], [B, A]).all), cache.exists()) == ([A, B], False)
 
 
 def test_behind_a_proxy_they_are_only_a_last_resort():

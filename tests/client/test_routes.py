@@ -13,6 +13,7 @@ from hasched.client import answers, requests, routes
 from hasched.controller.api.table import ROUTES
 from hasched.model.api import events
 from hasched.model.commands import Action
+from hasched.model.jobs import JobSpec
 
 PACKAGE = Path(hasched.__file__).parent
 SERVED = {(route.method, route.path): route for route in ROUTES}
@@ -57,6 +58,8 @@ def misfits_of_one(sent, taken, way, path):
 
 def plain_fit(sent, taken, way):
     match sent, taken:
+        case inspect.AnyType(), inspect.StructType() if taken.cls is JobSpec:
+            return True  # As in a submit, the controller checks its fields.
         case inspect.LiteralType(), inspect.LiteralType():
             return set(sent.values) <= set(taken.values)
         case inspect.StrType(), inspect.LiteralType():

@@ -227,9 +227,18 @@ def test_many_jobs_go_in_bounded_batches_and_a_failure_names_those_that_went(mak
     controller.reply = in_turn(
         (200, {"ids": [1], "warnings": []}), (200, {"ids": [2], "warnings": []}), (400, {"error": {"message": "no"}})
     )
-    small, large = {"command": ["true"]}, {"command": ["x" * 2**22]}
+    small, large = {"command": ["true"]}, {"command": ["x" * 2**21]}
     with pytest.raises(Refused, match="were submitted") as caught:
         send(connect(controller), [*[small] * 1001, large, large], key="k")
     assert caught.value.submitted == (1, 2)
     assert [len(json.loads(request.body)["jobs"]) for request in controller.requests] == [1000, 2, 1]
     assert controller.keys() == ["k", "k/1", "k/2"]
+
+
+@pytest.mark.parametrize(("distinct", "sizes"), [(True, [31, 9]), (False, [40])])
+def test_a_batch_fits_one_entry_of_the_log_where_equal_scripts_count_once(make, distinct, sizes):
+    controller = make()
+    controller.reply = lambda *_: (200, {"ids": [1], "warnings": []})
+    jobs = [{"command": ["s"], "script": f"{number * distinct:02}" * 65_000} for number in range(40)]
+    send(connect(controller), jobs)
+    assert [len(json.loads(request.body)["jobs"]) for request in controller.requests] == sizes

@@ -1,6 +1,7 @@
 """Third-party tools, unmodified, each in a process of its own that has the installed commands on its PATH."""
 
 import contextlib
+import getpass
 import json
 import os
 import signal
@@ -22,6 +23,9 @@ class Tool:
         self.cluster, self.folder = cluster, folder
         # What the tools keep in the home folder, and what they would read there, stays with the test.
         self.env = installed.environment(cluster, installed.install(folder / "bin")) | {"HOME": str(folder)}
+        self.env["USER"] = getpass.getuser()
+        # Their cloud libraries must ask no metadata service, and their many modules need be compiled only once.
+        self.env |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "PYTHONDONTWRITEBYTECODE": ""}
         self.process = None
         self._before = max((job["id"] for job in self._jobs()), default=0)
 
@@ -31,9 +35,12 @@ class Tool:
             if not find_spec(package):
                 pytest.skip(f"{package} is not installed; run 'make test-clients'")
         first = str(PROGRAMS / words[0]) if words[0].endswith(".py") else words[0]
+        return self.run(sys.executable, first, *words[1:])
+
+    def run(self, *command):
         with open(self.folder / "tool.log", "w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, first, *words[1:]],
+                command,
                 cwd=self.folder,
                 env=self.env,
                 stdin=subprocess.DEVNULL,

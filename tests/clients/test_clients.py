@@ -32,7 +32,8 @@ def test_dask_scales_up_computes_and_closes(tool, kind, variable):
     result = tool.start("dask_jobqueue", "with_dask.py", kind, variable).finish()
     assert result["sum"] == sum(n * n for n in range(50))
     assert len(set(result["jobs"])) == len(tool.ended_jobs()) == 2
-    assert {tool.cluster.job(job)["spec"]["mem_per_host_mb"] // 100 for job in result["jobs"]} == {9}
+    # It asks for 1 GB, which it rounds in one way for Slurm and in another for LSF.
+    assert {tool.cluster.job(job)["spec"]["mem_per_host_mb"] // 100 for job in result["jobs"]} in ({9}, {10})
 
 
 def test_submitit_runs_functions_arrays_failures_and_cancels(tool):

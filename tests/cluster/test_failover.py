@@ -161,6 +161,7 @@ def test_without_a_quorum_reads_and_writes_fail_and_say_why(cluster):
     assert cluster.http("GET", "/healthz", to=survivor, token="")[0] == 200
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_under_load_fails_no_call(cluster):
     finished = threading.Event()
 
@@ -185,6 +186,7 @@ def test_a_rolling_restart_under_load_fails_no_call(cluster):
     assert cluster.status()["jobs"]["held"] == len(set(ids)) == len(ids) > 0
 
 
+@pytest.mark.slow
 def test_a_second_process_on_a_folder_is_refused(cluster):
     for role, name in (("controller", "c1"), ("worker", "w1")):
         pid = cluster.pid(name)
@@ -194,6 +196,7 @@ def test_a_second_process_on_a_folder_is_refused(cluster):
         assert int((cluster.dir / name / "pid").read_text()) == cluster.pid(name) == pid
 
 
+@pytest.mark.slow
 def test_a_busy_port_is_named(cluster, tmp_path):
     victim = cluster.followers()[0]
     cluster.kill(victim)

@@ -47,6 +47,22 @@ def lead(cluster, name):
     wait_until(lambda: cluster.run("leader", "transfer", name, check=False).returncode == 0, f"{name} to lead")
 
 
+def answer_of(cluster, name, *words, **release):
+    """Of a command that changes nothing. A host that stalls the leader causes an election, and then another answers."""
+
+    def leadership():
+        status = cluster.status()
+        return status["leader"], max(each["term"] for each in status["controllers"])
+
+    def within_one_term():
+        lead(cluster, name)
+        leader, term = leadership()
+        done = cluster.run(*words, check=False, **release)
+        return leader == name and leadership() == (name, term) and done
+
+    return wait_until(within_one_term, f"{name} to lead throughout")
+
+
 def snapshot_version(cluster, name):
     with closing(sqlite3.connect(f"file:{cluster.dir / name / 'snapshot.db'}?mode=ro", uri=True)) as file:
         return file.execute("PRAGMA user_version").fetchone()[0]
@@ -66,8 +82,7 @@ def test_a_new_field_is_refused_until_every_controller_has_it(tmp_path, with_lev
     with_image = ("submit", "--image", "alpine", "--", "true")
     with Cluster(tmp_path / "cluster", "--cpus", 2) as cluster:
         upgrade(cluster, "c1", release)
-        lead(cluster, "c1")
-        refused = cluster.run(*with_image, check=False, **release)
+        refused = answer_of(cluster, "c1", *with_image, **release)
         assert refused.returncode == 1 and "upgrade c2, c3 first" in refused.stderr and "image" in refused.stderr
         assert cluster.submit("--hold", "--", "true", **release) == 1
         lead(cluster, "c3")

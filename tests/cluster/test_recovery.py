@@ -34,12 +34,12 @@ class Jobs:
 
 @pytest.fixture
 def start(tmp_path):
-    """Starts a controller from a folder by hand, as `up` would not."""
+    """Starts a node from a folder by hand, as `up` would not."""
     processes = []
 
-    def start(folder):
+    def start(folder, role="controller"):
         with (folder / "log").open("ab") as log:
-            processes.append(subprocess.Popen([*HASCHED, "controller", "--dir", folder], stdout=log, stderr=log))
+            processes.append(subprocess.Popen([*HASCHED, role, "--dir", folder], stdout=log, stderr=log))
         return processes[-1]
 
     yield start
@@ -60,6 +60,7 @@ def test_a_survivor_that_was_behind_keeps_every_running_job_and_the_lost_control
         jobs = Jobs(cluster, tmp_path)
         known, started, ended = jobs.submit("known"), *(jobs.submit(name, hold=True) for name in ("started", "ended"))
         never = jobs.submit("never", cpus=4)
+        tokens = {user: cluster.api("POST", "/v1/tokens", {"user": user}) for user in ("leaked", "locked", "good")}
         wait_until(
             lambda: (
                 jobs.starts("known")
@@ -68,6 +69,10 @@ def test_a_survivor_that_was_behind_keeps_every_running_job_and_the_lost_control
         )
         cluster.kill("c3", signum=signal.SIGTERM)
         assert "leads a majority" in cluster.run("recover", "--dir", cluster.dir / "c3", check=False).stderr
+        cluster.api("DELETE", f"/v1/tokens/{tokens['leaked']['id']}")
+        cluster.api("PUT", "/v1/locks/locked")
+        cluster.kill("w1")
+        start(cluster.dir / "w1", "worker")
         cluster.api("POST", "/v1/jobs/hold", {"ids": [never]})
         cluster.api("POST", "/v1/jobs/release", {"ids": [started, ended]})
         unknown = jobs.submit("unknown")
@@ -76,10 +81,19 @@ def test_a_survivor_that_was_behind_keeps_every_running_job_and_the_lost_control
         wait_until(lambda: jobs.starts("started") and jobs.starts("unknown"))
         for name in ("c1", "c2"):
             cluster.kill(name)
+        cluster.kill("w1", signum=signal.SIGSTOP)
         jobs.end("known", 7)
 
         assert cluster.json("recover", "--dir", cluster.dir / "c3")["left_behind"] == ["c1", "c2"]
         start(cluster.dir / "c3")
+
+        def answers():
+            return [cluster.http("GET", "/v1/whoami", to="c3", token=each["secret"])[0] for each in tokens.values()]
+
+        wait_until(lambda: health(cluster, "c3").get("ready"), "c3 to lead")
+        assert (answers(), "are paused" in cluster.run("status").stderr) == ([503] * 3, True)
+        cluster.kill("w1", signum=signal.SIGCONT)
+        assert (cluster.api("GET", "/v1/locks")["users"], answers()) == (["locked"], [401, 401, 200])
         assert [cluster.wait_for(job)["exit_code"] for job in (known, ended)] == [7, 6]
         assert [cluster.job(job)["state"] for job in (started, unknown)] == ["running"] * 2
         assert unknown < jobs.submit("fresh", hold=True) < 2**31

@@ -98,7 +98,8 @@ def unsynced_steps(tmp_path, env):
         if sum(synced(calls, f"/{name}/raft.db", mark, -1, answer.began) for name in CONTROLLERS) < 2:
             missing.add("acknowledgement")
         spawn = first(calls, rf"^execve.*{mark}")
-        if not synced(calls, "/w1/journal", rf"\b{job}\b", answer.began - 1, spawn.began):
+        # The worker may have the job before its client has the answer.
+        if not synced(calls, "/w1/journal", rf'accepted\\",\\"job\\":{job},', -1, spawn.began):
             missing.add("spawn")
 
     # In a quiet cluster, all that the survivors write between the leader's last word and the next election is votes.

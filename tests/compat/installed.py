@@ -15,7 +15,7 @@ def environment(cluster, folder):
     """For a login on `cluster` that has the commands of `folder`, and is inside no job."""
     foreign = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SACCT_", "SINFO_", "LSB_", "LSF_")
     env = {name: value for name, value in cluster.env.items() if not name.startswith(foreign)}
-    return env | {"PATH": f"{folder}{os.pathsep}{env['PATH']}"}
+    return env | {"PATH": f"{folder}{os.pathsep}{env['PATH']}", "LSF_ENVDIR": str(folder)}
 
 
 def shell(env, cwd, line, *, code=0, given=None, timeout=120):

@@ -62,13 +62,13 @@ def test_a_job_does_not_get_the_srun_of_another_scheduler(sh, bin_folder, tmp_pa
     [
         ("-c99", 1, "Batch job submission failed"),
         ("--mem=100T", 1, "Batch job submission failed"),
-        ("-N9", 1, "Batch job submission failed"),
+        ("-N9", 1, "it needs 9 hosts, and 2 of 2 hosts could run it"),
         ("-pnope", 1, "nope"),
         ("-Cnope", 1, "nope"),
         ("-wnope", 1, "Batch job submission failed"),
         ("-tabc", 255, "not a time limit"),
         ("--bogus", 255, "unknown option --bogus"),
-        ("--contiguous", 255, "--contiguous is not supported"),
+        ("--reboot", 255, "--reboot is not supported"),
     ],
 )
 def test_sbatch_refuses(call, options, code, message):
@@ -86,8 +86,9 @@ def test_waiting_gives_the_highest_code_of_an_array(call):
     call("sbatch -W -a 1-3 --wrap 'exit $SLURM_ARRAY_TASK_ID'", 3)
 
 
-def test_how_jobs_ended(call, cluster):
-    options = ["--wrap true", "--wrap 'exit 3'", "--wrap 'kill -9 $$'", "-t 0:01 --wrap 'exec sleep 99'"]
+def test_how_jobs_ended(call, cluster, tmp_path):
+    (tmp_path / "late.sh").write_text("#HASCHED -t 1s\nexec sleep 99")
+    options = ["--wrap true", "--wrap 'exit 3'", "--wrap 'kill -9 $$'", "late.sh"]
     done, failed, killed, late = jobs = [call.sbatch(f"-A lab {each}") for each in options]
     for job in jobs:
         cluster.wait_for(job)
@@ -249,7 +250,7 @@ def test_sinfo_and_what_scontrol_shows_of_the_cluster(call, cluster):
     assert call("sinfo -h -o '%D %C'").lines == ["2 1/7/0/8"]
     assert call("sinfo -hN -p main -o '%N %T %G'").lines == ["w1 idle gpu:2", "w2 mixed gpu:2"]
     assert "MaxTime=1-00:00:00" in call("scontrol show partition main").out
-    assert "CPUAlloc=1 CPUTot=4" in call("scontrol show node w2").out
+    assert "CPUAlloc=1 CPUEfctv=4 CPUTot=4" in call("scontrol show node w2").out
     assert re.search(r"^MinJobAge +=\ \d+ sec$", call("scontrol show config").out, re.MULTILINE)
     assert call("scontrol show hostnames n[08-10],x").lines == ["n08", "n09", "n10", "x"]
     assert call("scontrol show hostlist n1,n2,n3").lines == ["n[1-3]"]

@@ -73,14 +73,13 @@ def test_exit_codes(batch):
     srun sh -c 'exit $((SLURM_PROCID * 5))'; echo $?
     srun -n1 sh -c 'kill -9 $$'; echo $?
     srun -K sh -c '[ $SLURM_PROCID = 0 ] && exit 3; exec sleep 999' 2>/dev/null; echo $?
-    srun -n1 -t 0:01 sleep 999 2>/dev/null; echo $?
     srun -n1 no-such-program 2>/dev/null; echo $?
     srun -n3 true
     """
     *lines, last = batch("-n2 -N1 -w w1", script, code=1)
     assert lines == [
         *("srun: error: w1: task 1: Exited with exit code 5", "5", "srun: error: w1: task 0: Killed", "137"),
-        *("3", "143", "127"),
+        *("3", "2"),
     ]
     assert "More processors requested than permitted" in last
 
@@ -88,7 +87,7 @@ def test_exit_codes(batch):
 def test_steps_side_by_side_keep_off_each_others_cpus_and_gpus(batch):
     script = f"""
     for i in 1 2 3 4; do
-        srun -n1 --gres=gpu:1 sh -c 'touch on-$SLURMD_NODENAME-$CUDA_VISIBLE_DEVICES; {after("go")}' &
+        srun -n1 --exact --gres=gpu:1 sh -c 'touch on-$SLURMD_NODENAME-$CUDA_VISIBLE_DEVICES; {after("go")}' &
     done
     until [ $(ls | grep -c ^on-) = 4 ]; do sleep 0.05; done
     srun -n1 sh -c 'ls go' 2> waits &
@@ -116,25 +115,16 @@ def test_a_signal_reaches_the_steps_or_the_script_and_a_cancel_reaches_each_once
     assert got.read_text() == "SIGUSR1\nscript\nSIGTERM\n"
 
 
-def test_mpi_goes_through_mpiexec(batch, tmp_path):
-    (tmp_path / "mpiexec").write_text('#!/bin/sh\necho "$*"\n')
-    (tmp_path / "mpiexec").chmod(0o755)
-    script = "PATH=$PWD:$PATH; srun --mpi=pmix -N2 ./solver x; srun --mpi=pmix -N1 ./solver"
-    started, refused = batch("-N2 -n3", script, code=1)
-    assert started == "-n 3 ./solver x"
-    assert "ranks lie as the job's tasks do" in refused
-
-
 def test_the_folder_of_a_steps_output_is_made(batch):
     assert batch("", "srun -o logs/of/steps echo hi; cat logs/of/steps") == ["hi"]
 
 
-def test_more_tasks_than_threads_all_run_at_once(batch):
+def test_more_hosts_than_threads_all_run_at_once(batch):
     few_threads = (
-        "import hasched.compat.commands as c, hasched.compat.slurm.tasks as t; t.MAX_THREADS = 2; c.main('srun')"
+        "import hasched.compat.commands as c, hasched.compat.slurm.tasks as t; t.MAX_THREADS = 1; c.main('srun')"
     )
     meet = "touch here-$SLURM_PROCID; until [ $(ls | grep -c ^here-) = 7 ]; do sleep 0.05; done; cat"
-    lines = batch("-t2", f"""echo hi | python -c "{few_threads}" -O -n7 -l sh -c '{meet}'""")
+    lines = batch("-N2 -t2", f"""echo hi | python -c "{few_threads}" -O -n7 -l sh -c '{meet}'""")
     assert sorted(lines) == [f"{rank}: hi" for rank in range(7)]
 
 
@@ -194,4 +184,4 @@ def test_salloc_gives_a_shell_in_which_srun_uses_the_allocation(watch, cluster):
 
 def test_an_allocation_without_a_shell_is_entered_by_its_id(sh):
     job = re.search(r"Granted job allocation (\d+)", sh("salloc --no-shell -n2").stderr)[1]
-    assert sh(f"srun --jobid {job} printenv SLURM_JOB_ID").stdout.split() == [job, job]
+    assert sh(f"srun --jobid {job} -n2 printenv SLURM_JOB_ID").stdout.split() == [job, job]

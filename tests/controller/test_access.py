@@ -1,16 +1,20 @@
 """Tokens, locks and vouching, against the real state machine."""
 
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
+from hasched.controller.api.access import likely_user
 from hasched.controller.service import access
 from hasched.controller.service.base import Refused, request_key
 from hasched.model.api.access import TokenRequest
-from hasched.model.cluster import Enrollment
+from hasched.model.cluster import Enrollment, Token
 from hasched.model.commands import CreateToken, Enroll, LockUser, RevokeToken
 from hasched.model.levels import LEVEL
+from hasched.model.proof import blinded
 from hasched.node import accounts, pki
 from hasched.state import apply_calls, validate_state
 from tests.controller.test_service import LoneReplica
+from tests.state.harness import Machine
 
 
 class Site(LoneReplica):
@@ -151,3 +155,10 @@ def test_a_host_vouches_for_no_system_account(site, tmp_path, monkeypatch):
         with pytest.raises(Refused, match="system account"):
             site.vouched(user)
     assert site.vouched("ann").user == "ann"
+
+
+def test_a_token_from_a_blinded_backup_has_its_users_share_of_a_controller():
+    m = Machine()
+    m.ok(CreateToken(Token("id", blinded(pki.token_hash("hs_secret")), "ann", "user")))
+    request = make_mocked_request("GET", "/v1/jobs", {"Authorization": "Bearer hs_secret"})
+    assert likely_user(request, m.state, link=False) == "ann"

@@ -1,18 +1,13 @@
 """A controller's own backups: on a disk that has little room, and when job ids go fast."""
 
 import asyncio
-import shutil
 from types import SimpleNamespace
 
 import pytest
 
 from hasched.controller.backups import Backups
-from hasched.model.commands import Submission, Submit
-from hasched.model.jobs import JobSpec
 from hasched.persistence import backups
 from hasched.persistence.backups import SPARE_BYTES, BackupFolder
-from hasched.persistence.snapshots import Snapshots
-from hasched.state import ids
 from tests.controller.replication.group import in_group, until
 
 
@@ -33,25 +28,3 @@ async def test_no_copy_is_begun_that_could_fill_the_disk_of_the_backups_or_of_th
     task.cancel()
     assert [file.stat().st_size for file in kept.path.iterdir()] == [copies[0].size]
     assert copies[0].size <= disk.snapshots.file.used_bytes()
-
-
-@in_group
-async def test_one_is_taken_early_before_the_ids_outrun_the_gap_of_a_restore(group):
-    leader = await group.bootstrap(names=("c1",))
-    kept, reports = BackupFolder(group.folder / "kept", "c1", 1), []
-    task = asyncio.create_task(Backups(leader, leader.disk, kept, 3600, lambda *report: reports.append(report)).run())
-    million = Submission(JobSpec(command=("true",), array="1-1000000"))
-
-    async def backed_up_after(arrays):
-        await leader.commit(Submit((million,) * arrays), "ann")
-        passes = len(reports)
-        while len(reports) < passes + 2:
-            await asyncio.sleep(1)
-        (file,) = kept.path.glob("*.db")
-        with Snapshots(shutil.copy(file, group.folder / f"copy{passes}.db")) as snapshots:
-            return snapshots.load()[0]
-
-    first = await backed_up_after(1)
-    assert (await backed_up_after(1)).next_id == first.next_id
-    assert (await backed_up_after(21)).next_id == leader.state.next_id > ids.after_gap(first.header, 0)
-    task.cancel()

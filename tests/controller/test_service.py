@@ -18,19 +18,20 @@ from hasched.controller.service.base import Caller, Refused
 from hasched.controller.service.events import EventFeed
 from hasched.controller.service.jobs import HISTORY_THREADS, JobService
 from hasched.controller.service.listing import Listing
-from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.submit import Submitter
 from hasched.core import plugins
 from hasched.model.api.config import ConfigRequest
 from hasched.model.api.jobs import ControlRequest, JobsQuery, SubmitRequest
 from hasched.model.cluster import Facts
-from hasched.model.commands import Call, Claim, Continue, Control, Decide, Done, Register, Selector
+from hasched.model.commands import ApplyConfig, Call, Claim, Continue, Control, Decide, Done, Register, Selector
+from hasched.model.config import Config
 from hasched.model.decisions import Dispatch
 from hasched.model.errors import Invalid
 from hasched.model.jobs import Allocation, JobSpec, Share
+from hasched.model.levels import LEVEL
+from hasched.node.sharing import current_user
 from hasched.persistence.history import UsageTotals
 from hasched.state import State, apply_calls, store
-from hasched_soak.sim.loop import Loop
 
 ADMIN = Caller("root", "admin")
 
@@ -40,17 +41,18 @@ class ListedHistory(dict):
         ids = [id_ for id_ in sorted(self, reverse=descending) if wanted.matches(self[id_])]
         return [self[id_] for id_ in ids if after is None or (id_ < after if descending else id_ > after)][:limit]
 
-    def jobs(self, ids):
-        return {id_: self[id_] for id_ in ids if id_ in self}
+    def jobs(self, ids, keep):
+        return {id_: keep(self[id_]) for id_ in ids if id_ in self}
 
 
 class LoneReplica:
     """Applies each call at once."""
 
-    def __init__(self):
+    def __init__(self, level=1):
+        self.level = level
         self.state, self.history, self.listeners = State(), ListedHistory(), []
         self.applied, self.now, self.leading = 0, 1000.0, True
-        self.before_commit = lambda: None
+        self.before_commit, self.stored = lambda: None, {}
         self.listen = self.listeners.append
 
     def wall(self):
@@ -60,12 +62,16 @@ class LoneReplica:
         return "deposed"
 
     def apply(self, command, user="", admin=False, key=None):
-        (result,), changes = apply_calls(self.state, self.now, 0.0, [Call(command, user, admin, key)])
+        (result,), changes = apply_calls(self.state, self.now, 0.0, [Call(command, user, admin, key)], self.level)
         self.history.update(changes.archived)
+        self.stored |= changes.texts
         self.applied += 1
         for listener in self.listeners:
             listener.applied(self.applied, changes)
         return result
+
+    async def texts(self, names):
+        return {name: self.stored[name] for name in names}
 
     async def commit(self, *call, **options):
         self.before_commit()
@@ -139,7 +145,7 @@ async def test_pages_hold_each_matching_job_once_and_in_order(keep_three, monkey
     if query.expand and any(job.array for job in replica.history.values()):
         return
 
-    listing, seen, cursor = Listing(replica, JobService(replica, None), Pacer()), [], ""
+    listing, seen, cursor = Listing(replica, JobService(replica, None)), [], ""
     for _ in range(200):
         page = await listing.page(ADMIN, msgspec.structs.replace(query, cursor=cursor))
         assert len(page.jobs) <= query.limit
@@ -153,7 +159,7 @@ async def test_a_page_that_finds_nothing_stops_at_its_bound(monkeypatch):
     monkeypatch.setattr(service_listing, "MAX_SCANNED", 10)
     replica = LoneReplica()
     await replica.submit(count=25)
-    page = await Listing(replica, JobService(replica, None), Pacer()).page(ADMIN, JobsQuery(search="absent"))
+    page = await Listing(replica, JobService(replica, None)).page(ADMIN, JobsQuery(search="absent"))
     assert (page.jobs, page.next) == ((), "10")
 
 
@@ -169,7 +175,7 @@ async def test_a_blob_that_leaves_memory_just_before_the_commit_is_sent_again(ke
 
     replica.before_commit = end_the_others
     (job,) = await replica.submit(script="shared")
-    assert JobService(replica, None).script(replica.state.jobs[job]).script == "shared"
+    assert (await JobService(replica, None).script(replica.state.jobs[job])).script == "shared"
 
 
 async def test_a_bulk_command_that_outlives_its_leader_says_that_it_may_have_applied():
@@ -213,7 +219,12 @@ async def test_usage_reports_leave_threads_for_the_snapshot():
     replica.history.usage = slow_usage
     parts, services = SimpleNamespace(replica=replica), SimpleNamespace(jobs=JobService(replica, None))
     context = SimpleNamespace(parts=parts, services=services, query=usage.UsageQuery())
-    reports = [asyncio.create_task(usage.usage(context)) for _ in range(10)]
+
+    async def report(user):
+        current_user.set(user)
+        return await usage.usage(context)
+
+    reports = [asyncio.create_task(report(f"u{number}")) for number in range(10)]
     for _ in range(10):
         await asyncio.sleep(0)
     assert len(running) == HISTORY_THREADS
@@ -221,13 +232,14 @@ async def test_usage_reports_leave_threads_for_the_snapshot():
     assert len(await asyncio.gather(*reports)) == len(running) == 10
 
 
-async def test_a_plain_worker_relays_only_for_the_steps_of_its_own_jobs():
+async def test_a_plain_worker_relays_only_for_the_owners_of_its_own_jobs():
     replica = LoneReplica()
-    (here,), (elsewhere,), (waiting,) = [await replica.submit("root") for _ in range(3)]
+    (here,), (elsewhere,), (waiting,) = [await replica.submit(user) for user in ("ann", "bob", "cy")]
     assert isinstance(replica.start(here, "w1"), Done) and isinstance(replica.start(elsewhere, "w2"), Done)
 
-    assert service_access.relayed(replica.state, "w1", "root", str(here), 0) == Caller("root", "user", host="w1")
-    for user, job in (("alice", here), ("root", elsewhere), ("root", waiting), ("root", None), ("root", f"{here}_1")):
+    for job in (str(here), str(elsewhere), None):
+        assert service_access.relayed(replica.state, "w1", "ann", job, 0) == Caller("ann", "user", None, "w1", True)
+    for user, job in (("bob", here), ("bob", elsewhere), ("cy", waiting), ("bob", None), ("bob", f"{here}_1")):
         with pytest.raises(Refused, match="not enrolled to vouch"):
             service_access.relayed(replica.state, "w1", user, job and str(job), 0)
 
@@ -277,30 +289,11 @@ async def test_a_config_needs_its_plugins_on_every_reachable_controller():
     )
 
 
-@pytest.mark.parametrize(
-    ("cpu", "wall", "rest"),
-    [(0.05, 0.05, 0.05), (0.05, 0.4, 0.4), (0.05, 3600, 1.0)],
-    ids=["idle host", "busy host", "stopped process"],
-)
-def test_the_pacer_rests_for_as_long_as_each_piece_took(cpu, wall, rest):
-    async def rested():
-        ticks = iter([0.0, cpu, 0.0, 0.0])
-        async with (pacer := Pacer(lambda: next(ticks))):
-            await asyncio.sleep(wall)
-        began = loop.time()
-        async with pacer:
-            return loop.time() - began
-
-    loop = Loop()
-    assert loop.play(rested()) == pytest.approx(rest)
-    loop.wind_up()
-
-
 async def test_elements_that_are_named_beside_their_array_hide_none_of_the_others():
     replica = LoneReplica()
     await replica.submit(array="1-4")
     query = JobsQuery(ids=(1, 2, 3), expand=True, order="desc", limit=1)
-    page = await Listing(replica, JobService(replica, None), Pacer()).page(ADMIN, query)
+    page = await Listing(replica, JobService(replica, None)).page(ADMIN, query)
     assert ([job.id for job in page.jobs], page.next) == ([5], "5")
 
 
@@ -312,3 +305,34 @@ async def test_a_request_may_name_a_sensor_as_soon_as_a_worker_reports_it():
         await submitter.submit(ADMIN, request)
     gauges.add("heat")
     assert (await submitter.submit(ADMIN, request)).ids == (1,)
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+async def test_named_large_jobs_of_the_history_come_a_few_to_a_page(keep_three, monkeypatch, order):
+    monkeypatch.setattr(service_listing, "MAX_READ_BYTES", 20_000)
+    replica = LoneReplica(LEVEL)
+    ids = await replica.submit(count=12, exclude_hosts=tuple(f"host{n}" for n in range(200)))
+    replica.apply(Control("cancel", Selector(ids)), "alice")
+    listing, pages, cursor = Listing(replica, JobService(replica, None)), [], ""
+    while cursor is not None:
+        page = await listing.page(ADMIN, JobsQuery(ids=ids[:9], order=order, cursor=cursor))
+        pages, cursor = [*pages, [job.id for job in page.jobs]], page.next
+    assert max(map(len, pages)) == 2
+    assert [id_ for page in pages for id_ in page] == sorted(ids[:9], reverse=order == "desc")
+
+
+async def test_a_job_goes_to_the_first_queue_that_takes_its_compound_request():
+    replica = LoneReplica()
+    queues = {"short": {"max_tasks": 2}, "normal": {"default": True, "max_tasks": 8}}
+    replica.apply(ApplyConfig(msgspec.convert({"queues": queues}, Config)))
+
+    async def submit(request):
+        return replica.state.jobs[(await replica.submit(queue="short,normal", requests=(request,)))[0]]
+
+    assert (await submit("1*{mem>1} + 1*{}")).spec.queue == "short"
+    wide = await submit("1*{mem>1} + 3*{}")
+    assert wide.spec.queue == "normal"
+    with pytest.raises(Invalid, match=r"short takes jobs of at most 2 .*; the queue normal takes jobs of at most 8"):
+        await submit("1*{mem>1} + 8*{}")
+    await Submitter(replica).update(ADMIN, wide, {"queue": "short,normal"}, None)
+    assert replica.state.jobs[wide.id].spec.queue == "normal"

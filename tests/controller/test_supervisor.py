@@ -4,13 +4,17 @@ import os
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from hasched.controller import supervisor
 from hasched.controller.replication.replica import Unavailable
-from hasched.model.commands import Claim, Control, Decide, Selector
-from hasched.model.events import JobEnded, WorkerSilence
-from hasched.scheduler import feed
+from hasched.core.shapes.catalog import Catalog
+from hasched.model.commands import Claim, Control, Decide, Selector, Update
+from hasched.model.events import JobChanged, JobEnded, WorkerSilence
+from hasched.model.levels import LEVEL
+from hasched.scheduler import culprits, feed
 from hasched.scheduler.launch import Options, ProcessLauncher
+from hasched.state.events import slim
 from tests.scheduler.rig import Rig, until, virtual
 from tests.support.cluster import is_alive
 
@@ -75,8 +79,9 @@ async def test_after_a_doubtful_outcome_it_claims_again(kind, fate):
 
 
 @virtual
-async def test_a_refused_decision_is_dropped_with_those_behind_it_and_the_rest_are_made_again():
+async def test_the_room_of_a_declined_decision_goes_to_the_next_job():
     async with Rig() as rig:
+        rig.replica.level = LEVEL
         await asyncio.sleep(1)
         rig.replica.latency = 0.5
         ids = rig.submit(5)
@@ -84,6 +89,74 @@ async def test_a_refused_decision_is_dropped_with_those_behind_it_and_the_rest_a
         rig.replica.apply(Control("cancel", Selector(ids=(ids[1],))))
         await until(lambda: rig.running() == [1, 3, 4, 5])
         assert rig.supervisor.status().refusals == 1
+
+
+@virtual
+async def test_a_job_that_is_updated_under_every_decision_holds_up_no_other_and_starts_as_it_ends_up():
+    async with Rig() as rig:
+        rig.replica.level = LEVEL
+        await asyncio.sleep(1)
+        rig.replica.latency = 0.05
+        restless, other = *rig.submit(), *rig.submit(user="bob")
+        for number in range(100):
+            rig.replica.apply(Update(restless, {"mem_mb": 1 + number}))
+            await asyncio.sleep(0.01)
+        assert rig.running() == [other]
+        await until(lambda: len(rig.running()) == 2, 1)
+        assert rig.state.jobs[restless].live_attempt.allocation.shares[0].mem_mb == 100
+        assert not rig.supervisor.status().resyncs
+
+
+@virtual
+async def test_a_decision_that_is_always_declined_resyncs():
+    async with Rig() as rig:
+        rig.replica.level = LEVEL
+        (job,) = rig.submit(hold=True)
+        await asyncio.sleep(1)
+        rig.supervisor.feed([JobChanged(0, replace(slim(rig.state.jobs[job], {}), state="pending"))])
+        await asyncio.sleep(60)
+        assert (rig.supervisor.status().resyncs, rig.supervisor.status().refusals) == (1, supervisor.RESYNC_AFTER + 2)
+
+
+@virtual
+async def test_jobs_that_crash_the_scheduler_are_set_aside_and_the_rest_go_on(monkeypatch):
+    compile_, cured = Catalog.compile, False
+    monkeypatch.setattr(Catalog, "compile", lambda *args: compile_(*args) if cured or not args[1].mem_mb else 1 / 0)
+    async with Rig(cpus=50) as rig:
+        poison, fine = rig.submit(2, mem_mb=1), rig.submit()
+        await until(lambda: rig.running() == [*fine], 1)
+        for why in await rig.supervisor.why(poison):
+            assert why.reason.code == "set_aside" and "division by zero" in why.reason.text
+        for mem_mb in range(2, 20):
+            rig.submit(mem_mb=mem_mb)
+        fine += rig.submit(user="bob")
+        await until(lambda: rig.running() == [*fine], 1)
+        assert (rig.supervisor.status().restarts, rig.replica.transfers) == (culprits.MAX_KINDS + 1, 0)
+        cured = True
+        await until(lambda: len(rig.running()) == 22, culprits.KEPT_SECONDS + 5)
+
+
+HANGING_POLICY = """
+from hasched.core.interfaces import PolicyKey
+
+class Hang(PolicyKey):
+    def hosts(self, choice):
+        while True:
+            pass
+"""
+
+
+@pytest.mark.slow
+async def test_a_job_that_hangs_a_real_child_is_set_aside(tmp_path, monkeypatch):
+    (tmp_path / "hang.py").write_text(HANGING_POLICY)
+    (info := tmp_path / "hang-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: hang\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[hasched.policies]\nhang = hang:Hang\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    async with Rig(hosts=2, launcher=ProcessLauncher(Options("c1", str(tmp_path)))) as rig:
+        poison, fine = rig.submit(host_policy="hang"), rig.submit()
+        await until(lambda: rig.running() == [*fine], 60)
+        assert "one look had taken over" in (await rig.supervisor.why(poison))[0].reason.text
 
 
 @virtual
@@ -191,7 +264,7 @@ async def test_the_recording_holds_no_secret():
     async with Rig('[notify.chat]\nurl = "https://chat.example.org/hook/hunter2"') as rig:
         rig.submit(name="hunter2", comment="hunter2", stdout="hunter2")
         await until(rig.running)
-        rig.configure('[notify.mail]\ncommand = ["mail", "--password=hunter2"]')
+        rig.configure('[mail]\nserver = "smtp"\nuser = "lab"\npassword = "hunter2"')
         await rig.supervisor.flush_recording()
         recorded = gzip.decompress(rig.store.data)
         assert b'"dispatch"' in recorded and b"hunter2" not in recorded

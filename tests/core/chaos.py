@@ -228,8 +228,11 @@ class Chaos:
             self.in_flight.append(commands.Decide(self.claim, self.sequence, self.state.config_version, binding))
             self.sequence += 1
         while self.in_flight and not (self.races and self.rng.random() < 0.4):
-            if isinstance(result := self.commit(self.in_flight.pop(0)), Refusal):
+            if isinstance(result := self.commit(batch := self.in_flight.pop(0)), Refusal):
                 self.refusals.append(result.message)
+            elif declined := tuple(each for each in batch.decisions if getattr(each, "job", 0) in result.skipped):
+                self.refusals += result.skipped.values()
+                self.push(events.Declined(self.now, declined))
         self.watch(self, outcome.decisions)
         return binding
 

@@ -8,6 +8,7 @@ from hasched.model.errors import Invalid
 from hasched.model.jobs import JobSpec, Needs
 from tests.core.chaos import REQUESTS, WHOLE_REQUESTS
 from tests.core.rig import Rig, config_of, gpus
+from tests.support.marks import warnings_fail
 
 CONFIG = """
 [queues.normal]
@@ -103,7 +104,7 @@ NEEDS = st.fixed_dictionaries(
 
 @settings(max_examples=120)
 @given(st.lists(NEEDS, max_size=3), st.sets(st.sampled_from(Needs.__struct_fields__), max_size=4), st.integers(0, 3))
-@pytest.mark.filterwarnings("error")
+@warnings_fail
 def test_any_needs_get_a_verdict_and_admission_agrees_with_the_scheduler(jobs, kept, hosts):
     text = '[resources.lic]\nscope = "shared"\ntotal = 3\n[resources.scratch]\ntotal = 9\n[limits.a]\ncpus = 99'
     for needs in (*jobs, *({name: each[name] for name in kept & each.keys()} for each in jobs)):

@@ -3,7 +3,7 @@
 import pytest
 
 from hasched.model.decisions import Preempt, Resume
-from hasched.model.events import JobUsage
+from hasched.model.events import PARKED, JobUsage
 from tests.core.rig import Rig
 
 SUSPENDING = '[queues.normal]\n[queues.high]\npriority = 9\npreempts = ["normal"]\npreempt_mode = "suspend"'
@@ -85,9 +85,18 @@ def test_limits_on_memory_count_it():
     assert rig.round() == [4]
 
 
-def test_borrowed_memory_is_left_alone_where_it_can_be_but_keeps_nobody_waiting():
+@pytest.mark.parametrize(("per", "reserved"), [("host", 100), ("task", 300)])
+def test_a_site_may_count_reserved_memory_for_each_task(per, reserved):
+    rig = Rig(f'[scheduler]\nmem_per = "{per}"', hosts=1, mem_mb=1000)
+    assert memory(rig, rig.start("rusage[mem=100]", tasks=3)) == [(reserved, 0)]
+    rig.end(1)
+    assert memory(rig, rig.start("rusage[mem=100/host]", tasks=3)) == [(100, 0)]
+
+
+@pytest.mark.parametrize("text", ["rusage[mem=0]", "rusage[mem=250]"])
+def test_borrowed_memory_is_left_alone_where_it_can_be_but_keeps_nobody_waiting(text):
     rig = Rig(hosts=2, mem_mb=1000)
-    rig.push(JobUsage(0, rig.start(), "w1", {"mem": 800}))
+    rig.push(JobUsage(0, rig.start(text), "w1", {"mem": 800}))
     assert rig.core.hosts()[0].mem_used_mb == 800
     assert [rig.hosts(rig.start(mem_mb=size)) for size in (100, 600, 600)] == [["w1"], ["w2"], ["w1"]]
 
@@ -116,3 +125,43 @@ def test_two_suspended_jobs_do_not_wait_for_each_other():
     rig.end(named)
     rig.round()
     assert rig.of(Resume) == [Resume(assured, 1)]
+
+
+def test_no_job_is_sent_for_memory_that_a_suspended_one_has_in_use():
+    rig = Rig(hosts=1, mem_mb=1000)
+    rig.push(JobUsage(0, paused := rig.start(cpus=4), "w1", {"mem": 450, PARKED: 400}))
+    rig.put(paused, state="suspended", suspension="user")
+    large, whole, half = rig.submit(mem_mb=601), rig.submit(cpus=4), rig.submit(cpus=2)
+    assert rig.round() == [half] and "mem" in rig.why(large).text
+    rig.end(half)
+    assert rig.round() == []
+    rig.push(JobUsage(0, paused, "w1", {"mem": 20}))
+    assert rig.round() in ([large], [whole])
+
+
+@pytest.mark.parametrize(("cpus", "victims"), [(1, 2), (3, 4), (4, 0)])
+def test_as_many_are_suspended_as_free_the_memory_and_none_in_vain(cpus, victims):
+    rig = Rig(SUSPENDING, hosts=1, mem_mb=1000)
+    for _ in range(4):
+        rig.push(JobUsage(0, rig.start(), "w1", {PARKED: 50}))
+    urgent = rig.submit(queue="high", cpus=cpus)
+    assert (rig.round(), len(rig.of(Preempt))) == ([], victims)
+    assert (rig.round(), rig.of(Resume)) == ([urgent] * bool(victims), [])
+    assert (rig.round(), rig.of(Resume), rig.of(Preempt)) == ([], [], [])
+    rig.end(urgent)
+    rig.round()
+    assert len(rig.of(Resume)) == victims
+
+
+def test_a_suspended_job_resumes_before_an_older_one_that_needs_its_memory():
+    rig = Rig(hosts=1, mem_mb=1000)
+    older = rig.start(cpus=4)
+    rig.put(older, state="suspended", suspension="user")
+    rig.push(JobUsage(0, later := rig.start(cpus=4), "w1", {PARKED: 500}))
+    for job in (older, later):
+        rig.put(job, state="suspended", suspension="resuming")
+    rig.round()
+    assert rig.of(Resume) == [Resume(later, 1)]
+    rig.end(later)
+    rig.round()
+    assert rig.of(Resume) == [Resume(older, 1)]

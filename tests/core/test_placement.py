@@ -72,6 +72,14 @@ def test_the_fewest_hosts_are_taken_and_the_remainder_goes_by_policy():
     assert rig.layout(rig.start(tasks=11)) == [("b", 8), ("d", 3)]
 
 
+@pytest.mark.parametrize("needs", [{"hosts": 2}, {"request": "span[ptile=1]", "tasks": 2}])
+def test_hosts_with_equal_shares_are_listed_by_name(needs):
+    rig = Rig()
+    for name, cpus in {"w1": 8, "w2": 2}.items():
+        rig.host(name, cpus)
+    assert rig.hosts(rig.start(**needs)) == ["w1", "w2"]
+
+
 def test_an_update_takes_effect_and_keeps_the_task_count():
     rig = Rig(hosts=3)
     rig.pend("span[hosts=1]", tasks=6)
@@ -118,6 +126,10 @@ def mixed():
         ("hname==node-2", [2]),
         ("hname != 'node-2'", [1, 3]),
         ("hname=front", [1, 2]),
+        ("hname=='node-[2-11]'", [2, 3]),
+        ("hname!='node-[1,3]'", [2]),
+        ("hname=='node-1,*3'", [1, 3]),
+        ("hname==ALL", [1, 2, 3]),
         ("model==A100-80GB", [1]),
         ("model = V100", [2, 3]),
         ("defined(rack)", [1, 2]),
@@ -220,8 +232,8 @@ def test_a_shared_resource_runs_out_and_comes_back():
     assert rig.round() == [2]
 
 
-def test_memory_is_charged_at_the_larger_of_reserved_and_actual():
-    rig = Rig(hosts=1, mem_mb=1000)
+def test_on_an_older_worker_memory_is_charged_at_the_larger_of_reserved_and_actual():
+    rig = Rig(hosts=1, mem_mb=1000, level=2)
     job = rig.start(mem_mb=400)
     for actual, charged in ((100, 400), (700, 700)):
         rig.push(JobUsage(0, job, "w1", {"mem": actual}))

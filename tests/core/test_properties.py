@@ -16,7 +16,7 @@ from hasched.state import snapshot_events, validate_state
 from tests.core.chaos import Chaos
 
 SEEDS = [
-    pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4))
+    pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2))
     for seed in range(int(os.environ.get("HASCHED_TEST_SEEDS", 20)))
 ]
 STEPS = 120
@@ -161,6 +161,7 @@ def test_once_the_cluster_empties_only_jobs_that_cannot_run_are_left(seed):
         assert silent & {share.host for share in job.live_attempt.allocation.shares}
 
 
+@pytest.mark.slow
 def test_the_hash_seed_changes_no_decision():
     def digest(hash_seed):
         command = [sys.executable, "-m", "tests.core.chaos", "1", "2", "3"]

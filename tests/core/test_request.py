@@ -8,6 +8,7 @@ from hasched.model.cluster import Facts, Worker
 from hasched.model.config import Config
 from hasched.model.errors import Invalid
 from hasched.model.jobs import JobSpec
+from tests.support.marks import warnings_fail
 
 
 def test_every_clause_is_read():
@@ -94,7 +95,7 @@ EXPRESSIONS = st.recursive(
 
 @settings(max_examples=400)
 @given(st.text(max_size=40) | st.lists(st.sampled_from(WORDS), max_size=14).map("".join) | EXPRESSIONS)
-@pytest.mark.filterwarnings("error")
+@warnings_fail
 def test_any_text_is_accepted_or_refused_and_nothing_else(text):
     try:
         warning = ADMISSION.check(JobSpec(command=("true",), requests=(text,)))
@@ -102,3 +103,9 @@ def test_any_text_is_accepted_or_refused_and_nothing_else(text):
         assert str(error)
     else:
         assert warning is None or "no known host" in warning
+
+
+def test_lists_of_hosts_weigh_by_their_length():
+    assert combine(("hname=='r[1-10]n[1-500],a[1-4000],gpu*'",))
+    with pytest.raises(Invalid, match="too costly"):
+        combine((" && ".join(f"hname!='r{rack}n[1-9999]'" for rack in range(4)),))

@@ -15,7 +15,7 @@ import pytest
 
 from hasched.client.config import load_config
 from hasched.client.transport import Transport
-from tests.support.cluster import CONTROLLERS, ENDED, wait_until
+from tests.support.cluster import CONTROLLERS, ENDED, Cluster, wait_until
 
 ROOT = Path(__file__).parents[2]
 NODES = (*CONTROLLERS, "w1", "w2")
@@ -68,6 +68,15 @@ def base_image(tmp_path_factory):
     return image
 
 
+@pytest.fixture(scope="module")
+def image(base_image):
+    """Built once. Compose's own build then finds every layer in the cache."""
+    name = f"haschedtest{secrets.token_hex(3)}"
+    sh("docker", "build", "--build-arg", f"BASE_IMAGE={base_image}", "--tag", name, ROOT)
+    yield name
+    sh("docker", "rmi", name)
+
+
 class Stack:
     def __init__(self, base_image, folder):
         self.project, self.folder = f"haschedtest{secrets.token_hex(3)}", folder
@@ -115,7 +124,7 @@ class Stack:
 
 
 @pytest.fixture
-def stack(base_image, tmp_path):
+def stack(base_image, image, tmp_path):
     if not works("docker", "compose", "version") and not shutil.which("docker-compose"):
         pytest.skip("needs Docker Compose")
     stack = Stack(base_image, tmp_path)
@@ -174,3 +183,24 @@ def test_the_compose_cluster_survives_kills_cuts_new_addresses_and_restarts(stac
     stack.wait_until_whole()
     assert {stack.api("GET", f"/v1/jobs/{id}")["state"] for id in ids} == {"done"}
     assert min(stack.run_jobs(2)) > max(ids)
+
+
+def test_the_docker_example_of_a_host_pool_grows_and_shrinks(image, tmp_path):
+    name, examples = image, ROOT / "examples" / "pools"
+    text = (examples / "docker.toml").read_text().replace("/opt/site", str(examples)).replace('"hasched"', f'"{name}"')
+    text = text.replace("pools.docker", f"pools.{name}").replace('idle_after = "2m"', "idle_after = 1")
+
+    def containers():
+        return sh("docker", "ps", "--all", "--quiet", "--filter", f"name=hasched-{name}").split()
+
+    with ExitStack() as cleanup:
+        cleanup.callback(lambda: [sh("docker", "rm", "--force", each) for each in containers()])
+        cluster = cleanup.enter_context(Cluster(tmp_path, "--controllers", 1, "--workers", 0))
+        cluster.apply_config(text)
+        job = {"command": ["test", "-e", "/.dockerenv"], "tasks": 2, "cpus": 2, "launch": "each"}
+        (id_,) = cluster.api("POST", "/v1/jobs", {"jobs": [job]})["ids"]
+        wait_until(lambda: len(containers()) == 2, "two containers", pause=0.5)
+        cluster.wait_for(id_, "done", timeout=120)
+        wait_until(lambda: not containers(), "the containers to be removed", pause=0.5)
+        assert not cluster.status()["workers"] and not cluster.status()["warnings"]
+        sh(examples / "docker-stop", env=os.environ | {"HASCHED_HOST": f"{name}-1"})

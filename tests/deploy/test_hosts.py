@@ -15,7 +15,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from hasched.cli.deploy import init
 from hasched.client.config import load_config
 from hasched.client.transport import Transport
+from hasched.deploy.bootstrap import write_client_file
 from hasched.model.errors import Invalid
+from hasched.model.proof import blinded
 from hasched.node import pki
 from hasched.node.ca import Authority, key_pem
 from hasched.node.datadir import running_pid
@@ -323,3 +325,64 @@ def test_after_a_restore_under_a_new_authority_a_worker_joins_again_from_its_fol
         new.status()
         assert new.join("node1", new.join_token(), "--dir", old.dir / "node1").returncode == 0
         assert new.run("run", "--", "printenv", "HASCHED_HOST").stdout == "node1\n"
+
+
+@pytest.mark.slow
+def test_a_controller_and_a_worker_join_where_the_api_has_a_certificate_of_another_authority(tmp_path):
+    port, bought = free_port_run(9), tmp_path / "bought"
+    with hosts_in(tmp_path) as hosts:
+        hosts.init(f"c1=127.0.0.1:{port}")
+        bought.mkdir()
+        Authority.create().equip(bought, pki.Identity("controller", "shop"))
+        shutil.copy(bought / pki.CA_FILE, tmp_path / pki.CA_FILE)
+        own = ("--api-cert", bought / pki.CERT_FILE, "--api-key", bought / pki.KEY_FILE)
+        hosts.start_controller("c1", *own)
+        hosts.status()
+        for number in (2, 3):
+            added = hosts.json("controllers", "add", f"c{number}=127.0.0.1:{port + 3 * (number - 1)}")
+            hosts.run(*added["command"].split()[1:], "--dir", tmp_path / f"c{number}")
+            hosts.start_controller(f"c{number}", *own * (number == 2))
+            wait_until(lambda: "joining" not in hosts.roles(), "it to vote")
+        assert hosts.join("node1", hosts.join_token()).returncode == 0
+        hosts.start_worker("node1")
+        assert hosts.run("run", "--", "printenv", "HASCHED_HOST").stdout == "node1\n"
+
+
+@pytest.mark.slow
+def test_a_client_and_a_worker_that_list_one_controller_outlast_its_removal(tmp_path):
+    port = free_port_run(9)
+    with hosts_in(tmp_path) as hosts:
+        hosts.init(*(f"c{n + 1}=127.0.0.1:{port + 3 * n}" for n in range(3)), "--worker", "w1")
+        for name in ("c1", "c2", "c3"):
+            hosts.start_controller(name)
+        (tmp_path / "w1" / "worker.toml").write_text(f'controllers = ["127.0.0.1:{port + 2}"]')
+        write_client_file(tmp_path / "one.toml", [f"https://127.0.0.1:{port}"], hosts.transport.config.token, "ca.pem")
+        user = {"HASCHED_CONFIG": str(tmp_path / "one.toml"), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+        hosts.start_worker("w1")
+        hosts.run("jobs", env=user)
+        hosts.api("DELETE", "/v1/controllers/c1")
+        hosts.processes["c1"].wait(60)
+        hosts.stop("w1")
+        hosts.start_worker("w1")
+        assert hosts.run("run", "--", "printenv", "HASCHED_HOST", env=user).stdout == "w1\n"
+
+
+@pytest.mark.slow
+def test_a_backup_token_gets_no_hash_that_a_proof_is_made_with_and_the_tokens_can_still_be_kept(tmp_path):
+    port, file = free_port_run(6), tmp_path / "backup.db"
+    with hosts_in(tmp_path) as old, hosts_in(tmp_path / "new") as new:
+        old.init(f"c1=127.0.0.1:{port}")
+        old.start_controller("c1")
+        secrets = [old.api("POST", "/v1/tokens", {"role": role})["secret"] for role in ("backup", "join", "user")]
+        old.run("backup", file, env={"HASCHED_TOKEN": secrets[0]})
+        hashes = [pki.token_hash(secret) for secret in (*secrets, old.transport.config.token)]
+        assert [each for each in hashes if each.encode() in file.read_bytes()] == []
+        assert "only over TLS" in old.run("restore", file, "--dir", new.dir, "--keep-tokens", check=False).stderr
+        old.run("restore", file, "--dir", new.dir, "--keep-tokens", f"c1=127.0.0.1:{port + 3}")
+        new.start_controller("c1")
+        new.transport = Transport(load_config(new.config_file), patience=60)
+        new.status()
+        assert new.json("whoami", env={"HASCHED_TOKEN": secrets[2]})["role"] == "user"
+        assert "from before the restore" in new.join("w1", secrets[1]).stderr
+        for guess in (hashes[2], blinded(hashes[2])):
+            assert new.run("whoami", env={"HASCHED_TOKEN": guess}, check=False).returncode != 0

@@ -8,12 +8,15 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import pairwise
 
 import msgspec
 import pytest
 
 from hasched.cli.backup import backup, restore
+from hasched.cli.main import main
 from hasched.controller.settings import Addresses
+from hasched.deploy import successors
 from hasched.deploy.bootstrap import Deployment, first_state, parse_members
 from hasched.deploy.recover import recover
 from hasched.model import commands as c
@@ -23,13 +26,18 @@ from hasched.node import watermark_file
 from hasched.node.ca import Authority
 from hasched.node.pki import server_context, token_hash
 from hasched.persistence.disk import FolderDisk
-from hasched.state import digest, validate_state
+from hasched.state import digest, ids, validate_state
 from hasched.state.awaiting import AWAITING
 from hasched_raft.protocols import LogState
 from hasched_storage import database
 from tests.state.harness import entry, spec, submission
 
 MEMBERS = [f"n{number}=127.0.0.1:{9000 + 10 * number}" for number in range(5)]
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_restores(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture
@@ -60,6 +68,23 @@ def test_ids_pass_the_watermark_of_the_controller_that_took_the_backup(survivor,
     (survivor / watermark_file.FILE).write_bytes(msgspec.json.encode(Watermark(1, 0, 2, 9, 9, 1, 10**8)))
     restore([str(file), "--dir", str(new := tmp_path / "new"), MEMBERS[0]])
     assert state_of(new / "n0").next_id > 10**8
+
+
+def test_each_restore_starts_above_all_that_those_before_it_can_have_issued(survivor, tmp_path):
+    def restored(source, name):
+        restore([str(source), "--dir", str(tmp_path / name), MEMBERS[0]])
+        return state_of(tmp_path / name / "n0").next_id
+
+    file = shutil.copy(survivor / "snapshot.db", tmp_path / "backup.db")
+    starts = [restored(file, "first"), restored(file, "again"), restored(tmp_path / "again" / "n0", "onward")]
+    starts += [restored(file, "third")]
+    assert all(ids.BURST < later - earlier < 2 * ids.BURST for earlier, later in pairwise(starts))
+
+
+def test_a_trial_restore_costs_a_later_backup_no_ids():
+    successors.note(successors.Successor("old", "trial", 1000.0, 10**8))
+    assert successors.above_all("old", 900.0, 2000.0) > 10**8 + ids.BURST
+    assert successors.above_all("old", 4600.0, 5000.0) == successors.above_all("other", 900.0, 2000.0) == 0
 
 
 def test_a_surviving_controller_bootstraps_a_cluster_of_another_size(survivor, tmp_path, capsys):
@@ -130,6 +155,14 @@ def test_a_survivor_is_recovered_in_place_with_its_whole_log_and_its_old_files_k
     assert ([job.reason for job in state.jobs.values()], done.held, state.epoch) == ([AWAITING] * 2, 2, 1)
     assert [file.read_bytes() for file in survivor.glob("before-recovery/*/raft.db")] == [before]
     assert recover(survivor, force=False).next_id > done.next_id
+
+
+def test_the_command_says_line_by_line_what_it_did_and_leaves_a_new_admin_token(survivor, capsys):
+    assert main(["recover", "--dir", str(survivor)]) == 0
+    assert f"\n{survivor}/admin.token holds a new admin token" in capsys.readouterr().out
+    file = survivor / "admin.token"
+    assert recovered_state(survivor).token_by_hash[token_hash(file.read_text().strip())].role == "admin"
+    assert file.stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("steps", [0, 1])

@@ -25,6 +25,14 @@ def test_a_worker_gets_two_units_that_run_this_installation(tmp_path):
     assert subprocess.check_output([*hasched, "--version"], text=True).startswith("hasched ")
 
 
+@pytest.mark.parametrize("role", [["worker"], ["controller", "--user", getpass.getuser()]])
+def test_only_a_worker_keeps_logind_from_removing_shared_memory(tmp_path, role):
+    (units := tmp_path / "systemd/system").mkdir(parents=True)
+    main(["install", *role, "--unit-dir", str(units)])
+    written = [setting(each, "RemoveIPC") for each in tmp_path.glob("systemd/logind.conf.d/*.conf")]
+    assert written == ["no"] * (role == ["worker"])
+
+
 def test_a_controller_may_write_to_its_folder_as_its_user(tmp_path):
     main(["install", "controller", "--unit-dir", str(tmp_path), "--user", getpass.getuser()])
     unit = tmp_path / "hasched-controller.service"

@@ -1,6 +1,7 @@
 """Saves what this release stores, for later releases to open: python -m tests.formats.make_fixture
 
-Run it once for each release that changes a stored format, and never change an archive that was released.
+Run it once for each release that changes a stored format, and never change an archive that was released. For a
+release that is out, copy this file into its tree and run it there.
 """
 
 import json
@@ -10,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from hasched.version import __version__
-from tests.support.cluster import CONTROLLERS, Cluster, wait_until
+from tests.support.cluster import Cluster, wait_until
 
 CONFIG = """
 [cluster]
@@ -33,7 +34,7 @@ total = 10
 # Enough ended jobs to push the first ones out of memory and into the history.
 FILLER = 11_000
 NOT_KEPT = shutil.ignore_patterns(
-    "*.pem", "*pid", "*log", "*.lock", "*.sock*", "socket", "ca", "*-shm", "work", "*.reserve"
+    "*.pem", "*pid", "*log", "*.lock", "*.sock*", "socket", "ca", "*-shm", "work", "*.reserve", "backups"
 )
 
 
@@ -56,11 +57,30 @@ def fill(cluster):
     return {"archived": archived, "done": done, "script": script, "array": array}
 
 
+def change_access(cluster):
+    """Returns the secrets of the tokens, by user. That of `child` is made with that of `parent`."""
+    made = {user: cluster.api("POST", "/v1/tokens", {"user": user}) for user in ("revoked", "locked")}
+    made["parent"] = cluster.api("POST", "/v1/tokens", {"user": "parent", "role": "admin"})
+    made["child"] = cluster.http("POST", "/v1/tokens", {"user": "child"}, token=made["parent"]["secret"])[1]
+    cluster.api("DELETE", f"/v1/tokens/{made['revoked']['id']}")
+    cluster.api("PUT", "/v1/locks/locked")
+    return {user: token["secret"] for user, token in made.items()}
+
+
+def change_controllers(cluster):
+    cluster.up("--controllers", 4)
+    cluster.run("controllers", "remove", "c2")
+    cluster.up()
+    shutil.rmtree(cluster.dir / "c2")
+
+
 def main(scratch):
     kept = scratch / "kept"
     kept.mkdir()
     with Cluster(scratch / "cluster", "--cpus", 4, "--gpus", 2) as cluster:
-        jobs = fill(cluster)
+        change_controllers(cluster)
+        jobs, secrets = fill(cluster), change_access(cluster)
+        answers = {path: cluster.api("GET", path) for path in ("/v1/tokens", "/v1/locks")}
         cluster.run("record", "export", kept / "recording")
         cluster.run("backup", kept / "backup.db")
         views = {name: cluster.job(job) for name, job in jobs.items()}
@@ -70,13 +90,14 @@ def main(scratch):
         jobs["keyed"] = cluster.api("POST", "/v1/jobs", {"jobs": [{"command": ["true"], "hold": True}]}, key="k")[
             "ids"
         ][0]
-        for name in CONTROLLERS:
+        for name in cluster.urls:
             cluster.kill(name)
         wait_until(lambda: any(b'"exit_code":7' in path.read_bytes() for path in cluster.dir.glob("w1/journal*")))
         cluster.kill("w1")
         cluster.kill("w1", "keeper")
     shutil.copytree(cluster.dir, kept / "cluster", ignore=NOT_KEPT)
-    (kept / "expected.json").write_text(json.dumps({"jobs": jobs, "views": views, "config": CONFIG}))
+    expected = {"jobs": jobs, "views": views, "config": CONFIG, "secrets": secrets, "answers": answers}
+    (kept / "expected.json").write_text(json.dumps(expected))
     with tarfile.open(Path(__file__).with_name(f"{__version__}.tar.xz"), "w:xz") as archive:
         archive.add(kept, ".")
 

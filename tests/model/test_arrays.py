@@ -51,7 +51,7 @@ def test_bad_indexes_are_explained(text, words):
 
 
 def test_a_million_elements_are_one_run():
-    assert arrays.parse_array("1-1000000").runs == (range(1, 1_000_001),)
+    assert arrays.parse_array("1-1000000").runs() == [range(1, 1_000_001)]
 
 
 @given(st.sets(st.integers(0, 30)), st.sets(st.integers(0, 30)), st.integers(0, 30))
@@ -63,3 +63,14 @@ def test_range_arithmetic_is_set_arithmetic(ours, theirs, one):
     assert arrays.intersect(left, right) == arrays.from_ids(ours & theirs)
     assert arrays.without(left, one) == arrays.from_ids(ours - {one})
     assert arrays.contains(left, one) == (one in ours)
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40), st.integers(1, 6)), min_size=1, max_size=4))
+def test_ranges_that_reach_into_each_other_are_their_union(parts):
+    parsed = arrays.parse_array(",".join(f"{first}-{first + span}:{step}" for first, span, step in parts))
+    indexes = sorted({index for first, span, step in parts for index in range(first, first + span + 1, step)})
+    assert list(parsed.values()) == [parsed.index_at(at) for at in range(parsed.size)] == indexes
+    assert [index for run in parsed.runs() for index in run] == indexes
+    assert [parsed.position_of(index) for index in range(90)] == [
+        indexes.index(index) if index in indexes else None for index in range(90)
+    ]

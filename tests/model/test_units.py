@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from hasched.model import units
 from hasched.model.errors import Invalid
+from hasched.options import lsf, slurm_times
 
 
 @pytest.fixture
@@ -77,6 +78,27 @@ def test_short_forms():
 )
 def test_moments(berlin, text, past, expected):
     assert units.format_moment(units.parse_moment(text, berlin, past), zone=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [
+        ("26T02:10:00+02:00", "26T02:30:00+02:00"),
+        ("26T02:45:00+02:00", "26T02:30:00+01:00"),
+        ("26T02:10:00+01:00", "26T02:30:00+01:00"),
+        ("26T02:45:00+01:00", "27T02:30:00+01:00"),
+    ],
+)
+@pytest.mark.parametrize("parse", [units.parse_moment, slurm_times.parse_point, lsf.parse_begin])
+def test_a_time_in_the_repeated_hour_is_its_next_pass(berlin, parse, now, expected):
+    moment = parse("02:30", now=units.parse_moment(f"2031-10-{now}"))
+    assert units.format_moment(moment, zone=True) == f"2031-10-{expected}"
+
+
+@pytest.mark.parametrize("text", ["today 2:30", "2031-10-26T02:30"])
+def test_a_day_with_a_time_in_the_repeated_hour_is_not_taken_for_the_past(berlin, text):
+    now = units.parse_moment("2031-10-26T02:10+01:00")
+    assert units.parse_moment(text, now) == now + 1200
 
 
 @pytest.mark.parametrize("text", ["", "01/02/2031", "25:00", "2031-02-30", "1800", "soon", "9999-01-01"])

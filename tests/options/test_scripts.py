@@ -7,17 +7,20 @@ from hypothesis import strategies as st
 
 from hasched.client.submission import complete
 from hasched.model.errors import Invalid
+from hasched.model.given import SOFT_FIELDS
 from hasched.model.jobs import JobSpec
 from hasched.options import lsf
 from hasched.options.lsf import LSF
 from hasched.options.native import NATIVE
 from hasched.options.scripts import read_directives, read_script, split_words
 from hasched.options.slurm import SLURM
+from hasched.options.slurm_times import parse_point
 from hasched.options.table import Layer, host_list
 from hasched.options.translate import translate
 
 AROUND = {"cwd": "/home/ada", "env": {"HOME": "/home/ada", "KEPT": "1", "OTHER": "2"}}
 IMPLIED = {"flavor": ("slurm", "lsf"), "on_lost": ("requeue",), "stdout": ("slurm-%j.out", "slurm-%A_%a.out")}
+IMPLIED["on_lost_fallback"] = ("requeue",)
 
 
 def understand(script, *words, dialect=NATIVE):
@@ -32,7 +35,7 @@ def asked(directives, *words):
     fields, warnings = understand(f"#!/bin/sh\n{directives}\ntrue\n", *words)
     assert not warnings
     msgspec.convert(complete(fields | {"command": ["x"]}, AROUND), JobSpec)
-    return {key: value for key, value in fields.items() if value not in IMPLIED.get(key, ())}
+    return {key: value for key, value in fields.items() if value not in IMPLIED.get(key, ()) and key != "as_given"}
 
 
 def after(job, on, each=False):
@@ -52,7 +55,27 @@ SBATCH = {
     "-t 5:0:0": {"time_limit": 18000},
     "-t 0-6": {"time_limit": 21600},
     "-t 1-00:30": {"time_limit": 88200},
-    "-t UNLIMITED": {},
+    "-t UNLIMITED": {"no_time_limit": True},
+    "-t 0": {"no_time_limit": True},
+    "-t 1:01": {"time_limit": 120},
+    "-N 2-4": {"requests": ["{span[hosts=4]} || {span[hosts=3]} || {span[hosts=2]}"]},
+    "-N 1-4 -n 2 --use-min-nodes": {"tasks": 2, "requests": ["{span[hosts=1]} || {span[hosts=2]}"]},
+    "-N 1-4 -n 6 --ntasks-per-node 2": {"hosts": 3, "tasks": 6, "tasks_per_host": 2},
+    "-N 1-4 -G 2": {"hosts": 1, "gpus_per_host": 2},
+    "-n 2 --spread-job": {"tasks": 2, "requests": ["{span[hosts=2]} || {span[hosts=1]}"]},
+    "-N 2 -n 30 -O": {"hosts": 2},
+    "--mincpus 4": {"cpus": 4},
+    "--mincpus 4 -n 9": {"tasks": 9, "hosts": 2},
+    "--mincpus 4 --ntasks-per-node 3": {"tasks_per_host": 3, "cpus": 2},
+    "--exclusive --mem-per-cpu 1G": {"exclusive": True, "mem_per_host_mb": 0},
+    "--tmp 2G --gres scratch:40G": {"requests": ["rusage[scratch=40960/host]", "select[tmp>=2048MB]"]},
+    "-C 'GPU_MEM:80GB&a'": {"requests": ["select['GPU_MEM:80GB' && a]"]},
+    "-C [a|b]": {"requests": ["{select[a]} || {select[b]}"]},
+    "-d afterok:1?afterany:2": {
+        "after": [after(1, "done") | {"group": 1}, after(2, "ended") | {"group": 1}],
+        "singleton": False,
+    },
+    "--kill-on-invalid-dep=yes --mail-type=NONE -v": {"unmet_is_cancel": True, "mail_type": "NONE"},
     "--mem=0": {"mem_per_host_mb": 0},
     "--mem 400": {"mem_per_host_mb": 400},
     "--mem=220Gb": {"mem_per_host_mb": 225280},
@@ -92,8 +115,8 @@ BSUB = {
     "-W 15": {"time_limit": 900},
     "-n 4,6 -x": {"tasks": 4, "max_tasks": 6, "exclusive": True},
     "-n4": {"tasks": 4},
-    "-M 2000000": {"mem_per_host_mb": 1954},
-    "-M 4GB": {"mem_per_host_mb": 4096},
+    "-M 2000000": {"mem_limit": "2000000"},
+    "-M 4GB": {"mem_limit": "4GB"},
     '-R span[hosts=1] -R "select[a && b]"': {"requests": ["span[hosts=1]", "select[a && b]"]},
     "-J name[1-9]": {"name": "name", "array": "1-9"},
     '-J "name[1-9:2]%3"': {"name": "name", "array": "1-9:2%3"},
@@ -123,6 +146,7 @@ def test_each_dialect_brings_its_own_defaults():
         "flavor": "slurm",
         "hold": True,
         "on_lost": "requeue",
+        "on_lost_fallback": "requeue",
         "stdout": "slurm-%j.out",
     }
     assert understand("#SBATCH -H", "--array", "1-2")[0]["stdout"] == "slurm-%A_%a.out"
@@ -160,10 +184,8 @@ def test_the_tables_read_command_lines_too():
         ("#PBS -l nodes=2", "for another scheduler"),
         ("#SBATCH -H\n#BSUB -n 2", "job.sh:2: #BSUB lines are ignored"),
         ("\n#SBATCH --hint nomultithread", "job.sh:2: --hint is ignored"),
-        ("#SBATCH --mail-type=END", "sends no mail"),
-        ("#SBATCH -N 2-4", "gets 2 of 2-4"),
-        ("#BSUB -M 4000", "4000 is in kB"),
-        ("#BSUB -M 4G -R rusage[mem=100]", "-M is ignored"),
+        ("#SBATCH -a 1-2 -o %x-%A.out", "all elements of the array append to %x-%A.out"),
+        ("#SBATCH --exclusive=user", "takes whole hosts"),
         ("#BSUB -gpu num=1:mps=yes", "mps=yes is ignored"),
         ("#HASCHED -t 10", "taken as minutes"),
     ],
@@ -184,9 +206,10 @@ def test_commented_out_directives_are_just_comments():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("#SBATCH --contiguous", "job.sh:1: --contiguous is not supported"),
-        ("#SBATCH --exclusive=user", "--exclusive: =user is not supported"),
-        ("#SBATCH -m cyclic", "-m: 'cyclic' is not supported"),
+        ("#SBATCH --reboot", "job.sh:1: --reboot is not supported"),
+        ("#SBATCH -m round", "-m: 'round' is not known"),
+        ("#SBATCH -b 13/01/31", "write the month first"),
+        ("#SBATCH -F /no/such/file", "cannot read /no/such/file"),
         ("#SBATCH --ntask-per-node=2", "did you mean '--ntasks-per-node'"),
         ("#SBATCH -time=10", "did you mean '--time'"),
         ("#SBATCH --me=1G", "unknown option --me"),
@@ -200,7 +223,7 @@ def test_commented_out_directives_are_just_comments():
         ("#SBATCH -n $N", "not a whole number"),
         ("#SBATCH -t 2h", "not a time limit"),
         ("#SBATCH -a 5-1", "backwards"),
-        ("#SBATCH -d afterok:1?afterok:2", "not supported"),
+        ("#SBATCH -d afterok:1?afterok:2,afterok:3", "not supported"),
         ("#SBATCH -d afterok:", "not a job id"),
         ("#SBATCH -C [a*2&b]", "not supported"),
         ("#SBATCH --gres=gpu:a:1,gpu:b:1", "not supported"),
@@ -210,10 +233,8 @@ def test_commented_out_directives_are_just_comments():
         ("#SBATCH -G 4 -n 1 --gpus-per-task 2", "not 2 for each task"),
         ("#SBATCH hetjob", "hetjob is not supported"),
         ("#BSUB -nnodes 2", "-nnodes is not supported"),
-        ("#BSUB -Pnosuch", "unknown option"),
+        ("#BSUB -nosuch", "unknown option"),
         ("#BSUB -W 1:00:00", "HOURS:MINUTES"),
-        ("#BSUB -w 'done(1) || done(2)'", "not supported"),
-        ("#BSUB -w done(name)", "not supported"),
         ("#BSUB -gpu num=1:glink=yes", "glink is not supported"),
         ("#BSUB -m 'a+2 others'", "not supported"),
         ("#HASCHED -n 6,4", "above the most"),
@@ -271,6 +292,59 @@ def test_begin_times():
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "past", "expected"),
+    [
+        ("122426", True, (2026, 12, 24, 0, 0)),
+        ("1224", True, (2030, 12, 24, 0, 0)),
+        ("1224", False, (2031, 12, 24, 0, 0)),
+        ("3/1-9:30", False, (2032, 3, 1, 9, 30)),
+        ("03.01.30-09:30:00", True, (2030, 3, 1, 9, 30)),
+        ("teatime", True, (2031, 3, 20, 16, 0)),
+        ("9am", False, (2031, 3, 21, 9, 0)),
+        ("now-2days", True, (2031, 3, 18, 12, 0)),
+    ],
+)
+def test_slurms_points_in_time(text, past, expected):
+    now = time.mktime((2031, 3, 20, 12, 0, 0, 0, 0, -1))
+    assert time.localtime(parse_point(text, past=past, now=now))[:5] == expected
+
+
+def test_only_the_options_that_count_are_kept_as_given():
+    script = "#SBATCH --mem-per-cpu=1G --gpus-per-node=a100:2 -C fast --nice"
+    assert understand(script)[0]["as_given"] == [
+        "constraint=fast",
+        "gpus-per-node=a100:2",
+        "mem-per-cpu=1024",
+        "nice=100",
+    ]
+    assert understand(script, "--mem=1G", "-G1", dialect=SLURM)[0]["as_given"] == [
+        "constraint=fast",
+        "gpus=1",
+        "nice=100",
+    ]
+
+
+def test_pbs_lines_are_read_beneath_slurms():
+    script = "#PBS -N pbs -q long -j oe -k oe\n#PBS -l nodes=2:ppn=3,mem=4gb,arch=x86\n#SBATCH -J own"
+    fields, _, warnings = translate(read_directives(script, "job.sh", SLURM, pbs=True))
+    assert [fields[key] for key in ("name", "queue", "hosts", "tasks_per_host", "mem_per_host_mb")] == [
+        "own",
+        "long",
+        2,
+        3,
+        4096,
+    ]
+    assert warnings == ["job.sh:1: #PBS -k oe is ignored", "job.sh:2: #PBS -l arch=x86 is ignored"]
+    assert "queue" not in translate(read_directives(f"{script} --ignore-pbs", "job.sh", SLURM, pbs=True))[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_hosts_as_people_save_it(tmp_path, encoding):
+    (tmp_path / "hosts").write_bytes("n1 # first\r\n\r\nn[2-3],n1\r\nn4*2".encode(encoding))
+    assert asked(f"#SBATCH -F {tmp_path}/hosts")["include_hosts"] == ["n1", "n2", "n3", "n4"]
+
+
 def test_host_lists():
     assert host_list("r[1-2]n[09-10], x r1n09") == ["r1n09", "r1n10", "r2n09", "r2n10", "x"]
     for text in ("n[1-", "n[2-1]", "n[a]", "n[1-999]m[1-999]", "n[1-999999999]"):
@@ -283,7 +357,7 @@ def test_words_split_as_in_a_shell():
 
 
 def test_every_field_of_a_job_has_an_option():
-    values = ("1,2", "1", "USR1", "host", "each", "fail", "lsf", "now")
+    values = ("1,2", "1", "2", "USR1", "host", "each", "fail", "lsf", "now")
     reached = set()
     for option in NATIVE.options:
         for value in values:
@@ -291,7 +365,9 @@ def test_every_field_of_a_job_has_an_option():
                 reached |= option.effect(value).keys()
             except Invalid:
                 continue
-    assert set(JobSpec.__struct_fields__) - reached == {"command", "script", "env", "cwd", "submit_host", "interactive"}
+    from_surroundings = {"command", "script", "env", "cwd", "submit_host", "interactive", "lines"}
+    only_in_slurm = {"all_gpus", "container_steps_only", *SOFT_FIELDS}
+    assert set(JobSpec.__struct_fields__) - reached == from_surroundings | only_in_slurm
 
 
 @st.composite

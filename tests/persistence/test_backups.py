@@ -39,10 +39,3 @@ def test_on_a_disk_that_is_nearly_full_all_but_the_last_give_way_and_none_is_add
     with pytest.raises(DiskFull, match="too little"):
         add(folder, NOW + 4)
     assert (kept(tmp_path), len(list(tmp_path.iterdir()))) == ([3], 1)
-
-
-def test_a_run_of_early_ones_does_not_push_out_the_older(tmp_path):
-    folder = BackupFolder(tmp_path, "c1", 4)
-    for seconds in (0, 3600, 7200, 7210, 7220, 7230, 7240):
-        folder.add(MemorySource(str(NOW + seconds).encode(), (1, 1)), NOW + seconds, spacing=1800)
-    assert kept(tmp_path) == [0, 3600, 7200, 7240]

@@ -1,6 +1,6 @@
 import random
 from contextlib import closing, contextmanager
-from itertools import pairwise
+from itertools import pairwise, product
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +8,6 @@ import pytest
 from hasched.controller.service.base import Caller
 from hasched.controller.service.jobs import JobService
 from hasched.controller.service.listing import Listing
-from hasched.controller.service.pacing import Pacer
 from hasched.model import commands as c
 from hasched.model.api.jobs import JobsQuery
 from hasched.model.decisions import Preempt, Resume
@@ -47,7 +46,12 @@ def test_filters_and_paging(m, save):
     assert (ids(), ids(1, 2), ids(4, 2, True), ids(2**70)) == ([1, 2, 3, 4], [2, 3], [3, 2], [])
     assert (ids(elements=False), ids(parent=3), ids(ids=[2, 4, 2**70])) == ([1, 2, 3], [4], [2, 4])
     assert (ids(states=["failed", "cancelled"]), ids(users=["bob"], elements=False)) == ([2, 3], [2])
-    assert (ids(projects=["p"]), ids(queues=["other"]), ids(names=["Alpha"]), ids(host="w2")) == ([1], [], [1], [2])
+    assert (ids(projects=["p"]), ids(queues=["other"]), ids(names=["Alpha"]), ids(hosts={"w2", "w9"})) == (
+        [1],
+        [],
+        [1],
+        [2],
+    )
     assert (ids(search="aLP"), ids(search="%_'"), ids(search="4")) == ([1], [2], [4])
     assert (ids(since=middle), ids(until=middle), ids(since=m.time + 1)) == ([2, 3, 4], [1, 2], [])
     assert (m.history.element(3, 3).state, m.history.job(5).index, m.history.job(7)) == ("cancelled", 2, None)
@@ -70,6 +74,31 @@ async def test_dependencies_hold_on_jobs_in_the_history(m, save):
     save()
     late = await submit(array="2-4", after=(Dependency(array, each=True),))
     assert (m[array], m[late].array.ready) == (None, ((late + 2, late + 3),))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    ("on", "flavor", "ready"),
+    [("failed", "", [1]), ("failed", "slurm", [1, 3, 4]), ("started", "", [1, 3, 4]), ("ended", "", [1, 2, 3, 4])],
+)
+async def test_elements_that_never_ran_set_off_no_more_from_the_history(m, save, whole, on, flavor, ready):
+    async def follow(array, on, **fields):
+        command = submission(spec(array="1-5", after=(Dependency(array, on, each=True),), **fields))
+        return m.ok(await m.history.stamp(m.state, command), "ann").ids[0]
+
+    first = m.submit(array="1-5")
+    array = await follow(first, "done")
+    m.run(first + 1), m.run(first + 2, 1), m.run(first + 5), m.run(array + 1, 1)
+    m.control("cancel", array + 3)
+    m.start(array + 5)
+    m.control("cancel", array, states=("pending",))
+    if whole:
+        m.exit(array + 5)
+    m.settle()
+    save()
+    assert (m[array] is None, m[array + 2], m[array + 3]) == (whole, None, None)
+    last = await follow(array, on, flavor=flavor)
+    assert [index for index in range(1, 5) if m[last + index].state == "pending"] == ready
 
 
 async def test_a_stamp_covers_what_leaves_memory_before_it_is_applied(m, monkeypatch):
@@ -142,7 +171,7 @@ async def test_old_edges_move_to_the_quarter_hour(m):
 
 def listing_of(m):
     replica = SimpleNamespace(state=m.state, history=m.history, listen=lambda _: None, wall=lambda: m.time)
-    return Listing(replica, JobService(replica, None), Pacer())
+    return Listing(replica, JobService(replica, None))
 
 
 async def pages(m, **query):
@@ -231,3 +260,52 @@ async def test_a_scan_for_the_elements_of_one_array_does_not_pass_over_other_nam
     m.save()
     found = await pages(m, ids=tuple(arrays), expand=True, state=("failed",), order=order)
     assert [id_ for page in found for id_ in page] == sorted((each + 3 for each in arrays), reverse=order == "desc")
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+async def test_the_elements_of_many_short_arrays_share_their_queries(m, monkeypatch, order):
+    rng, states = random.Random(3), {}
+    arrays = [m.submit(array=f"1-{size}") for size in (2, 1, 9, 3, 3, 2, 1, 4)]
+    for array in arrays:
+        ids = range(array + 1, array + m.state.jobs[array].array.size + 1)
+        for id_ in ids[: rng.randint(len(ids) - 1, len(ids))]:
+            m.run(id_, code := rng.choice((0, 0, 1)))
+            states[id_] = "failed" if code else "done"
+        if rest := [id_ for id_ in ids if id_ not in states]:
+            m.control("cancel", array)
+            states[rest[0]] = "cancelled"
+        if array == arrays[-3]:
+            m.save()
+    for _ in range(8):
+        m.run(m.submit())
+    assert not m.state.jobs.keys() & arrays
+    for state, limit in product([(), ("failed",), ("cancelled", "done"), ("running",)], (1, 4, 7)):
+        found = await pages(m, ids=tuple(arrays), expand=True, order=order, state=state, limit=limit)
+        expected = sorted((id_ for id_ in states if states[id_] in (state or states.values())), reverse=order == "desc")
+        assert [id_ for page in found for id_ in page] == expected
+
+    asked, page = [], m.history.page
+    monkeypatch.setattr(m.history, "page", lambda *query, **more: asked.append(1) or page(*query, **more))
+    assert len((await pages(m, ids=tuple(arrays), expand=True, order=order))[0]) == len(states)
+    assert len(asked) == 1
+
+
+async def test_a_later_page_of_a_long_listing_costs_the_same_however_many_jobs_follow(m, monkeypatch):
+    async def steps_with(more):
+        m.ok(submission(*[spec()] * more), "ann")
+        m.control("cancel", user="ann")
+        m.settle(), m.save()
+        steps.clear()
+        page = await listing_of(m).page(Caller("root", "admin"), JobsQuery(since=1.0, limit=20, cursor="20"))
+        assert [job.id for job in page.jobs] == list(range(21, 41))
+        return len(steps)
+
+    @contextmanager
+    def counted():
+        with reading() as reader:
+            reader.connection.connection.set_progress_handler(lambda: steps.append(1), 10)
+            yield reader
+
+    m.check, steps, reading = False, [], m.snapshots.file.reading
+    monkeypatch.setattr(m.snapshots.file, "reading", counted)
+    assert 1.2 * await steps_with(100) > await steps_with(900) > 0

@@ -143,6 +143,17 @@ async def test_a_handover_that_cannot_work_says_why_and_the_leader_goes_on(clust
         await cluster.commit("a")
 
 
+@simulated()
+async def test_a_handover_fails_if_another_than_the_one_named_wins(cluster):
+    await cluster.elect("a")
+    sent = cluster.watch(messages.HandOver, drop=True)
+    handover = asyncio.create_task(cluster["a"].transfer("b"))
+    await cluster.until(lambda: sent, "the handover to begin")
+    cluster.deliver("a", "c", sent[0])
+    with pytest.raises(TransferFailed, match="c won the election, and b did not"):
+        await handover
+
+
 @pytest.mark.parametrize(("silently", "median", "worst"), [(False, 0.03, 0.1), (True, 0.9, 1.1)])
 def test_failover_takes_one_election(silently, median, worst):
     times = []

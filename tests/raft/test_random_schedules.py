@@ -202,7 +202,7 @@ def run(size, seed):
     return simulate(storm, "abcde"[:size], seed, limits=LIMITS, timing=Timing(linger=0.05 * (seed % 2)))
 
 
-@pytest.mark.parametrize("size", [1, 3, 5])
+@pytest.mark.parametrize("size", [1, 3, pytest.param(5, marks=pytest.mark.slow)])
 def test_a_few_seeds(size):
     clusters = [run(size, seed) for seed in range(QUICK_SEEDS)]
     # The runs must have had something to get wrong.

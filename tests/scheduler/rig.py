@@ -37,6 +37,7 @@ async def until(condition, seconds=600.0):
 
 class LoneReplica:
     name = "c1"
+    level = 1
     voters = ("c1", "c2", "c3")
 
     def __init__(self):
@@ -64,7 +65,7 @@ class LoneReplica:
     def apply(self, command, user=""):
         """As an entry from whoever leads."""
         self.commands.append(command)
-        (result,), changes = apply_calls(self.state, self.wall(), 0.0, [Call(command, user, admin=True)])
+        (result,), changes = apply_calls(self.state, self.wall(), 0.0, [Call(command, user, admin=True)], self.level)
         for listener in self._listeners:
             listener.applied(len(self.commands), changes)
         return result

@@ -50,6 +50,7 @@ commands = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(commands, min_size=8, max_size=30))
 def test_no_mix_of_commands_changes_a_decision(lines):
@@ -72,7 +73,9 @@ def test_no_mix_of_commands_changes_a_decision(lines):
 
 def test_the_walk_through_in_the_docs_runs_as_written(sim, monkeypatch):
     monkeypatch.chdir(ROOT)
-    blocks = re.findall(r"```console\n\$ hasched sim (.*)\n((?:.*\n)*?)```", (ROOT / "docs/simulator.md").read_text())
+    blocks = re.findall(
+        r"```console\n\$ hasched sim (.*)\n((?:.*\n)*?)```", (ROOT / "docs/operators/simulator.md").read_text()
+    )
     assert len(blocks) >= 2
     for words, transcript in blocks:
         typed = "\n".join(re.findall(r"^\(sim\) (.*)", transcript, re.MULTILINE))

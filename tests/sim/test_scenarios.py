@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from hasched.model.errors import Invalid
+from hasched.model.submitrules import SubmitRule
+
 STUCK = Path(__file__).parents[2] / "examples/stuck.toml"
 URGENT = "[queues.normal]\ndefault = true\n[queues.urgent]\npriority = 9\npreempts = ['normal']\n"
 
@@ -168,3 +171,57 @@ def test_a_setting_that_adds_a_queue_or_limit_draws_a_warning(sim):
     assert "adds queues.norml" in sim.run(sim.file(mistyped)).err
     for meant in ("limits.user_cpus.cpus=9", "limits.other={cpus=9}", "users.ann.shares=2"):
         assert sim.json(STUCK, "--set", meant)["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            scenario(
+                "count = 3, run = 60, time_limit = 1800", cpus=1, config="[budgets.b]\ncpu_hours = 0.52\nperiod = '2h'"
+            ),
+            "0 start 1, 60 done 1, 60 start 2, 120 done 2, 7200 start 3, 7260 done 3",
+        ),
+        (
+            scenario(
+                "cpus = 2, run = 99", "at = 10, run = 5, queue = 'urgent'", config=URGENT + "preempt_mode = 'cancel'"
+            ),
+            "0 start 1, 10 preempt 1, 40 cancelled 1, 40 start 2, 45 done 2",
+        ),
+        (
+            scenario("user = 'bob'", "user = 'ann', run = 5", "user = 'ann', mem = '2G'", "user = 'ann', array = '1-3'")
+            + "[queues.q]\nusers = '@lab'\nmax_mem_per_cpu = '1G'\nmax_array = 2\n[unix_groups]\nlab = 'ann'",
+            "0 start 2, 5 done 2",
+        ),
+        (
+            scenario(
+                "user = 'ann', run = 5, count = 2",
+                config="[limits.l]\nusers = '@lab'\njobs = 1\n[unix_groups]\nlab = 'ann'",
+            ),
+            "0 start 1, 5 done 1, 5 start 2, 10 done 2",
+        ),
+    ],
+)
+def test_a_sites_rules_are_obeyed(sim, text, expected):
+    assert ", ".join(event_log(sim, text)) == expected
+
+
+class LabRule(SubmitRule):
+    def review(self, review):
+        if review.user == "bob":
+            raise Invalid("bob has not signed the rules")
+        if review.user == "cy":
+            raise KeyError("a bug")
+        review.amend(time_limit=self.options["seconds"], cpus=2, priority=99 * (review.user == "dee"))
+
+
+def test_a_submit_rule_amends_and_refuses_but_lifts_no_user_above_another(sim, tmp_path, monkeypatch):
+    (info := tmp_path / "lab_rule-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: lab_rule\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[hasched.submit_rules]\nlab = {__name__}:LabRule\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = "[scheduler]\npicker = 'priority'\n[submit_rules.lab]\noptions.seconds = 7"
+    text = scenario(*(f"user = '{user}', run = 90" for user in ("ann", "bob", "cy", "dee")), config=config)
+    assert event_log(sim, text) == ["0 start 1", "7 timeout 1", "7 start 4", "14 timeout 4"]
+    printed = "".join(sim.run(sim.file(text), "--log"))
+    assert "bob has not signed the rules" in printed and "lab failed: KeyError" in printed

@@ -101,6 +101,12 @@ def test_a_held_job_waits_for_its_release(run, released):
     assert run.broken() == only("P3 ran_while_held", released != 2)
 
 
+@pytest.mark.parametrize("start", [2, 4])
+def test_a_job_waits_for_the_first_of_its_alternatives(run, start):
+    run.job(start, 7, after=run.job(1, 5), or_after=run.job(1, 3))
+    assert run.broken() == only("P3 ran_too_early", start < 3)
+
+
 @pytest.mark.parametrize("start", [4, 6])
 def test_a_job_waits_for_its_dependency(run, start):
     run.job(start, 7, after=run.job(1, 5))

@@ -44,6 +44,25 @@ def test_a_released_job_is_held_only_by_a_later_hold(run, held_again):
     assert run.broken() == (set() if held_again else {"P1 lost_release", "P7 stale_read"})
 
 
+@pytest.mark.parametrize(
+    ("acted", "undoing", "at", "broken"),
+    [
+        (True, "resume", 2, False),
+        (True, "resume", 5, True),
+        (True, "release", 5, True),
+        (False, "resume", 2, True),
+    ],
+)
+def test_a_job_is_held_once_it_has_lost_a_suspended_attempt(run, acted, undoing, at, broken):
+    job = run.submit(hold=True, runnable=False)
+    run.order("release", job, 1)
+    run.order("suspend", job, 3, acted)
+    run.order(undoing, job, at)
+    run.read(job, 7, "held", 0)
+    run.listed(job, "held", None, ())
+    assert run.broken() == ({"P1 lost_release", "P7 stale_read"} if broken else set())
+
+
 @pytest.mark.parametrize(("at", "stale"), [(2.05, False), (3, True), (3.95, False)])
 @pytest.mark.parametrize(
     ("op", "undoing", "start", "shown"),

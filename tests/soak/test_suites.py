@@ -18,6 +18,7 @@ from tests.soak.processes import lives
 from tests.support.cluster import wait_until
 
 SOAK = [sys.executable, "-m", "hasched", "soak"]
+HARD_FAULTS, SEED_OF_ALL = ["change-*", "rejoin-*", "roll-back-*", "recover"], "58"
 
 
 def soak(folder, *words):
@@ -49,6 +50,7 @@ def test_the_list_has_every_role_and_can_be_narrowed(capsys):
         (["sequential", "--only", "leader-kil"], "did you mean 'leader-kill'?"),
         (["chaos", "--duration", "1s"], "--duration must be from 20s"),
         (["chaos", "--plant", "nothing"], "ignore-keys"),
+        (["chaos", "--only", "rollback"], "roll-back-controller"),
         (["chaoss"], "did you mean 'chaos'?"),
     ],
 )
@@ -98,11 +100,21 @@ def test_the_job_script_marks_a_signal_and_goes_on(tmp_path):
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
+def test_a_heavy_user_harms_nobody(tmp_path):
+    code, report = soak(tmp_path, "sequential", "--seed", "1", "--only", "heavy-*,rules-outlive-failover")
+    assert (code, violations(report)) == (0, [])
+    assert report["figures"]["probes"] > report["figures"]["floods"] >= 12
+    assert report["figures"]["users_shut_out"] == 4
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
 def test_a_short_sequence(tmp_path):
     only = "leader-kill,follower-wipe,scheduler-kill,agent-kill,keeper-kill,leader-dies-before-reply,leader-disk-fills"
+    only += ",sweep-outlives-failover,schedules-outlive-failover,containers-*"
     code, report = soak(tmp_path, "sequential", "--seed", "1", "--only", only)
     assert (code, violations(report)) == (0, [])
-    assert len(report["cases"]) == 8
+    assert len(report["cases"]) == 11
     assert sorted(path.name for path in tmp_path.iterdir()) == ["junit.xml", "report.json", "timeline.html"]
 
 
@@ -151,6 +163,8 @@ def test_short_chaos(tmp_path):
         ("renumber-cards", "follower-skew", "P5"),
         ("read-locally", "deposed-leader-is-asked", "P7"),
         ("unrecorded-policy", "whole-cluster-job", "P9"),
+        ("spare-children", "rules-outlive-failover", "P1"),
+        ("one-pool", "heavy-streams", "P10"),
     ],
 )
 def test_a_planted_bug_is_caught(tmp_path, bug, scenario, promise):
@@ -162,11 +176,45 @@ def test_a_planted_bug_is_caught(tmp_path, bug, scenario, promise):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("fault", "bugs", "rules"),
+    [
+        ("change-at-new-leader", ["change-before-commit"], {"early_change"}),
+        ("change-cut-short", ["keep-truncated-change"], {"membership_differs"}),
+        (
+            "rejoin-after-change",
+            ["rejoin-by-settings", "ignore-members-in-snapshot"],
+            {"hasty_rejoin", "membership_differs"},
+        ),
+    ],
+)
+def test_chaos_catches_each_hazard_of_a_change_of_the_controllers(tmp_path, fault, bugs, rules):
+    planted = [word for bug in bugs for word in ("--plant", bug)]
+    code, report = soak(tmp_path, "chaos", "--seed", "1", "--duration", "20s", "--only", fault, *planted)
+    assert code == 1
+    assert rules <= {each["rule"] for each in violations(report)}
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_chaos_with_those_faults_and_with_a_rollback_and_a_recovery_finds_nothing(tmp_path):
+    code, report = soak(tmp_path, "chaos", "--seed", SEED_OF_ALL, "--duration", "20s", "--only", ",".join(HARD_FAULTS))
+    assert (code, violations(report)) == (0, [])
+
+
+def test_that_seed_deals_each_of_them():
+    kinds = chaos.chosen(HARD_FAULTS)
+    assert {blow.kind for blow in chaos.schedule(int(SEED_OF_ALL), 20, kinds)} == set(kinds) and len(kinds) == 5
+
+
+@pytest.mark.soak
 def test_ctrl_c_leaves_no_process(tmp_path):
     def notes():
         return tmp_path.glob("*/logs/harness.log")
 
-    with subprocess.Popen([*SOAK, "chaos", "--seed", "1", "--duration", "10m", "--out", str(tmp_path)]) as run:
+    words = ["chaos", "--seed", "1", "--duration", "10m", "--only", "pause-controller", "--out", str(tmp_path)]
+    with subprocess.Popen([*SOAK, *words]) as run:
         try:
             wait_until(lambda: any("begin pause" in log.read_text() for log in notes()), "a paused process", 120)
             tree = psutil.Process(run.pid).children(recursive=True)

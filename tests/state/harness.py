@@ -91,7 +91,7 @@ class Machine:
         return c.Decide(header.claim.number, header.sequence, header.config_version, decisions)
 
     def dispatch(self, id_, allocation=None):
-        return Dispatch(id_, len(self[id_].attempts) + 1, allocation or on("w1"))
+        return Dispatch(id_, len(self[id_].attempts) + 1, allocation or on("w1"), self[id_].revision)
 
     def start(self, id_, allocation=None):
         self.ok(self.batch(self.dispatch(id_, allocation)))

@@ -73,9 +73,6 @@ def test_exclusion_groups(m, first, second, gpu, starts):
 @pytest.mark.parametrize(
     "meanwhile",
     [
-        c.Control("hold", c.Selector((1,))),
-        c.Control("cancel", c.Selector((1,))),
-        c.Update(1, {"cpus": 2}),
         c.Drain(("w1",), "fan"),
         c.Lose("w1"),
         c.Claim("successor"),
@@ -88,6 +85,25 @@ def test_a_decision_made_before_a_change_starts_nothing(m, meanwhile):
     assert m.refused(batch).startswith("stale")
     assert not m[1].attempts
     assert m.state.claim.number == 2
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        [c.Control("hold", c.Selector((1,)))],
+        [c.Control("cancel", c.Selector((1,)))],
+        [c.Control("cancel", c.Selector((1,))), c.Control("requeue", c.Selector((1,)))],
+        [c.Update(1, {"cpus": 2})],
+    ],
+)
+@pytest.mark.parametrize("array", ["", "1-2"])
+def test_a_change_of_one_job_voids_no_decision_about_another(m, meanwhile, array):
+    changed, other = m.submit(array=array) + bool(array), m.submit(user="bob")
+    batch = m.batch(m.dispatch(changed), m.dispatch(other))
+    for command in meanwhile[:1] if array else meanwhile:
+        m.ok(command)
+    assert list(m.ok(batch).skipped) == [changed]
+    assert (m[changed].attempts, m[other].state, m.state.claim.number) == ((), "running", 1)
 
 
 def test_one_refusal_keeps_what_came_before_and_voids_what_comes_after(m):
@@ -228,7 +244,7 @@ class TestSeveralHosts:
         m.start(m.submit(), on("w1", "w2"))
         m.ok(c.Lose("w2"))
         assert (m[1].state, m[1].live_attempt.stop.then) == ("running", "lost")
-        m.exit(1, 143, outcome="stopped")
+        m.exit(1, 143, outcome="stopped", ran_for=1.0)
         assert (m[1].state, m[1].exit_code) == ("lost", None)
 
     def test_a_host_lost_after_the_outcome_does_not_change_it(self, m):
@@ -256,10 +272,10 @@ class TestSeveralHosts:
     @pytest.mark.parametrize(
         ("fields", "unhealthy", "ran_for", "state"),
         [
-            ({}, "w2", 0.5, "failed"),
+            ({}, "w2", 0.5, "lost"),
             ({}, "w2", None, "pending"),
             ({}, "w1", 0.5, "pending"),
-            ({"launch": "each"}, "w1", 0.5, "failed"),
+            ({"launch": "each"}, "w1", 0.5, "lost"),
             ({"on_lost": "requeue"}, "w2", 0.5, "pending"),
             ({"retries": 1}, "w2", 0.5, "pending"),
         ],
@@ -270,6 +286,13 @@ class TestSeveralHosts:
         m.start(m.submit(**fields), on("w1", "w2"))
         m.exit(1, None, unhealthy, "host_failed")
         m.exit(1, None, "w1" if unhealthy == "w2" else "w2", "stopped", ran_for=ran_for)
+        assert m[1].state == state
+
+    @pytest.mark.parametrize(("ran_for", "state"), [(None, "pending"), (1.0, "lost")])
+    def test_the_loss_of_another_host_requeues_a_command_that_had_not_started(self, m, ran_for, state):
+        m.start(m.submit(), on("w1", "w2"))
+        m.exit(1, None, "w2", "lost")
+        m.exit(1, None, "w1", "stopped", ran_for=ran_for)
         assert m[1].state == state
 
 

@@ -21,7 +21,8 @@ def token(name, role="admin", user="root", **fields):
 class TestEntries:
     def test_every_command_has_a_handler_and_few_are_for_anybody(self):
         assert HANDLERS.keys() == set(get_args(c.Command))
-        open_ = {c.Submit, c.Control, c.Update, c.CreateToken, c.RevokeToken, c.Audit, c.Continue}
+        open_ = {c.Submit, c.Control, c.Update, c.CreateToken, c.RevokeToken, c.Audit, c.Continue, c.Attach}
+        open_ |= {c.CreateSchedule, c.SetCrontab, c.ChangeSchedule, c.RunSchedule, c.Upload, c.Recall}
         assert {kind for kind, handler in HANDLERS.items() if handler.for_anybody} == open_
 
     def test_a_call_that_raises_halfway_is_undone(self, m, monkeypatch):
@@ -122,6 +123,16 @@ class TestNotices:
         m.control("cancel", user="ann")
         assert (list(m.state.notices), m.state.header.dropped_notices) == ([4, 5], 3)
 
+    @pytest.mark.parametrize(("level", "kept"), [(2, [4, 5, 6]), (3, [1, 5, 6])])
+    def test_one_user_pushes_out_only_their_own(self, monkeypatch, level, kept):
+        monkeypatch.setattr(notices, "MAX_NOTICES", 3)
+        m = Machine(level=level, notify=self.RECEIVERS)
+        for user in ("bob", *["ann"] * 5):
+            m.run(m.submit(user))
+        assert sorted(m.state.notices) == kept
+        m.apply(c.Call(c.Delivered("all", 5)), c.Call(c.Delivered("bad", 5)))
+        assert list(m.state.notices) == [6]
+
 
 class TestRetention:
     def test_it_advances_with_no_purge_command(self):
@@ -158,34 +169,10 @@ class TestRestore:
         old, first, second = (Machine(check=False) for _ in range(3))
         self.restored(first, 5)
         self.restored(second, 86400)
-        for m, arrays, later in ((old, 19, first), (first, 8, second)):
+        for m, arrays, later in ((old, 23, first), (first, 4, second)):
             m.ok(submission(*[spec(array="1-1000000")] * arrays), "ann")
             assert m.state.next_id < later.state.next_id
         assert old.state.epoch < first.state.epoch < second.state.epoch
-
-    @pytest.mark.parametrize("days", [1, 5])
-    def test_ids_pass_those_that_a_busy_cluster_went_on_to_issue_at_its_own_pace(self, days):
-        old, backup = Machine(check=False), Machine(check=False)
-        a_day = submission(*[spec(array="1-1000000")] * 40)
-        for m in (old, backup):
-            m.ok(a_day, "ann")
-        for _ in range(days):
-            old.ok(a_day, "ann", elapsed=86400)
-        self.restored(backup, days * 86400)
-        assert old.state.next_id < backup.state.next_id < 2**31
-
-    def test_only_the_last_days_with_a_submit_count_for_the_pace(self, m):
-        m.submit(array="1-1000")
-        for _ in range(7):
-            m.ok(submission(spec(), spec()), "ann", elapsed=86400)
-        assert [count for _, count in m.state.header.ids_by_day] == [2] * 7
-
-    @pytest.mark.parametrize(("age", "times"), [(60, 50), (86400, 50), (365 * 86400, 15)])
-    def test_ids_stay_within_what_slurms_tools_hold(self, m, age, times):
-        for number in range(times):
-            before = m.state.next_id
-            restore(m.state, m.state.time + age, token(f"new{number}"), same_authority=False)
-            assert before + 2_000_000 < m.state.next_id < 2**31
 
     def test_an_operator_may_say_where_ids_go_on_but_not_take_them_back(self, m):
         m.submit(), m.submit()

@@ -148,7 +148,7 @@ class TestArrays:
 
     def test_the_throttle_holds_at_dispatch(self, m):
         m.submit(array="1-5%2")
-        assert "already runs 2" in m.refused(m.batch(*map(m.dispatch, (2, 3, 4))))
+        assert "already runs 2" in m.ok(m.batch(*map(m.dispatch, (2, 3, 4)))).skipped[4]
         m.exit(2)
         m.start(4)
         assert m[1].array.counts == {"pending": 2, "running": 2, "done": 1}

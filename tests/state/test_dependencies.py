@@ -2,7 +2,7 @@ import pytest
 
 from hasched.model import commands as c
 from hasched.model.jobs import Dependency, Exit
-from hasched.state import dependencies, validate_state
+from hasched.state import followers, validate_state
 from tests.state.harness import Machine, on, spec, submission
 
 
@@ -35,7 +35,7 @@ def test_each_kind_on_each_target(target, kind, while_running, after_success, af
 
         early = waiter()
         assert verdict(m[early]) == "waits"
-        assert "waits for" in m.refused(m.batch(m.dispatch(early)))
+        assert "waits for" in m.ok(m.batch(m.dispatch(early))).skipped[early]
         m.start(runner)
         middle = waiter()
         assert {verdict(m[early]), verdict(m[middle])} == {while_running}
@@ -104,8 +104,9 @@ def test_elements_follow_by_index_across_several_arrays(m):
     assert [verdict(m.state.element(both, index)) for index in (4, 6)] == ["met", "never"]
 
 
-def test_scattered_ready_elements_get_records_instead_of_ranges(m, monkeypatch):
-    monkeypatch.setattr(dependencies, "MAX_RANGES", 2)
+def test_before_bitmaps_scattered_ready_elements_get_records_instead_of_ranges(monkeypatch):
+    monkeypatch.setattr(followers, "MAX_RANGES", 2)
+    m = Machine(level=2)
     m.submit(array="1-10")
     follower = m.submit(array="1-10", after=(Dependency(1, each=True),))
     for id_ in (2, 4, 6, 8):

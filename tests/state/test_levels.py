@@ -14,7 +14,7 @@ from hasched.state import State, UnreadableEntry, apply, digest
 from tests.state import schema as tool
 from tests.state.harness import START, Machine, entry, on, spec, submission
 
-RELEASED = {1: "70ad8236cc36cad8"}
+RELEASED = {1: "70ad8236cc36cad8", 2: "b759d948727a6921"}
 GOOD = c.Call(submission(spec()), "ann")
 
 

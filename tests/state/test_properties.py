@@ -46,7 +46,7 @@ def jobs_seen(events, jobs):
 
 
 @pytest.mark.usefixtures("bounds")
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 40))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 40))])
 def test_a_replica_loaded_at_any_point_stays_equal_to_the_live_one(seed, tmp_path):
     walk = Walk(seed)
     m, followed = walk.m, {}

@@ -89,6 +89,8 @@ def test_only_an_admin_requeues_what_an_admin_cancelled(m, array):
         ({"queue": "slow"}, {"queue": "normal"}),
         ({"begin": 2e9}, {"begin": None}),
         ({"throttle": 1}, {"throttle": 0}),
+        ({"cpus": 1}, {"cpus": 4}),
+        ({"exclude_hosts": ["w1"]}, {"exclude_hosts": []}),
     ],
 )
 def test_only_an_admin_undoes_an_admins_update(given, undoing):

@@ -3,7 +3,7 @@ import pytest
 from hasched.model import commands as c
 from hasched.model.cluster import Reservation
 from hasched.model.jobs import Dependency
-from hasched.state import keys, submit
+from hasched.state import keys
 from tests.state.harness import START, Machine, spec, submission
 
 QUEUES = {
@@ -99,7 +99,7 @@ def test_alike_jobs_in_one_entry_are_each_judged_for_their_own_user():
 
 
 def test_max_pending_counts_an_array_once():
-    m = Machine(cluster={"max_pending": 2})
+    m = Machine(cluster={"max_pending": 3})
     m.submit(array="1-1000")
     last = m.submit()
     assert m.refused(submission(spec()), "ann").startswith("too_many")
@@ -113,14 +113,6 @@ def test_a_reservation_admits_only_its_users(m):
     assert m.refused(submission(spec(reservation="demo")), "bob").startswith("forbidden")
 
 
-def test_ids_are_issued_no_faster_than_a_restore_assumes(m):
-    hundred_million = submission(*[spec(array="1-999999")] * 100)
-    m.check = False
-    m.ok(hundred_million, "ann")
-    assert m.refused(submission(spec(array="1-999999")), "ann").startswith("too_many")
-    m.ok(hundred_million, "ann", elapsed=submit.ID_BURST / submit.ID_RATE)
-
-
 def test_blobs_are_stored_once_and_go_with_their_last_job(m, monkeypatch):
     monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 0)
     job = c.Submission(spec(), env="e", script="s")
@@ -128,7 +120,7 @@ def test_blobs_are_stored_once_and_go_with_their_last_job(m, monkeypatch):
     m.ok(c.Submit((job,), blobs={"e": "{}", "s": "ls", "unused": "x"}), "ann")
     m.ok(c.Submit((c.Submission(spec(), env="e"),)), "ann")
     m.run(1)
-    assert m.state.blobs == {"e": "{}"}
+    assert (list(m.state.blobs), m.unsaved.texts) == (["e"], {"e": "{}", "s": "ls"})
     m.run(2)
     assert (m.state.blobs, m.state.jobs, m.state.counts["done"]) == ({}, {}, 2)
 
@@ -170,8 +162,8 @@ class TestRequestKeys:
         assert m.ok(submission(spec()), "ann", key=key, elapsed=keys.PAGE_SECONDS).ids == (2,)
 
     def test_at_the_cap_calls_are_refused_rather_than_young_keys_dropped(self, m, monkeypatch):
-        monkeypatch.setattr(keys, "MAX_BYTES", 60)
-        monkeypatch.setattr(keys, "MAX_LASTING_BYTES", 60)
+        monkeypatch.setattr(keys, "MAX_BYTES", 600)
+        monkeypatch.setattr(keys, "MAX_LASTING_BYTES", 300)
         one, two, three = (c.RequestKey(name, "digest", True) for name in "abc")
         m.ok(submission(spec()), "ann", key=one)
         m.ok(submission(spec()), "ann", key=two, elapsed=10)
@@ -194,7 +186,7 @@ class TestRequestKeys:
 
     def test_an_abridged_answer_keeps_each_reason_for_skipping_a_job(self, m, monkeypatch):
         """The commands choose their exit code by the reasons."""
-        monkeypatch.setattr(keys.KeyIndex, "crowded", True)
+        monkeypatch.setattr(keys.KeyIndex, "is_crowded", lambda *_: True)
         ended = [m.run(m.submit()) for _ in range(3)]
         monkeypatch.setattr("hasched.state.store.KEEP_ENDED", 0)
         m.submit(), m.settle()
@@ -206,4 +198,4 @@ class TestRequestKeys:
 
 def test_a_batch_too_costly_for_one_entry_is_refused(m):
     m.submit()
-    assert "split it" in m.refused(submission(*[spec(after=(Dependency(1),) * 1000)] * 21), "ann")
+    assert "split it" in m.refused(submission(*[spec(after=(Dependency(1),) * 1000)] * 26), "ann")

@@ -15,7 +15,7 @@ import pytest
 
 from hasched.persistence.history import History
 from hasched.persistence.snapshots import Snapshots
-from hasched.state import validate_state
+from hasched.state import Changes, validate_state
 from tests.state.harness import START, Machine
 
 FOLDER = Path(__file__).parent / "transcripts"
@@ -65,3 +65,16 @@ async def test_a_snapshot_of_format_1_loads_and_takes_entries(tmp_path):
         m.exit(3)
         m.run(4)
         assert m[5].waits_for == ()
+
+
+def test_a_snapshot_of_format_1_gets_the_table_of_letters_with_its_first_row(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "snapshot.db")) as connection:
+        connection.executescript((FOLDER / "snapshot-1.sql").read_text())
+    m = Machine()
+    with Snapshots(tmp_path / "snapshot.db", "cluster") as snapshots:
+        m.state, m.unsaved = snapshots.load()[0], Changes()
+        m.configure(mail={"server": "localhost"})
+        m.control("cancel", m.submit(mail_type="END"))
+        snapshots.write(m.unsaved, 99, 1)
+    with Snapshots(tmp_path / "snapshot.db", "cluster") as snapshots:
+        assert [letter.to for letter in snapshots.load()[0].letters.values()] == ["ann"]

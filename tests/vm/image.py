@@ -16,13 +16,16 @@ import time
 import tomllib
 from pathlib import Path
 
+from tests.support.containers import APPTAINER_HOME
+
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hasched" / "vm"
 SERVER = Path(__file__).with_name("server.py")
 KEPT_FOR = 7 * 86400
 """Seconds from a layer's last use."""
 RELEASE = "bookworm"
-PACKAGES = "systemd,systemd-sysv,udev,dbus,kmod,python3,iproute2,procps,keyutils"
+PACKAGES = "systemd,systemd-sysv,libpam-systemd,udev,dbus,kmod,python3,iproute2,procps,keyutils"
+PACKAGES += ",podman,crun,catatonit,containernetworking-plugins"
 KERNEL = "linux-image-cloud-amd64"
 """It has NVMe and ext4 built in, and so boots with no initrd."""
 USERS = ("alice", "bob")
@@ -64,7 +67,9 @@ def base_image():
     debian = _cached("debian", (RELEASE, PACKAGES, KERNEL), _make_debian)
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     sources = [path.read_text() for path in (ROOT / "constraints.txt", Path(__file__), SERVER)]
-    return _cached("disk", (debian.name, needs, sources), lambda folder: _make_disk(folder, debian, needs))
+    return _cached(
+        "disk", (debian.name, needs, sources, APPTAINER_HOME.exists()), lambda folder: _make_disk(folder, debian, needs)
+    )
 
 
 def _cached(kind, inputs, make):
@@ -120,6 +125,8 @@ def _make_disk(folder, debian, needs):
     pip = (sys.executable, "-m", "pip", "install", "--no-compile")
     sh(*pip, "--target", f"{tree}{SITE_PACKAGES}", "-c", ROOT / "constraints.txt", *needs)
     sh("chroot", tree, "/usr/bin/python3", "-m", "compileall", "-q", "-x", "/tests/", SITE_PACKAGES)
+    if APPTAINER_HOME.exists():
+        sh("cp", "-a", APPTAINER_HOME, tree / "opt")
     for user in USERS:
         sh("chroot", tree, "useradd", "--create-home", "--shell", "/bin/bash", user)
     shutil.copy(SERVER, tree / "opt/server.py")

@@ -1,11 +1,12 @@
 """Two users' jobs on one host with real cgroups: neither can harm the other."""
 
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.cluster import wait_until
-from tests.vm.guest import CONFIG, PATIENCE, WORKER_DIR
+from tests.vm.guest import CONFIG, JOBS_CGROUP, PATIENCE, WORKER_DIR
 
 pytestmark = [pytest.mark.vm, pytest.mark.timeout(2400)]
 
@@ -73,6 +74,24 @@ def test_going_over_memory_ends_the_process_and_spares_the_trap_and_the_other_st
     guest.run("rm go end", "alice")
 
 
+def test_a_steps_tasks_have_their_cores_and_it_ends_alone_over_its_memory_and_leaves_no_process(guest):
+    cores = "awk '/Cpus_allowed_list/ {print $2}' /proc/self/status"
+    script = f"""
+        srun="hasched compat run srun"
+        $srun -n2 --cpu-bind=cores {cores} | sort | xargs
+        $srun -n2 bash -c '(setsid env -i sleep 777 &); id -un' | xargs
+        pgrep -cf '^sleep 777'
+        $srun -n1 --exact --mem=50M sh -c 'touch small; until test -e end; do sleep 0.5; done' & small=$!
+        until rm small 2>/dev/null; do sleep 0.5; done
+        $srun -n1 --exact --mem=50M bash -c {shlex.quote(hold(100))} 2>&1 >/dev/null | grep -c 'memory limit of 50M'
+        touch end; wait $small; echo $?; rm end
+    """
+    job = guest.submit(script, tasks=2, mem_per_host_mb=400, env={"PATH": "/opt/hasched/bin:/usr/bin"})
+    assert lines(guest, job, 5) == ["0 1", "alice alice", "0", "1", "0"]
+    guest.wait_for(job)
+    guest.run(f"test -z \"$(pgrep -u alice)$(find {JOBS_CGROUP} -name '*.{job}.1')\"")
+
+
 @pytest.mark.parametrize("names_memory", [True, False])
 def test_the_borrower_gives_way_though_its_processes_are_the_smallest(guest, names_memory):
     offer = guest.worker()["mem_mb"]
@@ -98,16 +117,69 @@ def test_files_in_memory_cannot_be_borrowed_and_cost_no_other_job(guest):
         guest.run("rm -f /dev/shm/left")
 
 
-def test_no_job_starts_in_memory_that_a_folder_of_an_ended_job_still_holds(guest):
+def test_memory_that_a_folder_of_an_ended_job_holds_is_not_offered(guest):
+    offer = guest.worker()["mem_mb"]
     try:
-        left = guest.submit("mkdir /dev/shm/kept && fallocate -l 350M /dev/shm/kept/data", "bob", mem_mb=400)
+        left = guest.submit("mkdir /dev/shm/kept && fallocate -l 450M /dev/shm/kept/data", "bob", mem_mb=500)
         assert guest.wait_for(left)["state"] == "done"
-        job = guest.submit("true", mem_mb=guest.worker()["mem_mb"])
-        wait_until(lambda: "short of memory" in str(guest.job(job)["attempts"]), "it to be handed back", PATIENCE, 0.5)
-        guest.run("test -s /dev/shm/kept/data")
+        job = guest.submit("true", mem_mb=offer)
+        wait_until(lambda: guest.worker()["mem_mb"] < offer - 200, "the offer to fall", PATIENCE, 0.5)
+        assert "/dev/shm" in guest.cluster.run("workers").stdout
+        assert guest.wait_for(guest.submit("true", "bob", cpus=2))["state"] == "done"
+        assert guest.wait_for(job, "pending") and guest.run("test -s /dev/shm/kept/data")
     finally:
         guest.run("rm -rf /dev/shm/kept")
     assert guest.wait_for(job)["state"] == "done"
+
+
+def test_a_suspended_borrower_keeps_its_memory_and_only_jobs_that_fit_beside_it_start(guest):
+    offer = guest.worker()["mem_mb"]
+    suspended = guest.submit(hold(0.3 * offer), cpus=2)
+    assert lines(guest, suspended) == ["held"]
+    guest.cluster.run("suspend", suspended)
+    whole = guest.submit("true", "bob", cpus=2)
+    half = guest.submit(hold(0.47 * offer), "bob")
+    assert lines(guest, half) == ["held"]
+    guest.cluster.run("cancel", half)
+    greedy = guest.submit(f"for i in 1 2 3 4 5 6 7; do {hold(0.13 * offer)} & done; sleep 900", "bob")
+    assert "borrowed beyond its share" in guest.wait_for(greedy)["reason"]
+    assert guest.job(suspended)["state"] == "suspended" and len(guest.out("pgrep -x dd -u alice").split()) == 1
+    # It may have been sent before the worker's report came.
+    assert guest.job(whole)["state"] == "pending" and len(guest.job(whole)["attempts"]) <= 2
+    assert "mem" in guest.cluster.run("why", whole).stdout
+    guest.cluster.run("cancel", suspended)
+    assert guest.wait_for(whole)["state"] == "done"
+
+
+def test_a_burst_of_small_processes_costs_no_borrower_that_is_within_its_share(guest):
+    offer = guest.worker()["mem_mb"]
+    within = guest.submit(hold(0.46 * offer))
+    assert lines(guest, within) == ["held"]
+    burst = guest.submit(f"for i in $(seq 20); do {hold(0.03 * offer)} & done; sleep 900", "bob")
+    assert "borrowed beyond its share" in guest.wait_for(burst)["reason"]
+    assert guest.job(within)["state"] == "running" and len(guest.out("pgrep -x dd -u alice").split()) == 1
+
+
+def test_jobs_that_fill_the_disk_together_cost_only_the_greediest(guest):
+    free = int(guest.out("df --output=avail -m /tmp | tail -n 1"))
+    fill = "for i in $(seq {}); do fallocate -l 20M $TMPDIR/$i || exit 9; sleep 0.02; done; echo full; sleep 900"
+    greediest = guest.submit(fill.format(int(0.6 * free / 20)), "bob", mem_mb=100)
+    assert lines(guest, greediest) == ["full"]
+    assert lines(guest, guest.submit(fill.format(int(0.45 * free / 20)), mem_mb=100)) == ["full"]
+    assert "it filled the disk" in guest.wait_for(greediest)["reason"]
+    assert guest.worker()["state"] == "up"
+
+
+def test_what_a_job_uses_beyond_its_reservation_is_limited_and_is_taken_back(guest):
+    offer, reserving = guest.worker()["mem_mb"], {"flavor": "lsf", "requests": ["rusage[mem=30]"]}
+    over = guest.wait_for(guest.submit(hold(90), mem_limit="60M", **reserving))
+    assert "its memory limit of 60M" in over["reason"]
+    beyond = guest.submit(hold(offer * 0.5), **reserving)
+    assert lines(guest, beyond) == ["held"]
+    within = guest.submit(hold(offer * 0.6), "bob", flavor="lsf", requests=[f"rusage[mem={offer - 30}]"])
+    assert lines(guest, within) == ["held"]
+    assert "beyond the 30M that it reserved" in guest.wait_for(beyond)["reason"]
+    assert guest.job(within)["state"] == "running"
 
 
 def test_a_job_that_the_hosts_own_shortage_kills_is_lost_and_has_not_failed(guest):

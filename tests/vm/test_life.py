@@ -93,6 +93,29 @@ def test_jobs_of_a_user_who_cannot_be_looked_up_wait_and_others_run(guest):
     guest.run("userdel --remove carol")
 
 
+def test_a_logout_leaves_a_jobs_shared_memory_once_the_service_is_installed(guest):
+    def outlasts_a_logout():
+        """To logind, the end of lingering is a user's last logout."""
+        job = guest.submit("echo > /dev/shm/of-job; sleep 900", mem_mb=100)
+        guest.wait_until("test -e /dev/shm/of-job")
+        guest.run("loginctl enable-linger alice")
+        guest.wait_until("systemctl is-active user@$(id -u alice)")
+        guest.run("loginctl disable-linger alice")
+        guest.wait_until("! loginctl show-user alice")
+        is_left = guest.run("rm /dev/shm/of-job", check=False).returncode == 0
+        guest.cluster.run("cancel", job)
+        return is_left
+
+    guest.run("rm /etc/systemd/logind.conf.d/hasched.conf\nsystemctl restart systemd-logind hasched-worker")
+    try:
+        wait_until(lambda: "RemoveIPC=yes" in str(guest.worker()["unenforced"]), "the worker to say so", PATIENCE, 0.5)
+        assert not outlasts_a_logout()
+    finally:
+        guest.run("hasched service install worker\nsystemctl daemon-reload\nsystemctl restart hasched-worker")
+        guest.wait_for_worker()
+    assert outlasts_a_logout() and guest.worker()["unenforced"] == []
+
+
 def test_a_controller_runs_in_its_unit(guest):
     guest.run(
         """

@@ -1,12 +1,18 @@
 """The dashboard in headless Chromium, on a cluster of its own. $HASCHED_SCREENSHOTS names a folder for pictures."""
 
 import os
+import re
 import shutil
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.cluster import CONTROLLERS, Cluster, wait_until
+from tests.deploy.test_hosts import hosts_in
+from tests.support.cluster import CONTROLLERS, Cluster, free_port_run, wait_until
 
 pytestmark = pytest.mark.browser
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
@@ -23,6 +29,7 @@ def chromium():
     flags += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
+    options.accept_insecure_certs = True
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(program)) as driver:
         yield driver
@@ -37,6 +44,9 @@ def cluster(chromium, tmp_path_factory):
 class Page:
     def __init__(self, driver):
         self.driver = driver
+
+    def controller(self, cluster):
+        return next(name for name in CONTROLLERS if self.driver.current_url.startswith(f"{cluster.urls[name]}/"))
 
     def go(self, fragment):
         self.driver.execute_script("location.hash = arguments[0]", fragment)
@@ -142,6 +152,81 @@ def test_a_waiting_job_says_why_and_a_viewer_cannot_cancel_it(cluster, page):
     page.shows("there is no job 999999999", "#banner")
 
 
+def test_a_user_lands_on_their_own_jobs_where_a_sweep_is_one_row(cluster, page):
+    (others,) = submit(cluster, "true", hold=True)
+    token = cluster.api("POST", "/v1/tokens", {"user": "ada", "role": "user"})["secret"]
+    env = {"HASCHED_TOKEN": token}
+    script = '[ "$HASCHED_ENTRY" = fine ] || [ "$HASCHED_ATTEMPT" = 2 ]'
+    array = cluster.submit("--each-line", "-", "--", "sh", "-c", script, input=f"fine\n{MARKUP}\nfine\n", env=env)
+    line = "echo 'a  b' | wc"
+    job = cluster.run("compat", "run", "sbatch", "--parsable", "--hold", "--wrap", line, env=env).stdout.strip()
+    page.driver.get(cluster.json("dashboard", env=env)["url"])
+    page.lists([job, f"{array}_[1-3]"])
+    assert page.texts("nav a[aria-current]") == ["My jobs"]
+    page.shows("2 done, 1 failed", "td .gauge")
+    assert [page.find(f".parts .{state}").get_attribute("style") for state in ("done", "failed")] == [
+        "width: 66.7%;",
+        "width: 33.3%;",
+    ]
+    page.shows("echo 'a b' | wc", "td")
+    page.picture("mine")
+    page.go(f"#/jobs/{job}")
+    page.shows(line, "dd code")
+    page.go(f"#/jobs/{others}")
+    page.shows("held", "h1 + .badge")
+    assert not page.driver.find_element("id", "release").is_displayed()
+
+    page.go(f"#/jobs/{array}")
+    page.shows(f"{array}_2 {MARKUP}", "td")
+    page.picture("sweep")
+    page.find("#requeue-failed").click()
+    page.driver.switch_to.alert.accept()
+    page.shows("3 done", ".gauge")
+    assert [cluster.job(f"{array}_{index}")["attempt"] for index in (1, 2, 3)] == [1, 2, 1]
+    assert page.driver.execute_script("return window.ran") is None
+
+
+def test_a_job_is_held_released_and_requeued(cluster, page):
+    (blocker,) = submit(cluster, "sleep", "600", cpus=4)
+    cluster.wait_for(blocker, "running")
+    (job,) = submit(cluster, "true")
+    page.go(f"#/jobs/{job}")
+    page.find("#hold").click()
+    cluster.wait_for(job, "held")
+    cluster.run("cancel", blocker)
+    page.find("#release").click()
+    page.shows("done", "h1 + .badge")
+    assert page.texts("main button:not([hidden])") == ["Requeue"]
+    page.find("#requeue").click()
+    page.driver.switch_to.alert.accept()
+    wait_until(lambda: cluster.job(job)["attempt"] == 2, "a second attempt")
+
+
+def test_a_job_shows_its_steps_and_its_use_against_its_request(cluster, page):
+    work = "import time; data = b'x' * (150 << 20); time.sleep(600)"
+    script = f'srun="hasched compat run srun"; $srun -J first false; $srun -J second python -c "{work}"'
+    job = cluster.submit("-c", 2, "--mem", "400M", "--", "sh", "-c", script)
+    page.go(f"#/jobs/{job}")
+    page.shows(f"{job}.0\tfirst\tfailed\t1", "tr")
+    page.shows(f"{job}.1\tsecond\trunning", "tr")
+    page.shows("asked for: 400M", "#use")
+    page.shows("asked for: 2", "#use")
+
+    def part_of_the_request():
+        """By the heights of the two lines at their right end, above the axis."""
+        script = """
+            const chart = document.querySelector("[aria-label='Memory over time']");
+            const axis = chart.querySelector(".grid").getAttribute("y1");
+            const [used, asked] = [...chart.querySelectorAll(".line")].map(e => e.getAttribute("d").split(",").pop());
+            return (axis - used) / (axis - asked);
+        """
+        return page.driver.execute_script(script)
+
+    wait_until(lambda: 150 / 400 < part_of_the_request() < 300 / 400, "the memory to show", pause=0.2)
+    wait_until(lambda: re.fullmatch(r"[1-9][\d.]*s", page.texts("tbody tr:last-child td")[7]), "the step's run time")
+    page.picture("use")
+
+
 def test_a_page_that_is_left_drops_its_stream(page):
     """Otherwise the pages that are kept for the back button use up the browser's connections to the controller."""
     script = """
@@ -163,7 +248,7 @@ def test_a_revoked_token_leads_to_the_sign_in_form(cluster, page):
 
 
 def test_it_says_when_there_is_no_quorum_and_when_its_controller_is_gone(cluster, page):
-    own = next(name for name, url in zip(CONTROLLERS, cluster.endpoints, strict=True) if url in page.driver.current_url)
+    own = page.controller(cluster)
     for name in set(CONTROLLERS) - {own}:
         cluster.kill(name)
     page.shows("No quorum", "#banner")
@@ -174,8 +259,83 @@ def test_it_says_when_there_is_no_quorum_and_when_its_controller_is_gone(cluster
     assert page.texts("#banner") == [""]
 
     cluster.kill(own)
-    page.find("#banner a").click()
+    page.shows("does not answer", "#banner")
+    assert page.texts("#banner a") == [] and page.texts("#banner code") == ["hasched dashboard"]
+    page.driver.get(cluster.run("dashboard").stdout.strip())
     page.shows(f"the controller {own} cannot be reached", ".notice")
+
+
+def test_over_tls_a_link_leads_to_another_controller(page, tmp_path):
+    port = free_port_run(9)
+    with hosts_in(tmp_path) as hosts:
+        hosts.init(*(f"{name}=127.0.0.1:{port + 3 * at}" for at, name in enumerate(CONTROLLERS)))
+        for name in CONTROLLERS:
+            hosts.start_controller(name)
+        wait_until(lambda: hosts.roles() == ["follower", "follower", "leader"], "every member")
+        page.driver.get(link := hosts.run("dashboard").stdout.strip())
+        page.shows("leads", "#pulse")
+        own = next(each["name"] for each in hosts.status()["controllers"] if link.startswith(f"{each['url']}/"))
+        hosts.stop(own)
+        page.find("#banner a").click()
+        page.shows(f"the controller {own} cannot be reached", ".notice")
+
+
+@contextmanager
+def squatter_on(port):
+    """Gives the list of the requests that it gets."""
+    seen = []
+
+    class Squatter(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self)
+            self.send_response(200 if "/v1/proof" in self.path else 503)
+            self.end_headers()
+            self.wfile.write(b'{"proof": "made up"}')
+
+    def squat():
+        # The port outlasts the process's main thread.
+        with suppress(OSError):
+            return ThreadingHTTPServer(("127.0.0.1", port), Squatter)
+
+    with wait_until(squat, "the port to be free") as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield seen
+        finally:
+            server.shutdown()
+
+
+# A request that has had its proof waits here, as it does in a browser that is short of time.
+HOLD_PROVEN_REQUESTS = """
+    const send = fetch;
+    const released = new Promise((resolve) => (window.release = resolve));
+    window.fetch = async (url, options) => {
+        if (options.headers) await (window.held = released);
+        return send(url, options);
+    };
+"""
+
+
+def test_whoever_takes_the_port_of_its_controller_gets_no_token(cluster, page):
+    script = page.driver.execute_script
+    own = page.controller(cluster)
+    script(HOLD_PROVEN_REQUESTS)
+    page.go("#/workers")
+    wait_until(lambda: script("return 'held' in window"), "a request that has had its proof")
+    cluster.kill(own)
+    with squatter_on(urlsplit(cluster.urls[own]).port) as seen:
+        script("release()")
+        caught = wait_until(lambda: next(filter(None, (each.headers["Authorization"] for each in seen)), None))
+        wait_until(lambda: sum("/v1/proof" in each.path for each in seen) >= 4, "the page to ask for proofs")
+        wait_until(lambda: script("return sessionStorage.length") == 0, "the token to leave the tab's storage")
+    assert not any("hs_" in f"{each.path} {each.headers}" for each in seen)
+
+    cluster.up()
+    wait_until(lambda: script("return sessionStorage.length") == 1, "the token to be stored again")
+    page.shows("leads", "#pulse")
+    for name in CONTROLLERS:
+        status, answer, _ = cluster.http("GET", "/v1/whoami", to=name, headers={"Authorization": caught})
+        assert status == 503 and "not sealed for this" in answer["error"]["message"]
 
 
 def test_a_hundred_thousand_jobs_are_paged_and_searched(cluster, page):

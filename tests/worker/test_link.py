@@ -4,10 +4,11 @@ import asyncio
 
 from msgspec.structs import replace
 
-from hasched.controller.workers import assignments as hub_orders
+from hasched.controller.workers import mirror
 from hasched.model import link
 from hasched.model.cluster import Member
 from hasched.model.commands import Control, Lose, Report, SeeMember, Selector, Update
+from hasched.worker.agent import GATHER_SECONDS
 from tests.worker.world import simulated, started, until
 
 
@@ -29,9 +30,8 @@ async def test_a_failover_costs_no_log_entry_no_dial_and_no_resent_work(world):
     world.elect("c2")
     assert not world.usable()
     assert await until(world.usable, 0.05) < 0.02
-    assert [
-        welcome.term for end in worker.ends[:dials] for welcome in end.seen if isinstance(welcome, link.Welcome)
-    ] == [1, 2]
+    welcomes = [each for end in worker.ends[:dials] for each in end.seen if isinstance(each, link.Welcome)]
+    assert sorted(each.term for each in welcomes) == [1, 2]
     await asyncio.sleep(60)
     assert (len(world.log), len(worker.seen(link.Work))) == (entries, work)
     assert (worker.keeper.ledger.epoch, worker.keeper.ledger.term) == (1, 2)
@@ -47,6 +47,31 @@ async def test_a_result_that_one_leader_failed_to_commit_goes_to_the_next(world)
     assert (job, 1) in worker.keeper.ledger.exited
     world.elect("c3")
     await until(lambda: world.job(job).exit_code == 7, 2)
+
+
+@simulated()
+async def test_results_that_come_close_together_share_a_report(world):
+    worker = await world.join()
+    *jobs, last = [await started(world, worker) for _ in range(4)]
+    for job in jobs:
+        worker.keeper.end((job, 1))
+        await asyncio.sleep(GATHER_SECONDS / 4)
+    await until(lambda: world.state.counts["done"] == len(jobs))
+    worker.keeper.end((last, 1))
+    await until(lambda: world.proposed, GATHER_SECONDS / 2)
+    await until(lambda: world.job(last).state == "done")
+    assert [len(report.exits) for report in world.commands(Report)] == [3, 1]
+
+
+@simulated()
+async def test_a_result_that_waits_for_company_outlives_a_failover(world):
+    worker = await world.join()
+    job, _ = await started(world, worker), await started(world, worker)
+    worker.keeper.end((job, 1), 7)
+    world.elect("c2")
+    await until(lambda: world.job(job).exit_code == 7)
+    await asyncio.sleep(1)
+    assert len(world.commands(Report)) == 1
 
 
 @simulated()
@@ -93,7 +118,7 @@ async def test_a_signal_is_delivered_once_over_restarts_and_failovers(world):
 @simulated()
 async def test_blobs_are_sent_once_and_again_after_eviction(world):
     worker = await world.join()
-    large = hub_orders.MAX_CACHED_CHARACTERS // 3 + 1
+    large = mirror.MAX_CACHED_BYTES // 3 + 1
     envs = ["a" * large, "a" * large, "b" * large, "c" * large, "a" * large, "c" * large]
     for env in envs:
         job = await started(world, worker, env=env)

@@ -36,6 +36,16 @@ async def test_trouble_with_the_journal_holds_work_off_only_while_it_lasts(world
 
 
 @simulated()
+async def test_memory_that_files_hold_is_not_offered_while_they_do(world):
+    worker = await world.join()
+    job, offer = await started(world, worker), worker.facts.mem_mb
+    for withheld, note in ((300, "files hold it"), (0, "")):
+        worker.keeper.news.put_nowait(Shortage("", withheld, note))
+        await until(lambda: world.state.workers["w1"].facts.mem_mb == max(0, offer - withheld))  # noqa: B023
+        assert "".join(world.hub.view("w1").notes) == note and world.usable() and world.job(job).state == "running"
+
+
+@simulated()
 async def test_a_failed_epilog_drains_before_its_exit_frees_the_host(world):
     worker = await world.join()
     job = await started(world, worker)
@@ -98,8 +108,11 @@ async def test_gauges_usage_and_skew_are_passed_on_only_when_they_change(world):
 async def test_the_first_hosts_port_reaches_the_others_across_a_failover(world):
     first, second = await world.join("w1"), await world.join("w2")
     await second.stop()
-    job = await started(world, first, "w1", "w2", launch="each")
+    job = world.run("w1", "w2", launch="each")
+    await until(lambda: first.keeper.preparing)
     world.elect("c2")
+    await asyncio.sleep(60)
+    assert not first.keeper.launches
     second.start()
     await until(lambda: (job, 1) in second.keeper.running)
     assert second.keeper.machine.wanted((job, 1)).port == 20_000 + job
@@ -185,16 +198,22 @@ async def test_a_prolog_that_fails_requeues_a_job_that_has_started_nowhere(world
 
 
 @simulated()
-async def test_a_new_leader_awaits_no_host_that_has_finished_or_that_was_never_asked(world):
-    first, second, third = await with_prologs(world, 1, 0, 0)
-    await third.stop()
-    job = world.run("w1", "w2", "w3", launch="each")
-    await until(lambda: second.keeper.running, 5)
+async def test_a_host_with_no_prolog_is_waited_for_too(world):
+    first, second = await with_prologs(world, 0, 0)
+    second.keeper.prolog = 100  # As a slow look-up of the user, of which its facts say nothing.
+    job = world.run("w1", "w2")
+    await asyncio.sleep(10)
+    second.keeper.end((job, 1), None, outcome="host_failed", fault="account")
+    await until(lambda: world.job(job).state == "pending")
+    assert not first.keeper.launches
+
+
+@simulated()
+async def test_a_new_leader_does_not_gather_the_hosts_of_a_running_job_again(world):
+    first, second = await with_prologs(world, 0, 0)
+    job = world.run("w1", "w2", launch="each")
+    await until(lambda: second.keeper.running)
     await second.stop()
-    second.keeper.prolog = 1
-    second.start()
-    first.keeper.end((job, 1))
-    await until(lambda: world.state.workers["w2"].facts.prolog and world.job(job).attempts[0].exits)
     world.elect("c2")
-    third.start()
-    await until(lambda: third.keeper.running)
+    await asyncio.sleep(4)
+    assert not first.keeper.machine.wanted((job, 1)).gathering

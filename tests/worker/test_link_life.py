@@ -32,7 +32,8 @@ async def test_an_old_keeper_is_shown_while_it_has_jobs_and_replaced_when_it_has
     second = await started(world, worker)
     worker.keeper.end((job, 1))
     await asyncio.sleep(60)
-    assert world.hub.view("w1").notes == ("the keeper stays at release 0.1.0 until no job runs here",)
+    [note] = world.hub.view("w1").notes
+    assert note.startswith("the keeper stays at release 0.1.0 until no job runs here, and does not enforce ulimits")
     worker.keeper.end((second, 1), 7)
     await until(lambda: world.state.workers["w1"].facts.level == LEVEL and world.usable(), 5)
     assert world.hub.view("w1").notes == ()

@@ -209,11 +209,11 @@ def ask(path, method, target, body=None, *, user=None, headers=()):
     return int(done.stdout[-3:]), json.loads(done.stdout[:-3] or "null")
 
 
-def test_a_plain_worker_speaks_for_nobody_but_passes_tokens_on(live):
+def test_a_plain_worker_speaks_for_no_idle_user_but_passes_tokens_on(live):
     socket = live.dir / "w1" / "socket"
     wait_until(lambda: ask(socket, "GET", "/readyz")[0] == 200)
-    status, answer = ask(socket, "GET", "/v1/jobs")
-    assert (status, "not enrolled to vouch" in answer["error"]["message"]) == (403, True)
+    status, answer = ask(socket, "POST", "/v1/jobs", {"jobs": [{"command": ["true"]}]})
+    assert (status, "use a token" in answer["error"]["message"]) == (403, True)
     assert ask(socket, "GET", "/v1/whoami", headers=[f"Authorization: Bearer {live.token}"])[1]["role"] == "admin"
     assert ask(socket, "GET", "/link")[0] == 404
     elsewhere = live.wait_for(submit(live, "sleep 600", only_hosts=["w2"]), "running")["id"]
@@ -236,7 +236,7 @@ def test_a_login_host_vouches_for_ordinary_users_until_it_is_revoked(live, tmp_p
             job = ask(socket, "POST", "/v1/jobs", {"jobs": [{"command": ["true"]}]}, user=nobody)[1]["ids"][0]
             assert live.wait_for(job)["user"] == "nobody"
             assert ask(socket, "GET", "/v1/audit", user=nobody)[0] == 403
-            assert ask(socket, "GET", "/v1/whoami")[0] == 403
+            assert ask(socket, "GET", "/v1/whoami")[1]["role"] == "viewer"
             assert "no user name" in ask(socket, "GET", "/v1/whoami", user=54_321)[1]["error"]["message"]
             assert not (folder / "keeper.pid").exists()
             assert "login" not in [each["name"] for each in live.status()["workers"]]

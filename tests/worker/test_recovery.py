@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hasched.model import commands as c
 from hasched.model import link
-from hasched.model.cluster import Enrollment, Facts, Gpu
+from hasched.model.cluster import Enrollment, Facts, Gpu, Token
 from hasched.model.decisions import Dispatch
 from hasched.model.jobs import Allocation, Dependency, GpuUse, JobSpec, Share
 from hasched.state import State, apply_calls, validate_state
@@ -40,7 +40,7 @@ async def finish(world, worker, key, code=0):
     await until(lambda: key in worker.keeper.ledger.forgotten)
 
 
-def lose_entries(world, kept):
+def lose_entries(world, kept, recover=recover):
     """Every controller stops. They come back with the first `kept` entries, recovered, and `world.elect` starts one."""
     del world.log[kept:]
     world.term = TERM
@@ -49,7 +49,7 @@ def lose_entries(world, kept):
         each.state, each.applied = State(), kept
         for time, level, call in world.log:
             apply_calls(each.state, time, 0.0, [call], level)
-        recover(each.state, world.leader.wall(), TERM, "c1")
+        recover(each.state, world.leader.wall(), TERM, "c1", Token("new", "hash of new", "root", "admin"))
         validate_state(each.state)
 
 
@@ -218,7 +218,7 @@ async def test_nothing_starts_on_a_workers_word_and_it_is_heard_only_once(world)
     assert world.commit(testimony).code == "stale"
     await asyncio.sleep(1)
     assert (w2.keeper.launches, sorted(world.state.jobs)) == ([], [77])
-    assert "submit it again" in world.state.blobs[world.job(77).script]
+    assert "submit it again" in world.leader.stored[world.job(77).script]
 
 
 @simulated()
@@ -298,7 +298,7 @@ async def test_an_attempt_number_is_not_given_again_while_the_worker_that_may_ha
     await go_on(world, "w3")
     await asyncio.sleep(40)
     assert (world.state.workers["w1"].state, world.job(job).state) == ("lost", "held")
-    assert "as w1, w2 may have run them" in next(world.hub.recovery_warnings())
+    assert "as w1, w2 may have run them" in " ".join(world.hub.recovery_warnings())
     w2.heal()
     await until(lambda: world.usable("w2"), 30)
     await finish(world, w2, (job, 2), 6)
@@ -362,3 +362,32 @@ async def test_an_adopted_attempt_holds_its_licences_until_it_ends(world):
     assert (world.job(job).live_attempt.allocation, list(world.state.shared)) == (allocation, ["licence"])
     await finish(world, w1, (job, 1))
     assert not world.state.shared
+
+
+@simulated()
+async def test_a_hold_outlasts_the_attempts_that_a_late_worker_tells_of_unless_it_was_released_before(world):
+    w1 = await world.join()
+    failed, running, array = (submit(world, retries=3, **more) for more in ({}, {}, {"array": "1-2"}))
+    released, by_admin = submit(world, retries=3, hold=True), submit(world, retries=3)
+    kept = len(world.log)
+    for action in ("hold", "release"):
+        world.commit(c.Control(action, c.Selector((array + 1, released))), "ann")
+    for job in (failed, failed, array + 1, released, by_admin):
+        await finish(world, w1, await run(world, w1, job), 1)
+    await run(world, w1, running)
+    w1.cut()
+    lose_entries(world, kept)
+    world.elect("c1")
+    await asyncio.sleep(1)
+    world.commit(c.Control("hold", c.Selector((failed, running, array))), "ann")
+    world.commit(c.Control("hold", c.Selector((by_admin,))), "root")
+    w1.heal()
+    await until(lambda: world.usable("w1"), 30)
+    await finish(world, w1, (running, 1), 1)
+    await asyncio.sleep(10)
+    jobs = [world.job(job) for job in (failed, running, array + 1, by_admin, released)]
+    assert [job.state for job in jobs] == ["held"] * 4 + ["pending"]
+    assert ([len(job.attempts) for job in jobs], jobs[3].halted_by) == ([2, 1, 1, 1, 1], "root")
+    world.commit(c.Control("release", c.Selector((failed,))), "ann")
+    await finish(world, w1, await run(world, w1, failed), 1)
+    assert world.job(failed).state == "pending"

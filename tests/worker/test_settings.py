@@ -8,6 +8,7 @@ from hasched.model.errors import Invalid
 from hasched.node.settings import read_settings
 from hasched.worker import monitor
 from hasched.worker.dial import ADDRESS_FILE, recall_addresses, remember_addresses
+from hasched.worker.facts import host_type
 from hasched.worker.settings import WorkerSettings
 
 FULL = """\
@@ -36,7 +37,8 @@ def test_what_is_declared_is_offered(tmp_path, encoding):
     offer = settings.offer(gpus := settings.gpu_inventory())
     assert (offer.cpus, offer.mem_mb, offer.numa) == (8, 2048, ((0, 1, 2, 3), (4, 5, 6, 7)))
     assert [(gpu.index, gpu.model, gpu.numa) for gpu in offer.gpus] == [(0, "A100", 0), (1, "T4", 1)]
-    assert (offer.attributes, offer.resources) == ({"rack": "r1", "ssd": True, "speed": 3}, {"scratch": 500})
+    assert offer.attributes == {"type": host_type(), "rack": "r1", "ssd": True, "speed": 3}
+    assert offer.resources == {"scratch": 500}
     keeper = settings.for_keeper("w1", tmp_path, offer, gpus)
     assert (keeper.prolog, keeper.epilog) == (("/opt/my prolog", "--now", "a b"), ("/opt/epilog", "$HOME"))
     assert keeper.script_timeout == 120

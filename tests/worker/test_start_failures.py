@@ -75,3 +75,12 @@ def test_what_is_remembered_is_bounded(faults):
         fail(faults, job, "w1", user=f"user{job}")
     assert len(faults.refused("w1", 0.0)) == MAX_USERS
     assert [run(faults, job, "w2") for job in (0, 1)] == [None, "w1"]
+
+
+def test_hosts_that_fail_a_user_together_do_not_open_together(faults):
+    hosts = ("w1", "w2", "w3")
+    for job, host in enumerate(hosts):
+        fail(faults, job, host, now=job / 100)
+    fail(faults, 9, "w4", user="bob")
+    closed = [[host for host in (*hosts, "w4") if faults.refused(host, now)] for now in (1.9, 2.5, 3.1)]
+    assert closed == [[*hosts, "w4"], ["w2", "w3"], []]

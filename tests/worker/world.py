@@ -54,6 +54,15 @@ class End:
         self.inbox, self.closed, self.peer, self.seen = asyncio.Queue(), "", None, []
         self.under_way = []
 
+    @property
+    def queued(self):
+        return sum(map(len, filter(None, self.under_way)))
+
+    async def drained(self):
+        last = self.under_way[-1:]
+        while last and any(data is last[0] for data in self.under_way) and not self.closed:
+            await asyncio.sleep(HOP)
+
     def send(self, message):
         if not self.closed:
             self._post(msgspec.msgpack.encode(message))
@@ -88,7 +97,7 @@ class Controller:
     def __init__(self, world, name):
         self.world, self.name, self.member_id, self.state = world, name, name, State()
         self.leading, self.term, self.quorum, self.applied = False, 0, True, 0
-        self.silent, self.events = {}, []
+        self.silent, self.events, self.stored, self.saved = {}, [], {}, set()
         self.hub = Hub(self, self.feed)
 
     def listen(self, listener):
@@ -112,9 +121,17 @@ class Controller:
         for time, level, call in self.world.log[self.applied :]:
             results, changes = apply_calls(self.state, time, 0.0, [call], level)
             assert not changes.faults, changes.faults
+            self.stored |= changes.texts
             self.applied += 1
             self.listener.applied(self.applied, changes)
         return results and results[0]
+
+    def unsaved_texts(self, names):
+        return {name: self.stored[name] for name in names if name not in self.saved}
+
+    async def texts(self, names):
+        await asyncio.sleep(HOP)
+        return {name: self.stored[name] for name in names}
 
     def propose(self, call):
         future = asyncio.get_running_loop().create_future()
@@ -169,7 +186,7 @@ class Keeper:
         await asyncio.sleep(request.wait)
         return Output(self.name.encode())
 
-    async def usage(self):
+    async def usage(self, gpus=()):
         while self.stuck:
             await asyncio.sleep(1)
         return tuple(AttemptUsage(*key, mem_mb=7) for key in self.running)
@@ -346,11 +363,11 @@ class World:
     def usable(self, name="w1"):
         return self.leader.silent.get(name) is False
 
-    def run(self, *hosts, env="", **spec):
+    def run(self, *hosts, env="", user="ann", **spec):
         """Submits a job and dispatches it. Returns its id."""
         blobs = {f"hash-{len(env)}-{env[:20]}": env} if env else {}
         submission = Submission(JobSpec(command=("true",), tasks=len(hosts) or 1, **spec), next(iter(blobs), ""))
-        result = self.commit(Submit((submission,), blobs), "ann")
+        result = self.commit(Submit((submission,), blobs), user)
         assert isinstance(result, Done), result
         self.dispatch(result.ids[0], *hosts)
         return result.ids[0]
@@ -358,7 +375,7 @@ class World:
     def dispatch(self, job, *hosts):
         claim = self.commit(Claim("test")).version
         allocation = Allocation(tuple(Share(host, 1, 1) for host in hosts or ("w1",)))
-        decision = Dispatch(job, len(self.job(job).attempts) + 1, allocation)
+        decision = Dispatch(job, len(self.job(job).attempts) + 1, allocation, revision=self.job(job).revision)
         result = self.commit(Decide(claim, 0, self.state.config_version, (decision,)))
         assert isinstance(result, Done), result
 

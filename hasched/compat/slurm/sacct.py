@@ -1,127 +1,99 @@
-"""`sacct`: jobs from the queue and the history alike, each followed by its batch step. Also `sacctmgr` and `sshare`."""
+"""`sacct`: jobs from the queue and the history alike, each followed by its steps."""
 
 import copy
+import math
 import os
-import re
-from collections.abc import Callable, Iterator
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
 
 from hasched.client import routes
-from hasched.client.jobs import ENDED, names_of
+from hasched.client.jobs import ENDED, STATES
 from hasched.client.transport import Transport
-from hasched.compat import words
-from hasched.compat.columns import Column, Field, fit, moment, named, print_lines, size, span
-from hasched.compat.line import JOB_WORD, ONE_CLUSTER, CommandLine, UsageError, connect, job_refs, listed
+from hasched.compat import reports, words
+from hasched.compat.columns import print_lines
+from hasched.compat.line import (
+    ONE_CLUSTER,
+    CommandLine,
+    UsageError,
+    connect,
+    listed,
+    named_cluster,
+    warn,
+)
 from hasched.compat.listing import ListedJob, fetch, filters, picks_nothing
-from hasched.model.errors import Invalid
-from hasched.model.text import kept_apart, printable
-from hasched.model.units import parse_moment
-from hasched.options.table import Option, Settings, field, fixed, host_list, refused, word_list
+from hasched.compat.slurm import steps
+from hasched.compat.slurm.sacct_fields import FIELDS, NOT_MEASURED
+from hasched.model.text import to_bytes
+from hasched.options.slurm_times import parse_point, parse_time
+from hasched.options.table import Option, Settings, amount, field, fixed, host_list, one_of, refused, word_list
 
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
-_LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,AveCPU,NTasks,AllocCPUS,Elapsed,State,ExitCode,ReqMem,AllocTRES"
-
-
-def _state(job: ListedJob) -> str:
-    row = job.row
-    if job.batch and row["state"] in ENDED and row["signal"] and words.recorded_state(job) != "OUT_OF_MEMORY":
-        return "CANCELLED"
-    by = row.get("cancelled_by")
-    return f"CANCELLED by {words.uid(by)}" if by and not job.batch else words.recorded_state(job)
-
-
-def _cpu_time(job: ListedJob) -> str:
-    seconds = job.row["cpu_seconds"]
-    return span(seconds) if seconds >= 3600 else f"{span(seconds)[3:]}.{int(seconds % 1 * 1000):03}"
-
-
-_VALUES: dict[str, tuple[int, Callable[[ListedJob], object]]] = {
-    "JobID": (-12, lambda job: words.label(job) + ".batch" * job.batch),
-    "JobIDRaw": (-12, lambda job: f"{words.raw_id(job)}{'.batch' * job.batch}"),
-    "JobName": (10, lambda job: "batch" if job.batch else words.name(job)),
-    "Partition": (10, lambda job: job.row["queue"]),
-    "Account": (10, lambda job: job.row["project"]),
-    "User": (9, lambda job: job.row["user"]),
-    "UID": (6, lambda job: words.uid(job.row["user"])),
-    "QOS": (10, lambda job: job.detail["spec"]["qos"] or "normal"),
-    "Priority": (10, lambda job: job.row["priority"]),
-    "State": (10, _state),
-    "ExitCode": (8, words.exit_code),
-    "DerivedExitCode": (15, words.exit_code),
-    "Reason": (22, words.reason),
-    "Submit": (19, lambda job: moment(job.row["submitted"])),
-    "Eligible": (19, lambda job: moment(job.row["submitted"])),
-    "Start": (19, lambda job: moment(job.row["started"], "None" if job.row["ended"] else "Unknown")),
-    "End": (19, lambda job: moment(job.row["ended"])),
-    "Elapsed": (10, lambda job: span(job.row["elapsed"])),
-    "ElapsedRaw": (10, lambda job: int(job.row["elapsed"])),
-    "Timelimit": (10, lambda job: span(job.row["time_limit"])),
-    "TimelimitRaw": (10, lambda job: -int(-job.row["time_limit"] // 60) if job.row["time_limit"] else "UNLIMITED"),
-    "CPUTime": (10, lambda job: span(int(job.row["elapsed"]) * job.row["cpus"])),
-    "CPUTimeRAW": (10, lambda job: int(job.row["elapsed"]) * job.row["cpus"]),
-    "TotalCPU": (10, _cpu_time),
-    "AveCPU": (10, lambda job: span(job.row["cpu_seconds"] / job.row["tasks"])),
-    "AllocCPUS": (10, lambda job: job.row["cpus"]),
-    "NCPUS": (10, lambda job: job.row["cpus"]),
-    "ReqCPUS": (8, lambda job: job.row["cpus"]),
-    "NTasks": (8, lambda job: job.row["tasks"]),
-    "NNodes": (8, words.node_count),
-    "AllocNodes": (10, lambda job: len(job.hosts)),
-    "ReqNodes": (8, words.node_count),
-    "NodeList": (15, lambda job: words.node_list(job) or "None assigned"),
-    "ReqMem": (10, lambda job: size(job.row["mem_mb"])),
-    "MaxRSS": (10, lambda job: f"{job.row['peak_mem_mb'] * 1024}K" if job.row["ended"] else ""),
-    "MaxVMSize": (10, lambda _: ""),
-    "AllocTRES": (10, lambda job: words.resources(job) if job.hosts else ""),
-    "ReqTRES": (10, words.resources),
-    "WorkDir": (20, lambda job: job.row["cwd"]),
-    "Comment": (14, lambda job: job.row["comment"]),
-}
-"""Each with its usual width, which is negative where it is set to the left."""
-FIELDS = {name: Field("", name, value) for name, (_, value) in _VALUES.items()}
-_OF_THE_JOB = {"Partition", "User", "UID", "QOS", "Priority", "Reason", "Timelimit", "TimelimitRaw", "ReqMem"}
-_OF_THE_JOB |= {"ReqTRES", "WorkDir", "Comment"}
-_FREE_TEXT = {"JobName", "Account", "User", "Partition", "QOS", "WorkDir", "Comment"}
-_OF_THE_STEP = {"MaxRSS", "AveCPU", "NTasks"}
+_LONG = """
+JobID JobIDRaw JobName Partition MaxVMSize MaxVMSizeNode MaxVMSizeTask AveVMSize MaxRSS MaxRSSNode MaxRSSTask AveRSS
+MaxPages MaxPagesNode MaxPagesTask AvePages MinCPU MinCPUNode MinCPUTask AveCPU NTasks AllocCPUS Elapsed State ExitCode
+AveCPUFreq ReqCPUFreqMin ReqCPUFreqMax ReqCPUFreqGov ReqMem ConsumedEnergy MaxDiskRead MaxDiskReadNode MaxDiskReadTask
+AveDiskRead MaxDiskWrite MaxDiskWriteNode MaxDiskWriteTask AveDiskWrite ReqTRES AllocTRES TRESUsageInAve TRESUsageInMax
+TRESUsageInMaxNode TRESUsageInMaxTask TRESUsageInMin TRESUsageInMinNode TRESUsageInMinTask TRESUsageInTot
+TRESUsageOutMax TRESUsageOutMaxNode TRESUsageOutMaxTask TRESUsageOutAve TRESUsageOutTot
+"""
 
 
 def _jobs(text: str) -> Settings:
-    """`ID.batch` is the batch step alone. No other step is recorded, so `ID.0` names nothing."""
-    steps = [word.partition(".")[::2] for word in re.findall(JOB_WORD, text)]
-    whole, batch = (job_refs(" ".join(job for job, step in steps if step == kind)) for kind in ("", "batch"))
-    return {"ids": whole + batch, "whole": whole, "batch": batch}
+    refs = steps.step_refs(text)
+    return {"ids": [job for job, _ in refs], "refs": refs}
 
 
 def _past(text: str) -> float:
-    return parse_moment({"midnight": "today", "noon": "today 12:00"}.get(text.lower(), text), past=True)
+    return parse_point(text, past=True)
+
+
+def _range(text: str) -> tuple[int, int]:
+    low, dash, high = text.partition("-")
+    return amount(low), amount(high if dash else low)
 
 
 OPTIONS = [
     Option("-j --jobs IDS", "these jobs, however old", _jobs, adds=True),
     listed("-u --user --uid NAMES", "of these users; by default your own, or all for an admin", "user", words.users),
     Option("-a --allusers", "of all users", fixed(everybody=True)),
-    listed("-s --state STATES", "now in these states", "states", words.parse_states),
+    listed("-g --group --gid NAMES", "of users with these primary groups", "groups"),
+    listed("-s --state STATES", "in these states at some time of the period", "states", words.parse_states),
     listed("-r --partition NAMES", "in these queues", "queue"),
     listed("--name NAMES", "of these names", "name"),
     listed("-A --accounts NAMES", "of these projects", "project"),
+    listed("-q --qos NAMES", "with these QoS", "qos"),
+    listed("-C --constraints TAGS", "that asked for all of these", "constraints"),
     listed("-N --nodelist HOSTS", "on these hosts", "hosts", host_list),
+    Option("-i --nnodes MIN[-MAX]", "with so many hosts", field("nodes", _range)),
+    Option("-I --ncpus MIN[-MAX]", "with so many CPUs", field("cpus", _range)),
+    Option("-k --timelimit-min TIME", "with this time limit, or with `-K` at least this", field("least", parse_time)),
+    Option("-K --timelimit-max TIME", "with `-k`, at most this", field("most", parse_time)),
     Option("-S --starttime TIME", "not ended by then; by default midnight", field("since", _past)),
     Option(
         "-E --endtime TIME", "submitted by then", field("until", lambda text: None if text == "now" else _past(text))
     ),
-    Option("-X --allocations", "no batch steps", fixed(steps=False)),
+    Option("-T --truncate", "cuts starts and ends to the period", fixed(truncate=True)),
+    Option("-X --allocations", "no steps", fixed(steps=False)),
     Option("--array", "a row for each waiting element", fixed(unfold=True)),
-    listed("-o --format --fields FIELDS", "columns, like `JobID,State%20`", "fields", word_list),
+    listed("-o --format --fields FIELDS", "columns, like `JobID,State%20`, or `ALL`", "fields", word_list),
     Option("-b --brief", "fewer columns", fixed(fields=["JobID", "State", "ExitCode"])),
-    Option("-l --long", "more columns", fixed(fields=_LONG.split(","))),
+    Option("-l --long", "more columns", fixed(fields=_LONG.split(), long=True)),
     Option("-e --helpformat", "lists the fields", fixed(list_fields=True)),
-    Option("-n --noheader", "no header", fixed(header=False)),
-    Option("-p --parsable", "a bar after each value", fixed(closed=True)),
-    Option("-P --parsable2", "a bar between values", fixed(closed=False)),
+    Option("--json", "as JSON", fixed(json=True)),
+    Option("-B --batch-script", "with `-j`, the script", fixed(source="script")),
+    Option("--env-vars", "with `-j`, the variables that it was submitted with", fixed(source="env")),
+    *reports.OPTIONS,
     Option("--delimiter TEXT", "in place of the bar", field("delimiter")),
-    Option("-D --duplicates -L --allclusters --local --noconvert", "accepted: a job has one record"),
+    Option("--units UNIT", "sizes in this unit", field("units", lambda text: one_of(*"kmgtp")(text).upper())),
+    Option("--noconvert", "sizes as they are stored", fixed(as_stored=True)),
+    Option("-D --duplicates", "also the earlier attempts of a job that ran again", fixed(duplicates=True)),
+    Option("-L --allclusters --local --federation --use-local-uid -v --verbose", "accepted: there is no more to show"),
+    Option("--whole-hetjob [=yes]", "accepted: there is no more to show"),
     ONE_CLUSTER,
-    *refused("use 'hasched history --json'", "--json", "--yaml"),
-    *refused("use 'hasched usage'", "-T --truncate"),
+    *refused("use --json", "--yaml"),
+    *refused("there is no such accounting", "-c --completion", "-f --file FILE", "-x --associations IDS"),
+    *refused("there is no such accounting", "-F --flags FLAGS", "-R --reason REASONS", "-W --wckeys KEYS"),
 ]
 _LINE = CommandLine("sacct [OPTIONS]", "sacct -X -j 42 -o JobID,State,ExitCode,Elapsed", OPTIONS)
 
@@ -131,18 +103,25 @@ def sacct(argv: list[str]) -> int:
     if settings.get("list_fields"):
         print_lines(FIELDS)
         return 0
-    columns = list(map(_column, settings.get("fields") or word_list(os.environ.get("SACCT_FORMAT") or _DEFAULT)))
+    if "source" in settings and "ids" not in settings:
+        raise UsageError("--batch-script and --env-vars need -j")
+    columns = reports.columns(settings.get("fields") or word_list(os.environ.get("SACCT_FORMAT") or _DEFAULT), FIELDS)
+    blank = [column.field.title for column in columns if column.field.title in NOT_MEASURED]
+    if blank and len(blank) < len(NOT_MEASURED) and "long" not in settings and sys.stdout.isatty():
+        warn("sacct", [f"{', '.join(blank)}: not measured, and so empty"])
     with connect() as transport:
-        rows = [[_value(column, job) for column in columns] for job in _select(transport, settings)]
-    titles = [[column.field.title for column in columns]] if settings.get("header", True) else []
-    if "closed" in settings:
-        bar = settings.get("delimiter", "|")
-        barred = [bar * (column.field.title in _FREE_TEXT) for column in columns]
-        rows = [list(map(kept_apart, row, barred)) for row in rows]
-        print_lines(bar.join(row) + bar * settings["closed"] for row in titles + rows)
-    else:
-        rules = [["-" * column.width for column in columns] for _ in titles]
-        print_lines("".join(map(_cell, columns, row)) for row in titles + rules + rows)
+        named_cluster("sacct", transport, settings)
+        jobs = list(_select(transport, settings))
+        if "source" in settings:
+            return _print_sources(transport, jobs, settings["source"])
+        if settings.get("steps", True):
+            steps.load_steps("sacct", transport, jobs)
+            steps.note_missing("sacct", jobs)
+        if "json" in settings:
+            from hasched.compat.slurm import dumps
+
+            return dumps.print_json("jobs", (dumps.recorded_job(job, _steps(job, settings)) for job in jobs))
+        reports.print_report(columns, (_cut(row, settings) for row in _with_steps(jobs, settings)), settings)
     return 0
 
 
@@ -150,76 +129,96 @@ def _select(transport: Transport, settings: Settings) -> Iterator[ListedJob]:
     if picks_nothing(settings):
         return
     query = filters(settings) | {"since": settings.get("since"), "until": settings.get("until")}
-    ids, states, hosts = settings.get("ids"), settings.get("states"), set(settings.get("hosts", ()))
-    whole = set(map(str, settings.get("whole", ())))
+    ids, states = settings.get("ids"), settings.get("states", ())
+    looks_back = ids is not None or "since" in settings or settings.get("until")
     if states:
-        query["state"] = words.our_states(states)
+        earlier = looks_back and not {"PENDING", "RUNNING"}.isdisjoint(states)
+        query["state"] = STATES if earlier else words.our_states(states)
     if ids is None:
         query["since"] = settings.get("since", _past("today"))
-        if not (query["user"] or settings.get("everybody")):
+        if not (query["user"] or settings.get("everybody") or "groups" in settings):
             caller = routes.WHOAMI.call(transport)
             query["user"] = None if caller["role"] == "admin" else [caller["user"]]
+    # No end stands for now, since this host's clock may be behind the cluster's.
+    start = settings.get("since", 0)
+    end = settings.get("until", start) or math.inf
     for job in fetch(transport, query, ids, fold=not settings.get("unfold")):
-        if (states and words.recorded_state(job) not in states) or (hosts and not hosts & set(job.hosts)):
-            continue
-        if not settings.get("batch") or whole & names_of(job.row):
+        was = (_was(job, state, start, end, settings.get("until")) for state in states)
+        in_state = not states or (any(was) if looks_back else words.recorded_state(job) in states)
+        if in_state and words.is_picked(job, settings) and _is_of_size(job, settings):
+            job.units = settings.get("units", "-" * settings.get("as_stored", False))
             yield job
-        if job.hosts and settings.get("steps", True):
-            step = copy.copy(job)
-            step.batch = True
-            yield step
 
 
-def _column(word: str) -> Column[ListedJob]:
-    name, percent, width = word.partition("%")
-    if percent and not re.fullmatch(r"-?[0-9]{1,4}", width):
-        raise UsageError(f"{word!r} is not FIELD or FIELD%WIDTH")
-    # A name may be cut short, as in `start,end,ncpu`.
-    fitting = sorted((known for known in FIELDS if name and known.lower().startswith(name.lower())), key=len)
-    found = named(fitting[0] if fitting else name, FIELDS)
-    signed = int(width or 0) or _VALUES[found.title][0]
-    return Column(found, abs(signed), signed > 0)
+def _was(job: ListedJob, state: str, start: float, end: float, until: float | None) -> bool:
+    """Whether it was in that state at some time between `start` and `end`."""
+    row = job.row
+    if state == "PENDING":
+        return row["submitted"] <= end and (row["started"] or row["ended"] or math.inf) >= start
+    if state == "RUNNING":
+        return (row["started"] or math.inf) <= end and (row["ended"] or math.inf) >= start
+    return words.recorded_state(job) == state and not (until and (row["ended"] or 0) > until)
 
 
-def _value(column: Column[ListedJob], job: ListedJob) -> str:
-    blank = column.field.title in (_OF_THE_JOB if job.batch else _OF_THE_STEP)
-    return "" if blank else printable(str(column.field.value(job)))
+def _is_of_size(job: ListedJob, settings: Settings) -> bool:
+    bounds: dict[str, Callable[[ListedJob], int]] = {"nodes": words.node_count, "cpus": words.cpus}
+    if any(not settings[key][0] <= value(job) <= settings[key][1] for key, value in bounds.items() if key in settings):
+        return False
+    least = settings.get("least")
+    return not least or least <= (job.row["time_limit"] or math.inf) <= (settings.get("most", least) or math.inf)
 
 
-def _cell(column: Column[ListedJob], text: str) -> str:
-    return fit(text if len(text) <= column.width else f"{text[: column.width - 1]}+", column.width, column.right) + " "
+def _with_steps(jobs: Iterable[ListedJob], settings: Settings) -> Iterator[ListedJob]:
+    """`ID.STEP` names that step alone."""
+    refs = settings.get("refs", ())
+    names_steps = any(step for _, step in refs)
+    for job in jobs:
+        if not names_steps or steps.is_named(job, refs):
+            yield from _earlier_attempts(job) if settings.get("duplicates") else ()
+            yield job
+        yield from (step for step in _steps(job, settings) if not names_steps or steps.is_named(step, refs))
 
 
-def sacctmgr(argv: list[str]) -> int:
-    """Tools ask which accounts a user may name, and take an empty list as leave to try any."""
-    _, given = _ACCOUNTS.read(argv)
-    if (
-        given[:1] not in (["list"], ["show"])
-        or not given[1:]
-        or not given[1].lower().startswith(("user", "assoc", "acc"))
-    ):
-        raise Invalid("only 'list user', 'list associations' and 'list accounts' are supported; see 'hasched config'")
+def _steps(job: ListedJob, settings: Settings) -> Iterable[ListedJob]:
+    return steps.steps_of(job) if settings.get("steps", True) else ()
+
+
+def _earlier_attempts(job: ListedJob) -> Iterator[ListedJob]:
+    for attempt in job.detail["attempts"][: words.restarts(job)] if words.restarts(job) else ():
+        earlier = copy.copy(job)
+        earlier.row = job.row.copy()
+        earlier.row.update({"started": attempt["started"], "ended": attempt["ended"], "elapsed": attempt["elapsed"]})
+        earlier.row.update({"allocation": attempt["allocation"], "state": "pending", "cancelled_by": ""})
+        earlier.row["cpu_seconds"] = sum(each["cpu_seconds"] for each in attempt["exits"])
+        earlier.requeued = True
+        yield earlier
+
+
+def _cut(job: ListedJob, settings: Settings) -> ListedJob:
+    row = job.row
+    if not settings.get("truncate") or not row["started"]:
+        return job
+    since, until = (
+        settings.get("since", 0 if "ids" in settings else _past("today")),
+        settings.get("until") or time.time(),
+    )
+    started = min(max(row["started"], since), until)
+    ended = max(min(row["ended"] or until, until), started)
+    job = copy.copy(job)
+    job.row = row.copy()
+    job.row.update({"started": started, "elapsed": min(row["elapsed"], ended - started)})
+    job.row["ended"] = ended if row["state"] in ENDED or settings.get("until") else None
+    return job
+
+
+def _print_sources(transport: Transport, jobs: Iterable[ListedJob], source: str) -> int:
+    parts = []
+    for job in jobs:
+        sent = routes.SCRIPT.at(job.row["id"]).call(transport)
+        variables = "".join(f"{name}={value}\n" for name, value in (sent["env"] or {}).items())
+        title, text = (
+            ("Batch Script for", sent["script"]) if source == "script" else ("Environment used for", variables)
+        )
+        parts.append(f"{title} {words.label(job)}\n{'-' * 80}\n{text or 'NONE'}\n")
+    sys.stdout.buffer.write(to_bytes("".join(parts)))
     return 0
-
-
-def sshare(argv: list[str]) -> int:
-    _SHARES.read_alone(argv)
-    return 0
-
-
-_PLAIN = [Option("-n --noheader -p --parsable -P --parsable2", "accepted: the list is always empty")]
-_ACCOUNTS = CommandLine(
-    "sacctmgr [OPTIONS] list (user | associations | accounts) ...",
-    "sacctmgr -n list user $USER",
-    [*_PLAIN, Option("-s --associations", "accepted")],
-    mixed=True,
-)
-_SHARES = CommandLine(
-    "sshare [OPTIONS]",
-    "sshare -U --noheader",
-    [
-        *_PLAIN,
-        Option("-U --Users -a --all", "accepted"),
-        Option("-o --format -u --users -A --accounts LIST", "accepted"),
-    ],
-)

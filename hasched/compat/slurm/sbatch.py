@@ -1,102 +1,97 @@
-"""`sbatch` and `salloc`."""
+"""`sbatch`."""
 
 import os
+from collections.abc import Sequence
 
-from hasched.compat.line import CommandLine, UsageError, connect, say
-from hasched.compat.submitting import (
-    NOT_IN_BATCH,
-    await_start,
-    exit_code,
-    interactive,
-    script_layers,
-    submit,
-    understand,
-    wait_for,
-)
+from hasched.client import routes
+from hasched.client.transport import Transport
+from hasched.compat.line import CommandLine, UsageError, connect, named_cluster
+from hasched.compat.submitting import exit_code, script_layers, submit, understand, wait_for
+from hasched.model.given import PROFILE_VARIABLE, wrapped
+from hasched.model.text import to_wire
 from hasched.options.slurm import SLURM
-from hasched.options.table import Layer, Option, fixed, refused
+from hasched.options.table import GIVEN, Layer, Settings
+from hasched.options.translate import merge
 
-_VARIABLES = {
-    "ACCOUNT": "--account",
-    "CONSTRAINT": "--constraint",
-    "CPUS_PER_GPU": "--cpus-per-gpu",
-    "EXCLUSIVE": "--exclusive",
-    "GPUS": "--gpus",
-    "GPUS_PER_NODE": "--gpus-per-node",
-    "GPUS_PER_TASK": "--gpus-per-task",
-    "GRES": "--gres",
-    "MEM_PER_CPU": "--mem-per-cpu",
-    "MEM_PER_GPU": "--mem-per-gpu",
-    "MEM_PER_NODE": "--mem",
-    "PARTITION": "--partition",
-    "QOS": "--qos",
-    "RESERVATION": "--reservation",
-    "SIGNAL": "--signal",
-    "TIMELIMIT": "--time",
+_NAMED_ALIKE = """
+account acctg-freq batch clusters constraint container core-spec cpus-per-gpu delay-boot distribution error exclusive
+export get-user-env gpu-bind gpu-freq gpus gpus-per-node gpus-per-task gres gres-flags hint ignore-pbs input job-name
+mem-bind mem-per-cpu mem-per-gpu network no-kill no-requeue open-mode output overcommit partition power profile qos
+requeue reservation signal spread-job thread-spec threads-per-core use-min-nodes wait wait-all-nodes wckey
+"""
+VARIABLES = {
+    "SLURM_CLUSTERS": "--clusters",
+    "SLURM_HINT": "--hint",
+    **{f"SBATCH_{name.upper().replace('-', '_')}": f"--{name}" for name in _NAMED_ALIKE.split()},
+    "SBATCH_ARRAY_INX": "--array",
+    "SBATCH_DEBUG": "--verbose",
+    "SBATCH_MEM_PER_NODE": "--mem",
+    "SBATCH_REQ_SWITCH": "--switches",
+    "SBATCH_TIMELIMIT": "--time",
+    "SBATCH_WAIT4SWITCH": "--switches",
 }
-_BATCH_VARIABLES = _VARIABLES | {
-    "ARRAY_INX": "--array",
-    "ERROR": "--error",
-    "EXPORT": "--export",
-    "INPUT": "--input",
-    "JOB_NAME": "--job-name",
-    "NO_REQUEUE": "--no-requeue",
-    "OPEN_MODE": "--open-mode",
-    "OUTPUT": "--output",
-    "REQUEUE": "--requeue",
-    "WAIT": "--wait",
-}
-_IDLE = ["/bin/sh", "-c", "while sleep 86400; do :; done"]
-SALLOC_OPTIONS = [
-    Option("--no-shell", "only makes the allocation, for `srun --jobid`; `scancel` ends it", fixed(no_shell=True)),
-    *NOT_IN_BATCH,
-    *refused("redirect the command instead", "-i --input FILE", "-o --output FILE", "-e --error FILE"),
-]
-_SBATCH = CommandLine("sbatch [OPTIONS] [SCRIPT [ARG...]]", "sbatch -c 4 --mem 8G -t 2:00:00 train.sh", SLURM.options)
-_SALLOC = CommandLine("salloc [OPTIONS] [COMMAND [ARG...]]", "salloc -N 2 -t 30", [*SLURM.options, *SALLOC_OPTIONS])
+_LINE = CommandLine("sbatch [OPTIONS] [SCRIPT [ARG...]]", "sbatch -c 4 --mem 8G -t 2:00:00 train.sh", SLURM.options)
 
 
 def sbatch(argv: list[str]) -> int:
-    given, words = _SBATCH.read(argv)
-    around = _SBATCH.from_environment({f"SBATCH_{name}": option for name, option in _BATCH_VARIABLES.items()})
-    if "wrap" not in given.settings:
-        layers = script_layers(words or ["-"], "sbatch")
-    elif words:
-        raise UsageError(f"--wrap stands in place of a script, so {words[0]!r} is one word too many; quote the command")
-    else:
-        script = f"#!/bin/sh\n{given.settings.pop('wrap')}\n"
-        layers = [Layer({"command": ["wrap"], "name": "wrap", "script": script, "flavor": "slurm"})]
-    spec, switches = understand("sbatch", [*layers, around, given])
+    given, words = _LINE.read(argv)
+    around = _LINE.from_environment(VARIABLES)
+    layers = [*_script(given, words, pbs="ignore_pbs" not in around.settings | given.settings), around, given]
     with connect() as transport:
+        asked = merge(layers).settings
+        spec, switches = understand("sbatch", [*layers, _hosts_for_gpus(transport, asked)])
+        _finish(spec, switches, asked)
+        cluster = named_cluster("sbatch", transport, switches)
         job = submit("sbatch", transport, spec, switches)
-        if job and (switches.get("parsable") or not switches.get("quiet")):
-            print(job if switches.get("parsable") else f"Submitted batch job {job}", flush=True)
+        if job and switches.get("parsable"):
+            print(f"{job}{cluster and ';'}{cluster}", flush=True)
+        elif job and not switches.get("quiet"):
+            print(f"Submitted batch job {job}{cluster and ' on cluster '}{cluster}", flush=True)
         if not job or not switches.get("wait"):
             return 0
         outcome = wait_for(transport, job)
     return 1 if outcome["signal"] else exit_code(outcome)
 
 
-def salloc(argv: list[str]) -> int:
-    """The command runs on the allocation's first host, so the allocation cannot outlive it."""
-    from hasched.console.attach import SHELL, attach
+def _script(given: Layer, words: Sequence[str], pbs: bool) -> list[Layer]:
+    if "wrap" not in given.settings:
+        path, *arguments = words or ["-"]
+        if path != "-" and not os.path.exists(path):
+            import shutil
 
-    given, words = _SALLOC.read(argv)
-    around = _SALLOC.from_environment({f"SALLOC_{name}": option for name, option in _VARIABLES.items()})
-    idle = given.settings.pop("no_shell", False)
-    name = os.path.basename(words[0]) if words else "no-shell" if idle else "interactive"
-    mode = "" if idle else "pty" if os.isatty(0) and os.isatty(1) else "pipe"
-    layers = [interactive(_IDLE if idle else words or SHELL, name, mode, "slurm"), around, given]
-    spec, switches = understand("salloc", layers)
-    remark = (lambda *_: None) if switches.get("quiet") else say
-    with connect() as transport:
-        if not (job := submit("salloc", transport, spec, switches)):
-            return 0
-        if not await_start(transport, job, "" if switches.get("quiet") else f"salloc: Pending job allocation {job}"):
-            return 1
-        remark("salloc", f"Granted job allocation {job}")
-        if idle:
-            return 0
-        code = attach(transport, job)
-    remark("salloc", f"Relinquishing job allocation {job}")
-    return code
+            path = shutil.which(path, os.R_OK) or path
+        layers = script_layers([path, *arguments], "sbatch", pbs=pbs)
+        if path != "-":
+            # Scripts ask `scontrol show job` where they lie.
+            layers[0].settings["command"][0] = os.path.abspath(path)
+        return layers
+    if words:
+        raise UsageError(f"--wrap stands in place of a script, so {words[0]!r} is one word too many; quote the command")
+    line = given.settings.pop("wrap")
+    script = f"#!/bin/sh\n{line}\n"
+    return [Layer({"command": ["wrap"], "name": "wrap", "script": script, "flavor": "slurm", GIVEN: wrapped(line)})]
+
+
+def _hosts_for_gpus(transport: Transport, asked: Settings) -> Layer:
+    """A total of GPUs stays on one host, where a program finds them all, unless no host has that many."""
+    total, tasks = asked.get("total_gpus", 0), asked.get("tasks")
+    settled = ("hosts", "gpus", "gpus_per_host", "tasks_per_host", "include_hosts")
+    if total < 2 or not asked.keys().isdisjoint(settled) or (tasks and total % tasks == 0):
+        return Layer()
+    most = max((len(worker["gpus"]) for worker in routes.WORKERS.call(transport)["workers"]), default=0)
+    each = next((each for each in range(min(most, total), 0, -1) if total % each == 0), total)
+    return Layer({"hosts": total // each} if 1 < total // each <= (tasks or total) else {})
+
+
+def _finish(spec: Settings, switches: Settings, asked: Settings) -> None:
+    env = spec["env"]
+    if not asked.get("inherit_env", True):
+        named = {variable.partition("=")[0] for variable in asked.get("variables", ())}
+        env[PROFILE_VARIABLE] = " ".join(name for name in ("PATH", "LANG") if name not in named)
+        env |= {"SLURM_EXPORT_ENV": to_wire(switches["exported"])} if "exported" in switches else {}
+    elif switches.get("login_env"):
+        env[PROFILE_VARIABLE] = ""
+    if mask := os.environ.get("SLURM_UMASK"):
+        if len(mask) > 4 or mask.strip("01234567") or int(mask, 8) > 0o777:
+            raise UsageError(f"$SLURM_UMASK: {mask!r} is not a mask; write it like 027")
+        spec["umask"] = int(mask, 8)

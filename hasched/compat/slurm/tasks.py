@@ -1,35 +1,52 @@
-"""The tasks of one `srun`, run side by side: their output, their input, signals, and how they ended.
+"""Follows the tasks of one `srun` to their end: their output, their input, signals, and how they ended."""
 
-Each task is a step of the client. A bounded number of threads take the tasks in turn: to start one, then to read it.
-"""
+from __future__ import annotations
 
 import contextlib
+import json
 import os
 import queue
 import signal
+import termios
 import threading
 import time
+import tty
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from hasched.client.errors import NotFound
-from hasched.client.requests import StepOptions
-from hasched.client.streams import POLL, RemoteStep
+from hasched.client.streams import POLL
 from hasched.compat.line import complain
-from hasched.console.attach import LAST_WORD_SECONDS, LOST_STEP, MAX_PARTIAL_LINE, TURN_SECONDS
-from hasched.console.terminal import Console, in_background, kept_terminal, supervise, write_all
+from hasched.compat.slurm.streams import Exchange, TaskStream
+from hasched.console.attach import ENDING_SIGNALS, LOST_STEP, MAX_PARTIAL_LINE, TURN_SECONDS
+from hasched.console.terminal import (
+    in_background,
+    kept_terminal,
+    may_read_input,
+    read_input,
+    supervise,
+    terminal_size,
+    write_all,
+)
+from hasched.model.frames import Frame, Kind
+from hasched.options.table import Settings
+
+if TYPE_CHECKING:
+    from hasched.client.requests import PartUsage, StepEnding
 
 KILL_WAIT = 10.0
 MAX_THREADS = 512
 """Each has a connection, and many logins may open only 1,024 files."""
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PASSED = (*_ENDING, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
-_INPUT_CHUNK = 256 << 10
+_PASSED = (*ENDING_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_LOST = json.dumps({"exit_code": LOST_STEP, "signal": 0, "reason": "it is gone, with its job or its host"}).encode()
 
 
 class LineBuffer:
     """One stream of one task. With a label or beside other tasks, only whole lines are let through."""
 
-    def __init__(self, label: bytes, whole: bool) -> None:
+    def __init__(self, sink: int | None, label: bytes, whole: bool) -> None:
+        self.sink = sink
         self._label, self._whole = label, whole
         self._partial = b""
 
@@ -45,160 +62,225 @@ class LineBuffer:
         return b"".join(self._label + line + b"\n" for line in data.removesuffix(b"\n").split(b"\n"))
 
 
-class SrunTask:
-    def __init__(
-        self, step: RemoteStep, command: Sequence[str], fields: StepOptions, streams: tuple[LineBuffer, LineBuffer]
-    ) -> None:
-        self.step, self.command, self.fields = step, command, fields
-        self.started = threading.Event()
-        self.streams = streams
+@dataclass
+class StepResult:
+    code: int = 0
+    """For `srun` to exit with."""
+    exit_code: int = 0
+    signal: int = 0
+    cause: str = ""
+    used: list[PartUsage] = field(default_factory=list)
 
-    @property
-    def code(self) -> int:
-        return LOST_STEP if self.step.exit_code is None else self.step.exit_code
-
-    def failure(self) -> str:
-        step = self.step
-        if step.reason or step.exit_code is None:
-            return step.reason or "it is gone, with its job or its host"
-        if step.signal:
-            return signal.strsignal(step.signal) or f"Signal {step.signal}"
-        return f"Exited with exit code {step.exit_code}" if step.exit_code else ""
+    def ending(self) -> StepEnding:
+        return {"exit_code": self.exit_code, "signal": self.signal, "cause": self.cause, "used": self.used}
 
 
 class SrunTasks:
-    """Runs the tasks of one `srun` to their end.
-
-    A task that has not ended is either in the queue of turns or with one thread, which starts it or reads it once and
-    puts it back. So its output keeps its order, however few the threads. Ended tasks go to a second queue, whose reader
+    """A stream that has not ended is either in the queue of turns or with one thread, which starts it or reads it once
+    and puts it back. So its output keeps its order, however few the threads. Exits go to a second queue, whose reader
     reports failures and stops the rest where they would wait for good.
 
-    `source` is the descriptor to copy to those that take input, and `sinks` are those for stdout and stderr.
+    `outputs` has the stdout and stderr of each rank, and `source` is copied to the streams that take input.
     """
 
     def __init__(
-        self, tasks: Sequence[SrunTask], source: int, sinks: tuple[int, int], *, kill_on_failure: bool
+        self, streams: Sequence[TaskStream], outputs: dict[int, list[LineBuffer]], source: int, settings: Settings
     ) -> None:
-        self._tasks, self._source, self._sinks = tasks, source, sinks
-        self._kill_on_failure = kill_on_failure
-        self._console = Console(pty=True) if tasks[0].fields.get("pty") else None
-        self._turns: queue.SimpleQueue[SrunTask] = queue.SimpleQueue()
-        self._endings: queue.SimpleQueue[SrunTask | BaseException] = queue.SimpleQueue()
+        self._streams, self._outputs, self._source, self._settings = streams, outputs, source, settings
+        self._exchange = Exchange([stream.step for stream in streams])
+        self._started = {stream: threading.Event() for stream in streams}
+        self._exited: set[int] = set()
+        self._turns: queue.SimpleQueue[TaskStream] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[tuple[str, Frame] | BaseException] = queue.SimpleQueue()
         self._signalling, self._writing = threading.Lock(), threading.Lock()
+        self._result = StepResult()
+        self._stopped_with = 0
+        self._complaints: list[str] = []
         self._ended_by: list[signal.Signals] = []
         self._last_news = time.monotonic()
+        self._done, self._finish = os.pipe()
+        """Its end stops the reading of input, so that what is typed next is left for the shell."""
 
-    def run(self, time_limit: float | None) -> int:
-        """The highest exit code. Signals are passed on; a second one that ends processes kills the tasks."""
-        handlers: dict[signal.Signals, Callable[[signal.Signals], None]] = dict.fromkeys(_PASSED, self._pass_on)
-        if self._console:
-            handlers[signal.SIGWINCH] = self._console.resized
+    def run(self, end_otherwise: Callable[[signal.Signals], None] | None) -> StepResult:
+        """Signals are passed on, or those that end processes given to `end_otherwise`. A second such one gives up."""
+
+        def pass_on(number: signal.Signals) -> None:
+            self._ended_by += [number] * (number in ENDING_SIGNALS)
+            if len(self._ended_by) > 1:
+                raise KeyboardInterrupt
+            if end_otherwise and number in ENDING_SIGNALS:
+                end_otherwise(number)
+            else:
+                in_background(lambda: self._signal(number.name.removeprefix("SIG")))
+
+        handlers: dict[signal.Signals, Callable[[signal.Signals], None]] = dict.fromkeys(_PASSED, pass_on)
+        if self._settings.get("pty"):
+            handlers[signal.SIGWINCH] = self._resized
         try:
             with kept_terminal():
-                return supervise(lambda: self._follow(time_limit), handlers)
-        except BaseException:
-            in_background(lambda: self._signal("KILL")).join(LAST_WORD_SECONDS)
-            raise
+                if self._settings.get("pty") and os.isatty(0) and may_read_input():
+                    tty.setraw(0, termios.TCSADRAIN)
+                return supervise(self._follow, handlers)
+        finally:
+            os.close(self._finish)
+            for complaint in self._complaints:
+                complain("srun", complaint)
 
-    def _follow(self, time_limit: float | None) -> int:
-        for each in self._tasks:
-            self._turns.put(each)
-        for _ in self._tasks[:MAX_THREADS]:
+    def _follow(self) -> StepResult:
+        for stream in self._streams:
+            self._turns.put(stream)
+        for _ in self._streams[:MAX_THREADS]:
             threading.Thread(target=self._work, daemon=True).start()
-        if not self._console:
-            in_background(self._feed)
-        if time_limit:
+        in_background(self._feed)
+        if time_limit := self._settings.get("time_limit"):
             _later(time_limit, self._time_is_up)
-        first_failure = 0
-        for _ in self._tasks:
-            if isinstance(task := self._endings.get(), BaseException):
-                raise task
-            if failure := task.failure():
-                complain("srun", f"{task.step.host}: task {task.fields['rank']}: {failure}")
-                # Tasks that work together would wait for good for one that never started or was lost.
-                if not first_failure and (self._kill_on_failure or task.step.reason or task.step.exit_code is None):
-                    first_failure = task.code
-                    self._stop()
-        return first_failure or max(task.code for task in self._tasks)
+        result, left, linger = self._result, len(self._streams), self._settings.get("linger")
+        while left:
+            if isinstance(news := self._news.get(), BaseException):
+                raise news
+            host, frame = news
+            if frame.kind == Kind.EXIT:
+                self._take_exit(host, frame.number, **json.loads(frame.data))
+                if linger:
+                    _later(linger, self._lingered)
+                    linger = 0
+            elif frame.kind == Kind.ABORT:
+                self._complain(f"{host}: {frame.data.decode(errors='replace')}")
+                self._stop(frame.number or 1, "KILL")
+            else:
+                left, last = left - 1, json.loads(frame.data)
+                result.used += [last["used"]] if "used" in last else []
+                result.cause = "memory" if last.get("starved") else result.cause
+        result.code = self._stopped_with or result.code
+        if result.code and not (result.exit_code or result.signal):
+            result.exit_code = result.code
+        return result
+
+    def _take_exit(self, host: str, rank: int, exit_code: int, signal: int, reason: str) -> None:
+        result = self._result
+        result.code, result.signal = max(result.code, exit_code), max(result.signal, signal)
+        result.exit_code = max(result.exit_code, 0 if signal else exit_code)
+        if exit_code:
+            self._complain(f"{host}: task {rank}: {reason or _failure(exit_code, signal)}")
+            # Tasks that work together would wait for good for one that never started or was lost.
+            if reason or self._settings.get("kill"):
+                self._stop(exit_code, "TERM")
+
+    def _complain(self, text: str) -> None:
+        """A terminal that is raw would garble it."""
+        if self._settings.get("pty"):
+            self._complaints.append(text)
+        else:
+            complain("srun", text)
 
     def _work(self) -> None:
         try:
             while True:
-                task = self._turns.get()
-                self._advance(task)
-                (self._endings if task.step.ended else self._turns).put(task)
+                stream = self._turns.get()
+                frames = self._advance(stream)
+                self._last_news = time.monotonic() if frames else self._last_news
+                self._take(stream, frames)
+                if not (frames and frames[-1].kind == Kind.END):
+                    self._turns.put(stream)
         except BaseException as error:
-            self._endings.put(error)
+            self._news.put(error)
 
-    def _advance(self, task: SrunTask) -> None:
-        pieces = b"", b""
+    def _advance(self, stream: TaskStream) -> list[Frame]:
         try:
-            if not task.started.is_set():
-                task.step.start(task.command, **task.fields)
-            elif self._console and task.fields.get("pty"):
-                self._console.converse(task.step)
+            if self._started[stream].is_set():
+                frames = stream.read(self._patience())
+                if not stream.step.ended or (frames and frames[-1].kind == Kind.END):
+                    return frames
             else:
-                pieces = task.step.read(self._patience())
+                stream.start()
+                return []
         except NotFound:
-            task.step.ended = True
+            stream.step.ended = True
         finally:
-            task.started.set()
-        if any(pieces) or task.step.ended:
-            self._last_news = time.monotonic()
-        for stream, piece, sink in zip(task.streams, pieces, self._sinks, strict=True):
-            if data := stream.take(piece, task.step.ended):
-                self._write(sink, data)
+            self._started[stream].set()
+        lost = [Frame(Kind.EXIT, rank, _LOST) for rank in stream.ranks if rank not in self._exited]
+        return [*lost, Frame(Kind.END, 0, b"{}")]
+
+    def _take(self, stream: TaskStream, frames: Sequence[Frame]) -> None:
+        for frame in frames:
+            if frame.kind in (Kind.STDOUT, Kind.STDERR):
+                self._write(self._outputs[frame.number][frame.kind == Kind.STDERR], frame.data, last=False)
+                continue
+            if frame.kind in (Kind.MESSAGE, Kind.GATHER):
+                self._exchange.take(stream.node, frame)
+                continue
+            for rank in stream.ranks if frame.kind == Kind.END else [frame.number] * (frame.kind == Kind.EXIT):
+                self._exited.add(rank)
+                for output in self._outputs[rank]:
+                    self._write(output, b"", last=True)
+            if frame.kind == Kind.END:
+                self._exchange.ended(stream.node)
+            self._news.put((stream.step.host, frame))
 
     def _patience(self) -> float:
-        """Where tasks outnumber threads, turns are short while anything happens, and grow as all stay quiet."""
-        if len(self._tasks) <= MAX_THREADS:
+        """Where streams outnumber threads, turns are short while anything happens, and grow as all stay quiet."""
+        if len(self._streams) <= MAX_THREADS:
             return POLL
         return min(TURN_SECONDS + (time.monotonic() - self._last_news) / 4, POLL)
 
-    def _write(self, sink: int, data: bytes) -> None:
-        if sink in (1, 2):
-            write_all(sink, data)
+    def _write(self, output: LineBuffer, data: bytes, last: bool) -> None:
+        if output.sink is None or not (data := output.take(data, last)):
             return
-        with self._writing, open(sink, "ab", closefd=False) as file:
+        if output.sink in (1, 2):
+            write_all(output.sink, data)
+            return
+        with self._writing, open(output.sink, "ab", closefd=False) as file:
             file.write(data)
 
     def _feed(self) -> None:
-        takers = [task for task in self._tasks if task.fields.get("input")]
+        takers = [stream for stream in self._streams if stream.takes_input]
         while takers:
-            try:
-                data = os.read(self._source, _INPUT_CHUNK)
-            except OSError:
-                data = b""
-            takers = [task for task in takers if self._offer(task, data) and data]
+            data = read_input(self._done, self._source)
+            takers = [stream for stream in takers if self._offer(stream, data) and data]
 
-    def _offer(self, task: SrunTask, data: bytes) -> bool:
-        task.started.wait()
+    def _offer(self, stream: TaskStream, data: bytes) -> bool:
+        self._started[stream].wait()
         with contextlib.suppress(NotFound):
-            return task.step.write(data, close=not data)
+            return stream.step.write(data, close=not data)
         return False
 
-    def _pass_on(self, number: signal.Signals) -> None:
-        if number in _ENDING:
-            self._ended_by.append(number)
-        if len(self._ended_by) > 1:
-            raise KeyboardInterrupt
-        in_background(lambda: self._signal(number.name.removeprefix("SIG")))
+    def _resized(self, _: object) -> None:
+        in_background(self._resize)
+
+    def _resize(self) -> None:
+        stream = next(stream for stream in self._streams if 0 in stream.ranks)
+        self._started[stream].wait()
+        # In turn, so that the last size to arrive is the latest.
+        with self._signalling:
+            if size := terminal_size():
+                stream.step.resize(*size)
 
     def _signal(self, name: str) -> None:
         with self._signalling:
-            for task in self._tasks:
-                task.started.wait()
-                if not task.step.ended:
+            for stream in self._streams:
+                self._started[stream].wait()
+                if not stream.step.ended:
                     with contextlib.suppress(NotFound):
-                        task.step.send_signal(name)
+                        stream.step.send_signal(name)
 
     def _time_is_up(self) -> None:
-        complain("srun", "*** STEP CANCELLED DUE TO TIME LIMIT ***")
-        self._stop()
+        self._complain("*** STEP CANCELLED DUE TO TIME LIMIT ***")
+        self._result.cause = "timeout"
+        self._stop(0, "TERM")
 
-    def _stop(self) -> None:
-        in_background(lambda: self._signal("TERM"))
-        _later(KILL_WAIT, lambda: self._signal("KILL"))
+    def _lingered(self) -> None:
+        self._complain(f"First task exited {self._settings['linger']}s ago")
+        self._signal("KILL")
+
+    def _stop(self, code: int, name: str) -> None:
+        if not self._stopped_with:
+            self._stopped_with = code
+            in_background(lambda: self._signal(name))
+            _later(KILL_WAIT, lambda: self._signal("KILL"))
+
+
+def _failure(exit_code: int, number: int) -> str:
+    return signal.strsignal(number) or f"Signal {number}" if number else f"Exited with exit code {exit_code}"
 
 
 def _later(seconds: float, work: Callable[[], None]) -> None:

@@ -1,25 +1,26 @@
 """The way of a request from the socket to its handler.
 
-A request takes a place under one of three bounds, so that readers and streams cannot crowd out writes. The leader
-serves it and a follower forwards it. During an election it waits, and is tried again while that is safe. A stranger,
-whose token this member cannot confirm, gets no place until the body is here, and waits for it under a smaller bound.
+A request is some user's from its first moment, or a stranger's if this member does not know its token. It takes one of
+that user's `places`, and all its work waits for that user's turn on the loop. The leader serves it and a follower
+forwards it. During an election it waits, and is tried again while that is safe.
 
 Nothing that the leader says is stale. A read takes a barrier first. A write is proven current by its own commit, and
 takes a barrier only where it is refused before that.
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from hasched.controller.api import access, bodies
+from hasched.controller.api.connections import HTTP_OPTIONS, Connection
 from hasched.controller.api.forward import NOT_LEADER_HEADER, Forwarder
 from hasched.controller.api.link import link_handler
+from hasched.controller.api.places import SMALL, TLS_PIECE, write_in_pieces
 from hasched.controller.api.route import Context, Route, Services
 from hasched.controller.api.table import ROUTES
 from hasched.controller.parts import Parts
@@ -29,15 +30,13 @@ from hasched.model.api import MAX_BODY
 from hasched.model.api.cluster import NoLeader
 from hasched.model.errors import Invalid, nearest
 
-log = logging.getLogger(__name__)
-
 ELECTION_SECONDS = 2.0
 RETRY_SECONDS = 0.1
-MAX_IN_FLIGHT = {"read": 512, "write": 2048, "stream": 8192}
-MAX_BYTES_IN_FLIGHT = 128 * 2**20
-MAX_STRANGERS = 128
-MAX_STRANGER_BYTES = 32 * 2**20
-_LARGE_BODY = 64 * 1024
+SEND_SECONDS = 60.0
+"""For a client to take a large answer."""
+DISCARD_SECONDS = 1.0
+_BYTES_A_VALUE = 100
+"""What a value of a JSON body takes once it is decoded."""
 _STARTED = web.RequestKey("started", bool)
 _AS_LEADER = web.RequestKey("as_leader", bool)
 
@@ -51,16 +50,7 @@ def build_apps(parts: Parts) -> tuple[web.Application, web.Application]:
 
 
 def runner_for(app: web.Application) -> web.AppRunner:
-    log.addFilter(_is_own_fault)
-    # Bodies are not decompressed, so that their bound holds for what is really kept in memory.
-    return web.AppRunner(
-        app, logger=log, access_log=None, handler_cancellation=True, shutdown_timeout=0.5, auto_decompress=False
-    )
-
-
-def _is_own_fault(record: logging.LogRecord) -> bool:
-    """The report of a malformed request quotes it, token and all. The client is told, and the log is not."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    return web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.5, **HTTP_OPTIONS)
 
 
 class Server:
@@ -76,10 +66,8 @@ class Server:
         self._parts = parts
         self._replica = parts.replica
         self._services = Services.of(parts)
-        self._forwarder = Forwarder(parts)
-        self._in_flight = dict.fromkeys(MAX_IN_FLIGHT, 0)
-        self._bytes_in_flight = 0
-        self._strangers = self._stranger_bytes = 0
+        self._places = self._services.places
+        self._forwarder = Forwarder(parts, self._places)
 
     def app(self, *, link: bool) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY + 1)
@@ -92,29 +80,31 @@ class Server:
             app.on_shutdown.append(self._close_links)
         else:
             app.on_cleanup.append(lambda _: self._forwarder.close())
-        app.router.add_route("*", "/{path:(?s:.*)}", _no_route)
-        app.on_response_prepare.append(self._on_prepare)
+        app.router.add_route("*", "/{path:(?s:.*)}", partial(self._no_route, link))
+        app.on_response_prepare.append(partial(self._on_prepare, link))
         return app
 
     async def _close_links(self, _: web.Application) -> None:
         self._parts.hub.close()
 
-    async def _on_prepare(self, request: web.Request, response: web.StreamResponse) -> None:
+    async def _on_prepare(self, link: bool, request: web.Request, response: web.StreamResponse) -> None:
         request[_STARTED] = True
+        if request.secure and _swells(request, response, link) and not self._places.may_swell(request.task):
+            response.force_close()
+            response.headers["Connection"] = "close"
         response.headers["X-Content-Type-Options"] = "nosniff"
         if url := self._parts.members.leader_url:
             response.headers["X-Hasched-Leader"] = url
-        if _AS_LEADER in request and (urls := self._parts.members.changed_urls):
-            response.headers["X-Hasched-Controllers"] = urls
+        if _AS_LEADER in request:
+            response.headers["X-Hasched-Controllers"] = self._parts.members.voter_urls
 
     def _handler(self, route: Route, link: bool) -> Handler:
-        kind = "stream" if route.slow else "write" if route.writes else "read"
         observe = self._services.metrics.observer(route.method, route.path, timed=not route.slow)
 
         async def handle(request: web.Request) -> web.StreamResponse:
             began = time.perf_counter()
             try:
-                response = await self._admit(request, route, kind, link)
+                response = await self._admit(request, route, link)
             except Exception as error:
                 response = self._failure(request, route, error, link)
             observe(response.status, time.perf_counter() - began)
@@ -125,10 +115,10 @@ class Server:
     def _failure(self, request: web.Request, route: Route, error: Exception, link: bool) -> web.StreamResponse:
         if _STARTED in request:
             # Too late for a status. Cutting the connection tells the client that the answer is incomplete.
-            if not isinstance(error, ConnectionError):
+            if not isinstance(error, ConnectionError | TimeoutError):
                 bodies.describe(error)
             if request.transport:
-                request.transport.close()
+                request.transport.abort()
             return web.Response(status=503)
         if not isinstance(error, Unavailable):
             return bodies.failure(error)
@@ -141,52 +131,72 @@ class Server:
             response.headers[NOT_LEADER_HEADER] = "1"
         return response
 
-    async def _admit(self, request: web.Request, route: Route, kind: str, link: bool) -> web.StreamResponse:
-        size = (request.content_length or MAX_BODY) if request.body_exists else 0
-        if size > MAX_BODY:
-            raise bodies.too_large()
-        if route.access == "public" and route.local and not route.body:
+    def _user_of(self, request: web.Request, link: bool) -> str:
+        user = access.likely_user(request, self._replica.state, link=link)
+        if user and isinstance(request.protocol, Connection):
+            request.protocol.used_by(user)
+        return user
+
+    async def _admit(self, request: web.Request, route: Route, link: bool) -> web.StreamResponse:
+        access.unseal(request, self._services.salt, self._replica.state)
+        user, shares = self._user_of(request, link), self._services.shares
+        if route.access == "public" and route.local and not request.body_exists:
             # Probes must be answered however busy the member is.
-            return await self._serve(request, route, link)
-        if not link and route.access != "public" and not access.bearer(request):
-            raise access.no_token()
-        counted = size if size > _LARGE_BODY else 0
-        if not link and not request.content.is_eof() and self._is_stranger(request, route):
-            await self._read_apart(request, counted)
-        if self._in_flight[kind] >= MAX_IN_FLIGHT[kind] or self._bytes_in_flight + counted > MAX_BYTES_IN_FLIGHT:
-            raise Refused("overloaded", f"{self._replica.name} has too many {kind}s in flight; try again shortly")
-        self._in_flight[kind] += 1
-        self._bytes_in_flight += counted
+            user = user or access.user_to_prove(request, self._replica.state)
+            return await shares.run((user, route.path), self._respond(request, route, link))
+        kind = "stream" if route.slow else "write" if route.writes else "read"
+        size = (request.content_length or route.max_body) if request.body_exists else 0
         try:
-            return await (self._serve if route.local else self._dispatch)(request, route, link)
+            if size > route.max_body:
+                raise bodies.too_large(route.max_body)
+            if not link and route.access != "public" and not access.bearer(request):
+                raise access.no_token(request)
+            size += len(request.path) + sum(map(len, request.headers.values()))
+            self._places.enter(user, kind, size)
+        except Refused as refusal:
+            return await self._turn_away(request, user, partial(bodies.failure, refusal))
+        try:
+            return await shares.run((user, kind), self._respond(request, route, link))
         finally:
-            self._in_flight[kind] -= 1
-            self._bytes_in_flight -= counted
+            self._places.leave(user, kind, size)
 
-    def _is_stranger(self, request: web.Request, route: Route) -> bool:
-        """No ground to refuse, since a follower may lag. A member that decides refuses before it reads a body."""
-        if route.access == "public":
-            return True
-        if route.local or self._replica.leading:
-            return False
-        try:
-            self._authorize(request, route, link=False)
-        except Refused:
-            return True
-        return False
+    async def _turn_away(self, request: web.Request, user: str, word: Callable[[], web.Response]) -> web.Response:
+        """A refusal waits for a turn too, or its client could ask again and again at no cost. It keeps no body."""
 
-    async def _read_apart(self, request: web.Request, size: int) -> None:
-        """The request keeps the body, for whoever reads it next."""
-        if self._strangers >= MAX_STRANGERS or self._stranger_bytes + size > MAX_STRANGER_BYTES:
-            message = f"{self._replica.name} awaits too many bodies from callers it does not know; try again shortly"
-            raise Refused("overloaded", message)
-        self._strangers += 1
-        self._stranger_bytes += size
+        async def refuse() -> web.Response:
+            return word()
+
+        with suppress(TimeoutError, ConnectionError, web.RequestPayloadError):
+            async with asyncio.timeout(DISCARD_SECONDS):
+                await request.release()
+        return await self._services.shares.run((user, "refusal"), refuse()) if request.content.at_eof() else word()
+
+    async def _no_route(self, link: bool, request: web.Request) -> web.StreamResponse:
+        return await self._turn_away(request, self._user_of(request, link), partial(_no_such_route, request.path))
+
+    async def _respond(self, request: web.Request, route: Route, link: bool) -> web.StreamResponse:
         try:
-            await bodies.read_body(request)
-        finally:
-            self._strangers -= 1
-            self._stranger_bytes -= size
+            response = await (self._serve if route.local else self._dispatch)(request, route, link)
+            if (response.content_length or 0) > SMALL and not response.prepared:
+                await self._send_large(request, route, response)
+        except Exception as error:
+            return self._failure(request, route, error, link)
+        return response
+
+    async def _send_large(self, request: web.Request, route: Route, response: web.StreamResponse) -> None:
+        """It counts against its user until their client has taken it."""
+        try:
+            with self._places.holding(self._places.answers, response.content_length or 0):
+                async with asyncio.timeout(SEND_SECONDS):
+                    await response.prepare(request)
+                    if isinstance(response, web.Response) and isinstance(body := response.body, bytes):
+                        await write_in_pieces(response, body if request.method != "HEAD" else b"")
+                        response.body = None
+                    await response.write_eof()
+        except Refused as refusal:
+            if route.writes:
+                raise Unavailable(str(refusal), maybe_applied=True) from None
+            raise
 
     async def _dispatch(self, request: web.Request, route: Route, link: bool) -> web.StreamResponse:
         deadline, maybe_applied = None, False
@@ -229,7 +239,8 @@ class Server:
             await self._replica.barrier()
         state = self._replica.state
         try:
-            answer = await route.handler(await self._context(request, route, link))
+            with ExitStack() as held:
+                answer = await route.handler(await self._context(request, route, link, held))
         except (Refused, Invalid):
             if not route.local and (route.writes or self._replica.state is not state):
                 await self._replica.barrier()
@@ -239,18 +250,19 @@ class Server:
             raise Unavailable(f"{self._replica.name} reloaded its state while it answered")
         return answer if isinstance(answer, web.StreamResponse) else bodies.respond(answer)
 
-    async def _context(self, request: web.Request, route: Route, link: bool) -> Context:
+    async def _context(self, request: web.Request, route: Route, link: bool, held: ExitStack) -> Context:
         caller = self._authorize(request, route, link)
         query = bodies.decode_query(request, route.query) if route.query else None
         data, body, key = b"", None, None
         if route.body:
             term, applied = self._replica.term, self._replica.applied
-            data = await bodies.read_body(request)
-            if len(data) > _LARGE_BODY:
-                async with self._services.bulk:
-                    body = bodies.decode_body(data, route.body)
-            else:
-                body = bodies.decode_body(data, route.body)
+            if len(data := await bodies.read_body(request)) > route.max_body:
+                raise bodies.too_large(route.max_body)
+            if len(data) > SMALL:
+                held.enter_context(self._places.holding(self._places.working, _BYTES_A_VALUE * data.count(b",")))
+            body = bodies.decode_body(data, route.body)
+            if len(data) > SMALL:
+                await asyncio.sleep(0)
             if (term, applied) != (self._replica.term, self._replica.applied):
                 # The token may have been revoked while the body was on its way.
                 caller = self._authorize(request, route, link)
@@ -268,10 +280,19 @@ class Server:
         self._authorize(request, route, link)
 
 
-async def _no_route(request: web.Request) -> web.StreamResponse:
-    methods = sorted({route.method for route in ROUTES if route.matches(request.path)})
+def _swells(request: web.Request, response: web.StreamResponse, link: bool) -> bool:
+    """On the link port the answer counts too, since a follower or an agent reads it."""
+    if isinstance(response, web.WebSocketResponse):
+        return False
+    size = response.content_length
+    large_answer = size > TLS_PIECE if size is not None else response.chunked or "Transfer-Encoding" in response.headers
+    return max(request.content_length or 0, request.content.total_bytes) > TLS_PIECE or (link and large_answer)
+
+
+def _no_such_route(path: str) -> web.Response:
+    methods = sorted({route.method for route in ROUTES if route.matches(path)})
     if not methods:
-        path = request.path[:200]
+        path = path[:200]
         return bodies.failure(Refused("not_found", f"no route {path!r}; {nearest(path, {r.path for r in ROUTES})}"))
     response = bodies.failure(Refused("method_not_allowed", f"this route takes {' or '.join(methods)}"))
     response.headers["Allow"] = ", ".join(methods)

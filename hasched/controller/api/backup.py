@@ -8,6 +8,7 @@ from aiohttp import web
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.model.api import Acknowledged
 from hasched.model.commands import AcceptLoss, Audit
+from hasched.persistence.disk import FolderDisk
 from hasched_storage.errors import StorageError
 
 CHUNK = 1 << 20
@@ -17,11 +18,13 @@ MEDIA_TYPE = "application/vnd.sqlite3"
 async def backup(ctx: Context) -> web.StreamResponse:
     """A copy of the leader's snapshot that holds every write acknowledged before the request."""
     replica, loop = ctx.parts.replica, asyncio.get_running_loop()
+    disk = replica.disk
+    assert isinstance(disk, FolderDisk)
     # The entry also dates the backup, which is what a restore reckons the ids from.
     await ctx.commit(Audit("backup"))
     try:
         await replica.save()
-        copy = await loop.run_in_executor(None, replica.disk.export)
+        copy = await loop.run_in_executor(None, disk.export if ctx.caller.admin else disk.export_blinded)
     except StorageError as error:
         raise replica.cannot_read("its snapshot into a copy", error) from None
     with closing(copy):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from functools import cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from msgspec import Struct, inspect
 
 from hasched.controller.api.wording import complaint
 from hasched.controller.replication.replica import Unavailable
-from hasched.controller.service.base import STATUS, Refused, check_values
+from hasched.controller.service.base import STATUS, Refused, check_no_nul
 from hasched.model.api import MAX_BODY, MAX_DEPTH, Error, Failure, Request
 from hasched.model.errors import Invalid, nearest
 from hasched.model.text import decode
@@ -52,8 +51,8 @@ def failure(error: Exception) -> web.Response:
     return respond(Failure(error=described), STATUS[described.code])
 
 
-def too_large() -> Refused:
-    return Refused("too_large", f"the request's body is over the limit of {MAX_BODY >> 20} MiB; send it in parts")
+def too_large(most: int = MAX_BODY) -> Refused:
+    return Refused("too_large", f"the request's body is over the limit of {most >> 20} MiB; send it in parts")
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -83,13 +82,13 @@ def decode_body(data: bytes, kind: type[Struct]) -> Struct:
         raise Invalid(complaint(error, kind)) from None
     except msgspec.DecodeError as error:
         problem = str(error).removeprefix("JSON is malformed: ")
-        hint = "; JSON has no NaN or Infinity" if re.search(r"[:,\[]\s*-?(NaN|Infinity)", text) else ""
+        hint = "; JSON has no NaN or Infinity" if "NaN" in text or "Infinity" in text else ""
         raise Invalid(f"the body is not valid JSON: {problem}{hint}") from None
     except RecursionError:
         raise Invalid(f"the body is nested more than {MAX_DEPTH} deep") from None
     # JSON has one spelling for a NUL, so most bodies need no walk.
     if "\\u0000" in text:
-        check_values(body)
+        check_no_nul(body)
     return body
 
 

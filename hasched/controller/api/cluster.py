@@ -8,6 +8,7 @@ from hasched.controller.replication.replica import Unavailable
 from hasched.controller.service import capacity
 from hasched.controller.service import config as service_config
 from hasched.controller.service import reservations as service_reservations
+from hasched.controller.service import shares as service_shares
 from hasched.controller.service import workers as service_workers
 from hasched.controller.service.base import Refused, first_result
 from hasched.model.api import Acknowledged
@@ -35,6 +36,7 @@ from hasched.model.api.config import (
     ConfigView,
     RollbackRequest,
 )
+from hasched.model.api.shares import Shares, SharesQuery
 from hasched.model.commands import Audit, DeleteReservation, RemoveWorker
 from hasched.model.errors import nearest
 from hasched.state import digest as state_digest
@@ -44,7 +46,7 @@ _HASHER = ThreadPoolExecutor(1, "digest")
 
 
 async def status(ctx: Context) -> Status:
-    return await ctx.services.status.status()
+    return await ctx.services.status.status(admin=ctx.caller.admin)
 
 
 async def throughput(ctx: Context) -> Throughput:
@@ -59,9 +61,14 @@ async def limits(ctx: Context) -> Limits:
     return Limits(limits=tuple(await ctx.parts.supervisor.limits()))
 
 
+async def shares(ctx: Context) -> Shares:
+    if ctx.query.user in ("", ctx.caller.user):
+        await ctx.services.submitter.directory.refresh(ctx.caller.user)
+    return await service_shares.shares(ctx.parts.replica.state, ctx.query.user, ctx.parts.replica.wall())
+
+
 async def resources(ctx: Context) -> Resources:
-    async with ctx.services.pacer:
-        return capacity.resources(ctx.parts.replica.state)
+    return capacity.resources(ctx.parts.replica.state)
 
 
 async def workers(ctx: Context) -> Workers:
@@ -83,7 +90,9 @@ async def remove_worker(ctx: Context) -> Acknowledged:
 
 
 async def revoke_worker(ctx: Context) -> Acknowledged:
-    return await service_workers.revoke_worker(ctx.parts.replica, ctx.caller, ctx.param("name"), ctx.key)
+    answer = await service_workers.revoke_worker(ctx.parts.replica, ctx.caller, ctx.param("name"), ctx.key)
+    await ctx.parts.hub.spread_revocations()
+    return answer
 
 
 async def reservations(ctx: Context) -> Reservations:
@@ -129,24 +138,27 @@ async def digest(ctx: Context) -> Digest:
 
 
 async def show_config(ctx: Context) -> ConfigView:
-    async with ctx.services.pacer:
-        return service_config.show(ctx.parts.replica.state, ctx.caller, ctx.query.version)
+    return service_config.show(ctx.parts.replica.state, ctx.caller, ctx.query.version)
 
 
 async def config_history(ctx: Context) -> ConfigHistory:
     return service_config.history(ctx.parts.replica.state)
 
 
+def _trial(ctx: Context) -> service_config.Trial:
+    return lambda config, applying: ctx.services.submitter.try_config(config, ctx.caller.user, applying)
+
+
 async def check_config(ctx: Context) -> ConfigResult:
-    return await service_config.check(ctx.parts, ctx.body)
+    return await service_config.check(ctx.parts, ctx.body, _trial(ctx))
 
 
 async def apply_config(ctx: Context) -> ConfigResult:
-    return await service_config.apply(ctx.parts, ctx.caller, ctx.body, ctx.key)
+    return await service_config.apply(ctx.parts, ctx.caller, ctx.body, ctx.key, _trial(ctx))
 
 
 async def rollback(ctx: Context) -> ConfigResult:
-    return await service_config.rollback(ctx.parts, ctx.caller, ctx.body, ctx.key)
+    return await service_config.rollback(ctx.parts, ctx.caller, ctx.body, ctx.key, _trial(ctx))
 
 
 _ACK = Acknowledged
@@ -155,6 +167,7 @@ ROUTES = [
     Route("GET", "/v1/throughput", "viewer", throughput, "Count recent submits and ends", answer=Throughput),
     Route("GET", "/v1/queues", "viewer", queues, "List queues", answer=Queues),
     Route("GET", "/v1/limits", "viewer", limits, "List limits and their use", answer=Limits),
+    Route("GET", "/v1/shares", "viewer", shares, "Show shares and budgets", query=SharesQuery, answer=Shares),
     Route("GET", "/v1/resources", "viewer", resources, "List resources and their use", answer=Resources),
     Route("GET", "/v1/workers", "viewer", workers, "List workers", query=WorkersQuery, answer=Workers),
     Route("POST", "/v1/workers/drain", "admin", drain, "Give workers no new jobs", DrainRequest, answer=_ACK),

@@ -6,6 +6,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from hasched.controller.api.bodies import encode
+from hasched.controller.api.places import SMALL, write_in_pieces
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.controller.replication.replica import Unavailable
 from hasched.controller.service.base import Refused
@@ -30,7 +31,7 @@ async def events(ctx: Context) -> web.StreamResponse:
 
 
 async def _follow(ctx: Context, response: web.StreamResponse, position: EventPosition) -> None:
-    feed, loop = ctx.services.feed, asyncio.get_running_loop()
+    feed, places, loop = ctx.services.feed, ctx.services.places, asyncio.get_running_loop()
     due = loop.time() + REAUTHORIZE_EVERY
     while ctx.parts.replica.leading:
         if loop.time() >= due:
@@ -43,13 +44,13 @@ async def _follow(ctx: Context, response: web.StreamResponse, position: EventPos
                 async with asyncio.timeout_at(due):
                     await feed.moved()
             continue
-        async with ctx.services.pacer:
-            data, position = _next_events(ctx, position)
+        data, position = _next_events(ctx, position)
         caught_up = position == feed.end
         if data:
-            await response.write(data)
-        if caught_up:
-            await asyncio.sleep(TICK_SECONDS if "tick" in ctx.query.kinds else GATHER_SECONDS)
+            with places.holding(places.answers, len(data) + SMALL):
+                await write_in_pieces(response, data)
+        pause = TICK_SECONDS if "tick" in ctx.query.kinds else GATHER_SECONDS
+        await asyncio.sleep(pause if caught_up else 0)
 
 
 def _next_events(ctx: Context, position: EventPosition) -> tuple[bytes, EventPosition]:

@@ -5,52 +5,27 @@ went to stops being the leader: that member may be frozen, and would never answe
 """
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Mapping
-from types import SimpleNamespace
 
 import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from hasched.controller.api.access import bearer
+from hasched.controller.api.places import SMALL, Places, write_in_pieces
 from hasched.controller.parts import Parts
 from hasched.controller.replication.replica import Unavailable
+from hasched.node.dials import CONNECT_SECONDS, paced_dials
 
 NOT_LEADER_HEADER = "X-Hasched-Not-Leader"
 """On a 503 of the link port: the request had no effect, and may go to another member."""
 
-CONNECT_SECONDS = 2.0
-MAX_DIALS = 2
-"""To one member at a time. Each costs it a TLS handshake, and a burst of those would delay its heartbeats."""
 # A leader that hands over still finishes the writes that it has taken.
 GRACE_SECONDS = 0.25
-_SMALL = 64 * 1024
-_REQUEST_HEADERS = ("Authorization", "Idempotency-Key", "Content-Type", "Last-Event-ID", "Range")
+_BUFFERED = 6 * SMALL
+"""For an answer that its client does not read."""
+_REQUEST_HEADERS = ("Idempotency-Key", "Content-Type", "Last-Event-ID", "Range")
 _HOP_HEADERS = frozenset({"connection", "keep-alive", "transfer-encoding", "date", "server", "upgrade"})
-
-
-def paced_dials() -> aiohttp.TraceConfig:
-    """Makes new connections take turns. A request's `trace_request_ctx` names the member that it goes to."""
-    turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_DIALS))
-
-    async def begin(_: object, context: SimpleNamespace, __: object) -> None:
-        turn = turns[context.trace_request_ctx["member"]]
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                await turn.acquire()
-        except TimeoutError:
-            raise aiohttp.ConnectionTimeoutError("earlier dials are still unanswered") from None
-        context.turn = turn
-
-    async def end(_: object, context: SimpleNamespace, __: object) -> None:
-        if turn := vars(context).pop("turn", None):
-            turn.release()
-
-    trace = aiohttp.TraceConfig()
-    trace.on_connection_create_start.append(begin)
-    trace.on_connection_create_end.append(end)
-    trace.on_request_exception.append(end)
-    return trace
 
 
 class Forwarder:
@@ -61,8 +36,8 @@ class Forwarder:
     connect means that nothing was applied; any later one leaves that open.
     """
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, places: Places) -> None:
+        self._parts, self._places = parts, places
         self._session: aiohttp.ClientSession | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._in_flight: dict[asyncio.Timeout, str] = {}
@@ -91,6 +66,8 @@ class Forwarder:
         scheme = "https" if self._parts.client_tls else "http"
         url = URL(f"{scheme}://{self._parts.members.addresses(leader).link}{request.rel_url}", encoded=True)
         headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
+        if secret := bearer(request):
+            headers["Authorization"] = f"Bearer {secret}"
         async with self._open().request(
             request.method,
             url,
@@ -102,12 +79,13 @@ class Forwarder:
             if NOT_LEADER_HEADER in answer.headers:
                 raise Unavailable(f"{leader} is no longer the leader")
             passed = _end_to_end(answer.headers)
-            if answer.content_length is not None and answer.content_length <= _SMALL:
+            if answer.content_length is not None and answer.content_length <= SMALL:
                 return web.Response(body=await answer.read(), status=answer.status, headers=passed)
             response = web.StreamResponse(status=answer.status, headers=passed)
             await response.prepare(request)
             async for chunk in answer.content.iter_any():
-                await response.write(chunk)
+                with self._places.holding(self._places.answers, len(chunk) + _BUFFERED):
+                    await write_in_pieces(response, chunk)
             return response
 
     def _open(self) -> aiohttp.ClientSession:
@@ -119,6 +97,7 @@ class Forwarder:
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,
+                read_bufsize=SMALL,
                 trace_configs=[paced_dials()],
             )
         return self._session

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from hasched.controller.workers.hub import Hub
 from hasched.controller.workers.liveness import CertifiedNode
+from hasched.model.hostpools import KEY_PREFIX
 from hasched.model.link import MAX_MESSAGE, Up
 from hasched.node import pki
 from hasched.node.channel import Channel
@@ -24,7 +25,8 @@ def peer_of(request: web.BaseRequest) -> CertifiedNode | None:
     if not certificate or not (identity := pki.identity_of(certificate)):
         return None
     expires = ssl.cert_time_to_seconds(certificate["notAfter"])
-    return CertifiedNode(identity.role, identity.name, _key_id(tls.getpeercert(binary_form=True)), expires)
+    key = KEY_PREFIX * pki.is_pooled(certificate) + _key_id(tls.getpeercert(binary_form=True))
+    return CertifiedNode(identity.role, identity.name, key, expires)
 
 
 def link_handler(hub: Hub) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:

@@ -115,6 +115,7 @@ class Metrics(Collector):
         yield _gauge("gpus_allocated", "GPUs allocated to jobs, in whole or in part.", totals.used_gpus)
         yield _gauge("notices_waiting", "Notifications that some receiver has not had yet.", len(state.notices))
         yield _counter("notices_dropped", "Notifications dropped undelivered.", state.header.dropped_notices)
+        yield _gauge("mails_waiting", "Mails that the SMTP server has not taken yet.", len(state.letters))
         yield _gauge("receivers_failing", "Receivers that take no notifications.", len(self._parts.receiver_problems))
         yield _gauge("config_version", "The version of the config in force.", state.config_version)
         expiries = [when for name in state.workers if (when := self._parts.hub.view(name).cert_expires)]

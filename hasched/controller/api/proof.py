@@ -31,6 +31,8 @@ class ProofQuery(Request, frozen=True):
 
 class Proof(Answer, frozen=True):
     proof: str
+    salt: str
+    """With which the dashboard seals its token for this process."""
 
 
 async def prove(ctx: Context) -> Proof:
@@ -42,7 +44,7 @@ async def prove(ctx: Context) -> Proof:
             while query.token_id not in replica.state.tokens and not replica.leading:
                 await asyncio.sleep(_LOOK_EVERY)
     if token := replica.state.tokens.get(query.token_id):
-        return Proof(proof=proof.server_proof(token.hash, query.nonce, query.host, query.port))
+        return Proof(proof=proof.server_proof(token.hash, query.nonce, query.host, query.port), salt=ctx.services.salt)
     if not replica.leading and (replica.role != "follower" or replica.leader is None):
         raise Unavailable(replica.why_not_leading())
     raise Refused("unauthorized", "the token is unknown, has expired or was revoked; ask an admin for a new one")

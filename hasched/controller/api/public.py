@@ -32,8 +32,7 @@ async def readyz(ctx: Context) -> web.Response:
 
 
 async def metrics(ctx: Context) -> web.Response:
-    async with ctx.services.scrapes:
-        return web.Response(body=ctx.services.metrics.render(), headers={"Content-Type": _PROMETHEUS})
+    return web.Response(body=ctx.services.metrics.render(), headers={"Content-Type": _PROMETHEUS})
 
 
 @cache

@@ -2,11 +2,14 @@
 
 By the time a handler runs, this member leads, the caller holds the route's role, a read has passed a barrier, and the
 body and query are decoded. A handler returns its answer, or a response of its own for bytes and streams. To refuse it
-raises `Invalid` (400), `Refused`, or the replica's `Unavailable` (503).
+raises `Invalid` (400), `Refused`, or the replica's `Unavailable` (503). Others get their turn wherever it is suspended,
+so a handler with much to do sleeps for 0 s between the pieces.
 """
 
 import re
+import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -15,23 +18,29 @@ from aiohttp import web
 from msgspec import Struct
 
 from hasched.controller.api.metrics import Metrics
+from hasched.controller.api.places import Places
 from hasched.controller.parts import Parts
 from hasched.controller.service import base as service
 from hasched.controller.service.base import Caller, Refused
 from hasched.controller.service.events import EventFeed
 from hasched.controller.service.jobs import JobService
 from hasched.controller.service.listing import Listing
-from hasched.controller.service.pacing import Pacer
+from hasched.controller.service.requeue import Requeuer
+from hasched.controller.service.schedules import ScheduleService
 from hasched.controller.service.status import StatusViews
 from hasched.controller.service.submit import Submitter
+from hasched.controller.service.timekeeper import Timekeeper
 from hasched.controller.service.workers import WorkerViews
+from hasched.model.api import MAX_BODY
 from hasched.model.commands import Command, Done, RequestKey
 from hasched.model.jobs import Job
+from hasched.node.sharing import LoopShares, Turns
 
 Access = Literal["public", "join", "backup", "viewer", "user", "admin"]
 """The least role. A `join` or `backup` route takes admins and tokens of that role, which are good for nothing else."""
 
 REAUTHORIZE_EVERY = 3.0
+LARGE_READS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,34 +49,44 @@ class Services:
 
     submitter: Submitter
     jobs: JobService
+    schedules: ScheduleService
+    timekeeper: Timekeeper
+    requeuer: Requeuer
     listing: Listing
     status: StatusViews
     workers: WorkerViews
     feed: EventFeed
     metrics: Metrics
-    pacer: Pacer
-    """For costly reads."""
-    bulk: Pacer
-    """For large bodies, which must not queue behind readers."""
-    scrapes: Pacer
-    """For metrics, which need no token and so must not delay those who have one."""
+    places: Places
+    shares: LoopShares
+    large_reads: defaultdict[str, Turns]
+    """By host. Its link carries everybody's jobs, which must not wait behind one user's output."""
+    salt: str
+    """For `hasched.controller.api.seals`."""
 
     @classmethod
     def of(cls, parts: Parts) -> Self:
-        replica, pacer = parts.replica, Pacer(time.thread_time)
-        jobs = JobService(replica, parts.supervisor)
-        status, workers = StatusViews(parts, pacer), WorkerViews(parts, pacer)
+        replica = parts.replica
+        jobs = JobService(replica, parts.supervisor, parts.scaler.explain)
+        workers = WorkerViews(parts)
+        submitter = Submitter(replica, workers.gauge_names)
+        status = StatusViews(parts, lambda: [*submitter.directory.warnings(), *submitter.rules.warnings()])
+        shares = LoopShares(time.thread_time)
         return cls(
-            submitter=Submitter(replica, workers.gauge_names),
+            submitter=submitter,
             jobs=jobs,
-            listing=Listing(replica, jobs, pacer),
+            schedules=ScheduleService(replica, submitter, jobs),
+            timekeeper=Timekeeper(replica, submitter, shares),
+            requeuer=Requeuer(replica, jobs, submitter),
+            listing=Listing(replica, jobs),
             status=status,
             workers=workers,
             feed=EventFeed(replica),
             metrics=Metrics(parts, status),
-            pacer=pacer,
-            bulk=Pacer(time.thread_time),
-            scrapes=Pacer(time.thread_time),
+            places=Places(replica.name),
+            shares=shares,
+            large_reads=defaultdict(lambda: Turns(LARGE_READS)),
+            salt=secrets.token_hex(16),
         )
 
 
@@ -125,6 +144,7 @@ class Route:
     """Answered by the member that was asked, with no barrier."""
     steps: bool = False
     """Any worker that runs a part of job `{id}` may relay this for the job's owner."""
+    max_body: int = MAX_BODY
 
     @property
     def writes(self) -> bool:

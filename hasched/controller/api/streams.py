@@ -5,17 +5,20 @@ nothing and any request can be repeated, on another leader too. Bytes travel as 
 """
 
 import asyncio
+from functools import partial
 from typing import Annotated, Literal, TypedDict, TypeVar
 from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta
+from msgspec.structs import replace
 
 from hasched.controller.api.bodies import read_body
 from hasched.controller.api.route import REAUTHORIZE_EVERY, Context, Route
 from hasched.controller.service.base import Refused
-from hasched.controller.workers.assignments import assign
+from hasched.controller.workers.assignments import naming
+from hasched.controller.workers.steps import keeps_steps
 from hasched.model import launch
 from hasched.model.api import Answer, Request
 from hasched.model.api.jobs import ShareView
@@ -26,6 +29,8 @@ from hasched.model.launch import MAX_CHUNK, MAX_WAIT, Extent, Failure, Offset, S
 from hasched.model.text import to_bytes
 from hasched.model.units import parse_signal
 from hasched.state.codes import outcome_code
+
+FIRST_READ = 16 * 1024
 
 R = TypeVar("R", bound=launch.Reply)
 Number = Annotated[int, Meta(ge=1, le=2**31)]
@@ -59,6 +64,9 @@ class Placement(Answer, frozen=True):
     stdout: str
     """This and `stderr` are the job's file patterns; empty where the worker keeps the output."""
     stderr: str
+    flavor: str
+    numbers_steps: bool
+    """Whether its hosts, and the cluster, are of a release that has numbered steps."""
 
 
 class Where(Request, frozen=True):
@@ -89,6 +97,8 @@ class OutputQuery(Where, frozen=True):
 class InputQuery(Where, frozen=True):
     offset: Offset = 0
     close: bool = False
+    peers: bool = False
+    """For a numbered step: frames from its other hosts, in place of input."""
     wait: Wait = 0.0
 
 
@@ -115,12 +125,12 @@ class _Target(TypedDict):
 
 async def hosts(ctx: Context) -> Placement:
     query: HostsQuery = ctx.query
-    job = await _single_job(ctx)
+    job = await single_job(ctx)
     if query.wait:
         began = _now()
         await ctx.services.jobs.wait([job.id], query.until, min(query.wait, MAX_WAIT))
         await _reauthorize_after(ctx, began)
-        job = await _single_job(ctx)
+        job = await single_job(ctx)
     attempt = _attempt(job, query.attempt) if job.attempts or query.attempt else None
     shares = attempt.allocation.shares if attempt else ()
     return Placement(
@@ -138,20 +148,21 @@ async def hosts(ctx: Context) -> Placement:
         interactive=job.spec.interactive,
         stdout=job.spec.stdout,
         stderr=job.spec.stderr,
+        flavor=job.spec.flavor,
+        numbers_steps=attempt is not None and keeps_steps(ctx.parts.replica.state, attempt),
     )
 
 
 async def logs(ctx: Context) -> web.Response:
     query: LogsQuery = ctx.query
-    job = await _single_job(ctx)
+    job = await single_job(ctx)
     if not job.attempts and query.attempt is None:
         await ctx.services.jobs.wait([job.id], "started", min(query.wait, MAX_WAIT))
-        job = await _single_job(ctx)
+        job = await single_job(ctx)
         return _bytes(b"", Attempt=0, Offset=0, Size=0, Ended=job.state in ENDED and not job.attempts)
-    attempt, host = _place(job, query)
-    named = job.spec.stdout or job.spec.stderr
+    attempt, host = place_of(job, query)
     # A keeper cannot tell an attempt that is yet to come from one that it never had or has long forgotten.
-    over = not _is_live(ctx, host, job.id, attempt.number)
+    over = not is_live(ctx, host, job.id, attempt.number)
     request = launch.ReadOutput(
         job=job.id,
         attempt=attempt.number,
@@ -160,10 +171,10 @@ async def logs(ctx: Context) -> web.Response:
         limit=min(query.limit, MAX_CHUNK),
         wait=0.0 if over else min(query.wait, MAX_WAIT),
         hold=query.hold and ctx.caller.user == job.user,
-        named=assign(ctx.parts.replica.state, job, host, number=attempt.number) if named else None,
+        named=naming(ctx.parts.replica.state, job, host, attempt.number),
         rank=query.rank,
     )
-    output = await _ask(ctx, host, request, launch.Output)
+    output = await _read_output(ctx, host, request)
     return _bytes(
         output.data,
         Attempt=attempt.number,
@@ -175,9 +186,18 @@ async def logs(ctx: Context) -> web.Response:
     )
 
 
+async def _read_output(ctx: Context, host: str, request: launch.ReadOutput) -> launch.Output:
+    """Any number of readers may be answered at once, so each asks for little. Those with more to get take turns."""
+    first = await ask_keeper(ctx, host, replace(request, limit=min(request.limit, FIRST_READ)), launch.Output)
+    if len(first.data) < FIRST_READ or request.limit <= FIRST_READ:
+        return first
+    whole = replace(request, offset=first.offset, wait=0.0)
+    return await ctx.services.large_reads[host].run(partial(ask_keeper, ctx, host, whole, launch.Output))
+
+
 async def start_step(ctx: Context) -> StepView:
-    host, target = await _step(ctx)
-    if not _is_live(ctx, host, target["job"], target["attempt"]):
+    host, target = await step_target(ctx)
+    if not is_live(ctx, host, target["job"], target["attempt"]):
         raise Refused("conflict", f"job {target['job']} is over on {host}; a step needs a running job")
     request = launch.StartStep(**target, spec=ctx.body)
     return await _step_view(ctx, host, request)
@@ -185,9 +205,9 @@ async def start_step(ctx: Context) -> StepView:
 
 async def read_step(ctx: Context) -> web.Response:
     query: OutputQuery = ctx.query
-    host, target = await _step(ctx)
+    host, target = await step_target(ctx)
     request = launch.ReadStep(**target, stdout=query.stdout, stderr=query.stderr, wait=min(query.wait, MAX_WAIT))
-    output = await _ask(ctx, host, request, launch.StepOutput)
+    output = await ask_keeper(ctx, host, request, launch.StepOutput)
     return _bytes(
         output.stdout + output.stderr,
         Stdout_Length=len(output.stdout),
@@ -202,20 +222,20 @@ async def read_step(ctx: Context) -> web.Response:
 
 async def write_step(ctx: Context) -> StepView:
     query: InputQuery = ctx.query
-    host, target = await _step(ctx)
+    host, target = await step_target(ctx)
     began = _now()
     if len(data := await read_body(ctx.request)) > MAX_CHUNK:
         raise Refused("too_large", f"one write to a step is at most {MAX_CHUNK >> 20} MiB; send it in parts")
     await _reauthorize_after(ctx, began)
     request = launch.WriteStep(
-        **target, offset=query.offset, data=data, close=query.close, wait=min(query.wait, MAX_WAIT)
+        **target, offset=query.offset, data=data, close=query.close, peers=query.peers, wait=min(query.wait, MAX_WAIT)
     )
     return await _step_view(ctx, host, request)
 
 
 async def control_step(ctx: Context) -> StepView:
     body: StepControl = ctx.body
-    host, target = await _step(ctx)
+    host, target = await step_target(ctx)
     request = launch.ControlStep(
         **target,
         rows=body.rows,
@@ -226,8 +246,8 @@ async def control_step(ctx: Context) -> StepView:
     return await _step_view(ctx, host, request)
 
 
-async def _single_job(ctx: Context) -> Job:
-    job = await ctx.job(own=True)
+async def single_job(ctx: Context, *, own: bool = True) -> Job:
+    job = await ctx.job(own=own)
     if job.array:
         raise Invalid(f"job {job.id} is an array; name one of its elements, as in {job.id}_INDEX")
     return job
@@ -242,7 +262,7 @@ def _attempt(job: Job, number: int | None) -> Attempt:
     raise Refused("not_found", f"job {job.id} has no attempt {number}; its last is {job.attempts[-1].number}")
 
 
-def _place(job: Job, where: Where) -> tuple[Attempt, str]:
+def place_of(job: Job, where: Where) -> tuple[Attempt, str]:
     attempt = _attempt(job, where.attempt)
     names = [share.host for share in attempt.allocation.shares]
     if where.host and where.host not in names:
@@ -250,25 +270,25 @@ def _place(job: Job, where: Where) -> tuple[Attempt, str]:
     return attempt, where.host or names[0]
 
 
-async def _step(ctx: Context) -> tuple[str, _Target]:
+async def step_target(ctx: Context) -> tuple[str, _Target]:
     """A step runs as the job's owner, so not even an admin may start one or type into it."""
-    job = await _single_job(ctx)
+    job = await single_job(ctx)
     if ctx.caller.user != job.user:
         raise Refused("forbidden", f"job {job.id} belongs to {job.user}; only they may enter it")
     try:
         step = msgspec.convert(ctx.param("step"), StepId)
     except msgspec.ValidationError:
         raise Invalid("a step's id is 1 to 64 letters, digits, dots, dashes and underscores") from None
-    attempt, host = _place(job, ctx.query)
+    attempt, host = place_of(job, ctx.query)
     return host, _Target(job=job.id, attempt=attempt.number, user=job.user, step=step)
 
 
 async def _step_view(ctx: Context, host: str, request: launch.Request) -> StepView:
-    state = await _ask(ctx, host, request, launch.StepState)
+    state = await ask_keeper(ctx, host, request, launch.StepState)
     return StepView(received=state.received, closed=state.closed)
 
 
-async def _ask(ctx: Context, host: str, request: launch.Request, kind: type[R]) -> R:
+async def ask_keeper(ctx: Context, host: str, request: launch.Request, kind: type[R]) -> R:
     began = _now()
     reply = await ctx.parts.hub.call(host, request)
     await _reauthorize_after(ctx, began)
@@ -276,18 +296,18 @@ async def _ask(ctx: Context, host: str, request: launch.Request, kind: type[R]) 
         return reply
     if not isinstance(reply, Failure):
         raise Refused("internal", f"{host} gave the wrong kind of answer")
-    if reply.code == "unavailable" and not _is_live(ctx, host, request.job, request.attempt):
+    if reply.code == "unavailable" and not is_live(ctx, host, request.job, request.attempt):
         # A client waits for a silent host only as long as the cluster does.
         worker, view = ctx.parts.replica.state.workers.get(host), ctx.parts.hub.view(host)
         attempt = f"attempt {request.attempt} of job {request.job}"
         if not view.connected and (view.silent or worker is None or worker.state == "lost"):
             raise Refused("not_found", f"{attempt} ran on {host}, which is away")
-        if view.connected and not isinstance(request, launch.ReadOutput):
+        if view.connected and not isinstance(request, launch.ReadOutput | launch.ReadSamples):
             raise Refused("not_found", f"{attempt} has ended on {host}")
     raise Refused(reply.code, reply.message)
 
 
-def _is_live(ctx: Context, host: str, job: int, attempt: int) -> bool:
+def is_live(ctx: Context, host: str, job: int, attempt: int) -> bool:
     state = ctx.parts.replica.state
     return job in state.on_worker[host] and state.jobs[job].attempts[-1].number == attempt
 

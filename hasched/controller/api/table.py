@@ -15,7 +15,11 @@ from hasched.controller.api import (
     proof,
     public,
     recording,
+    samples,
+    schedules,
+    steps,
     streams,
+    sweeps,
     tokens,
     usage,
 )
@@ -32,7 +36,24 @@ async def describe(ctx: Context) -> web.Response:
     return web.Response(body=_description(), content_type="application/json")
 
 
-_MODULES = (jobs, streams, cluster, controllers, tokens, join, recording, usage, backup, events, proof, public)
+_MODULES = (
+    jobs,
+    sweeps,
+    streams,
+    samples,
+    steps,
+    schedules,
+    cluster,
+    controllers,
+    tokens,
+    join,
+    recording,
+    usage,
+    backup,
+    events,
+    proof,
+    public,
+)
 ROUTES: list[Route] = [
     *(route for module in _MODULES for route in module.ROUTES),
     Route("GET", "/openapi.json", "public", describe, "This description", answer="application/json", local=True),

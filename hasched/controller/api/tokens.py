@@ -34,7 +34,9 @@ async def create(ctx: Context) -> NewToken:
 
 async def revoke(ctx: Context) -> Revoked:
     command = RevokeToken(ctx.param("token"), ctx.query.keep_children)
-    return await service_access.revoke_token(ctx.parts.replica, ctx.caller, command, ctx.key)
+    answer = await service_access.revoke_token(ctx.parts.replica, ctx.caller, command, ctx.key)
+    await ctx.parts.hub.spread_revocations()
+    return answer
 
 
 async def locks(ctx: Context) -> Locks:
@@ -43,7 +45,9 @@ async def locks(ctx: Context) -> Locks:
 
 async def set_lock(ctx: Context) -> Locked:
     command = LockUser(ctx.param("name"), locked=ctx.request.method == "PUT")
-    return await service_access.lock_user(ctx.parts.replica, ctx.caller, command, ctx.key)
+    answer = await service_access.lock_user(ctx.parts.replica, ctx.caller, command, ctx.key)
+    await ctx.parts.hub.spread_revocations()
+    return answer
 
 
 async def audit(ctx: Context) -> AuditPage:

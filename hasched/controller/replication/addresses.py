@@ -40,6 +40,12 @@ class AddressBook:
         self._saved = _read(self._path) if self._path else _Moves()
         self._moves = {} if settings.pin_addresses else dict(self._saved.members)
         self.controllers = self._saved.controllers or listed_set(settings)
+        self._list_urls()
+
+    def _list_urls(self) -> None:
+        """Every answer of the API names them."""
+        self.urls = {each.name: self[each.name].url for each in self.controllers.members}
+        self.voter_urls = " ".join(self.urls[each.name] for each in self.controllers.members if each.voter)
 
     def __getitem__(self, name: str) -> Addresses:
         """Raises KeyError for a name that is not in the set."""
@@ -61,12 +67,14 @@ class AddressBook:
         kept = {each.name for each in controllers.members if (each.name, each.added) in before}
         self._moves = {name: move for name, move in self._moves.items() if name in kept}
         self.controllers = controllers
+        self._list_urls()
 
     def learn(self, name: str, advertised: Addresses) -> None:
         member = self.controllers.get(name)
         if member and advertised != self[name] and not self._settings.pin_addresses:
             log.info("%s is now at %s", name, advertised.url)
             self._moves[name] = _Move(self._listed(member), advertised)
+            self._list_urls()
 
     def _content(self) -> _Moves:
         return _Moves(members=dict(self._moves), controllers=self.controllers if self.controllers.version else None)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from hasched.persistence.history import History
@@ -11,6 +12,11 @@ from hasched_raft import Halt, LogStore, Position, SnapshotSink, SnapshotSource
 from hasched_storage.errors import Corrupt, StorageError
 
 log = logging.getLogger(__name__)
+
+EARLY_SAVE_BYTES = 16 << 20
+"""So much log is saved without waiting for the interval, since it and its texts are in memory until then."""
+TEXT_THREADS = 2
+"""Reads share their threads with the writing of snapshots, which must always find one free."""
 
 
 class Disk(Protocol):
@@ -30,6 +36,11 @@ class Disk(Protocol):
         """Keeps archived jobs readable until they are written."""
 
     def write(self, changes: Changes, position: Position) -> None: ...
+
+    def texts(self, names: Sequence[str]) -> dict[str, str]:
+        """Those of these scripts and environments that have been written."""
+
+    def free_bytes(self) -> int: ...
 
     def export(self) -> SnapshotSource: ...
 
@@ -60,6 +71,10 @@ class StateMachine:
         self._state = state
         self._on_applied, self._on_loaded, self._on_damage = on_applied, on_loaded, on_damage
         self._unsaved = Changes()
+        self._unsaved_bytes = 0
+        self._texts_in_writing: dict[str, str] = {}
+        self._text_threads = asyncio.Semaphore(TEXT_THREADS)
+        self._far_behind = asyncio.Event()
         self._saved = position
         self._failure: Exception | None = None
         self._behind = asyncio.Event()
@@ -78,14 +93,34 @@ class StateMachine:
             self._disk.note(changes)
             self._unsaved.merge(changes)
         self._behind.set()
+        self._unsaved_bytes += len(data)
+        if self._unsaved_bytes >= EARLY_SAVE_BYTES:
+            self._far_behind.set()
         self._on_applied(index, changes)
         return results
+
+    def unsaved_texts(self, names: Sequence[str]) -> dict[str, str]:
+        sources = self._texts_in_writing, self._unsaved.texts
+        return {name: texts[name] for texts in sources for name in names if name in texts}
+
+    async def texts(self, names: Sequence[str]) -> dict[str, str]:
+        """At least those that the state has from the call to its return. A text leaves memory once it is on disk."""
+        found, blobs = self.unsaved_texts(names), {name: self._state.blobs.get(name) for name in names}
+        if rest := [name for name in names if name not in found]:
+            async with self._text_threads:
+                found |= await asyncio.get_running_loop().run_in_executor(None, self._disk.texts, rest)
+        for name, blob in blobs.items():
+            if name not in found and blob and blob is self._state.blobs.get(name):
+                raise Corrupt(f"the snapshot has lost the script or environment {name}")
+        return found
 
     async def keep_saving(self, interval: float, compact: Callable[[int], None]) -> BaseException:
         """Returns the error that ends it."""
         while True:
             await self._behind.wait()
-            await asyncio.sleep(interval)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    await self._far_behind.wait()
             try:
                 await self.save()
             except StorageError as error:
@@ -102,10 +137,12 @@ class StateMachine:
             if self._failure:
                 raise self._failure
             self._behind.clear()
+            self._far_behind.clear()
             if self.position != self._saved:
                 changes, position, self._unsaved = self._unsaved, self.position, Changes()
+                self._texts_in_writing, self._unsaved_bytes = changes.texts, 0
                 await self._on_disk(self._disk.write, changes, position)
-                self._saved = position
+                self._saved, self._texts_in_writing = position, {}
 
     async def export_snapshot(self) -> SnapshotSource:
         await self.save()

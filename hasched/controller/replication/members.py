@@ -140,15 +140,11 @@ class Members:
 
     @property
     def leader_url(self) -> str | None:
-        leader = self._replica.leader
-        return self._book[leader].url if leader and self._book.controllers.get(leader) else None
+        return self._book.urls.get(self._replica.leader or "")
 
     @property
-    def changed_urls(self) -> str:
-        """Those of the voters, once they are no longer just the ones that clients were given at bootstrap."""
-        current = self._book.controllers
-        changed = current.version or self._replica.state.header.recovery
-        return " ".join(self._book[each.name].url for each in current.members if each.voter) if changed else ""
+    def voter_urls(self) -> str:
+        return self._book.voter_urls
 
     def own_info(self) -> Info:
         own, replica = self._settings.advertised, self._replica

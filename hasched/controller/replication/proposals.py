@@ -4,30 +4,42 @@ An idle leader proposes a call on the loop's next turn. While an entry is in fli
 so the batch size follows the load with no timer. An entry costs as much as ten calls, so another goes out meanwhile
 only if it is large.
 
+Each user's calls wait in a line of their own, as do the cluster's, and the lines take turns. While other users are
+writing, one who has filled an entry waits for as long again as it took, so their calls seldom queue behind a large one.
+Whoever has a call in an entry that leaves the scheduler burdened waits until it has caught up.
+
 This is the only way into the log, so it is where the leader holds back: no call enters that a replica at the cluster's
 level could not read in full.
 """
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from hasched.controller.replication.membership import encode_change
 from hasched.model.cluster import ControllerSet
-from hasched.model.commands import Call, Entry, Refusal, Result
+from hasched.model.commands import Call, Entry, Refusal, Result, Submit
 from hasched.model.levels import Excess, excess_of, held_back
+from hasched.node.sharing import Pool
 from hasched_raft import MAX_ENTRY_BYTES, ApplyFailed, OutcomeUnknown, RaftError
 
 MAX_CALL_BYTES = MAX_ENTRY_BYTES - 4096
-MAX_WAITING_BYTES = 64 * 2**20
+MAX_WAITING_BYTES = 32 * 2**20
+"""For each user, by weight."""
 # These bound the time for which applying one entry holds the loop.
-BATCH_CALLS = 256
 BATCH_BYTES = 256 * 1024
+LEAST_WEIGHT = BATCH_BYTES // 256
+LEAST_ORDER_WEIGHT = BATCH_BYTES // 16
+"""For a user's call other than a submit, which may be short and yet touch many jobs."""
 ENTRIES_IN_FLIGHT = 2
 LARGE_BYTES = 32 * 1024
+RECENT_SECONDS = 5.0
+LONGEST_REST = 1.0
+RELIEF_POLL = 0.02
 
 _encode = msgspec.json.Encoder().encode
 
@@ -53,8 +65,15 @@ def _fail(future: "asyncio.Future[Result]", error: Unavailable) -> None:
         future.exception()
 
 
+class _Waiting(NamedTuple):
+    user: str
+    data: bytes
+    weight: int
+    future: "asyncio.Future[Result]"
+
+
 class Proposals:
-    """The calls of one term of leadership. They enter the log in the order of `add`, and each gets one answer."""
+    """The calls of one term. Each user's enter the log in the order of `add`, and each gets one answer."""
 
     def __init__(
         self,
@@ -62,15 +81,22 @@ class Proposals:
         wall: Callable[[], float],
         level: int,
         below: Callable[[int], list[str]],
+        burdened: Callable[[], bool] = lambda: False,
     ) -> None:
         """`below` names the other controllers that are not known to support a level."""
         self.level = level
         """What entries are written at. It may only rise, since the calls that wait were checked against it."""
         self._below = below
+        self._burdened = burdened
         self._propose = propose
         self._wall = wall
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[tuple[bytes, asyncio.Future[Result]]] = deque()
+        self._lines: dict[str, deque[_Waiting]] = {}
+        """The user whose turn is next comes first."""
+        self._room = Pool(MAX_WAITING_BYTES)
+        self._resting = Counter[str]()
+        self._writers: dict[str, float] = {}
+        """The last two users who added a call, and when."""
         self._waiting_bytes = 0
         self._in_flight = 0
         self._flush_due = False
@@ -78,16 +104,29 @@ class Proposals:
 
     def add(self, call: Call) -> "asyncio.Future[Result]":
         data = _encode(held_back(call, self.level))
-        if self._waiting_bytes + len(data) > MAX_WAITING_BYTES:
-            return refused("the leader has too many writes waiting; try again shortly")
         future: asyncio.Future[Result] = self._loop.create_future()
         if refusal := self._refusal(call, data):
             future.set_result(refusal)
             return future
-        self._waiting.append((data, future))
+        user = call.user
+        weight = max(len(data), LEAST_ORDER_WEIGHT if user and not isinstance(call.command, Submit) else LEAST_WEIGHT)
+        if user:
+            if not self._room.take(user, weight):
+                return refused(f"the leader has too many writes of {user} waiting; try again shortly")
+            self._note_writer(user)
+        self._lines.setdefault(user, deque()).append(_Waiting(user, data, weight, future))
         self._waiting_bytes += len(data)
         self._flush_soon()
         return future
+
+    def _note_writer(self, user: str) -> None:
+        self._writers.pop(user, None)
+        self._writers[user] = self._loop.time()
+        if len(self._writers) > 2:
+            del self._writers[next(iter(self._writers))]
+
+    def _has_company(self, user: str) -> bool:
+        return any(other != user and self._loop.time() < at + RECENT_SECONDS for other, at in self._writers.items())
 
     def _refusal(self, call: Call, data: bytes) -> Refusal | None:
         if len(data) > MAX_CALL_BYTES:
@@ -114,11 +153,18 @@ class Proposals:
             return refusal
         return encode_change(Entry(self.level, self._wall(), 0.0, list(map(msgspec.Raw, encoded)), controllers))
 
+    async def relief(self) -> None:
+        """The pause before more bulk work, which nobody's line holds."""
+        at_last = self._loop.time() + LONGEST_REST
+        while self._burdened() and self._loop.time() < at_last:
+            await asyncio.sleep(RELIEF_POLL)
+
     def close(self, reason: str) -> None:
         """Refuses what has not reached the log. The raft node settles the rest."""
-        while self._waiting:
-            _fail(self._waiting.popleft()[1], Unavailable(reason))
-        self._waiting_bytes = 0
+        for line in self._lines.values():
+            for each in line:
+                _fail(each.future, Unavailable(reason))
+        self._lines.clear()
 
     def _flush_soon(self) -> None:
         if not self._flush_due and self._may_leave():
@@ -127,29 +173,70 @@ class Proposals:
 
     def _may_leave(self) -> bool:
         most = ENTRIES_IN_FLIGHT if self._waiting_bytes >= LARGE_BYTES else 1
-        return bool(self._waiting) and self._in_flight < most
+        return self._in_flight < most and self._next_user() is not None
+
+    def _next_user(self) -> str | None:
+        for user in self._lines:
+            if user not in self._resting:
+                return user
+        return None
 
     def _flush(self) -> None:
         self._flush_due = False
         while self._may_leave():
             batch = self._take_batch()
             now = self._loop.time()
-            entry = Entry(self.level, self._wall(), now - self._last_entry_at, [msgspec.Raw(data) for data, _ in batch])
+            entry = Entry(
+                self.level, self._wall(), now - self._last_entry_at, [msgspec.Raw(each.data) for each in batch]
+            )
             self._last_entry_at = now
             self._in_flight += 1
-            self._propose(_encode(entry)).add_done_callback(partial(self._settle, [future for _, future in batch]))
+            if heavy := self._heavy_users(batch):
+                self._resting.update(heavy)
+            self._propose(_encode(entry)).add_done_callback(partial(self._settle, batch, heavy, now))
 
-    def _take_batch(self) -> list[tuple[bytes, "asyncio.Future[Result]"]]:
-        batch = [self._waiting.popleft()]
-        size = len(batch[0][0])
-        while self._waiting and len(batch) < BATCH_CALLS and size + len(self._waiting[0][0]) <= BATCH_BYTES:
-            batch.append(self._waiting.popleft())
-            size += len(batch[-1][0])
-        self._waiting_bytes -= size
+    def _take_batch(self) -> list[_Waiting]:
+        batch: list[_Waiting] = []
+        left = BATCH_BYTES
+        while (user := self._next_user()) is not None and (not batch or self._lines[user][0].weight <= left):
+            line = self._lines.pop(user)
+            batch.append(taken := line.popleft())
+            left -= taken.weight
+            self._waiting_bytes -= len(taken.data)
+            if user:
+                self._room.give_back(user, taken.weight)
+            if line:
+                self._lines[user] = line
         return batch
 
-    def _settle(self, futures: list["asyncio.Future[Result]"], outcome: "asyncio.Future[object]") -> None:
+    def _heavy_users(self, batch: list[_Waiting]) -> list[str]:
+        if sum(each.weight for each in batch) <= BATCH_BYTES // 2:
+            return []
+        weights = Counter[str]()
+        for each in batch:
+            weights[each.user] += each.weight
+        return [
+            user for user, weight in weights.items() if user and weight > BATCH_BYTES // 2 and self._has_company(user)
+        ]
+
+    def _end_rest(self, users: list[str]) -> None:
+        self._resting -= Counter(users)
+        self._flush_soon()
+
+    def _end_rest_on_relief(self, users: list[str], at_last: float) -> None:
+        if self._burdened() and self._loop.time() < at_last:
+            self._loop.call_later(RELIEF_POLL, self._end_rest_on_relief, users, at_last)
+        else:
+            self._end_rest(users)
+
+    def _settle(self, batch: list[_Waiting], heavy: list[str], began: float, outcome: "asyncio.Future[object]") -> None:
         self._in_flight -= 1
+        if heavy:
+            self._loop.call_later(min(self._loop.time() - began, LONGEST_REST), self._end_rest, heavy)
+        if self._burdened():
+            self._resting.update(users := [each.user for each in batch if each.user])
+            self._end_rest_on_relief(users, self._loop.time() + LONGEST_REST)
+        futures = [each.future for each in batch]
         self._flush_soon()
         try:
             results = outcome.result()

@@ -25,7 +25,7 @@ from hasched.model import levels
 from hasched.model.cluster import ControllerSet
 from hasched.model.commands import BeginTerm, Call, Command, Continue, Purge, Refusal, RequestKey, Result
 from hasched.persistence.history import History
-from hasched.state import Changes, State
+from hasched.state import PUT_OFF, Changes, State
 from hasched.state.lineage import has_begun
 from hasched_raft import (
     ApplyFailed,
@@ -110,6 +110,8 @@ class Replica:
         self._snapshot_interval = snapshot_interval
         self._rng = rng or random.Random()
         self._listeners: list[Listener] = []
+        self.burdened: Callable[[], bool] = lambda: False
+        """Whether a listener has much left to do for what was applied, so that users' writes should pause."""
         self._machine: StateMachine | None = None
         self._proposals: Proposals | None = None
         self._leadership: asyncio.Task[None] | None = None
@@ -180,7 +182,7 @@ class Replica:
         await self._changed.wait()
 
     def propose(self, call: Call) -> "asyncio.Future[Result]":
-        """Calls apply in the order in which they were proposed. The future may fail with `Unavailable`."""
+        """One user's calls apply in their order, as do the cluster's. The future may fail with `Unavailable`."""
         if not self.leading or self._proposals is None:
             return refused(self.why_not_leading())
         return self._proposals.add(call)
@@ -188,7 +190,10 @@ class Replica:
     async def commit(
         self, command: Command, user: str = "", admin: bool = False, key: RequestKey | None = None
     ) -> Result:
-        return await self.propose(Call(command, user, admin, key))
+        call = Call(command, user, admin, key)
+        while (result := await self.propose(call)) == PUT_OFF:
+            pass
+        return result
 
     async def barrier(self) -> None:
         """After this, `state` holds every write that was acknowledged before the call."""
@@ -237,6 +242,19 @@ class Replica:
         if self._machine is None:
             raise Unavailable(self.why_not_leading())
         await self._machine.save()
+
+    def unsaved_texts(self, names: Sequence[str]) -> dict[str, str]:
+        """Those of these scripts and environments that are still in memory."""
+        return self._machine.unsaved_texts(names) if self._machine else {}
+
+    async def texts(self, names: Sequence[str]) -> dict[str, str]:
+        """Those of these scripts and environments that the state still has."""
+        if self._machine is None:
+            raise Unavailable(self.why_not_leading())
+        try:
+            return await self._machine.texts(names)
+        except StorageError as error:
+            raise self.cannot_read("its scripts and environments", error) from None
 
     def cannot_read(self, what: str, error: StorageError) -> Unavailable:
         """What to raise where reading the snapshot failed. If it is damaged, it is rebuilt."""
@@ -375,7 +393,9 @@ class Replica:
             self._stop_leading()
         if elected and self._leadership is None and self.node:
             self._leading_term = self.term
-            self._proposals = Proposals(self.node.propose, self.wall, self.state.level, self._others_below)
+            self._proposals = Proposals(
+                self.node.propose, self.wall, self.state.level, self._others_below, self.burdened
+            )
             self._leadership = asyncio.create_task(self._lead(self._proposals))
         if self.leader and self._last_leader != (self.leader, self.term):
             self._last_leader = (self.leader, self.term)
@@ -428,6 +448,7 @@ class Replica:
         if begin := self._begin_term(proposals):
             return begin
         if self.state.has_work or self.state.level < proposals.level:
+            await proposals.relief()
             return Continue()
         # A new bound on the history is taken up at once.
         if self.state.header.retention.most == self.state.config.cluster.max_history:

@@ -25,7 +25,7 @@ from hasched.controller.replication.replica import Replica
 from hasched.model import levels
 from hasched.model.commands import Call, NoteLoss, SkipIds
 from hasched.model.watermarks import Lineage, Watermark
-from hasched.state import Changes
+from hasched.state import Changes, ids
 from hasched.state.lineage import lineage_of
 from hasched_raft import Position
 from hasched_raft.membership import name_of
@@ -39,6 +39,8 @@ LONG_WAIT_SECONDS = 11.0
 STUCK_SECONDS = 2.0
 TICK_SECONDS = 0.5
 MAX_LOST = 16
+MAX_UNSEALED_ID = ids.CEILING * 3 // 4
+"""A watermark from before a restore with a new CA cannot be checked. All it can do is move the ids up to here."""
 
 
 class Standing(msgspec.Struct, frozen=True):
@@ -109,9 +111,14 @@ class Witness:
         if source in self._told and self._told[source] == mark:
             return
         self._unheard.discard(source)
+        issued = self._issued
+        if mark and mark.epoch < self._replica.state.epoch and mark.next_id <= MAX_UNSEALED_ID:
+            self._issued = max(issued, mark.next_id)
         self._told[source] = mark = mark if mark and self._is_genuine(mark) else None
         self._weigh(source, mark, lineage_of(self._replica.state))
         self._set_guard()
+        if self._issued > issued:
+            self._act()
 
     def hear_peer(self, member: str, standing: Standing | None) -> None:
         """`member` is raft's id. It is called before any raft message of that peer is read."""
@@ -148,8 +155,11 @@ class Witness:
             self._leaving, self._own, self._told = False, None, {}
         if self._started is None:
             self._started = asyncio.get_running_loop().time()
-            workers = self._replica.state.workers.values()
-            able = {each.name for each in workers if each.state == "up" and each.facts.level >= levels.WATERMARKS}
+            state = self._replica.state
+            # A restore counts every worker as lost, and those under the same CA may know of another restore.
+            restored = state.epoch > 1 and not state.header.term_starts
+            likely = (each for each in state.workers.values() if each.state == "up" or (restored and each.journal))
+            able = {each.name for each in likely if each.facts.level >= levels.WATERMARKS}
             self._unheard, self._expected = able - self._told.keys(), len(able)
         self._moved.set()
         self._weigh_all()
@@ -168,9 +178,12 @@ class Witness:
                 log.log(logging.ERROR if self._lost or self._apart() else logging.WARNING, "%s", problem)
             self.problem = self._replica.guard.reason = problem
 
+    def sign(self, text: str) -> str:
+        return hmac.digest(self._key, text.encode(), "sha256")[:16].hex()
+
     def _seal(self, mark: Watermark) -> str:
         text = f"{mark.epoch} {mark.generation} {mark.term} {mark.index} {mark.entries} {mark.nonce} {mark.next_id}"
-        return hmac.digest(self._key, f"{text} {mark.controllers}".encode(), "sha256")[:16].hex()
+        return self.sign(f"{text} {mark.controllers}")
 
     def _is_genuine(self, mark: Watermark) -> bool:
         return hmac.compare_digest(mark.seal.encode(errors="replace"), self._seal(mark).encode())

@@ -28,6 +28,7 @@ from hasched.model.errors import Invalid
 from hasched.node import pki
 from hasched.node.accounts import is_system_account
 from hasched.state import State
+from hasched.state.revocations import PAUSED, paused_below
 from hasched.state.tokens import with_descendants
 
 OWN_TOKEN_SECONDS = 86_400.0
@@ -37,11 +38,13 @@ MAX_OWN_TOKENS = 100
 
 
 def bearer(state: State, secret: str, now: float) -> Caller:
-    token = state.token_by_hash.get(pki.token_hash(secret))
+    token = state.token_of(pki.token_hash(secret))
     if token is None:
         raise Refused("unauthorized", "the token is unknown or was revoked; ask an admin for a new one")
     if not _valid(token, now):
         raise Refused("unauthorized", "the token has expired; get a new one")
+    if token.stamp < paused_below(state):
+        raise Refused("unavailable", PAUSED)
     return Caller(token.user, token.role, token)
 
 
@@ -52,23 +55,30 @@ def _valid(token: Token, now: float) -> bool:
 def relayed(state: State, host: str, user: str, steps_of: str | None, now: float, *, system: bool = False) -> Caller:
     """A local user whom a worker names. `steps_of` is the job, where the request is about a job's steps.
 
-    `system` is the host's word that this is one of its system accounts.
+    `system` is the host's word that this is one of its system accounts. A host that runs a user's job can act as that
+    user anyway, inside the job, so every host is believed about the owners of its jobs. Nobody is an admin this way.
     """
     if state.is_locked(user):
         raise Refused("forbidden", f"{user} is locked out of this cluster; ask an admin")
+    here = state.on_worker[host]
     if steps_of and steps_of.isascii() and steps_of.isdigit() and len(steps_of) <= 16:
         id_ = int(steps_of)
-        if id_ in state.on_worker[host] and state.jobs[id_].user == user:
-            return Caller(user, "user", host=host)
-    enrollment = state.enrollments.get(host)
-    if not (enrollment and enrollment.vouch):
-        raise Refused("forbidden", f"{host} is not enrolled to vouch for its users; use a token")
-    is_admin = any(each.role == "admin" and each.user == user and _valid(each, now) for each in state.tokens.values())
-    if user == "root" or is_admin:
-        raise Refused("forbidden", f"a host cannot vouch for root or for an admin; {user} must use a token")
-    if system or is_system_account(user):
+        if id_ in here and state.jobs[id_].user == user:
+            return Caller(user, "user", host=host, by_job=True)
+    if paused_below(state):
+        raise Refused("unavailable", PAUSED)
+    vouches = (enrollment := state.enrollments.get(host)) is not None and enrollment.vouch
+    if vouches and not (system or is_system_account(user)):
+        return Caller(check_user_name(user), "user", host=host)
+    if any(state.jobs[id_].user == user for id_ in here):
+        return Caller(user, "user", host=host, by_job=True)
+    if user == "root":
+        return Caller(user, "viewer", host=host)
+    if vouches:
         raise Refused("forbidden", f"a host cannot vouch for a system account; {user} must use a token")
-    return Caller(check_user_name(user), "user", host=host)
+    raise Refused(
+        "forbidden", f"{user} has no job running on {host}, which is not enrolled to vouch for its users; use a token"
+    )
 
 
 def _view(token: Token) -> TokenView:

@@ -2,7 +2,9 @@
 
 import hashlib
 import re
-from typing import Self
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
@@ -53,6 +55,8 @@ class Caller(Struct, frozen=True):
     token: Token | None = None
     host: str | None = None
     """The worker that relayed the request."""
+    by_job: bool = False
+    """That worker is believed only because it runs a job of this user."""
 
     @property
     def admin(self) -> bool:
@@ -93,18 +97,41 @@ def check_user_name(name: str) -> str:
     return name
 
 
-def check_values(value: object, where: str = "", depth: int = 0) -> None:
-    """Refuses a NUL byte, which no argument, name or path can carry, and nesting beyond the bound."""
-    if depth > MAX_DEPTH:
-        raise Invalid(f"the body is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, str) and "\0" in value:
-        raise Invalid(f"{where.removeprefix('.')}: holds a NUL byte; remove it")
-    if isinstance(value, Struct):
-        value = msgspec.structs.asdict(value)
-    if isinstance(value, dict):
-        for name, item in value.items():
-            check_values(name, where, depth)
-            check_values(item, f"{where}.{name}", depth + 1)
-    elif isinstance(value, list | tuple):
-        for position, item in enumerate(value):
-            check_values(item, f"{where}[{position}]", depth + 1)
+def check_values(value: dict[str, Any], where: str) -> None:
+    """For a free-form part of a body. Refuses nesting beyond the bound, and a NUL byte."""
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list, tuple)]
+        if not (level := list(chain.from_iterable(nested))):
+            return check_no_nul(value, where)
+    raise Invalid(f"the body is nested more than {MAX_DEPTH} deep")
+
+
+def check_no_nul(value: object, where: str = "") -> None:
+    """No argument, name or path can carry one. It is found by halving, since a body may have a million values."""
+    if not _has_nul(value):
+        return
+    while not isinstance(value, str):
+        if isinstance(value, list | tuple):
+            at = _first_with_nul(value)
+            where, value = f"{where}[{at}]", value[at]
+            continue
+        fields = msgspec.structs.asdict(value) if isinstance(value, Struct) else value
+        assert isinstance(fields, dict)
+        if _has_nul(names := list(fields)):
+            break
+        name = names[_first_with_nul(list(fields.values()))]
+        where, value = f"{where}.{name}", fields[name]
+    raise Invalid(f"{where.removeprefix('.')}: holds a NUL byte; remove it")
+
+
+def _has_nul(value: object) -> bool:
+    return b"\\u0000" in msgspec.json.encode(value).replace(b"\\\\", b"")
+
+
+def _first_with_nul(values: Sequence[object]) -> int:
+    first, beyond = 0, len(values)
+    while beyond - first > 1:
+        middle = (first + beyond) // 2
+        first, beyond = (first, middle) if _has_nul(values[first:middle]) else (middle, beyond)
+    return first

@@ -11,7 +11,8 @@ from hasched.model.api.cluster import (
     Resources,
     ResourceView,
 )
-from hasched.model.config import Queue, Resource, host_capacities
+from hasched.model.config import Queue, Resource
+from hasched.model.hostlists import host_capacities
 from hasched.state import State
 from hasched.state.charges import MILLIONTHS
 

@@ -1,7 +1,7 @@
 """Showing, checking, applying and rolling back the replicated config."""
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Awaitable, Callable, Container
 from typing import Any
 
 import msgspec
@@ -21,14 +21,20 @@ from hasched.model.api.config import (
     RollbackRequest,
 )
 from hasched.model.commands import ApplyConfig, RequestKey
-from hasched.model.config import Config, ConfigVersion
+from hasched.model.config import Config, ConfigVersion, SubmitRuleSettings, without_secrets
+from hasched.model.configdoubts import doubts
 from hasched.model.configfile import config_from_document, diff_configs, render_config
 from hasched.model.defaults import named_keys, with_defaults
 from hasched.model.errors import Invalid
+from hasched.model.hostlists import with_hosts_written_out
 from hasched.model.tomlfile import load_document
 from hasched.state import State
 
 _DEFAULTS = ConfigVersion(0, Config(), note="the built-in defaults")
+_last_rendered: dict[bool, tuple[ConfigVersion, str]] = {}
+
+Trial = Callable[[Config, bool], Awaitable[list[str]]]
+"""Tries a config on what is outside the controller, and gives warnings. It is told if the config is to be applied."""
 
 
 def _version(state: State, number: int) -> ConfigVersion:
@@ -40,17 +46,25 @@ def _version(state: State, number: int) -> ConfigVersion:
 def show(state: State, caller: Caller, number: int | None) -> ConfigView:
     kept = _version(state, state.config_version if number is None else number)
     config, text = kept.config, kept.text
-    # Receivers' addresses and commands may hold secrets, and so may the operator's comments.
+    # Rules' options and the operator's comments may hold secrets too.
     if not caller.admin:
-        config, text = replace(config, notify={}), ""
+        rules = dict.fromkeys(config.submit_rules, SubmitRuleSettings())
+        config, text = replace(without_secrets(config), submit_rules=rules), ""
     return ConfigView(
         version=kept.version,
         time=kept.time,
         user=kept.user,
         note=kept.note,
-        text=text or render_config(config),
+        text=text or _rendered(kept, config, caller.admin),
         config=_with_defaults(config),
     )
+
+
+def _rendered(kept: ConfigVersion, config: Config, admin: bool) -> str:
+    """Any user may ask again and again, and long lists of hosts take a while to shorten."""
+    if admin not in _last_rendered or _last_rendered[admin][0] is not kept:
+        _last_rendered[admin] = kept, render_config(config)
+    return _last_rendered[admin][1]
 
 
 def _with_defaults(value: Any) -> Any:
@@ -64,22 +78,26 @@ def history(state: State) -> ConfigHistory:
     return ConfigHistory(versions=msgspec.convert(kept, tuple[ConfigBrief, ...], from_attributes=True))
 
 
-async def check(parts: Parts, request: ConfigRequest) -> ConfigResult:
+async def check(parts: Parts, request: ConfigRequest, trial: Trial | None = None) -> ConfigResult:
     config = await _parse(parts, request.text)
-    warnings = _vet(parts, config)
+    warnings = await _vet(parts, config, trial, applying=False)
     state = parts.replica.state
     diff = tuple(diff_configs(state.config, config))
     return ConfigResult(version=state.config_version, changed=bool(diff), diff=diff, warnings=warnings)
 
 
-async def apply(parts: Parts, caller: Caller, request: ConfigRequest, key: RequestKey | None) -> ConfigResult:
+async def apply(
+    parts: Parts, caller: Caller, request: ConfigRequest, key: RequestKey | None, trial: Trial
+) -> ConfigResult:
     if first := first_result(parts.replica, caller.user, key):
         return _result(parts.replica.state, first.version)
     config = await _parse(parts, request.text)
-    return await _apply(parts, caller, ApplyConfig(config, request.text, request.note, request.expected), key)
+    return await _apply(parts, caller, ApplyConfig(config, request.text, request.note, request.expected), key, trial)
 
 
-async def rollback(parts: Parts, caller: Caller, request: RollbackRequest, key: RequestKey | None) -> ConfigResult:
+async def rollback(
+    parts: Parts, caller: Caller, request: RollbackRequest, key: RequestKey | None, trial: Trial
+) -> ConfigResult:
     state = parts.replica.state
     if first := first_result(parts.replica, caller.user, key):
         return _result(state, first.version)
@@ -89,7 +107,10 @@ async def rollback(parts: Parts, caller: Caller, request: RollbackRequest, key: 
     note = request.note or f"rollback to version {old.version}"
     current = state.config_version
     named = await asyncio.get_running_loop().run_in_executor(None, named_keys, old.text)
-    return await _apply(parts, caller, ApplyConfig(_at_level(parts, old.config, named), old.text, note, current), key)
+    config = await asyncio.get_running_loop().run_in_executor(None, with_hosts_written_out, old.config)
+    return await _apply(
+        parts, caller, ApplyConfig(_at_level(parts, config, named), old.text, note, current), key, trial
+    )
 
 
 def _at_level(parts: Parts, config: Config, named: Container[str]) -> Config:
@@ -108,8 +129,11 @@ async def _parse(parts: Parts, text: str) -> Config:
     return _at_level(parts, config, named)
 
 
-async def _apply(parts: Parts, caller: Caller, command: ApplyConfig, key: RequestKey | None) -> ConfigResult:
-    warnings, before = _vet(parts, command.config), parts.replica.state.config_version
+async def _apply(
+    parts: Parts, caller: Caller, command: ApplyConfig, key: RequestKey | None, trial: Trial
+) -> ConfigResult:
+    warnings = await _vet(parts, command.config, trial, applying=True)
+    before = parts.replica.state.config_version
     version = (await commit(parts.replica, caller, command, key)).version
     if version == before:
         return ConfigResult(version=version, changed=False, diff=(), warnings=warnings)
@@ -122,10 +146,13 @@ def _result(state: State, version: int, warnings: tuple[str, ...] = ()) -> Confi
     return ConfigResult(version=version, changed=bool(diff), diff=diff, warnings=warnings)
 
 
-def _vet(parts: Parts, config: Config) -> tuple[str, ...]:
+async def _vet(parts: Parts, config: Config, trial: Trial | None, *, applying: bool) -> tuple[str, ...]:
     """Raises `Invalid` for a config that must be refused, and returns the warnings for one that need not be."""
     check_config(config)
-    warnings = _check_plugins(parts, config)
+    warnings, state = _check_plugins(parts, config), parts.replica.state
+    hosts = [*state.workers, *(name for name, each in state.enrollments.items() if not each.revoked)]
+    warnings += await asyncio.get_running_loop().run_in_executor(None, list, doubts(config, hosts))
+    warnings += await trial(config, applying) if trial else ()
     for name, counts in sorted(parts.replica.state.queue_counts.items()):
         if name not in config.queues:
             warnings.append(f"the queue {name} is not in this config, but still has {sum(counts.values()):,} jobs")

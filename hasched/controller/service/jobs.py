@@ -1,13 +1,13 @@
 """Finding jobs wherever they are, acting on them, and waiting for them.
 
-A job moves from memory to the history and never back, so a look-up that tries memory first cannot miss it.
+A job moves from memory to the history, and seldom back. A look-up tries memory before and after the history.
 """
 
 import asyncio
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,13 +16,15 @@ from hasched.controller.service.base import Caller, Refused, commit, first_resul
 from hasched.controller.service.views import all_counts, known_reason, outcome
 from hasched.controller.supervisor import Supervisor
 from hasched.model.api import JobRef
-from hasched.model.api.jobs import Controlled, ControlRequest, ReasonView, ScriptView, Waited, WhyView
+from hasched.model.api.jobs import Controlled, ControlRequest, JobOutcome, ReasonView, ScriptView, Waited, WhyView
 from hasched.model.commands import Action, Control, Done, RequestKey, Selector
-from hasched.model.decisions import Why
+from hasched.model.decisions import Reason, Why
 from hasched.model.errors import Invalid
-from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Job, JobState
+from hasched.model.idsets import contains
+from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Bitmap, Job, JobState
 from hasched.model.units import parse_signal
-from hasched.persistence.history import History
+from hasched.node.sharing import Turns
+from hasched.persistence.history import History, whole
 from hasched.state import Changes
 from hasched.state.codes import skip_code
 from hasched.state.elements import element_id
@@ -43,13 +45,17 @@ class JobService:
 
     A waiting request files an event under the ids that it cares about. An applied entry sets the events of the jobs
     that it changed, and a reload or a change of leader sets all. The request then looks at the state again, so a
-    needless wake-up is harmless. At most `HISTORY_THREADS` queries of the history run at a time.
+    needless wake-up is harmless. At most `HISTORY_THREADS` queries of the history run at a time, one for each user.
     """
 
-    def __init__(self, replica: Replica, supervisor: Supervisor) -> None:
+    def __init__(
+        self, replica: Replica, supervisor: Supervisor, explain: Callable[[Reason], Reason] = lambda reason: reason
+    ) -> None:
+        """`explain` adds to a reason what the host pools are doing about it."""
+        self._explain = explain
         self._replica = replica
         self._supervisor = supervisor
-        self._threads = asyncio.Semaphore(HISTORY_THREADS)
+        self._threads = Turns(HISTORY_THREADS)
         self._watchers: dict[int, set[asyncio.Event]] = {}
         replica.listen(self)
 
@@ -89,41 +95,41 @@ class JobService:
 
     async def in_turn(self, start: Callable[[History], Awaitable[T]]) -> T:
         """For a query that takes its thread by itself."""
-        await self._threads.acquire()
-        running = asyncio.ensure_future(start(self._replica.history))
-        # A client that hangs up does not stop the thread, so the place is held until the query ends.
-        running.add_done_callback(lambda _: self._threads.release())
         try:
-            return await asyncio.shield(running)
+            return await self._threads.run(lambda: start(self._replica.history))
         except StorageError as error:
             raise self._replica.cannot_read("its history", error) from None
 
-    async def look_up(self, references: Sequence[JobRef]) -> list[Job | None]:
-        found: list[Job | None] = []
+    async def look_up(self, references: Sequence[JobRef], keep: Callable[[Job], T]) -> list[T | None]:
+        """What to `keep` of each, which may be called in a thread. Thousands of whole jobs could take gigabytes."""
+        found: list[T | None] = []
         for start in range(0, len(references), _REFERENCES_A_TURN):
             if start:
                 await asyncio.sleep(0)
-            found += await self._look_up([_parse(each) for each in references[start : start + _REFERENCES_A_TURN]])
+            ids = await self._ids_of([_parse(each) for each in references[start : start + _REFERENCES_A_TURN]])
+            found += map((await self._by_id(ids, keep)).get, ids)
         return found
 
-    async def _look_up(self, wanted: list[tuple[int, int | None]]) -> list[Job | None]:
-        arrays = await self._by_id({id_ for id_, index in wanted if index is not None})
-        ids = [
-            id_ if index is None else (element_id(arrays[id_], index) or 0) if id_ in arrays else 0
-            for id_, index in wanted
-        ]
-        return list(map((await self._by_id(ids)).get, ids))
+    async def _ids_of(self, wanted: list[tuple[int, int | None]]) -> list[int]:
+        """Zero for an element that does not exist."""
+        indexes: dict[int, list[int]] = {}
+        for id_, index in wanted:
+            if index is not None:
+                indexes.setdefault(id_, []).append(index)
+        arrays = await self._by_id(indexes, lambda job: {each: element_id(job, each) for each in indexes[job.id]})
+        return [id_ if index is None else (arrays[id_][index] or 0) if id_ in arrays else 0 for id_, index in wanted]
 
-    async def _by_id(self, ids: Collection[int]) -> dict[int, Job]:
+    async def _by_id(self, ids: Collection[int], keep: Callable[[Job], T]) -> dict[int, T]:
         state = self._replica.state
-        found = {id_: job for id_ in ids if (job := state.job(id_))}
+        found = {id_: keep(job) for id_ in ids if (job := state.job(id_))}
         if gone := [id_ for id_ in ids if id_ not in found and 0 < id_ < state.next_id]:
-            found |= await self.from_history(lambda history: history.jobs(gone))
+            found |= await self.from_history(lambda history: history.jobs(gone, keep))
+            found |= {id_: keep(job) for id_ in gone if (job := self._replica.state.job(id_))}
         return found
 
-    async def find_all(self, references: Sequence[JobRef]) -> list[Job]:
+    async def find_all(self, references: Sequence[JobRef], keep: Callable[[Job], T]) -> list[T]:
         jobs = []
-        for reference, job in zip(references, await self.look_up(references), strict=True):
+        for reference, job in zip(references, await self.look_up(references, keep), strict=True):
             if job is None:
                 id_, index = _parse(reference)
                 purged = index is None and 0 < id_ < self._replica.state.next_id
@@ -132,23 +138,39 @@ class JobService:
         return jobs
 
     async def find(self, reference: JobRef) -> Job:
-        return (await self.find_all([reference]))[0]
+        return (await self.find_all([reference], whole))[0]
 
     async def reasons(self, jobs: Iterable[Job]) -> dict[int, Why]:
         """What the scheduler says of those that are pending; nothing while it is starting."""
-        ids = [job.id for job in jobs if job.state == "pending"]
+        ids = {job.id: self._known_as(job) for job in jobs if job.state == "pending"}
         if not ids or not self._supervisor.status().synced:
             return {}
         try:
-            return {why.job: why for why in await self._supervisor.why(ids)}
+            said = {why.job: why for why in await self._whys(list(dict.fromkeys(ids.values())))}
         except Unavailable:
             return {}
+        return {id_: said[known_as] for id_, known_as in ids.items() if known_as in said}
+
+    async def _whys(self, ids: list[int]) -> list[Why]:
+        whys = await self._supervisor.why(ids)
+        if not self._replica.state.config.pools:
+            return whys
+        # A page of jobs has few reasons, and each costs a look at every host of the pools.
+        reasons = {repr(why.reason): why.reason for why in whys if why.reason}
+        told = {text: self._explain(reason) for text, reason in reasons.items()}
+        return [msgspec.structs.replace(why, reason=told.get(repr(why.reason))) for why in whys]
+
+    def _known_as(self, job: Job) -> int:
+        """The scheduler knows only the next elements of a scattered array, so the array answers for all of them."""
+        jobs = self._replica.state.jobs
+        array = jobs[job.parent].array if job.parent in jobs and job.id not in jobs else None
+        return job.parent if array and isinstance(array.ready, Bitmap) and contains(array.ready, job.id) else job.id
 
     async def why(self, job: Job) -> WhyView:
         waits = job.state in WAITING or bool(job.array and job.array.counts.get("pending"))
         synced = self._supervisor.status().synced
         ask = (synced or known_reason(job) is None) if waits else synced and job.state == "suspended"
-        why = (await self._supervisor.why([job.id]))[0] if ask else Why(job.id, None)
+        why = (await self._whys([self._known_as(job)]))[0] if ask else Why(job.id, None)
         # The scheduler does not know whose hold it is.
         reason = (job.halted_by and known_reason(job)) or why.reason or known_reason(job)
         return WhyView(
@@ -161,10 +183,10 @@ class JobService:
             order=why.order,
         )
 
-    def script(self, job: Job) -> ScriptView:
-        blobs = self._replica.state.blobs
+    async def script(self, job: Job) -> ScriptView:
+        blobs = await self._replica.texts([name for name in (job.script, job.env) if name])
         if any(name and name not in blobs for name in (job.script, job.env)):
-            raise Refused("not_found", f"job {job.id} has moved to the history, which keeps no scripts or environments")
+            raise Refused("not_found", f"job {job.id} is in the history, which no longer has its script or environment")
         env = msgspec.json.decode(blobs[job.env], type=dict[str, str]) if job.env else None
         return ScriptView(command=job.spec.command, script=blobs.get(job.script), env=env)
 
@@ -173,8 +195,8 @@ class JobService:
     ) -> Controlled:
         result = first_result(self._replica, caller.user, key)
         if result is None:
-            signal = _signal(action, request)
-            command = Control(action, await self._selector(request), signal, request.to)
+            signal = signal_of(action, request)
+            command = Control(action, await self.selector(request), signal, request.to, request.as_done, request.hold)
             result = await commit(self._replica, caller, command, key)
         await self.finish(result)
         return Controlled(
@@ -185,12 +207,18 @@ class JobService:
             more=bool(result.work),
         )
 
-    async def _selector(self, request: ControlRequest) -> Selector:
+    async def selector(self, request: ControlRequest) -> Selector:
         parsed = [_parse(each) for each in request.ids]
         ids = [id_ for id_, index in parsed if index is None]
         if aliases := [each for each, (_, index) in zip(request.ids, parsed, strict=True) if index is not None]:
-            ids += [job.id for job in await self.find_all(aliases)]
-        selector = Selector(tuple(ids), request.user, request.name, request.queue, request.states)
+            ids += await self.find_all(aliases, lambda job: job.id)
+        selector = Selector(
+            tuple(ids),
+            request.user,
+            request.name,
+            request.queue,
+            tuple(dict.fromkeys(tuple(dict.fromkeys(request.states)))),
+        )
         if selector != Selector():
             return selector
         if not request.all:
@@ -221,16 +249,27 @@ class JobService:
         return True
 
 
-def reached(job: Job, until: str) -> bool:
+class Progress(NamedTuple):
+    """What a wait needs of a job."""
+
+    outcome: JobOutcome
+    elements: dict[JobState, int] | None
+
+
+def progress(job: Job) -> Progress:
+    return Progress(outcome(job), job.array.counts if job.array else None)
+
+
+def reached(job: Job | JobOutcome, until: str) -> bool:
     return job.state in ENDED if until == "ended" else job.state not in WAITING
 
 
-def waited(jobs: list[Job], until: str) -> Waited:
+def waited(jobs: list[Progress], until: str) -> Waited:
     counts = Counter[JobState]()
     for job in jobs:
-        counts.update(job.array.counts if job.array else (job.state,))
-    finished = all(reached(job, until) for job in jobs)
-    return Waited(finished=finished, counts=all_counts(counts), jobs=tuple(map(outcome, jobs)))
+        counts.update(job.elements or (job.outcome.state,))
+    finished = all(reached(job.outcome, until) for job in jobs)
+    return Waited(finished=finished, counts=all_counts(counts), jobs=tuple(job.outcome for job in jobs))
 
 
 def _parse(reference: JobRef) -> tuple[int, int | None]:
@@ -241,9 +280,11 @@ def _parse(reference: JobRef) -> tuple[int, int | None]:
     return int(match[1]), None if match[2] is None else int(match[2])
 
 
-def _signal(action: Action, request: ControlRequest) -> str:
+def signal_of(action: Action, request: ControlRequest) -> str:
     if action != "signal" and request.signal:
         raise Invalid(f"signal: {action} takes none; use /v1/jobs/signal")
+    if action != "requeue" and request.hold:
+        raise Invalid(f"hold: {action} takes none; it goes with /v1/jobs/requeue")
     if action == "signal" and not request.signal:
         raise Invalid("signal: name one, such as USR1")
     return parse_signal(request.signal) if request.signal else ""

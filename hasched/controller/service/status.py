@@ -1,12 +1,11 @@
 """The health of one member, and the status of the cluster with its warnings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
 from hasched.controller.parts import Parts
 from hasched.controller.replication.members import MemberView
-from hasched.controller.service.pacing import Pacer
 from hasched.controller.service.views import all_counts
 from hasched.controller.service.workers import worker_state
 from hasched.controller.service.workforce import capacity_warnings
@@ -17,6 +16,7 @@ from hasched.model.api.cluster import (
     Status,
     WorkerBrief,
 )
+from hasched.model.configdoubts import outdated_host_lists
 from hasched.model.units import format_duration
 from hasched.state import notices
 from hasched.version import __version__
@@ -30,10 +30,10 @@ MAX_WARNINGS = 20
 class StatusViews:
     """Health is this member's own view, and needs no quorum. The status is the leader's, with what needs attention."""
 
-    def __init__(self, parts: Parts, pacer: Pacer) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, more_warnings: Callable[[], list[str]] = list) -> None:
+        self._parts, self._more_warnings = parts, more_warnings
+        self._outdated: tuple[int, list[str]] = 0, []
         self._replica = parts.replica
-        self._pacer = pacer
 
     def health(self) -> Health:
         replica = self._replica
@@ -100,42 +100,50 @@ class StatusViews:
             return "follower" if member.match_index else "candidate"
         return member.info.role
 
-    async def status(self) -> Status:
-        async with self._pacer:
-            replica, state, scheduler = self._replica, self._replica.state, self._parts.supervisor.status()
-            members = self._parts.members.views()
-            controllers = tuple(map(self._controller, members))
-            workers = {name: worker_state(self._parts, each) for name, each in sorted(state.workers.items())}
-            warnings = [
-                *self._loss_warnings(),
-                *self._parts.members.mismatches(),
-                *self._parts.hub.recovery_warnings(),
-                *self._member_warnings(members, controllers),
-                *capacity_warnings(state, workers, replica.wall()),
-                *self._notice_warnings(),
-                *self._worker_warnings(),
-            ]
-            if not scheduler.synced:
-                failure = f"; it last failed with: {scheduler.last_failure}" if scheduler.last_failure else ""
-                warnings.insert(0, f"the scheduler is starting, so no job starts just now{failure}")
-            if scheduler.recording not in ("on", "off"):
-                warnings.append(f"the recording has {scheduler.recording}")
-            if len(warnings) > MAX_WARNINGS:
-                warnings[MAX_WARNINGS:] = [f"and {len(warnings) - MAX_WARNINGS} more warnings"]
-            return Status(
-                cluster=state.config.cluster.name,
-                leader=replica.name,
-                controllers=controllers,
-                workers=tuple(WorkerBrief(name=name, state=each) for name, each in workers.items()),
-                jobs=all_counts(state.counts),
-                scheduler=msgspec.convert(scheduler, SchedulerView, from_attributes=True),
-                config_version=state.config_version,
-                epoch=state.epoch,
-                time=replica.wall(),
-                warnings=tuple(warnings),
-                level=state.level,
-                last_backup=max(filter(None, (each.info.last_backup for each in members if each.info)), default=None),
-            )
+    async def status(self, *, admin: bool) -> Status:
+        replica, state, scheduler = self._replica, self._replica.state, self._parts.supervisor.status()
+        members = self._parts.members.views()
+        controllers = tuple(map(self._controller, members))
+        workers = {name: worker_state(self._parts, each) for name, each in sorted(state.workers.items())}
+        warnings = [
+            *self._loss_warnings(),
+            *self._parts.members.mismatches(),
+            *self._parts.hub.recovery_warnings(),
+            *self._member_warnings(members, controllers),
+            *capacity_warnings(state, workers, replica.wall()),
+            *self._parts.scaler.warnings(admin=admin),
+            *scheduler.set_aside,
+            *self._more_warnings(),
+            *self._config_warnings(),
+            *self._notice_warnings(),
+            *self._worker_warnings(),
+        ]
+        if not scheduler.synced:
+            failure = f"; it last failed with: {scheduler.last_failure}" if scheduler.last_failure else ""
+            warnings.insert(0, f"the scheduler is starting, so no job starts just now{failure}")
+        if scheduler.recording not in ("on", "off"):
+            warnings.append(f"the recording has {scheduler.recording}")
+        if len(warnings) > MAX_WARNINGS:
+            warnings[MAX_WARNINGS:] = [f"and {len(warnings) - MAX_WARNINGS} more warnings"]
+        return Status(
+            cluster=state.config.cluster.name,
+            leader=replica.name,
+            controllers=controllers,
+            workers=tuple(WorkerBrief(name=name, state=each) for name, each in workers.items()),
+            jobs=all_counts(state.counts),
+            scheduler=msgspec.convert(scheduler, SchedulerView, from_attributes=True),
+            config_version=state.config_version,
+            epoch=state.epoch,
+            time=replica.wall(),
+            warnings=tuple(warnings),
+            level=state.level,
+            last_backup=max(filter(None, (each.info.last_backup for each in members if each.info)), default=None),
+        )
+
+    def _config_warnings(self) -> list[str]:
+        if self._outdated[0] != (state := self._replica.state).config_version:
+            self._outdated = state.config_version, list(outdated_host_lists(state.config))
+        return self._outdated[1]
 
     def _loss_warnings(self) -> Iterator[str]:
         if loss := self._replica.state.header.loss:
@@ -183,7 +191,7 @@ class StatusViews:
         state = self._replica.state
         if len(state.notices) >= notices.MAX_NOTICES:
             dropped = state.header.dropped_notices
-            yield f"too many notifications wait, so the oldest are being dropped ({dropped:,} so far)"
+            yield f"too many notifications wait, so some are being dropped ({dropped:,} so far)"
 
     def _worker_warnings(self) -> Iterator[str]:
         for name, worker in sorted(self._replica.state.workers.items()):

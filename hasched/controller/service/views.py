@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, astuple
 
 from hasched.controller.service.base import Caller
+from hasched.controller.service.steps import recorded
 from hasched.model.api import Counts
 from hasched.model.api.jobs import (
     ArrayView,
@@ -19,15 +21,17 @@ from hasched.model.api.jobs import (
     ShareView,
     SpecView,
 )
+from hasched.model.api.steps import JobSteps
 from hasched.model.decisions import Reason, Why
-from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Attempt, Exit, Job, JobSpec, JobState, Note
+from hasched.model.given import for_others
+from hasched.model.jobs import ENDED, TRANSITIONS, WAITING, Array, Attempt, Exit, Job, JobSpec, JobState, Note
 from hasched.model.units import format_duration, format_signal
 from hasched.state.codes import cancelled_by, outcome_code
 from hasched.state.orders import hold_reason
+from hasched.state.waits import some_waits
 
 ROW_COMMAND_CHARS = 1024
 _HOSTS_NAMED = 8
-_SHARES = tuple[ShareView, ...]
 _NO_JOBS: Counts = dict.fromkeys(TRANSITIONS, 0)
 _OUTCOMES = {
     "exited": "exited",
@@ -61,30 +65,45 @@ def known_reason(job: Job) -> Reason | None:
     if job.state == "held":
         return Reason("held", job.reason or hold_reason(job) or "held until it is released")
     if job.state == "pending" and job.waits_for:
-        ids = ", ".join(str(each.job) for each in job.waits_for[:5])
+        ids = ", ".join(str(each.job) for each in some_waits(job)[:5])
         return Reason("dependency", f"waits for job {ids}{', ...' if len(job.waits_for) > 5 else ''}")
     return None
 
 
-def row(job: Job, caller: Caller, now: float, why: Why | None = None) -> JobView:
-    command = _shortened(job.spec.command) if caller.may_read(job.user) else job.spec.command[:1]
-    return JobView(**_fields(job, now, why), command=command)
+def row(job: Job, caller: Caller, now: float, why: Why | None = None, entry: str = "") -> JobView:
+    command, as_given = _visible(job, caller)
+    return _view(job, _shortened(command), as_given, now, why, entry)
+
+
+def _visible(job: Job, caller: Caller) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of its command and its options as given."""
+    spec = job.spec
+    if caller.may_read(job.user):
+        return spec.command, spec.as_given
+    return spec.command[:1], spec.as_given and for_others(spec.as_given)
 
 
 def detail(
-    job: Job, caller: Caller, now: float, why: Why | None = None, live: Iterable[Mapping[str, float]] = ()
+    job: Job,
+    caller: Caller,
+    now: float,
+    steps: JobSteps,
+    why: Why | None = None,
+    live: Iterable[Mapping[str, float]] = (),
+    entry: str = "",
 ) -> JobDetail:
     """`live` is what each of its hosts last measured."""
     read_rate, write_rate = _throughput(job, now, list(live))
-    command = job.spec.command if caller.may_read(job.user) else job.spec.command[:1]
+    command, as_given = _visible(job, caller)
     return JobDetail(
-        **_fields(job, now, why),
-        command=command,
-        spec=_twin(msgspec.structs.replace(job.spec, command=command), SpecView),
+        **asdict(_view(job, command, as_given, now, why, entry)),
+        spec=_twin(msgspec.structs.replace(job.spec, command=command, as_given=as_given, lines=()), SpecView),
         attempts=tuple(_attempt(attempt, now) for attempt in job.attempts),
         waits_for=_twin(job.waits_for, tuple[DependencyView, ...]),
         story=tuple(sorted(_event_log(job), key=lambda note: note.time)),
         has_script=bool(job.script),
+        steps=steps.steps,
+        used=steps.used,
         read_rate=round(read_rate, 1),
         write_rate=round(write_rate, 1),
     )
@@ -110,55 +129,74 @@ def _shortened(command: tuple[str, ...]) -> tuple[str, ...]:
     return command
 
 
-def _fields(job: Job, now: float, why: Why | None) -> dict[str, Any]:
+def _view(
+    job: Job, command: tuple[str, ...], as_given: tuple[str, ...], now: float, why: Why | None, entry: str
+) -> JobView:
+    """The fields go by position, since passing so many by name would be a tenth of all that a long listing costs."""
     spec, array = job.spec, job.array
     last = job.attempts[-1] if job.attempts and job.state not in WAITING else None
     stop = last.stop if last and last.ended is None else None
     reason = ((why and why.reason) or known_reason(job)) if job.state in WAITING else None
+    steps = recorded(last)
     tasks, cpus, mem_mb, gpus = _allocated(last) if last else _asked(spec)
-    return {
-        "id": job.id,
-        "label": f"{job.parent}_{job.index}" if job.parent else str(job.id),
-        "name": spec.name,
-        "user": job.user,
-        "queue": spec.queue,
-        "project": spec.project,
-        "state": job.state,
-        "exit_code": job.exit_code,
-        "signal": job.signal,
-        "reason": reason.text if reason else stop.reason if stop else job.reason,
-        "reason_code": reason.code if reason else "",
-        "outcome_code": outcome_code(job),
-        "cancelled_by": cancelled_by(job),
-        "attempt": job.attempts[-1].number if job.attempts else 0,
-        "allocation": _shares(last) if last else (),
-        "stopping": stop is not None,
-        "submitted": job.submitted,
-        "started": last.started if last else None,
-        "ended": job.ended,
-        "elapsed": _elapsed(last, now) if last else 0.0,
-        "time_limit": spec.time_limit,
-        "priority": spec.priority,
-        "tasks": tasks,
-        "cpus": cpus,
-        "mem_mb": mem_mb,
-        "gpus": gpus,
-        "hosts": len(last.allocation.shares) if last else spec.hosts or -(-tasks // (spec.tasks_per_host or tasks)),
-        "peak_mem_mb": max((each.peak_mem_mb for each in last.exits), default=0) if last else 0,
-        "cpu_seconds": sum((each.cpu_seconds for each in last.exits), 0.0) if last else 0.0,
-        "cwd": spec.chdir or spec.cwd,
-        "submit_host": spec.submit_host,
-        "comment": spec.comment,
-        "array": array
-        and ArrayView(indexes=spec.array, size=array.size, throttle=array.throttle, counts=all_counts(array.counts)),
-        "parent": job.parent or None,
-        "index": job.index,
-    }
+    peak_mem_mb, cpu_seconds = 0, 0.0
+    for each in last.exits if last else ():
+        peak_mem_mb, cpu_seconds = max(peak_mem_mb, each.peak_mem_mb), cpu_seconds + each.cpu_seconds
+    return JobView(
+        job.id,
+        f"{job.parent}_{job.index}" if job.parent else str(job.id),
+        spec.name,
+        job.user,
+        spec.queue,
+        spec.project,
+        job.state,
+        job.exit_code,
+        job.signal,
+        reason.text if reason else stop.reason if stop else job.reason,
+        reason.code if reason else "",
+        outcome_code(job),
+        cancelled_by(job),
+        job.attempts[-1].number if job.attempts else 0,
+        _shares(last) if last else (),
+        stop is not None,
+        job.submitted,
+        last.started if last else None,
+        job.ended,
+        _elapsed(last, now) if last else 0.0,
+        spec.time_limit,
+        spec.priority,
+        tasks,
+        cpus,
+        mem_mb,
+        gpus,
+        len(last.allocation.shares) if last else spec.hosts or -(-tasks // (spec.tasks_per_host or tasks)),
+        peak_mem_mb,
+        cpu_seconds,
+        steps.count,
+        steps.exit_code,
+        steps.signal,
+        command,
+        spec.chdir or spec.cwd,
+        spec.submit_host,
+        spec.comment,
+        spec.qos,
+        as_given,
+        job.state == "held" and bool(job.halted_by),
+        _array(spec, array) if array else None,
+        job.parent or None,
+        job.index,
+        entry,
+    )
+
+
+def _array(spec: JobSpec, array: Array) -> ArrayView:
+    return ArrayView(indexes=spec.array, size=array.size, throttle=array.throttle, counts=all_counts(array.counts))
 
 
 def _shares(attempt: Attempt) -> tuple[ShareView, ...]:
-    shares: tuple[ShareView, ...] = _twin(attempt.allocation.shares, _SHARES)
-    return shares
+    """Only a share with GPUs holds other records, and needs the conversion that costs as much as all else of a row."""
+    shares = attempt.allocation.shares
+    return tuple([_twin(share, ShareView) if share.gpus else ShareView(*astuple(share)) for share in shares])
 
 
 def _allocated(attempt: Attempt) -> tuple[int, int, int, int]:
@@ -194,10 +232,15 @@ def _attempt(attempt: Attempt, now: float) -> AttemptView:
         elapsed=_elapsed(attempt, now),
         allocation=_shares(attempt),
         shared=attempt.allocation.shared,
-        exits=_twin(attempt.exits, tuple[ExitView, ...]),
+        exits=_twin([_without_records(each) for each in attempt.exits], tuple[ExitView, ...]),
         stop_reason=attempt.stop.reason if attempt.stop else "",
         suspension=attempt.suspension,
     )
+
+
+def _without_records(exit_: Exit) -> Exit:
+    replace = msgspec.structs.replace
+    return replace(exit_, steps=replace(exit_.steps, records=())) if exit_.steps else exit_
 
 
 def _event_log(job: Job) -> Iterator[Note]:

@@ -1,11 +1,12 @@
 """Views of the workers, and the commands on them."""
 
+import asyncio
+
 import msgspec
 
 from hasched.controller.parts import Parts
 from hasched.controller.replication.replica import Replica
 from hasched.controller.service.base import Caller, Refused, commit
-from hasched.controller.service.pacing import Pacer
 from hasched.model.api import Acknowledged
 from hasched.model.api.cluster import (
     GpuView,
@@ -17,8 +18,11 @@ from hasched.model.api.cluster import (
 )
 from hasched.model.cluster import Enrollment, Worker
 from hasched.model.commands import Drain, Enroll, RequestKey
-from hasched.model.config import covers, host_capacities
+from hasched.model.config import covers
 from hasched.model.errors import Invalid, nearest
+from hasched.model.hostlists import described, host_capacities
+from hasched.model.hostnames import written_out
+from hasched.model.lists import is_pattern
 from hasched.state import State
 
 MAX_PATTERNS = 32
@@ -28,27 +32,25 @@ _WORKERS_A_TURN = 200
 class WorkerViews:
     """Joins what the log knows of each worker with what the leader has heard over its link."""
 
-    def __init__(self, parts: Parts, pacer: Pacer) -> None:
+    def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._replica = parts.replica
-        self._pacer = pacer
 
     def gauge_names(self) -> set[str]:
         return {gauge for name in self._replica.state.workers for gauge in self._parts.hub.view(name).gauges}
 
     async def page(self, query: WorkersQuery) -> Workers:
-        async with self._pacer:
-            state, word = self._replica.state, query.search.lower()
-            chosen = [worker for name, worker in sorted(state.workers.items()) if word in name.lower()]
-            totals = worker_totals(state, chosen)
+        state, word = self._replica.state, query.search.lower()
+        chosen = [worker for name, worker in sorted(state.workers.items()) if word in name.lower()]
+        totals = worker_totals(state, chosen)
         shown, views = chosen[: query.limit], list[WorkerView]()
         for start in range(0, len(shown), _WORKERS_A_TURN):
-            async with self._pacer:
-                views += map(self._worker, shown[start : start + _WORKERS_A_TURN])
+            await asyncio.sleep(0)
+            views += map(self._worker, shown[start : start + _WORKERS_A_TURN])
         return Workers(workers=tuple(views), totals=totals)
 
     def _worker(self, worker: Worker) -> WorkerView:
-        state, name, facts = self._replica.state, worker.name, worker.facts
+        state, name, facts = self._replica.state, worker.name, described(worker, self._replica.state.config).facts
         config, used, link = state.config, state.used[name], self._parts.hub.view(name)
         return WorkerView(
             name=name,
@@ -72,6 +74,7 @@ class WorkerViews:
             address=facts.address,
             isolation=facts.isolation,
             unenforced=facts.unenforced,
+            containers=facts.containers,
             version=facts.version,
             notes=link.notes,
             clock_skew=link.skew,
@@ -121,8 +124,9 @@ def _gpus(state: State, worker: Worker) -> tuple[GpuView, ...]:
 
 
 def match_workers(state: State, words: tuple[str, ...]) -> tuple[str, ...]:
-    """Names, groups and patterns. A word that matches nothing is refused, since it is most likely mistyped."""
+    """Names, ranges, groups and patterns. A word that matches nothing is refused, since it is most likely mistyped."""
     groups, names = state.config.groups.hosts, sorted(state.workers)
+    words = written_out(words, groups)
     plain = {word for word in words if word in state.workers}
     others = [word for word in words if word not in plain]
     if len(others) > MAX_PATTERNS:
@@ -135,6 +139,15 @@ def match_workers(state: State, words: tuple[str, ...]) -> tuple[str, ...]:
             plain |= found
     excluded = tuple(word for word in others if word.startswith("~"))
     return tuple(name for name in (sorted(plain) or names) if covers(excluded, groups, name))
+
+
+def hosts_meant(state: State, text: str) -> frozenset[str]:
+    """For a filter: the workers that a list takes in, and the hosts that it names, which may be gone. Never empty."""
+    groups = state.config.groups.hosts
+    words = written_out((text,), groups)
+    if sum(word in groups or is_pattern(word) for word in words) > MAX_PATTERNS:
+        raise Invalid(f"host: at most {MAX_PATTERNS} groups and patterns may be given")
+    return frozenset(name for name in (*state.workers, *words) if covers(words, groups, name)) or frozenset({text})
 
 
 async def drain(

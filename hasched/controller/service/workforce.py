@@ -16,9 +16,10 @@ MAX_SCANNED = 20_000
 def capacity_warnings(state: State, workers: Mapping[str, WorkerState], now: float) -> Iterator[str]:
     pending, tally = state.counts["pending"], Counter(workers.values())
     waiting = f"; {pending:,} {'job is' if pending == 1 else 'jobs are'} pending" if pending else ""
-    if not workers:
+    can_grow = any(pool.max for pool in state.config.pools.values())
+    if not (workers or can_grow):
         yield f"no worker has joined, so no job can start{waiting}"
-    elif not tally["up"]:
+    elif workers and not (tally["up"] or can_grow):
         states = ", ".join(f"{number:,} {name}" for name, number in tally.most_common())
         yield f"no worker is up ({states}), so no job can start{waiting}"
     elif pending >= PILE_JOBS and _stands_still(state, now):

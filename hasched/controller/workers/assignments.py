@@ -1,105 +1,49 @@
 """Keeps what each connected worker holds in step with the log.
 
-A `Mirror` is the leader's picture of one agent: the attempts that it holds, what it was last told about each, and the
-blobs that it has cached. `Orders.refresh` compares only the jobs that changed with the mirrors of their hosts, and
-sends the difference.
+`Orders.refresh` compares only the jobs that changed with the `Mirror` of each of their hosts, and sends the difference.
+What cannot leave at once waits in `lanes`, and is compared again in its turn.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from hasched.controller.replication.replica import Replica
-from hasched.controller.workers.liveness import HostLink
+from hasched.controller.workers.lanes import Lanes
+from hasched.controller.workers.mirror import Mirror, Mirrored
 from hasched.core.diskio import reserved_rates
 from hasched.model.arrays import parse_array
 from hasched.model.errors import Invalid
+from hasched.model.hostlists import described
 from hasched.model.jobs import Attempt, Job
-from hasched.model.launch import Assignment, Element, Key, Wanted, assignment_of
+from hasched.model.launch import Assignment, Element, Key, Wanted, assignment_of, wanted_of
 from hasched.model.levels import worker_level
-from hasched.model.link import Holding, Work
+from hasched.model.lines import line_of
+from hasched.model.link import Holding
 from hasched.state import State
 
-MAX_CACHED_CHARACTERS = 16 << 20
-MAX_CACHED_BLOBS = 1024
-BATCH_CHARACTERS = 1 << 20
-ASSIGNMENT_CHARACTERS = 2000
-"""Allowed for all of an assignment but its command and its peers."""
 NO_PORT = -1
 """The first host has ended without naming a port, so the others must not wait for one."""
 
 
-@dataclass(slots=True)
-class Mirrored:
-    """An attempt that an agent has."""
-
-    attempt: int
-    wanted: Wanted | None
-    reported: bool = False
-
-
-@dataclass(slots=True, eq=False)
-class Mirror:
-    host: HostLink
-    journal: str
-    send: Callable[[Work], None]
-    resync: Callable[[str], None]
-    attempts: dict[int, Mirrored] = field(default_factory=dict)
-    """By job."""
-    leases: dict[Key, float] = field(default_factory=dict)
-    _cached: dict[str, int] = field(default_factory=dict)
-    """The sizes of the blobs that the agent has, the least recently used first."""
-    _cached_size: int = 0
-    _assignments: list[Assignment] = field(default_factory=list)
-    _blobs: dict[str, str] = field(default_factory=dict)
-    _batch_size: int = 0
-
-    def find(self, job: int, attempt: int) -> Mirrored | None:
-        known = self.attempts.get(job)
-        return known if known and known.attempt == attempt else None
-
-    def add(self, assignment: Assignment, blobs: dict[str, str]) -> None:
-        for name, text in blobs.items():
-            if self._cached.pop(name, None) is None:
-                self._blobs[name] = text
-                self._cached_size += len(text)
-                self._batch_size += len(text)
-            self._cached[name] = len(text)
-        self._assignments.append(assignment)
-        self._batch_size += ASSIGNMENT_CHARACTERS + sum(map(len, assignment.command)) + 32 * len(assignment.peers)
-        if self._batch_size >= BATCH_CHARACTERS:
-            self.flush()
-
-    def flush(self) -> None:
-        if not self._assignments:
-            return
-        evict = []
-        while self._cached_size > MAX_CACHED_CHARACTERS or len(self._cached) > MAX_CACHED_BLOBS:
-            evict.append(next(iter(self._cached)))
-            self._cached_size -= self._cached.pop(evict[-1])
-        work = Work(tuple(self._assignments), self._blobs, tuple(evict))
-        self._assignments, self._blobs, self._batch_size = [], {}, 0
-        self.send(work)
-
-
 class Orders:
-    """After `refresh` of a job, each ready worker that the log gives a part of it has been sent what the log wants.
+    """After `refresh` of a job, what the log wants of it is on its way to each ready worker that has a part of it.
 
     Nothing is sent twice on one connection. A worker that has an attempt which the log has given up is made to resync.
     """
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
+        self._lanes = Lanes(replica, self._send_in_turn)
         self._mirrors: dict[str, Mirror] = {}
         self._holders: dict[int, dict[str, Mirror]] = {}
         self._ports: dict[int, tuple[int, int]] = {}
         """For a job on several hosts: its attempt, and the port that the first host chose."""
-        self._late_ports: list[int] = []
-        """Jobs whose other hosts get the port with the next refresh."""
+        self._late: list[int] = []
+        """Jobs whose other hosts get the port, or the word to start, with the next refresh."""
         self._unprepared: dict[int, tuple[int, set[str]]] = {}
-        """For a job on several hosts: its attempt, and the hosts whose prolog is not known to have passed."""
+        """For a job on several hosts: its attempt, and the hosts that are not known to be ready to start it."""
 
     def attach(self, mirror: Mirror, holdings: Iterable[Holding]) -> tuple[Key, ...]:
         """Starts to follow an agent that holds these. Returns the attempts that it should hold."""
@@ -114,23 +58,29 @@ class Orders:
             expected.append((id_, attempt.number))
             if holding := held.get(expected[-1]):
                 self._record(mirror, id_, attempt, holding.wanted)
+                if holding.wanted and not holding.wanted.gathering and len(attempt.allocation.shares) > 1:
+                    # An earlier leader has given the word.
+                    if (known := self._unprepared.get(id_)) and known[1]:
+                        self._late.append(id_)
+                    self._unprepared[id_] = attempt.number, set()
                 self.set_port(id_, attempt.number, holding.port or (holding.wanted.port if holding.wanted else 0))
         return tuple(expected)
 
     def detach(self, mirror: Mirror) -> None:
         if self._mirrors.get(mirror.host.name) is mirror:
             del self._mirrors[mirror.host.name]
+        self._lanes.drop(mirror)
         for id_ in list(mirror.attempts):
             self._release(mirror, id_)
 
     def set_port(self, job: int, attempt: int, port: int) -> None:
         if port > 0 and self._ports.get(job, (0, 0))[0] != attempt:
             self._ports[job] = attempt, port
-            self._late_ports.append(job)
+            self._late.append(job)
 
     def set_prepared(self, job: int, attempt: int, host: str) -> None:
         state = self._replica.state
-        if (hosts := self._awaited(state, state.jobs[job])) and state.jobs[job].attempts[-1].number == attempt:
+        if (hosts := self._awaited(state.jobs[job])) and state.jobs[job].attempts[-1].number == attempt:
             hosts.discard(host)
             if not hosts:
                 self.refresh([job])
@@ -140,12 +90,25 @@ class Orders:
         touched: dict[str, Mirror] = {}
         for id_ in ids:
             self._refresh(state, id_, only, touched)
-        while self._late_ports:
-            self._refresh(state, self._late_ports.pop(), None, touched)
+        while self._late:
+            self._refresh(state, self._late.pop(), None, touched)
         for mirror in touched.values():
             mirror.flush()
 
-    def _refresh(self, state: State, id_: int, only: Mirror | None, touched: dict[str, Mirror]) -> None:
+    def _send_in_turn(self, mirror: Mirror, ids: list[int], texts: Mapping[str, str]) -> None:
+        for id_ in ids:
+            self._refresh(self._replica.state, id_, mirror, {}, texts)
+        mirror.flush()
+
+    def _refresh(
+        self,
+        state: State,
+        id_: int,
+        only: Mirror | None,
+        touched: dict[str, Mirror],
+        texts: Mapping[str, str] | None = None,
+    ) -> None:
+        """`texts` are given where the job has had its turn in a lane."""
         job = state.jobs.get(id_)
         attempt = job.live_attempt if job else None
         if id_ in self._holders and only is None:
@@ -154,7 +117,7 @@ class Orders:
             self._ports.pop(id_, None)
             self._unprepared.pop(id_, None)
             return
-        port, awaited = self._port(id_, attempt), self._awaited(state, job)
+        port, awaited = self._port(id_, attempt), self._awaited(job)
         # A host that has reported says no more. If it failed, the others are told to stop with the same order.
         awaited.difference_update(each.host for each in attempt.exits)
         for rank, share in enumerate(attempt.allocation.shares):
@@ -162,7 +125,7 @@ class Orders:
             if mirror is None or (only and mirror is not only):
                 continue
             if attempt.journals[rank] == mirror.journal and id_ in state.on_worker[share.host]:
-                self._offer(state, mirror, job, port if rank else 0, bool(awaited))
+                self._offer(state, mirror, job, port if rank else 0, bool(awaited), texts)
                 touched[share.host] = mirror
 
     def _release_ended(self, state: State, id_: int, attempt: Attempt | None) -> None:
@@ -175,27 +138,38 @@ class Orders:
                     # Its processes may live, on resources that the log has as free.
                     mirror.resync(f"it holds job {id_}, which the log has given up")
 
-    def _offer(self, state: State, mirror: Mirror, job: Job, port: int, gathering: bool) -> None:
+    def _offer(
+        self, state: State, mirror: Mirror, job: Job, port: int, gathering: bool, texts: Mapping[str, str] | None
+    ) -> None:
         attempt, known = job.attempts[-1], mirror.attempts.get(job.id)
         if known:
-            wanted = Wanted(
-                attempt.stop, bool(attempt.suspension), attempt.signals, job.spec.time_limit, port, gathering
-            )
-            if known.wanted != wanted and not known.reported:
-                known.wanted = wanted
-                mirror.add(assign(state, job, mirror.host.name, port=port, gathering=gathering), {})
-        elif mirror.host.ready:
-            assignment = assign(state, job, mirror.host.name, port=port, gathering=gathering)
+            wanted = wanted_of(job, attempt, port, gathering)
+            if known.wanted == wanted or known.reported:
+                return
+        elif not mirror.host.ready:
+            return
+        if texts is None:
+            texts = self._lanes.texts_to_go_now(mirror, job)
+        elif any(name not in texts for name in self._lanes.needs(mirror, job)):
+            texts = None  # The agent has dropped a blob while the others were read.
+        if texts is None:
+            self._lanes.add(mirror, job)
+            return
+        assignment = assign(state, job, mirror.host.name, port=port, gathering=gathering)
+        if job.spec.lines and not known:
+            assignment = replace(assignment, entry=line_of(texts[job.spec.lines[0]], job.line))
+        mirror.add(state, job, assignment, texts)
+        if known:
+            known.wanted = wanted
+        else:
             self._record(mirror, job.id, attempt, assignment.wanted)
-            mirror.add(assignment, {name: state.blobs[name] for name in (job.env, job.script) if name in state.blobs})
 
-    def _awaited(self, state: State, job: Job) -> set[str]:
+    def _awaited(self, job: Job) -> set[str]:
         attempt = job.attempts[-1]
         if len(attempt.allocation.shares) == 1:
             return set()
         if self._unprepared.get(job.id, (0,))[0] != attempt.number:
-            workers = (state.workers.get(share.host) for share in attempt.allocation.shares)
-            self._unprepared[job.id] = attempt.number, {each.name for each in workers if each and each.facts.prolog}
+            self._unprepared[job.id] = attempt.number, {share.host for share in attempt.allocation.shares}
         return self._unprepared[job.id][1]
 
     def _port(self, id_: int, attempt: Attempt) -> int:
@@ -244,9 +218,19 @@ def assign(
     if assignment.share.amounts and (worker := state.workers.get(host)):
         # The config may have changed since the job was placed, to one under which its request means nothing.
         with contextlib.suppress(Invalid):
-            read, write = reserved_rates(state.config, job.spec, worker.facts, assignment.share)
+            read, write = reserved_rates(
+                state.config, job.spec, described(worker, state.config).facts, assignment.share
+            )
             return replace(assignment, read_rate=read, write_rate=write)
     return assignment
+
+
+def naming(state: State, job: Job, host: str, attempt: int) -> Assignment | None:
+    """What a keeper names the job's own output files by. The arguments may be megabytes, and name nothing."""
+    if not (job.spec.stdout or job.spec.stderr):
+        return None
+    bare = replace(job, spec=replace(job.spec, command=(job.spec.command[0][:256],)))
+    return assign(state, bare, host, number=attempt)
 
 
 def _element(state: State, job: Job) -> Element | None:
@@ -254,5 +238,5 @@ def _element(state: State, job: Job) -> Element | None:
     if job.index is None or parent is None:
         return None
     indexes = parse_array(parent.spec.array)
-    step = indexes.runs[0].step if len(indexes.runs) == 1 else 1
-    return Element(parent.id, job.index, indexes.size, indexes.runs[0].start, indexes.runs[-1][-1], step)
+    first, last = indexes.index_at(0), indexes.index_at(indexes.size - 1)
+    return Element(parent.id, job.index, indexes.size, first, last, indexes.step)

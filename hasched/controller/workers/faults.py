@@ -56,13 +56,19 @@ class StartFailures:
         if last is None or now >= last.until:
             pause = min(2 * last.pause, MAX_PAUSE) if last and now < last.until + FORGET_AFTER else FIRST_PAUSE
             record.users.pop(user, None)
-            record.users[user] = _Refusal(exit_.reason, pause, now + pause)
+            record.users[user] = _Refusal(exit_.reason, pause, self._reopening(user, now, pause))
         if len(record.users) > MAX_USERS:
             del record.users[next(iter(record.users))]
         if exit_.fault in FAILURES_TO_DRAIN:
             record.failed[exit_.job] = user, exit_
         if len(record.failed) > MAX_JOBS:
             del record.failed[next(iter(record.failed))]
+
+    def _reopening(self, user: str, now: float, pause: float) -> float:
+        """Hosts that opened together would each be given the same jobs again, and no job would try a second one."""
+        others = (record.users[user].until for record in self._records.values() if user in record.users)
+        in_step = any(abs(until - (now + pause)) < pause / 2 for until in others)
+        return now + pause * (1.5 if in_step else 1)
 
     def ran(self, exit_: Exit, user: str) -> tuple[str, str] | None:
         """Returns a host that this shows to be at fault, and the reason to drain it for."""

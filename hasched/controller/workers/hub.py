@@ -14,15 +14,20 @@ from itertools import islice
 from hasched.controller.replication.replica import Replica
 from hasched.controller.replication.witness import Witness
 from hasched.controller.workers.assignments import Orders
+from hasched.controller.workers.attendance import Attendance
 from hasched.controller.workers.liveness import CertifiedNode, Feed, Liveness, barred
+from hasched.controller.workers.logins import LoginLists
 from hasched.controller.workers.recovery import Doubts
+from hasched.controller.workers.revocations import AccessLists
 from hasched.controller.workers.session import RETRY_SECONDS, Session, reject
 from hasched.model.cluster import Value
 from hasched.model.events import Event
-from hasched.model.launch import Failure, Reply, Request
-from hasched.model.link import LINK_FORMAT, Closed, ControllerEnd, Handshake, Hello, Ping, Rejection
+from hasched.model.jobs import Job
+from hasched.model.launch import AttemptUsage, Failure, Reply, Request
+from hasched.model.link import LINK_FORMAT, Closed, ControllerEnd, Handshake, Hello, Kept, Ping, Rejection
 from hasched.model.watermarks import Watermark
 from hasched.state import Changes
+from hasched.state.revocations import PAUSED, paused_below
 
 __all__ = ["CertifiedNode", "Hub", "LinkView", "barred"]
 
@@ -66,6 +71,9 @@ class _Term:
     level: int
     """The cluster's, as the sessions have registered their workers."""
     doubts: Doubts | None
+    lists: AccessLists
+    attendance: Attendance
+    logins: LoginLists
     sessions: dict[str, Session] = field(default_factory=dict)
     kept_out: set[str] = field(default_factory=set)
     """The workers that have seen log entries which this history lacks."""
@@ -118,15 +126,21 @@ class Hub:
     def usage(self, job_id: int) -> dict[str, dict[str, float]]:
         """What a running job was last seen to use on each host: memory in MiB, CPU seconds, and disk rates in MB/s."""
         job = self._replica.state.jobs.get(job_id)
-        if self._term is None or job is None or (attempt := job.live_attempt) is None:
-            return {}
-        seen = {share.host: self._term.hosts.get(share.host).usage.get(job_id) for share in attempt.allocation.shares}
         return {
             name: {"mem": each.mem_mb, "peak_mem": each.peak_mem_mb, "cpu_seconds": each.cpu_seconds}
             | {"read_rate": each.read_rate, "write_rate": each.write_rate}
-            for name, each in seen.items()
-            if each and each.attempt == attempt.number
+            for name, each in (self.last_usage(job) if job else {}).items()
         }
+
+    def last_usage(self, job: Job) -> dict[str, AttemptUsage]:
+        if self._term is None or (attempt := job.live_attempt) is None:
+            return {}
+        seen = {share.host: self._term.hosts.get(share.host).usage.get(job.id) for share in attempt.allocation.shares}
+        return {name: each for name, each in seen.items() if each and each.attempt == attempt.number}
+
+    def heard_client(self, job: int, step: str) -> None:
+        if self._term:
+            self._term.attendance.heard(job, step)
 
     def login_certificates(self) -> dict[str, float]:
         """When those of the connected hosts that run no jobs expire."""
@@ -134,10 +148,17 @@ class Hub:
         return {name: expires for name, each in lines if (expires := each[-1].expires)}
 
     def recovery_warnings(self) -> Iterator[str]:
+        if paused_below(self._replica.state):
+            yield PAUSED
         if self._term and self._term.doubts:
             yield from self._term.doubts.warnings()
         for name in sorted(self._term.kept_out) if self._term and self._replica.state.header.loss else ():
             yield f"the worker {name} is kept out, with its jobs untouched, until the loss is dealt with"
+
+    async def spread_revocations(self) -> None:
+        """Returns once the revocations so far would outlast the loss of the controllers, or after a short wait."""
+        if self._term:
+            await self._term.lists.outlast_controllers()
 
     def soft_state(self) -> list[Event]:
         return self._term.hosts.soft_state() if self._term else []
@@ -167,10 +188,15 @@ class Hub:
                     self._witness.hear(peer.name, message.watermark)
                 if isinstance(message, Ping):
                     channel.send(self._handshake())
+                elif isinstance(message, Kept):
+                    if self._term:
+                        self._term.lists.stored(peer.name, channel, message.stamp)
                 elif session:
                     session.take(message)
                 elif isinstance(message, Hello):
                     session = self._admit(peer, channel, message)
+                    if self._term:
+                        self._term.lists.hear(peer.name, message, channel, session)
         except Closed as error:
             reason = str(error)
         finally:
@@ -179,6 +205,8 @@ class Hub:
                 del self._lines[peer.name]
             if session:
                 session.end(reason)
+                if self._term:
+                    self._term.lists.leave(peer.name, channel)
                 if self._term and self._term.sessions.get(peer.name) is session:
                     del self._term.sessions[peer.name]
 
@@ -214,12 +242,24 @@ class Hub:
         term, self._term = self._term, None
         for session in list(term.sessions.values()) if term else ():
             session.close(f"{self._replica.name} no longer leads")
+        if term:
+            term.lists.close()
         if term and term.doubts:
             term.doubts.close()
         if leading:
             replica = self._replica
             doubts = Doubts(replica) if replica.state.header.recovery else None
-            self._term = _Term(Liveness(replica, self._feed), Orders(replica), replica.state.level, doubts)
+            lists = AccessLists(replica, self._witness)
+            hosts = Liveness(replica, self._feed)
+            self._term = _Term(
+                hosts,
+                Orders(replica),
+                replica.state.level,
+                doubts,
+                lists,
+                Attendance(replica, hosts, self.call),
+                LoginLists(replica),
+            )
             self._elected.set()
         self._send_handshakes()
 
@@ -250,6 +290,8 @@ class Hub:
                 asyncio.get_running_loop().call_soon(term.hosts.announce, host)
         if changes.jobs:
             term.orders.refresh(changes.jobs)
+        term.lists.applied()
+        term.logins.applied(changes)
         if term.doubts:
             term.doubts.reconsider(changes)
         if self._witness and not term.telling:
@@ -275,7 +317,8 @@ class Hub:
         links = tuple(sorted(member.link for member in replica.state.members.values() if member.link))
         recovered = replica.state.header.recovery.term if replica.state.header.recovery else 0
         leading = self._term is not None
-        return Handshake(LINK_FORMAT, replica.member_id, leading, replica.state.epoch, replica.term, links, recovered)
+        standing = (leading, replica.state.epoch, replica.term)
+        return Handshake(LINK_FORMAT, replica.member_id, *standing, links, recovered, replica.state.header.revoked_at)
 
     def _send_handshakes(self) -> None:
         handshake = self._handshake()
@@ -293,7 +336,7 @@ class Hub:
         if earlier := term.sessions.get(peer.name):
             earlier.close("it has connected again")
         session = term.sessions[peer.name] = Session(
-            self._replica, term.hosts, term.orders, peer, channel, hello, self._watermark
+            self._replica, term.hosts, term.orders, peer, channel, hello, self._watermark, term.logins.current
         )
         return session
 
@@ -332,3 +375,4 @@ class Hub:
             elif not session.ended:
                 session.expire_orphans()
         term.hosts.judge()
+        term.attendance.sweep()

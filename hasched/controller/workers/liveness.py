@@ -17,7 +17,8 @@ from hasched.controller.replication.replica import Replica
 from hasched.controller.workers.faults import StartFailures
 from hasched.model.cluster import Value
 from hasched.model.commands import Call, Command, Drain, Expire, Lose, Result
-from hasched.model.events import Event, JobUsage, ResourceValues, WorkerSilence
+from hasched.model.events import PARKED, Event, JobUsage, ResourceValues, WorkerSilence
+from hasched.model.hostpools import KEY_PREFIX
 from hasched.model.jobs import Exit
 from hasched.model.launch import AttemptUsage, Key
 from hasched.model.link import Heartbeat
@@ -48,6 +49,8 @@ class CertifiedNode(NamedTuple):
 def barred(state: State, name: str, key: str) -> str:
     """Why a worker's certificate is no longer good, if it is not."""
     enrollment = state.enrollments.get(name)
+    if key.startswith(KEY_PREFIX) and not (enrollment and enrollment.key == key):
+        return f"its pool has stopped the host {name}, so this certificate is good for nothing any more"
     if enrollment and enrollment.revoked:
         return f"the worker {name} has been revoked; enroll it again with `hasched join`"
     if enrollment and enrollment.key and enrollment.key != key:
@@ -144,7 +147,7 @@ class Liveness:
             host.paused, changed = paused, True
         if changed and host.ready:
             self.announce(host)
-        moved = [each for each in usage if each.job not in host.usage or host.usage[each.job].mem_mb != each.mem_mb]
+        moved = [each for each in usage if each.job not in host.usage or _memory(host.usage[each.job]) != _memory(each)]
         host.usage.update((each.job, each) for each in usage)
         if moved:
             self._feed(_usage_events(host, moved, wall))
@@ -216,4 +219,8 @@ class Liveness:
 
 
 def _usage_events(host: HostLink, usage: Iterable[AttemptUsage], wall: float) -> list[Event]:
-    return [JobUsage(wall, each.job, host.name, {"mem": float(each.mem_mb)}) for each in usage]
+    return [JobUsage(wall, each.job, host.name, _memory(each)) for each in usage]
+
+
+def _memory(usage: AttemptUsage) -> dict[str, float]:
+    return {"mem": float(usage.mem_mb)} | ({PARKED: float(usage.parked_mb)} if usage.parked_mb else {})

@@ -16,12 +16,15 @@ from hasched.controller.replication.replica import Replica, Unavailable
 from hasched.controller.workers.liveness import MAX_REASON
 from hasched.model.commands import Adopt, Call, Clear, FoundAttempt, Refusal
 from hasched.model.config import covers
+from hasched.model.hostpools import possible_workers
 from hasched.model.jobs import Job, JobSpec, Share
 from hasched.model.launch import SPEC_FIELDS, Assignment
 from hasched.model.link import Hello, Recalled, Testimony
 from hasched.state import Changes, State, codes
 from hasched.state.awaiting import is_awaiting
 from hasched.state.recovery import IN_DOUBT, is_news, may_testify, was_skipped
+from hasched.state.revocations import paused_below
+from hasched.state.waits import open_waits
 
 BATCH_ATTEMPTS = 250
 BATCH_BYTES = 1 << 20
@@ -139,7 +142,8 @@ class Doubts:
         self._task.cancel()
 
     def reconsider(self, changes: Changes) -> None:
-        if changes.workers or any(map(is_awaiting, changes.jobs.values())):
+        resumed = self._awaiting and changes.audit
+        if changes.workers or resumed or any(map(is_awaiting, changes.jobs.values())):
             self._changed.set()
 
     def warnings(self) -> Iterator[str]:
@@ -183,6 +187,8 @@ class Doubts:
                 job.id
                 for job in held
                 if not within_reach(job.spec.queue, job.spec.only_hosts) or _still_blocked(replica.state, job)
+                # A host that was revoked in the lost entries must not get one.
+                if not paused_below(replica.state)
             )
             first, awaiting = jobs[-1].id + 1, awaiting + len(held) - len(cleared)
             in_doubt += sum(job.state == "held" and job.reason == IN_DOUBT for job in jobs)
@@ -194,12 +200,14 @@ class Doubts:
 
 def _unheard(state: State) -> list[str]:
     awaited = (name for name, worker in state.workers.items() if worker.testimony == "awaited")
-    return sorted({*awaited, *(state.header.recovery.unheard if state.header.recovery else ())})
+    # A pool may have started any of these in the lost entries, and none of them can come back to say so.
+    unrecorded = (worker.name for worker in possible_workers(state.config, ()))
+    return sorted({*awaited, *unrecorded, *(state.header.recovery.unheard if state.header.recovery else ())})
 
 
 def _still_blocked(state: State, job: Job) -> bool:
     """Whether it waits for the end of a job that its workers have said still runs."""
-    targets = (state.jobs.get(each.job) for each in job.waits_for if each.on != "started")
+    targets = (state.jobs.get(each.job) for each in open_waits(state, job) if each.on != "started" and not each.group)
     return any(
         attempt is not None and not any(state.workers[share.host].testimony for share in attempt.allocation.shares)
         for attempt in (target.live_attempt for target in targets if target)

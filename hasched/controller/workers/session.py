@@ -7,18 +7,20 @@ if one of them finds the log unavailable, it hangs up, and the agent says everyt
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from functools import partial
 
 from msgspec.structs import replace
 
 from hasched.controller.replication.replica import Replica, Unavailable
-from hasched.controller.workers.assignments import Mirror, Orders, journal_of
+from hasched.controller.workers.assignments import Orders, journal_of
 from hasched.controller.workers.liveness import MAX_REASON, CertifiedNode, Liveness
+from hasched.controller.workers.mirror import Mirror
 from hasched.controller.workers.recovery import hear_testimony
 from hasched.model.cluster import Facts
 from hasched.model.commands import Call, Command, Drain, Refusal, Register, Report, Result
-from hasched.model.launch import Failure, Key, Reply, Request
+from hasched.model.launch import Failure, Key, ListSteps, ReadStep, Reply, Request
 from hasched.model.levels import lowered
 from hasched.model.link import (
     MAX_EXITS,
@@ -28,6 +30,7 @@ from hasched.model.link import (
     Echo,
     Heartbeat,
     Hello,
+    Logins,
     Port,
     Prepared,
     Question,
@@ -40,11 +43,16 @@ from hasched.model.link import (
     Work,
 )
 from hasched.model.watermarks import Watermark
+from hasched.node.sharing import Pool, current_user
 from hasched.state.attempts import open_share
+from hasched.state.charges import tally
 
 log = logging.getLogger(__name__)
 
-MAX_QUESTIONS = 4096
+MAX_QUESTIONS = 1024
+"""That one user may have open at a worker, whether or not anybody still waits for their answers."""
+REPEAT_WEIGHT = 64
+"""For each further question about one step, or a job's list of them: all could get the same large answer at once."""
 ANSWER_SECONDS = 15.0
 """Allowed for an answer, beyond what the request itself may wait."""
 RETRY_SECONDS = 10.0
@@ -73,6 +81,7 @@ class Session:
         channel: ControllerEnd,
         hello: Hello,
         watermark: Callable[[], Watermark | None],
+        logins: Callable[[], Logins],
     ) -> None:
         self.peer, self.instance = peer, hello.instance
         self.host = hosts.get(peer.name)
@@ -81,14 +90,17 @@ class Session:
         """When another agent first asked for this name."""
         self._replica, self._hosts, self._orders, self._channel = replica, hosts, orders, channel
         self._journal, self._boot = hello.journal, hello.boot
-        self._watermark = watermark
-        self._mirror = Mirror(self.host, hello.journal, self._send_work, self.close)
+        self._watermark, self._logins = watermark, logins
+        self._told_logins: Logins | None = None
+        self._mirror = Mirror(self.host, hello.journal, channel, self._send_work, self.close)
         self._welcomed = False
         self._facts: Facts | None = None
         """As the agent gave them, which may be more than the log can take yet."""
         self._tasks: dict[asyncio.Task[None], None] = {}
         self._reports: dict[asyncio.Future[Result], None] = {}
         self._questions: dict[int, asyncio.Future[Reply]] = {}
+        self._room = Pool(MAX_QUESTIONS)
+        self._subjects = Counter[object]()
         self._question_ids = itertools.count(1)
         self._drain = ""
         """A reason that has to wait until the worker is registered."""
@@ -142,8 +154,9 @@ class Session:
             case Prepared() if self._mirror.find(message.job, message.attempt):
                 self._orders.set_prepared(message.job, message.attempt, self.host.name)
             case Ready():
+                if self._facts is None:
+                    self._hosts.faults.forget(self.host.name)
                 self._facts, self.host.note = message.facts, message.note[:MAX_REASON]
-                self._hosts.faults.forget(self.host.name)
                 self.register()
 
     def register(self) -> None:
@@ -152,7 +165,9 @@ class Session:
             self._spawn(self._register(self._facts))
 
     def echo(self) -> None:
-        self._channel.send(Echo(self._hosts.heartbeat_interval, self._watermark()))
+        told, self._told_logins = self._told_logins, self._logins()
+        news = None if told is self._told_logins else self._told_logins
+        self._channel.send(Echo(self._hosts.heartbeat_interval, self._watermark(), news))
 
     def check_record(self) -> None:
         """Starts over if the log no longer has the worker as this session registered it."""
@@ -172,19 +187,31 @@ class Session:
         if live and not self._mirror.find(request.job, request.attempt):
             # To the keeper, an attempt that is yet to come looks like one that ended long ago.
             return Failure("unavailable", f"job {request.job} has not reached {name} yet")
-        if len(self._questions) >= MAX_QUESTIONS:
-            return Failure("unavailable", f"the worker {name} has {MAX_QUESTIONS} requests open")
+        user, loop = current_user.get(), asyncio.get_running_loop()
+        large = isinstance(request, ReadStep | ListSteps)
+        subject = (user, request.job, getattr(request, "step", "")) if large else None
+        weight = REPEAT_WEIGHT if large and self._subjects[subject] > 1 else 1
+        if not self._room.take(user, weight):
+            return Failure("unavailable", f"the worker {name} has too many of your requests open")
         number = next(self._question_ids)
-        answer: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Reply] = loop.create_future()
         self._questions[number] = answer
-        try:
-            self._channel.send(Question(number, request))
-            async with asyncio.timeout(getattr(request, "wait", 0.0) + ANSWER_SECONDS):
-                return await answer
-        except TimeoutError:
-            return Failure("unavailable", f"the worker {name} does not answer")
-        finally:
+        self._subjects[subject] += 1
+
+        def give_up() -> None:
+            if not answer.done():
+                answer.set_result(Failure("unavailable", f"the worker {name} does not answer"))
+
+        def close(_: object) -> None:
+            timer.cancel()
             del self._questions[number]
+            self._room.give_back(user, weight)
+            tally(self._subjects, subject, -1)
+
+        timer = loop.call_later(getattr(request, "wait", 0.0) + ANSWER_SECONDS, give_up)
+        answer.add_done_callback(close)
+        self._channel.send(Question(number, request))
+        return await asyncio.shield(answer)
 
     def _send_work(self, work: Work) -> None:
         self._channel.send(replace(work, watermark=self._watermark()))
@@ -242,9 +269,10 @@ class Session:
             return
         self._forget_ended_leases()
         self._orphans = self._find_orphans()
+        if not self.host.ready:
+            log.info("%s is connected, with %d attempts", name, len(self._mirror.attempts))
         self.host.ready = True
         self._hosts.announce(self.host)
-        log.info("%s is connected, with %d attempts", name, len(self._mirror.attempts))
         missing = self._replica.state.on_worker[name].difference(self._mirror.attempts)
         self._orders.refresh(sorted(missing), only=self._mirror)
 

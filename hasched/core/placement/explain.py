@@ -138,6 +138,11 @@ def never_fits(shape: Shape, search: Search) -> Reason:
     else:
         clause = f"same[{':'.join(part.same)}]" if part.same else "the request as a whole"
     text = f"no known host can satisfy {clause}{others}: it needs {_wants(option)}; {_refusals(sieve, part, '')}"
+    if 0 < sieve.left < part.span.hosts:
+        hosts = count_of(len(sieve.eligible), "host")
+        text = (
+            f"{clause} never fits{others}: it needs {part.span.hosts} hosts, and {sieve.left} of {hosts} could run it"
+        )
     return Reason("never_fits", text, {"clause": clause, **_numbers(sieve)})
 
 

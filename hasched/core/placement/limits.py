@@ -4,7 +4,7 @@ A counter that looks at no host is checked before placement, with a few comparis
 is not known beforehand, becomes a `Budget` that placement keeps within.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +17,8 @@ from hasched.model.config import Cap, Limit, covers
 from hasched.model.decisions import LimitUse
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation, Share
-from hasched.model.projects import NamedProjects
+from hasched.model.lists import UnixGroups, takes_in
+from hasched.model.projects import NamedProjects, takes_in_project
 
 _SCALES = {"jobs": 1, "tasks": 1, "cpus": 1, "mem": 1, "gpus": 100}
 _ROWS = {"jobs": CPUS, "tasks": CPUS, "cpus": CPUS, "mem": MEM, "gpus": IDLE_CARDS}
@@ -67,8 +68,8 @@ class Counter:
 class Limits:
     """A counter's `used` is the sum of the allocations charged to it, in whole numbers, so releases are exact."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, unix_groups: Callable[[str], UnixGroups] = lambda user: None) -> None:
+        self._fleet, self._unix_groups = fleet, unix_groups
         self._limits = fleet.config.limits
         self._caps = {
             name: {resource: self._cap(limit, resource, cap) for resource, cap in limit.caps.items()}
@@ -80,7 +81,7 @@ class Limits:
 
     def with_host(self, fleet: Fleet, column: int) -> "Limits":
         """The same use, in a fleet that has one more host, an idle one."""
-        wider = Limits(fleet)
+        wider = Limits(fleet, self._unix_groups)
         for key, counter in self._counters.items():
             used = {
                 resource: np.insert(amount, column, 0) if isinstance(amount, np.ndarray) else amount
@@ -113,11 +114,12 @@ class Limits:
         return counters
 
     def _covers(self, limit: Limit, job: SlimJob) -> bool:
-        groups = self._fleet.config.groups
+        """A user whose Unix groups are not known is covered, so that a failed lookup lifts no limit."""
+        config, groups = self._fleet.config, self._fleet.config.groups
         return (
-            covers(limit.users, groups.users, job.user)
+            takes_in(limit.users, groups.users, (job.user,), self._unix_groups(job.user)) is not False
             and covers(limit.queues, groups.queues, job.queue)
-            and any(covers(limit.projects, groups.projects, name) for name in (job.project, self._named.of(job)))
+            and any(takes_in_project(limit.projects, config, name) for name in (job.project, self._named.of(job)))
         )
 
     def _counter(self, name: str, job: SlimJob) -> Counter:

@@ -15,9 +15,9 @@ from hasched.core.placement.devices import choose_cores, gpu_uses
 from hasched.core.placement.ranking import best, ordered, value_codes
 from hasched.core.placement.scoreboard import best_host, hosts_for_all
 from hasched.core.placement.search import Budget, Search, budgets_of, price, slots
-from hasched.core.room import UNIT, Floats, Mask
+from hasched.core.room import CPUS, UNIT, Floats, Mask
 from hasched.core.shapes.shape import Part, Shape, ShapeOption, at
-from hasched.model.jobs import Allocation, Needs, Share
+from hasched.model.jobs import Allocation, GpuUse, Needs, Share
 
 MAX_SAME_VALUES = 256
 """How many values of a `same[]` clause are tried, among those whose hosts have room for the tasks."""
@@ -80,6 +80,9 @@ def _shares(part: Part, search: Search, deal: Deal) -> tuple[Share, ...]:
     for column, tasks in deal:
         cpus = fleet.workers[column].facts.cpus if part.needs.exclusive else part.cpus * tasks
         gpus = gpu_uses(part, part.gpus, search, column, tasks) if part.gpus else ()
+        if part.all_gpus:
+            whole = {gpu.index: GpuUse(gpu.index, 100, gpu.mem_mb, True) for gpu in fleet.gpus[column]}
+            gpus = tuple(whole[index] for index in dict.fromkeys([*(use.index for use in gpus), *whole]))
         cores: tuple[int, ...] = ()
         if part.cores is not None:
             taken = {use.index for use in gpus}
@@ -190,6 +193,11 @@ def _deal_out(part: Part, search: Search, room_for: Floats, most: int) -> Deal |
         return None
     dealt = _evenly if span.hosts else _on_fewest
     deal = dealt(part, search, room_for, tasks, anchors)
+    if span.most_hosts:
+        deal = deal[: span.most_hosts] if len(anchors) <= span.most_hosts else []
+    if not (part.first_host or part.order or anchors):
+        # As in Slurm, the hosts are listed by name, and not by how the policy happened to rank them.
+        deal.sort(key=lambda each: (-each[1], each[0]))
     return deal if sum(count for _, count in deal) >= span.least else None
 
 
@@ -241,7 +249,7 @@ def _evenly(part: Part, search: Search, room_for: Floats, tasks: int, anchors: l
     if room_for.take(hosts).sum() < tasks:
         hosts = _roomiest(part, search, room_for.copy(), wanted, anchors)
     counts = {}
-    for done, column in enumerate(sorted(hosts, key=room_for.item)):
+    for done, column in enumerate(sorted(sorted(hosts), key=room_for.item)):
         counts[column] = int(min(room_for[column], -(-tasks // (wanted - done))))
         tasks -= counts[column]
     return [(column, counts[column]) for column in hosts]
@@ -263,7 +271,14 @@ def _place_compound(option: ShapeOption, search: Search) -> Allocation | None:
     common = tuple(name for name in first.same if all(name in part.same for part in option.parts))
     if not common:
         return _place_parts(option, search)
-    masks = _same_value(common, first, search, slots(first, search, []), first.span.least)
+    rooms = [slots(part, search, []) for part in option.parts]
+    masks = (
+        mask
+        for mask in _same_value(common, first, search, rooms[0], first.span.least)
+        # Each try costs as much as all the parts, so none is made that plain sums rule out.
+        if np.maximum(search.room.free[CPUS], 0) @ mask >= option.floor["cpus"]
+        and all(room_for @ mask >= part.span.least for part, room_for in zip(option.parts, rooms, strict=True))
+    )
     attempts = (_place_parts(option, replace(search, allowed=search.allowed & mask)) for mask in masks)
     return next(filter(None, attempts), None)
 
@@ -286,7 +301,10 @@ def _place_parts(option: ShapeOption, search: Search) -> Allocation | None:
         room.charge(tuple(map(_with_gpus_closed, shares[number])), {}, _NO_NEEDS, 1)
         for budget in budgets:
             _spend(part, budget, deal)
-    return Allocation(_merged(share for number in sorted(shares) for share in shares[number]), _shared(option, deals))
+    merged = _merged(share for number in sorted(shares) for share in shares[number])
+    if len(merged) > option.most_hosts or any(share.mem_mb > option.most_mem_on_host for share in merged):
+        return None
+    return Allocation(merged, _shared(option, deals))
 
 
 def _with_gpus_closed(share: Share) -> Share:

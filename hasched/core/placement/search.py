@@ -97,6 +97,8 @@ def checks(part: Part, search: Search, budgets: list[Budget]) -> Iterator[tuple[
         by_count = gpus.exclusive and gpus.models is None and not gpus.mem_mb
         usable = room.free[IDLE_CARDS] if by_count else usable_gpus(part, gpus, room).sum(axis=0, dtype=np.float64)
         yield "gpus", gpus.count.tasks_within(usable)
+    if part.all_gpus:
+        yield "gpus", part.all_gpus.tasks_within(room.free[IDLE_CARDS])
     for name, cost in part.costs.items():
         if not (search.ever and name in fleet.measured):
             yield name, cost.tasks_within(room.free[cost.row])
@@ -108,7 +110,9 @@ def checks(part: Part, search: Search, budgets: list[Budget]) -> Iterator[tuple[
 def slots(part: Part, search: Search, budgets: list[Budget]) -> Floats:
     """How many of the part's tasks each host can take."""
     span = part.span
-    tasks: Floats = np.where(part.mask, float(min(span.tile or span.most, span.most)), 0.0)
+    tasks: Floats = np.where(
+        part.mask, float(min(span.tile or span.most, span.most_on_host or span.most, span.most)), 0.0
+    )
     for _, passed in checks(part, search, budgets):
         if passed.dtype == bool:
             tasks *= passed

@@ -59,7 +59,11 @@ class SetAside:
     def in_the_way(self, job: SlimJob | None) -> tuple[BackfillReservation, ...]:
         """The reservations that the job is taken to outlast; all without one."""
         while self._planned < len(self.blocked):
-            self._plan(*self.blocked[self._planned])
+            attention, (group, allowed) = self._world.attention, self.blocked[self._planned]
+            before = attention.job
+            attention.turn_to(group.lead.id)
+            self._plan(group, allowed)
+            attention.turn_to(before)
             self._planned += 1
         world, now = self._world, self._now
         if job is None or not self.reserved or (span := world.outlook.span(job)) is None:

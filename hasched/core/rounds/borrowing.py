@@ -1,6 +1,6 @@
 """Steers a job away from hosts where it would take back memory that other jobs have borrowed.
 
-A job that names no memory may use more than it is assured, and its worker ends it when that memory is needed. So no job
+A borrower may use more memory than it was allocated, and its worker ends it when that memory is needed. So no job
 waits for borrowed memory. But ending a job is a loss, which is avoided wherever another place is as good.
 """
 

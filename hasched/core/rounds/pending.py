@@ -17,12 +17,14 @@ from hasched.core.room import Mask
 from hasched.core.shapes.catalog import Catalog, once_per_shape
 from hasched.core.shapes.shape import Shape, at
 from hasched.core.world.backlog import ANYTHING, HOSTS, Group, Wake
+from hasched.core.world.budgets import AN_HOUR, BudgetCounter, affordable, cost
 from hasched.core.world.hosts import Hosts
 from hasched.core.world.world import World
 from hasched.model.cluster import Reservation
-from hasched.model.config import covers
 from hasched.model.decisions import Reason
 from hasched.model.events import SlimJob
+from hasched.model.lists import takes_in
+from hasched.model.periods import NEVER
 from hasched.model.units import format_duration
 
 
@@ -41,7 +43,7 @@ def search_for(world: World, group: Group, now: float, allowed: Mask | None = No
     job, ledger = group.lead, world.ledger
     if allowed is None:
         allowed = world.allowed(job, now)
-    budgets = limits.budgets(group.counters) if group.by_place else ()
+    budgets = (*limits.budgets(group.counters), *affordable(group.budgets, job, now)) if group.by_place else ()
     salt = world.seed + (job.id if job.elements is None else world.backlog.ready[job.id][0][0]) * 1_000_003
     waited = now - job.submitted if now > job.submitted else 0
     return Search(ledger.catalog, ledger.room, allowed, ledger.mix, budgets, salt, waited)
@@ -90,7 +92,50 @@ def by_rule(world: World, group: Group, now: float, said: str = "") -> Wait | No
         if hopeless := never_fits(group.shape, world.ledger.catalog):
             return Wait(hopeless, HOSTS)
         return Wait(_SAME_LIMIT, over[0].key) if said == "limit" else _over_limit(group, *over)
+    for counter in group.budgets:
+        for resource, cap in counter.caps.items():
+            if (asked := cost(job, group.shape.floor.get(resource, 0))) and asked > counter.left(resource, now):
+                if hopeless := never_fits(group.shape, world.ledger.catalog):
+                    return Wait(hopeless, HOSTS)
+                return Wait(_over_budget(group, counter, resource, now), HOSTS if asked > cap else counter.key)
     return None
+
+
+def _over_budget(group: Group, counter: BudgetCounter, resource: str, now: float) -> Reason:
+    job, unit = group.lead, "CPU-hours" if resource == "cpus" else "GPU-hours"
+    amounts = counter.caps[resource], *counter.use(resource, now), cost(job, group.shape.floor.get(resource, 0))
+    cap, used, kept, asked = (amount / AN_HOUR[resource] for amount in amounts)
+    text = (
+        f"{counter.label} {'is spent' if used >= cap else 'has too little left'}: {used:.6g} of {cap:.6g} {unit} used"
+    )
+    details: dict[str, float | int | str] = {
+        "budget": counter.name,
+        "unit": unit,
+        "used": used,
+        "kept": kept,
+        "cap": cap,
+    }
+    if kept:
+        text += f", and {kept:.6g} kept for running jobs"
+    if job.time_limit is not None and used < cap:
+        least = "" if group.shape.fixed else "at least "
+        text += f"; the job needs {least}{asked:.6g} for its time limit of {format_duration(job.time_limit)}"
+    if asked > cap:
+        text += "; it cannot start until it asks for less, or the budget is raised"
+    elif (until := counter.period[1]) < NEVER:
+        text, details["until"] = f"{text}; a new period begins in {format_duration(until - now)}", until
+    return Reason("budget", text, details)
+
+
+def _budget_too_small(group: Group, idle: Search, now: float) -> Wait:
+    """For a job whose size depends on its hosts, and that only a budget keeps from all of them."""
+    job, within = group.lead, limits.budgets(group.counters)
+    ever = fits(group.shape, replace(idle, budgets=(*within, *affordable(group.budgets, job, None))))
+    for counter in group.budgets:
+        for allowed in affordable((counter,), job, now):
+            if not fits(group.shape, replace(idle, budgets=(within := (*within, allowed)))):
+                return Wait(_over_budget(group, counter, allowed.resource, now), counter.key if ever else ANYTHING)
+    raise AssertionError("the job fits within every budget")
 
 
 def throttle_room(world: World, job: SlimJob) -> float:
@@ -114,7 +159,9 @@ def _own_reservation(world: World, job: SlimJob, now: float) -> Wait | None:
     own = world.calendar.reservations.get(name)
     if own is None or own.end <= now:
         problem = "does not exist" if own is None else "has ended"
-    elif not (own.users and covers(own.users, world.config.groups.users, job.user)):
+    elif not (
+        own.users and takes_in(own.users, world.config.groups.users, (job.user,), world.usage.unix_groups(job.user))
+    ):
         problem = f"is not for {job.user}"
     elif now < own.start:
         text = f"its reservation {name} starts in {format_duration(own.start - now)}"
@@ -160,6 +207,8 @@ def by_prospect(world: World, group: Group, search: Search, now: float) -> Wait 
         return Wait(hopeless, HOSTS)
     unlimited = replace(idle, budgets=())
     if search.budgets and fits(shape, unlimited):
+        if group.budgets and fits(shape, replace(idle, budgets=limits.budgets(group.counters))):
+            return _budget_too_small(group, idle, now)
         return _budget_in_the_way(group, idle)
     unreserved = world.open_to(group.lead.user)
     if search.allowed is not unreserved and fits(shape, replace(unlimited, allowed=unreserved)):

@@ -5,6 +5,7 @@ been promised to other such jobs. So a need that is being met preempts nothing m
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -45,8 +46,11 @@ def order_for(run: Run, by: int, queue: Queue) -> Preempt:
 
 
 def cpus_of(run: Run) -> tuple[Share, ...]:
-    """What suspension frees, and resumption takes back: CPUs, with their cores and their assured memory."""
-    return tuple(msgspec.structs.replace(share, mem_mb=0, gpus=(), amounts={}) for share in run.allocation.shares)
+    """What suspension frees, and resumption takes back: CPUs, their cores, and the assured memory not in use."""
+    return tuple(
+        msgspec.structs.replace(each, mem_mb=0, gpus=(), amounts={}, assured_mb=each.assured_mb - run.parked_mb(each))
+        for each in run.allocation.shares
+    )
 
 
 def charge_cpus(room: Room, run: Run, sign: int) -> None:
@@ -54,8 +58,22 @@ def charge_cpus(room: Room, run: Run, sign: int) -> None:
 
 
 def charge_assured(room: Room, run: Run) -> None:
-    shares = tuple(Share(share.host, 0, 0, assured_mb=share.assured_mb) for share in run.allocation.shares)
+    shares = tuple(Share(share.host, 0, 0, assured_mb=share.assured_mb) for share in cpus_of(run))
     room.charge(shares, {}, _NO_NEEDS, 1)
+
+
+def parked_by_host(world: World) -> Counter[str]:
+    parked = Counter[str]()
+    for run in world.runs.interrupted.values():
+        for share in run.allocation.shares if run.suspended and run.actual else ():
+            parked[share.host] += run.parked_mb(share)
+    return parked
+
+
+def waits_for_suspended(world: World, run: Run, parked: Counter[str]) -> bool:
+    """Whether another suspended job must end before this one has its memory, and so must be free to resume first."""
+    workers = world.hosts.workers
+    return any(each.assured_mb + parked[each.host] > workers[each.host].facts.mem_mb for each in cpus_of(run))
 
 
 def room_soon(world: World) -> Room:

@@ -7,6 +7,7 @@ stops early. The verdicts that it leaves with the ledger save later rounds work,
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -21,6 +22,7 @@ from hasched.core.rounds.shortlist import FRONT, Shortlist, is_long, open_elsewh
 from hasched.core.shapes.shape import ShapeOption
 from hasched.core.views import Round, Trace
 from hasched.core.world.backlog import ANYTHING, Group
+from hasched.core.world.intake import standing_effort
 from hasched.core.world.runs import Run
 from hasched.core.world.world import World
 from hasched.model.decisions import Capacity, Decision, Dispatch, Pend, Preempt, Reason, Reserve, Resume
@@ -30,6 +32,8 @@ from hasched.model.units import format_duration
 MAX_BINDINGS = 1000
 MAX_SHARES = 4000
 """With `MAX_BINDINGS`, so that a round's decisions fit one log entry. The decision that passes it is the last."""
+_SHARES_A_LOOK = 10
+"""The start of a job that is costly to place counts as so many shares for each look of its effort."""
 MAX_PARKED = 5000
 MAX_REASONS = 2000
 """In a long queue, the groups that one round finds a new lack for."""
@@ -41,9 +45,9 @@ MAX_REMEMBERED_BLOCKED = 8
 
 
 def run_round(world: World, now: float, tracing: bool) -> Round:
-    if not world.begin_round(now) and world.caching:
+    if not (prompted := world.begin_round(now)) and world.caching:
         return Round((), world.pace.due, (), world.problems.take())
-    return _Round(world, now, tracing).run()
+    return _Round(world, now, tracing).run(prompted)
 
 
 def behind(job_id: int, start: float | None, now: float) -> Reason:
@@ -95,12 +99,15 @@ class _Round:
         self._blocked: list[int] = []
         self._counted_ahead: list[tuple[Group, Allocation]] = []
 
-    def run(self) -> Round:
+    def run(self, prompted: bool) -> Round:
         world, backlog, pace, now = self._world, self._backlog, self._world.pace, self._now
+        changed = pace.has_changed(now)
         if backlog.deferred:
             backlog.admit_due(now, MAX_DUE)
         if not pace.cut_short and backlog.parked:
             backlog.wake([ANYTHING])
+        if prompted:
+            self._take_in(changed)
         if world.capacities.due:
             self._send_capacities()
         if world.runs.interrupted:
@@ -110,17 +117,29 @@ class _Round:
             self._examine_all()
             self._lineup.end_round()
         for group, allocation in self._counted_ahead:
-            self._ledger.count_ahead(group, allocation, -1)
-            backlog.wake(counter.key for counter in group.counters)
+            self._ledger.count_ahead(group, allocation, now, -1)
+            backlog.wake([*(each.key for each in group.counters), *(each.key for each in group.budgets)])
         if self._aside.reserved or pace.announced:
             self._announce()
+        self._watches |= backlog.intake.in_line
         due = min(self._due, self._aside.due, backlog.next_begin())
+        if world.config.budgets:
+            due = min(due, world.budgets_due(now))
         if world.calendar.reservations and backlog.groups:
             due = min(due, world.calendar.next_change(now))
         # Which groups of a long queue are examined follows from what they last said, and from how many are awake.
         blocked, decided = tuple(self._blocked), bool(self._bindings or (self._shortlist and self._learned))
         pace.end_round(now, due, blocked, decided=decided, cut_short=self._cut_short, watches=self._watches)
+        pace.call_by(max(now, backlog.intake.due(now)))
         return Round(tuple(self._decisions), pace.due, tuple(self._traces or ()), world.problems.take())
+
+    def _take_in(self, changed: bool) -> None:
+        catalog, attention = self._ledger.catalog, self._world.attention
+        for group in self._backlog.take_in(self._now, catalog.fleet.size, changed):
+            attention.turn_to((job := group.lead).id)
+            shape = catalog.shape_of(job) if job.needs.requests else None
+            self._backlog.set_effort(group, standing_effort(job.needs, shape, catalog.fleet.size))
+        attention.turn_to(0)
 
     def _bind(self, decision: Decision, shares: int = 1) -> None:
         self._decisions.append(decision)
@@ -154,7 +173,9 @@ class _Round:
 
         def visit(group: Group, in_front: bool = True) -> bool:
             may_preempt = self._searches < MAX_VICTIM_SEARCHES and self._considered < MAX_CONSIDERED
-            if shortlist.wants(group, may_preempt, in_front):
+            wanted = shortlist.wants(group, may_preempt, in_front)
+            self._world.attention.turn_to(0)
+            if wanted:
                 if self._examine(group):
                     return True
             else:
@@ -196,6 +217,12 @@ class _Round:
 
     def _examine(self, group: Group) -> bool:
         """Returns whether the group's first job started."""
+        self._world.attention.turn_to(group.lead.id)
+        started = self._try_to_start(group)
+        self._world.attention.turn_to(0)
+        return started
+
+    def _try_to_start(self, group: Group) -> bool:
         world, ledger, now = self._world, self._ledger, self._now
         if group.epoch != ledger.epoch:
             ledger.bind(group)
@@ -293,7 +320,8 @@ class _Round:
             reserved = tuple(aside.reserved)
         if aside.blocked or aside.promised:
             aside.started(job, allocation, reserved)
-        self._bind(Dispatch(job_id, attempt, allocation), len(allocation.shares))
+        dearness = _SHARES_A_LOOK * int(max(group.effort - 1, 0))
+        self._bind(Dispatch(job_id, attempt, allocation, job.revision), len(allocation.shares) + dearness)
 
     def _pend(self, group: Group, reason: Reason) -> None:
         group.said, self._learned = _gist(reason), True
@@ -391,7 +419,8 @@ class _Round:
         search.room, search.least = self._aside.promised or preemption.room_soon(world), True
         finder = preemption.VictimSearch(world, job.queue, group.shape, search)
         eviction = finder.evict()
-        self._searches, self._considered = self._searches + 1, self._considered + finder.considered
+        self._searches += 1 + int(group.effort) // 4
+        self._considered += finder.considered
         if eviction is None:
             return False
         by = job.id if job.elements is not None else group.ids(member + 1)[member]
@@ -402,14 +431,14 @@ class _Round:
             finder.charge(soon, run, -1)
             self._evict(run, preemption.order_for(run, by, queue))
         soon.charge(eviction.allocation.shares, eviction.allocation.shared, job.needs, 1)
-        if group.counters:
+        if group.counters or group.budgets:
             # Until the round ends, so that nothing is preempted for a job that a limit would then keep waiting.
-            self._ledger.count_ahead(group, eviction.allocation, 1)
+            self._ledger.count_ahead(group, eviction.allocation, self._now, 1)
             self._counted_ahead.append((group, eviction.allocation))
         return True
 
     def _evict(self, run: Run, order: Preempt) -> None:
-        self._world.amend_run(run, leaving=order.mode)
+        self._world.amend_run(run, leaving="requeue" if order.mode == "cancel" else order.mode)
         self._bind(order)
 
     def _suspend_warned(self) -> None:
@@ -435,13 +464,15 @@ class _Round:
             if run.suspended and run.job.suspension != "user" and not run.stopping
             if self._lineup.level(run.job.queue) == level
         ]
+        parked = preemption.parked_by_host(world) if waiting else Counter[str]()
         for run in sorted(waiting, key=lambda run: run.id):
             if self._over or not all(self._answers(share.host) for share in run.allocation.shares):
                 continue
             soon = self._aside.promised or room
             if not self._has_memory(run, soon):
                 # A suspended job may be what has that memory, and must not be kept from the CPUs that it needs to end.
-                preemption.charge_assured(self._aside.soon(run.id), run)
+                if not preemption.waits_for_suspended(world, run, parked):
+                    preemption.charge_assured(self._aside.soon(run.id), run)
                 continue
             can = self._has_cpus(run, room) and self._has_cpus(run, soon) and self._has_memory(run, room)
             if not can or self._aside.promised:
@@ -466,7 +497,7 @@ class _Round:
         return True
 
     def _has_memory(self, run: Run, room: Room) -> bool:
-        assured = (share for share in run.allocation.shares if share.assured_mb)
+        assured = (share for share in preemption.cpus_of(run) if share.assured_mb)
         return all(room.free[MEM, room.layout.column[share.host]] >= share.assured_mb for share in assured)
 
     def _announce(self) -> None:

@@ -77,6 +77,7 @@ class Shortlist:
             shape = self._shape(group)
             if not any(option.delay for option in shape.options):
                 table.enlist(group, group.lead, shape, world.outlook)
+        world.attention.turn_to(0)
         self._passed: set[Group] = set()
         self._hopeful: set[str] = set()
         """The queues that have something to preempt."""
@@ -93,6 +94,7 @@ class Shortlist:
         self._barren, self._may_preempt = False, True
 
     def _shape(self, group: Group) -> Shape:
+        self._world.attention.turn_to(group.lead.id)
         if group.epoch != self._ledger.epoch:
             self._ledger.bind(group)
         return group.shape
@@ -225,6 +227,7 @@ class Shortlist:
         if not (self._barren or self._hopeful or self._table.unlisted.keys() - self._passed):
             candidates = (group for group in self._table.groups(self._may_start()) if group not in self._passed)
             self._barren = not any(map(self._can_start if self._aside.reserved else self._fitting, candidates))
+            self._world.attention.turn_to(0)
         return not self._barren
 
     def _listed_rows(self, level: int) -> Mask:

@@ -12,8 +12,9 @@ from hasched.core import policies
 from hasched.core.fleet import BUILT_IN_KINDS, SIZES, Fleet
 from hasched.core.interfaces import PluginFailed, PolicyKey, ResourceKind
 from hasched.core.plugins import Plugins
-from hasched.core.request import MAX_AMOUNT, Piece, Rusage, combine
+from hasched.core.request import MAX_AMOUNT, Piece, Rusage, combine, weight
 from hasched.core.room import CPUS, IDLE_CARDS, MEM, Mask, Room, units
+from hasched.core.shapes.bounds import within_bounds
 from hasched.core.shapes.selection import HostTest, bare_size, bind, unknown
 from hasched.core.shapes.shape import (
     Amount,
@@ -31,10 +32,13 @@ from hasched.core.shapes.shape import (
 )
 from hasched.model.cluster import Worker
 from hasched.model.config import Config, Queue, Scheduler, covers
+from hasched.model.containers import parse_image
 from hasched.model.errors import Invalid, nearest
 from hasched.model.events import SlimJob
+from hasched.model.hostlists import described
 from hasched.model.jobs import Needs
 from hasched.model.levels import CORES_FOR_ALL_CPUS
+from hasched.model.queuebounds import OverBound, caps_memory
 
 MAX_SHAPES = 8192
 MAX_PROBLEMS = 100
@@ -82,7 +86,7 @@ def derive(worker: Worker, config: Config, kinds: dict[str, ResourceKind], probl
     for name, kind in kinds.items():
         if covers(config.resources[name].hosts, config.groups.hosts, worker.name):
             try:
-                derived |= _amounts(name, kind.capacity(worker.facts))
+                derived |= _amounts(name, kind.capacity(described(worker, config).facts))
             except Exception as error:
                 problems.add(PluginFailed("resource kind", config.resources[name].kind, error))
     return worker if derived == worker.derived else msgspec.structs.replace(worker, derived=derived)
@@ -116,6 +120,8 @@ class Catalog:
         """The room that the ledger charges, and that `boards` follow."""
         self.boards: dict[tuple[Part, int], Any] = {}
         self.chosen_gpus: dict[object, Any] = {}
+        self.compiled = 0
+        """The weight of the shapes that it has made, which their memory goes by."""
         self._plugins, self._kinds = plugins, kinds
         self._shapes: dict[tuple[Needs, str, str, int], Shape] = {}
         self._keys: dict[str, PolicyKey] = {}
@@ -132,6 +138,11 @@ class Catalog:
             fleet.layout, column, fleet.empty.free[:, column], fleet.empty.cards[:, :, column]
         )
         return Catalog(fleet, self._plugins, self._kinds, self.problems, self.caching, room)
+
+    def forget_shapes(self) -> None:
+        self.compiled = 0
+        for table in (self._shapes, self.boards, self.chosen_gpus):
+            table.clear()
 
     def user_of(self, job: SlimJob) -> str:
         """Empty for a user whom no host treats apart."""
@@ -155,16 +166,23 @@ class Catalog:
         """Raises `Invalid`. Without a user, hosts that take only some users' jobs count like any other."""
         queue = self.fleet.config.queues.get(queue_name, _NO_QUEUE)
         filters = self._filters(needs, queue, user)
-        options = []
-        for number, alternative in enumerate(
-            combine((queue.request, *needs.requests) if queue.request else needs.requests)
-        ):
+        request, options = combine((queue.request, *needs.requests) if queue.request else needs.requests), []
+        self.compiled += (heft := weight(request)) + len(needs.include_hosts) // 10
+        refusals, most = [], (queue.max_hosts or np.inf, queue.max_mem_per_host or np.inf)
+        for number, alternative in enumerate(request):
             pairs = zip(alternative.pieces, spans(needs, alternative.pieces), strict=True)
             binds = any(piece.cores for piece in alternative.pieces)
             parts = [self._part(needs, queue, piece, span, list(filters), level, binds) for piece, span in pairs]
-            options.append(ShapeOption(number, parts, alternative.delay))
+            try:
+                if queue.max_hosts or caps_memory(queue):
+                    parts = [within_bounds(part, queue_name, queue, self.fleet) for part in parts]
+                options.append(ShapeOption(number, parts, alternative.delay, *most))
+            except OverBound as refusal:
+                refusals.append(refusal)
+        if refusals and not options:
+            raise refusals[-1]
         if_upgraded = self.compile(needs, queue_name, user, 0) if (self.fleet.levels < level).any() else None
-        return Shape(options, "", any(self._volatile(option) for option in options), if_upgraded)
+        return Shape(options, "", any(self._volatile(option) for option in options), if_upgraded, heft)
 
     def _volatile(self, option: ShapeOption) -> bool:
         part, fleet = option.parts[0], self.fleet
@@ -186,6 +204,9 @@ class Catalog:
             filters.append(("the job's list of hosts", fleet.hosts(needs.only_hosts)))
         if needs.exclude_hosts:
             filters.append(("the job's excluded hosts", ~fleet.hosts(needs.exclude_hosts)))
+        if needs.container:
+            image = parse_image(needs.container)
+            filters.append((f"--container (it needs {image.needs})", fleet.with_runtime(image.runtimes)))
         if needs.gpu_models:
             filters.append(
                 (f"GPU model {'|'.join(needs.gpu_models)}", np.asarray(fleet.models(needs.gpu_models).any(axis=0)))
@@ -235,9 +256,12 @@ class Catalog:
             needs.host_policy, queue.host_policy, fleet.config.scheduler.host_policy, _DEFAULTS.host_policy
         )
         gpus = self._gpus(needs, queue, piece, keys)
+        counts = fleet.empty.free[IDLE_CARDS]
+        takes_all = needs.exclusive and needs.all_gpus and counts.any()
+        all_gpus = Cost(IDLE_CARDS, per_host=simplest(counts)) if takes_all else None
         return Part(
             needs, span, cpus, self._cores(piece, cpus) if binds else None, costs, memory, assured, shared, gpus,
-            filters, mask, conditions, tuple(anchors), piece.order, piece.same, keys,
+            filters, mask, conditions, tuple(anchors), piece.order, piece.same, keys, all_gpus,
         )  # fmt: skip
 
     def _require_level(self, level: int, filters: list[tuple[str, Mask]]) -> None:
@@ -260,7 +284,7 @@ class Catalog:
         usage = next((usage for usage in piece.usages if usage.name == "mem"), None)
         flagged = needs.mem_per_host_mb is not None or needs.mem_mb not in (None, queue.default_mem)
         if usage and (not flagged or _asks_for(needs, usage)):
-            scope = f"per_{usage.per or 'host'}"
+            scope = f"per_{usage.per or self.fleet.config.scheduler.mem_per}"
             larger = np.maximum(getattr(cost, scope), np.ceil(self._value(usage)))
             setattr(cost, scope, larger if larger.ndim else float(larger))
         return cost if not cost.uniform or cost.on(0, 1, True) else None

@@ -75,7 +75,7 @@ def _over_several_hosts(part: Part) -> dict[Measure, float]:
         Measure("all", "hosts"): span.hosts,
         Measure("all", "cpus"): part.cpus * span.least,
         Measure("all", "gpus"): at(gpus.per_task, 0) * span.least if gpus else 0,
-        Measure("all", "mem"): at(part.memory.per_task, 0) * span.least if part.memory else 0,
+        Measure("all", "mem"): at(part.memory.per_task, 0) * span.least if part.memory and part.memory.uniform else 0,
     }
 
 

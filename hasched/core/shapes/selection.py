@@ -16,6 +16,7 @@ from hasched.core.fleet import FROM_ROOM, SIZES, Fleet
 from hasched.core.request import MEBIBYTES, Expr, quantity
 from hasched.core.room import Floats, Mask, Room
 from hasched.model.errors import Invalid, nearest
+from hasched.model.hostnames import written_out
 from hasched.model.levels import WHOLE_WORD_MODELS
 
 Test = Callable[[Room], Mask]
@@ -128,7 +129,7 @@ class _Binder:
     def _comparison(self, expr: Expr) -> Test:
         left, right = expr.operands
         if expr.op in ("==", "!="):
-            if left.text == "type" and right.text in ("any", "local") and not self._fleet.knows("type"):
+            if left.text == "type" and right.text in ("any", "local") and not self._is_a_type(right.text):
                 return lambda room: self._fleet.everywhere == (expr.op == "==")
             for name, word in ((self._name(left), right), (self._name(right), left)):
                 if name and word.text and self._is_string(name, word):
@@ -144,6 +145,11 @@ class _Binder:
 
         return test
 
+    def _is_a_type(self, word: str) -> bool:
+        """Whether a site has given the attribute `type` a meaning of its own, in which this word is a value."""
+        types = self._fleet.texts("type") if self._fleet.knows("type") else None
+        return types is not None and word in types.tolist()
+
     def _is_string(self, name: str, word: Expr) -> bool:
         if word.op == "quoted" or (name not in self._fleet.gauges and self._fleet.texts(name) is not None):
             return True
@@ -154,17 +160,19 @@ class _Binder:
     def _equality(self, name: str, word: str, wanted: bool) -> Test:
         fleet = self._fleet
         self.names.append(name)
+        if name == "hname":
+            listed = written_out((word,), fleet.config.groups.hosts)
+            return lambda room: np.asarray(fleet.hosts(listed) == wanted)
 
         def test(room: Room) -> Mask:
-            if name == "hname":
-                return np.asarray(fleet.hosts((word,)) == wanted)
             texts: Any = fleet.texts(name)
             if texts is None:
                 return ~np.isnan(fleet.numbers(name, room)) & (not wanted)
             equal = [text == word for text in texts]
             if name == "gpu_model":
-                for column in np.flatnonzero(fleet.levels >= WHOLE_WORD_MODELS).tolist():
-                    equal[column] |= gpu_models.means(word, texts[column] or "")
+                meant = {text for text in set(texts) if gpu_models.means(word, text or "")}
+                for column in np.flatnonzero(fleet.levels >= WHOLE_WORD_MODELS).tolist() if meant else ():
+                    equal[column] |= texts[column] in meant
             return np.array(
                 [text is not None and same == wanted for text, same in zip(texts, equal, strict=True)], bool
             )

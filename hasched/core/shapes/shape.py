@@ -77,6 +77,9 @@ class TaskSpan:
     """Exactly this many, where it is not 0."""
     tile: int = 0
     label: str = ""
+    most_hosts: int = 0
+    most_on_host: int = 0
+    """With `most_hosts`, what the queue's bounds leave of an open layout. 0 is no bound."""
 
     @property
     def one_host(self) -> bool:
@@ -112,6 +115,8 @@ class Part:
     order: tuple[tuple[str, bool], ...]
     same: tuple[str, ...]
     keys: Chain
+    all_gpus: Cost | None = None
+    """Where it takes every GPU of its hosts, beyond those of `gpus`."""
     quick: list[tuple[int, Amount]] = field(init=False)
     """Where comparing rows alone tells whether a host can take all the tasks: each row, and the amount."""
     whole: tuple[int, int, int, tuple[()], tuple[()], dict[str, float], int] | None = field(init=False)
@@ -125,15 +130,15 @@ class Part:
         self.first_host = [cost for cost in self.costs.values() if np.any(cost.per_job)]
         self._asks = {}
         span, gpus = self.span, self.gpus
-        special = self.conditions or self.anchors or self.same or self.needs.exclusion_group
+        special = self.conditions or self.anchors or self.same or self.needs.exclusion_group or self.all_gpus
         by_gpu = gpus and not (gpus.exclusive and gpus.models is None and not gpus.mem_mb)
         self.quick = []
-        if not (special or by_gpu or span.hosts > 1 or 0 < span.tile < span.most):
+        if not (special or by_gpu or span.most_on_host or span.hosts > 1 or 0 < span.tile < span.most):
             costs = [*self.costs.values(), *([gpus.count] if gpus else [])]
             self.quick = [(cost.row, self._needed(cost)) for cost in costs]
 
         self.whole = None
-        if not gpus and self.cores is None and all(cost.uniform for cost in self.costs.values()):
+        if not (gpus or self.all_gpus) and self.cores is None and all(cost.uniform for cost in self.costs.values()):
             self.whole = (
                 span.most,
                 self.cpus * span.most,
@@ -163,6 +168,8 @@ class Part:
         """In the units that limits count in."""
         if resource == "tasks":
             return Cost(per_task=1)
+        if resource == "gpus" and self.all_gpus:
+            return Cost(per_host=self.all_gpus.per_host * gpu_weight(100, True))
         if resource == "gpus" and self.gpus:
             weight = gpu_weight(self.gpus.percent, self.gpus.exclusive)
             return Cost(-1, self.gpus.count.per_task * weight, self.gpus.count.per_host * weight)
@@ -200,6 +207,9 @@ class ShapeOption:
     number: int
     parts: list[Part]
     delay: float
+    most_hosts: float = np.inf
+    most_mem_on_host: float = np.inf
+    """With `most_hosts`, the queue's bounds on all its parts together."""
     once: dict[str, float] = field(init=False)
     """What the job takes whatever its size: one of `jobs`, and shared resources reserved per job."""
     shared: tuple[str, ...] = field(init=False)
@@ -247,6 +257,8 @@ class Shape:
     """Its fit can change with gauges or time, or improve when room shrinks, so no verdict on it is remembered."""
     if_upgraded: "Shape | None" = None
     """Where hosts are too old for the job: its shape if they were not."""
+    weight: int = 0
+    """Of its requests."""
     floor: dict[str, float] = field(init=False)
     fixed: bool = field(init=False)
     assured: bool = field(init=False)

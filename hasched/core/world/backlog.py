@@ -2,7 +2,8 @@
 
 A round looks only at the first job of each group. A group that cannot start until some particular thing happens (a
 limit's counter falls, a host changes) is parked under that thing's key, out of the picker's sight, and costs nothing
-until it is woken. Held, dependent and not yet due jobs are in no group at all.
+until it is woken. Held, dependent and not yet due jobs are in no group at all. The `intake` parks groups too, where one
+user has more than a round can afford.
 """
 
 import bisect
@@ -16,10 +17,12 @@ from msgspec.structs import replace
 
 from hasched.core.placement.limits import Counter
 from hasched.core.shapes.shape import Shape
+from hasched.core.world.budgets import BudgetCounter
 from hasched.core.world.demands import DemandTable
+from hasched.core.world.intake import AGAIN, NEW, Intake, too_dear_to_recompile
 from hasched.core.world.lineup import Lineup
 from hasched.model import arrays
-from hasched.model.events import SlimJob
+from hasched.model.events import Culprit, SlimJob
 from hasched.model.jobs import Needs, Ranges
 
 Wake = tuple[str, ...]
@@ -27,6 +30,9 @@ HOSTS: Wake = ("hosts",)
 """A host, a reservation or the config changed."""
 ANYTHING: Wake = ("anything",)
 """Woken by every round that follows a change."""
+SET_ASIDE: Wake = ("set aside",)
+MANY_WOKEN = 1000
+"""More groups than this are not all looked at in the round after their wake."""
 
 Key = tuple[Needs, str, str, str, int, int, float | None, float | None, int, int]
 _MAX_INTERNED = 10_000
@@ -54,8 +60,8 @@ class Group:
     """Alike waiting jobs in order of id, never empty. `lead` is the first, and stands for them all."""
 
     __slots__ = (
-        "_first", "_ids", "behind", "by_place", "closed", "counters", "epoch", "key", "lead", "owed", "parked", "said",
-        "shape", "steady",
+        "_first", "_ids", "behind", "budgets", "by_place", "closed", "counters", "effort", "epoch", "fresh", "key",
+        "lead", "owed", "parked", "said", "shape", "steady",
     )  # fmt: skip
 
     def __init__(self, key: Key, lead: SlimJob) -> None:
@@ -68,10 +74,13 @@ class Group:
         """The job that it last had to let go first, and when that one should start."""
         self.owed = 0
         """How many of its jobs have had victims preempted. No later backfill reservation takes that room from them."""
+        self.fresh, self.effort = True, 0.0
+        """What it costs a round: see `intake`."""
         self.epoch = -1
         """That of the ledger which filled in the rest, when the group was last examined."""
         self.shape = _UNBOUND
         self.counters: tuple[Counter, ...] = ()
+        self.budgets: tuple[BudgetCounter, ...] = ()
         self.by_place = False
         self.closed = False
         self.steady = False
@@ -80,6 +89,9 @@ class Group:
     @property
     def size(self) -> int:
         return len(self._ids) - self._first
+
+    def unbind(self) -> None:
+        self.epoch, self.shape = -1, _UNBOUND
 
     def ids(self, most: int | None = None) -> "array[int]":
         return self._ids[self._first : most and self._first + most]
@@ -125,6 +137,10 @@ class Backlog:
         """By queue, the pending jobs that are in no group."""
         self.parked: dict[Wake, dict[Group, None]] = {}
         self.demands: DemandTable[Group] = DemandTable()
+        self.intake = Intake(lineup)
+        self.culprits: tuple[Culprit, ...] = ()
+        self.uncompiled = False
+        """Whether the ledger, and with it every shape, has been replaced since the last round."""
         self._begins: list[tuple[float, int]] = []
         self._needs: dict[Needs, Needs] = {}
 
@@ -156,8 +172,7 @@ class Backlog:
         if group is None:
             key = key_of(job)
             group = self.groups[key] = Group(key, job)
-            self.lineup.add(group)
-            self.demands.add(group)
+            self._enter(group, SET_ASIDE if self.culprits and self.culprit_for(job) else None)
         else:
             group.add(job.id)
             if job.id < group.lead.id:
@@ -226,7 +241,9 @@ class Backlog:
 
     def _lead(self, group: Group, job: SlimJob) -> None:
         if group.parked:
+            self.intake.remove(group)
             group.lead = job
+            self.intake.add(group)
         else:
             self.lineup.remove(group)
             if job.kind != group.lead.kind or job.guess != group.lead.guess or job.soft_limit != group.lead.soft_limit:
@@ -239,28 +256,75 @@ class Backlog:
         lead = group.remove(job_id)
         if lead is None:
             del self.groups[group.key]
-            if not group.parked:
-                self.lineup.remove(group)
-                self.demands.remove(group)
-                return
-            del self.parked[group.parked][group]
-            if not self.parked[group.parked]:
-                del self.parked[group.parked]
+            self._exit(group)
         elif lead != group.lead.id:
             self._lead(group, self.jobs[lead])
 
-    def park(self, group: Group, until: Wake) -> None:
-        self.lineup.remove(group)
-        self.demands.remove(group)
-        group.parked = until
-        self.parked.setdefault(until, {})[group] = None
+    def _enter(self, group: Group, parked: Wake | None) -> None:
+        group.parked = parked
+        if parked:
+            self.parked.setdefault(parked, {})[group] = None
+        else:
+            self.lineup.add(group)
+            self.demands.add(group)
+        self.intake.add(group)
+
+    def _exit(self, group: Group) -> None:
+        self.intake.remove(group)
+        if group.parked:
+            del self.parked[group.parked][group]
+            if not self.parked[group.parked]:
+                del self.parked[group.parked]
+        else:
+            self.lineup.remove(group)
+            self.demands.remove(group)
+
+    def park(self, group: Group, until: Wake | None) -> None:
+        """With None it is woken."""
+        self._exit(group)
+        self._enter(group, until)
 
     def wake(self, keys: Iterable[Wake]) -> None:
         for key in keys:
-            for group in self.parked.pop(key, ()):
-                group.parked = None
-                self.lineup.add(group)
-                self.demands.add(group)
+            if key in self.parked and key not in (NEW, AGAIN, SET_ASIDE):
+                groups = self.parked.pop(key)
+                for group in groups:
+                    group.fresh |= key == HOSTS
+                    group.effort = group.effort or float(key == ANYTHING or len(groups) > MANY_WOKEN)
+                    self._enter(group, None)
+
+    def recompile(self) -> None:
+        """For a new ledger, under which any group may start."""
+        self.uncompiled = True
+        self.wake(list(self.parked))
+
+    def take_in(self, now: float, hosts: int, changed: bool) -> list[Group]:
+        """Begins a round. Each group that it returns must be given its effort."""
+        if self.uncompiled:
+            self.uncompiled = False
+            for group in too_dear_to_recompile(self.groups.values(), hosts):
+                self.set_effort(group, group.effort, fresh=True)
+        return self.intake.choose(
+            now,
+            hosts,
+            changed,
+            lambda group: self.park(group, NEW if group.fresh else AGAIN),
+            lambda group: self.park(group, None),
+        )
+
+    def set_effort(self, group: Group, effort: float, fresh: bool = False) -> None:
+        self.intake.remove(group)
+        group.fresh, group.effort = fresh, effort
+        self.intake.add(group)
+
+    def culprit_for(self, job: SlimJob) -> Culprit | None:
+        return next((each for each in self.culprits if each.user == job.user and each.needs in (None, job.needs)), None)
+
+    def set_aside(self, culprits: tuple[Culprit, ...]) -> None:
+        self.culprits = culprits
+        for group in self.groups.values():
+            if (aside := bool(self.culprit_for(group.lead))) != (group.parked == SET_ASIDE):
+                self.park(group, SET_ASIDE if aside else None)
 
     def _defer(self, job_id: int, begin: float) -> None:
         self.deferred[job_id] = begin

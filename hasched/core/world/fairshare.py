@@ -6,7 +6,8 @@ from hasched.model.cluster import FairUsage
 from hasched.model.config import Config, Scheduler
 from hasched.model.events import SlimJob
 from hasched.model.jobs import Allocation
-from hasched.model.projects import NamedProjects
+from hasched.model.lists import UnixGroups
+from hasched.model.projects import NamedProjects, lineage
 
 HEAD_START = 60
 """Seconds that a job counts for as it starts, so that users take turns within one round."""
@@ -40,9 +41,20 @@ class FairLedger:
         """The sum of rates, and of each rate times its start. Whole numbers, so the order of charges is immaterial."""
         self._projects: dict[str, _ProjectUsage] = {}
         """As last asked for. A project's sum is asked for each of its users' jobs, and would cost a look at all."""
+        self._below: dict[str, list[str]] = {}
+        self._subtrees: dict[str, tuple[float, float]] = {}
+        """For a project with others below it: a time, and the usage then of them all."""
 
     def reset(self, config: Config) -> None:
         self.settings, self._named, self._running, self._projects = config.scheduler, NamedProjects(config), {}, {}
+        self._below, self._subtrees = {}, {}
+        for name, project in config.projects.items():
+            if project.parent:
+                self._below.setdefault(project.parent, []).append(name)
+
+    def unix_groups(self, user: str) -> UnixGroups:
+        row = self.ended.get("", {}).get(user)
+        return row.unix_groups if row else None
 
     def record(self, usage: FairUsage) -> None:
         self.ended.setdefault(usage.project, {})[usage.user] = usage
@@ -64,6 +76,8 @@ class FairLedger:
     def _moved(self, project: str, user: str) -> None:
         if known := self._projects.get(project):
             known.moved.add(user)
+        for name in lineage(project, self._named.config) if self._subtrees else ():
+            self._subtrees.pop(name, None)
 
     def of_user(self, project: str, user: str, now: float) -> float:
         rates, moments = self._running.get(project, {}).get(user, (0, 0))
@@ -74,6 +88,15 @@ class FairLedger:
         return usage + ended.value * (math.exp2(-max(now - ended.time, 0) / half_life) if half_life else 1)
 
     def of_project(self, project: str, now: float) -> float:
+        """With that of the projects below it."""
+        if project not in self._below:
+            return self._of_own_users(project, now)
+        if (known := self._subtrees.get(project)) is None or known[0] != now:
+            below = [self.of_project(name, now) for name in self._below[project]]
+            known = self._subtrees[project] = now, math.fsum([self._of_own_users(project, now), *below])
+        return known[1]
+
+    def _of_own_users(self, project: str, now: float) -> float:
         known = self._projects.get(project)
         if known is None or known.now != now:
             if not (users := self.ended.get(project, {}).keys() | self._running.get(project, {}).keys()):

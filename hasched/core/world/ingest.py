@@ -10,6 +10,7 @@ from hasched.core.world.runs import Run
 from hasched.core.world.world import World
 from hasched.model import arrays, events
 from hasched.model.cluster import Value
+from hasched.model.decisions import Dispatch
 from hasched.model.errors import Invalid
 from hasched.model.events import Event, SlimJob
 from hasched.model.jobs import LIVE, WAITING
@@ -73,7 +74,8 @@ def _running(world: World, job: SlimJob, time: float) -> None:
         if same and old.tentative and _same_charge(old, run):
             world.confirm_run(old, run)
             return
-        world.drop_run(old, wake=not (same and _same_account(old.job, job)))
+        shortened = bool(world.config.budgets) and old.job.time_limit != job.time_limit
+        world.drop_run(old, wake=shortened or not (same and _same_account(old.job, job)))
     world.add_run(run)
 
 
@@ -104,8 +106,24 @@ def _job_ended(world: World, event: events.JobEnded) -> None:
 
 
 def _claimed(world: World, event: events.Claimed) -> None:
+    _take_back(world, list(world.runs.unconfirmed.values()))
+    world.capacities.void()
+
+
+def _declined(world: World, event: events.Declined) -> None:
+    """A job may have ended, come back and been dispatched again by now, and that dispatch stands."""
+    runs = {}
+    for decision in event.decisions:
+        if (run := world.runs.unconfirmed.get(decision.job)) and run.attempt == decision.attempt:
+            dispatched = isinstance(decision, Dispatch) and run.job.revision == decision.revision
+            if dispatched if run.tentative else not isinstance(decision, Dispatch):
+                runs[run.id] = run
+    _take_back(world, list(runs.values()))
+
+
+def _take_back(world: World, runs: list[Run]) -> None:
     returned: dict[int, list[int]] = {}
-    for run in list(world.runs.unconfirmed.values()):
+    for run in runs:
         if not run.tentative:
             world.amend_run(run, leaving=_logged_leaving(run.job), suspended=bool(run.job.suspension))
             continue
@@ -119,7 +137,11 @@ def _claimed(world: World, event: events.Claimed) -> None:
         if (array := world.backlog.jobs.get(array_id)) and array.elements:
             back = arrays.intersect(arrays.from_ids(ids), array.elements)
             world.backlog.change(array, arrays.union(world.backlog.ready[array_id], back))
-    world.capacities.void()
+    world.pace.prompt()
+
+
+def _set_aside(world: World, event: events.JobsSetAside) -> None:
+    world.backlog.set_aside(event.culprits)
     world.pace.prompt()
 
 
@@ -158,17 +180,13 @@ def _job_usage(world: World, event: events.JobUsage) -> None:
         world.amend_run(run, actual=actual | {event.host: values})
 
 
-def _fair_usage(world: World, event: events.FairUsageChanged) -> None:
-    world.usage.record(event.usage)
-    world.lineup.crowd.usage_changed()
-    world.pace.prompt()
-
-
 _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.ConfigChanged: lambda world, event: world.configure(event.config, event.version),
     events.JobChanged: _job,
     events.JobEnded: _job_ended,
     events.Claimed: _claimed,
+    events.Declined: _declined,
+    events.JobsSetAside: _set_aside,
     events.WorkerChanged: _worker,
     events.WorkerRemoved: lambda world, event: world.remove_worker(event.name),
     events.WorkerSilence: lambda world, event: world.set_silent(event.name, event.silent, event.paused, event.refused),
@@ -176,5 +194,5 @@ _HANDLERS: dict[type, Callable[[World, Any], None]] = {
     events.JobUsage: _job_usage,
     events.ReservationChanged: lambda world, event: world.put_reservation(event.reservation),
     events.ReservationRemoved: lambda world, event: world.remove_reservation(event.name),
-    events.FairUsageChanged: _fair_usage,
+    events.FairUsageChanged: lambda world, event: world.record_usage(event.usage),
 }

@@ -13,12 +13,14 @@ from hasched.core.interfaces import Mix
 from hasched.core.placement.limits import Limits
 from hasched.core.shapes.catalog import Catalog
 from hasched.core.world.backlog import Group
+from hasched.core.world.budgets import Budgets
 from hasched.core.world.fairshare import FairLedger
 from hasched.core.world.lineup import Lineup
 from hasched.core.world.runs import Run, Size
 from hasched.core.world.verdicts import Verdicts
 from hasched.model.config import Config, covers
 from hasched.model.jobs import Allocation, Share
+from hasched.model.levels import MEMORY_LIMITS
 
 Rank = tuple[int, Size] | tuple[int] | tuple[()]
 """A place among the preemptable jobs: their queue's priority, then their size."""
@@ -59,9 +61,9 @@ class Preemptable:
 class Ledger:
     """What follows from one config, one set of worker facts and the runs. It is replaced, never repaired.
 
-    The room, the limits' counters, the GPU mix, the running part of fair-share usage and the preemptable jobs are each
-    the sum of the same runs, since `charge` moves them all together. Every method that moves any of them also drops
-    the verdicts that it could make untrue, so whatever `verdicts` has is true now.
+    The room, the counters of limits and budgets, the GPU mix, the running part of fair-share usage and the
+    preemptable jobs are each the sum of the same runs, since `charge` moves them all together. Every method that
+    moves any of them also drops the verdicts that it could make untrue, so whatever `verdicts` has is true now.
     """
 
     def __init__(
@@ -77,7 +79,9 @@ class Ledger:
         self.catalog: Final = catalog
         self.fleet: Final = catalog.fleet
         self.room: Final = catalog.live_room
-        self.limits: Final[Limits] = joined[0].limits.with_host(self.fleet, joined[1]) if joined else Limits(self.fleet)
+        limits = joined[0].limits.with_host(self.fleet, joined[1]) if joined else Limits(self.fleet, usage.unix_groups)
+        self.limits: Final[Limits] = limits
+        self.budgets: Final[Budgets] = before.budgets if before else Budgets(self.fleet.config, usage)
         self.preemptable: Final[Preemptable] = before.preemptable if before else Preemptable(self.fleet.config)
         self.verdicts: Final = Verdicts()
         self._mix: dict[tuple[int, int, int], int] = before._mix if before else {}
@@ -88,6 +92,7 @@ class Ledger:
         self.epoch: Final = epoch
         """Tells this ledger from the world's earlier ones."""
         self._usage, self._lineup = usage, lineup
+        self._always_dates = bool(self.preemptable.queues or self.fleet.config.budgets)
         if before is None:
             usage.reset(self.fleet.config)
 
@@ -100,6 +105,9 @@ class Ledger:
         group.by_place = any(
             counter.by_place or not shape.fixed or (shape.assured and "mem" in counter.caps) for counter in counters
         )
+        if self.fleet.config.budgets or group.budgets:
+            group.budgets = self.budgets.counters(job)
+            group.by_place |= bool(group.budgets) and not shape.fixed
         group.closed = queue is None or not queue.open
         group.steady = self.catalog.caching and not (shape.volatile or group.by_place)
 
@@ -123,10 +131,10 @@ class Ledger:
         self.room.charge(run.charged, allocation.shared, job.needs, sign)
         if counters := group.counters if group else self.limits.counters(job):
             self.limits.charge(counters, allocation, sign, group.shape.floor if group and not group.by_place else None)
-        if self.preemptable.queues or self._lineup.uses_usage:
+        if self._always_dates or self._lineup.uses_usage:
             self._date(run, sign)
         for share in allocation.shares:
-            if share.assured_mb and (run.actual or run.suspended):
+            if (run.actual or run.suspended) and self._may_borrow(share):
                 self._borrow(run, share, sign)
             if share.gpus:
                 kind = share.cpus, len(share.gpus), 100 if share.gpus[0].exclusive else share.gpus[0].percent
@@ -137,14 +145,15 @@ class Ledger:
     def confirm(self, tentative: Run, run: Run) -> None:
         """Passes the charges on to a run that differs only in when it started."""
         run.charged, run.allocation = tentative.charged, tentative.allocation
-        if self.preemptable.queues or self._lineup.uses_usage:
+        if self._always_dates or self._lineup.uses_usage:
             self._date(tentative, -1)
             self._date(run, 1)
         self.verdicts.room_changed(False)
 
-    def count_ahead(self, group: Group, allocation: Allocation, sign: int) -> None:
+    def count_ahead(self, group: Group, allocation: Allocation, now: float, sign: int) -> None:
         """Counts against the group's limits a job that has yet to start. The round that does so takes it back."""
         self.limits.charge(group.counters, allocation, sign)
+        self.budgets.charge(group.lead, allocation, now, sign)
         self.verdicts.room_changed(False)
 
     def _date(self, run: Run, sign: int) -> None:
@@ -152,11 +161,19 @@ class Ledger:
         if self._lineup.uses_usage and not run.suspended:
             self._usage.charge(run.job, run.allocation, run.started, sign)
         self.preemptable.charge(run, sign)
+        if self.fleet.config.budgets:
+            self.budgets.charge(run.job, run.allocation, run.started, sign)
+
+    def _may_borrow(self, share: Share) -> bool:
+        """Whether its worker takes back what it uses beyond its allocation, when others need that."""
+        column = self.fleet.layout.column.get(share.host)
+        return bool(share.assured_mb or (column is not None and self.fleet.levels[column] >= MEMORY_LIMITS))
 
     def _borrow(self, run: Run, share: Share, sign: int) -> None:
         """Use within the assured memory is not reported, so a suspended job is taken to use it all."""
-        used = max(math.ceil((run.actual or {}).get(share.host, {}).get("mem", 0)), share.assured_mb)
-        step = sign * (used if run.suspended else used - share.assured_mb)
+        own = share.mem_mb + share.assured_mb
+        used = max(math.ceil((run.actual or {}).get(share.host, {}).get("mem", 0)), own)
+        step = sign * (used - (share.mem_mb + run.parked_mb(share) if run.suspended else own))
         if total := self._borrowed.pop(share.host, 0) + step:
             self._borrowed[share.host] = total
 
@@ -166,7 +183,7 @@ class Ledger:
             if actual := (run.actual or {}).get(share.host):
                 share = self._at_real_use(share, actual)
             if run.suspended:
-                share = replace(share, cpus=0, cores=(), assured_mb=0)
+                share = replace(share, cpus=0, cores=(), assured_mb=run.parked_mb(share))
             shares.append(share)
         return tuple(shares)
 
@@ -177,5 +194,5 @@ class Ledger:
             reserved = amounts.get(name, 0)
             measured = name in self.fleet.measured
             amounts[name] = max(reserved - actual[name], 0) if measured else max(reserved, actual[name])
-        mem_mb = 0 if share.assured_mb else max(share.mem_mb, math.ceil(actual.get("mem", 0)))
+        mem_mb = share.mem_mb if self._may_borrow(share) else max(share.mem_mb, math.ceil(actual.get("mem", 0)))
         return replace(share, mem_mb=mem_mb, amounts={name: amount for name, amount in amounts.items() if amount})

@@ -25,6 +25,8 @@ class Pace(Struct):
     """The last `Reserve` of each job that has one."""
     blocked: tuple[int, ...] = ()
     """The first jobs that the last round found blocked for lack of resources."""
+    quiet_until: float | None = None
+    """What `due` would be without the groups that wait for a look."""
 
     def restore(self, saved: "Pace") -> None:
         for name in self.__struct_fields__:
@@ -42,6 +44,14 @@ class Pace(Struct):
             self.stirred = now
         return prompted
 
+    def has_changed(self, now: float) -> bool:
+        return self.dirty or (self.quiet_until is not None and now >= self.quiet_until)
+
+    def call_by(self, moment: float) -> None:
+        """After `end_round`, for a round that follows no change."""
+        if moment < math.inf:
+            self.due = moment if self.due is None else min(self.due, moment)
+
     def announce(self, announced: dict[int, Announcement]) -> None:
         self.announced = announced
 
@@ -49,6 +59,6 @@ class Pace(Struct):
         self, now: float, due: float, blocked: tuple[int, ...], *, decided: bool, cut_short: bool, watches: bool
     ) -> None:
         """The round that goes on from one that was cut short still watches the gauges for both."""
-        self.due = now if cut_short else None if due == math.inf else max(due, now)
+        self.due = self.quiet_until = now if cut_short else None if due == math.inf else max(due, now)
         self.watches_gauges = watches or (self.cut_short and self.watches_gauges)
         self.dirty, self.cut_short, self.blocked = decided, cut_short, blocked

@@ -8,7 +8,7 @@ from msgspec import Struct
 from sortedcontainers import SortedList
 
 from hasched.model import guesses
-from hasched.model.events import SlimJob
+from hasched.model.events import PARKED, SlimJob
 from hasched.model.jobs import Allocation, Share
 
 Order = tuple[float, bool, float, int]
@@ -30,13 +30,20 @@ class Run(Struct, gc=False, omit_defaults=True):
     tentative: bool = False
     suspended: bool = False
     leaving: str = ""
-    """The mode of a preemption, until the log shows it. `warn` lasts until the suspension is decided."""
+    """The mode of a preemption, until the log shows it. `warn` lasts until the suspension is decided.
+
+    `requeue` stands for `cancel` too, which frees the same.
+    """
     instead: SlimJob | None = None
     """A newer record of the waiting job, to go back to if the dispatch is void."""
     actual: dict[str, dict[str, float]] | None = None
     """By host, what it really uses of gauges."""
     charged: tuple[Share, ...] = ()
     """Set by the ledger: its allocation on each host, less CPUs while suspended, with gauges at their real use."""
+
+    def parked_mb(self, share: Share) -> int:
+        """Of its assured memory on that host, what it keeps while it is suspended."""
+        return min(share.assured_mb, int(self.actual.get(share.host, {}).get(PARKED, 0))) if self.actual else 0
 
     @property
     def parent(self) -> int:

@@ -12,13 +12,14 @@ from msgspec import Struct
 
 from hasched.core.plugins import Plugins
 from hasched.core.world.backlog import Wake
+from hasched.core.world.intake import Rotation
 from hasched.core.world.pace import Pace
 from hasched.core.world.runs import Run
 from hasched.core.world.world import World
 from hasched.model.cluster import FairUsage, Reservation, Value, Worker
 from hasched.model.config import Config
 from hasched.model.errors import Invalid
-from hasched.model.events import SlimJob
+from hasched.model.events import Culprit, SlimJob
 from hasched.model.jobs import Ranges
 
 FORMAT = 1
@@ -36,6 +37,8 @@ class _SavedGroup(Struct, array_like=True):
     parked: Wake | None
     behind: tuple[int, float | None] | None
     owed: int = 0
+    effort: float = 0
+    fresh: bool = False
 
 
 class _Saved(_Header):
@@ -58,6 +61,9 @@ class _Saved(_Header):
     pace: Pace
     paused: dict[str, str] = {}
     refused: dict[str, dict[str, str]] = {}
+    rotations: dict[str, Rotation] = {}
+    culprits: tuple[Culprit, ...] = ()
+    uncompiled: bool = False
 
 
 def _by_key(table: Mapping[K, V]) -> list[V]:
@@ -67,9 +73,11 @@ def _by_key(table: Mapping[K, V]) -> list[V]:
 def save(world: World) -> bytes:
     backlog = world.backlog
     groups = {
-        group.lead.id: _SavedGroup(group.lead.id, group.said, group.parked, group.behind, group.owed)
+        group.lead.id: _SavedGroup(
+            group.lead.id, group.said, group.parked, group.behind, group.owed, group.effort, group.fresh
+        )
         for group in backlog.groups.values()
-        if group.said or group.parked
+        if group.said or group.parked or group.effort or group.fresh
     }
     saved = _Saved(
         FORMAT,
@@ -92,6 +100,9 @@ def save(world: World) -> bytes:
         world.pace,
         dict(sorted(world.hosts.paused.items())),
         dict(sorted(world.hosts.refused.items())),
+        dict(sorted(backlog.intake.rotations.items())),
+        backlog.culprits,
+        backlog.uncompiled,
     )
     return msgspec.json.encode(saved)
 
@@ -136,9 +147,14 @@ def _load_backlog(world: World, saved: _Saved) -> None:
     backlog, deferred = world.backlog, set(saved.deferred)
     for job in saved.jobs:
         backlog.add(job, saved.ready.get(job.id), due=job.id not in deferred)
+    for each_group in backlog.groups.values():
+        backlog.set_effort(each_group, 0)
+    backlog.intake.rotations, backlog.culprits = saved.rotations, saved.culprits
+    backlog.uncompiled = saved.uncompiled
     for each in saved.groups:
         if (lead := backlog.jobs.get(each.lead)) is None or (group := backlog.group_of(lead)) is None:
             raise Invalid(f"the scheduler snapshot is damaged: job {each.lead} leads a group, and is not pending")
         group.said, group.behind, group.owed = each.said, each.behind, each.owed
+        backlog.set_effort(group, each.effort, each.fresh)
         if each.parked:
             backlog.park(group, each.parked)

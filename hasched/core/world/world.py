@@ -1,5 +1,6 @@
 """The core's one state, as parts that each own their data, and the changes that span several of them."""
 
+import math
 from typing import Final
 
 from msgspec.structs import replace
@@ -8,7 +9,9 @@ from hasched.core.fleet import Fleet
 from hasched.core.plugins import Plugins
 from hasched.core.room import Mask
 from hasched.core.shapes.catalog import Catalog, Problems, derive, resource_kinds
+from hasched.core.world.attention import Attention
 from hasched.core.world.backlog import HOSTS, Backlog, Group
+from hasched.core.world.budgets import KEY, next_period
 from hasched.core.world.fairshare import FairLedger
 from hasched.core.world.hosts import Capacities, Hosts
 from hasched.core.world.ledger import Ledger
@@ -17,12 +20,14 @@ from hasched.core.world.outlook import Outlook
 from hasched.core.world.pace import Pace
 from hasched.core.world.reservations import Calendar
 from hasched.core.world.runs import Run, Runs
-from hasched.model.cluster import Reservation, Value, Worker
+from hasched.model.cluster import FairUsage, Reservation, Value, Worker
 from hasched.model.config import Config
 from hasched.model.events import SlimJob
 
 MAX_JOINS = 64
 """Hosts that are added to the ledger one by one between two rounds. For more, building it once is cheaper."""
+MAX_COMPILED = 300_000
+"""The weight of the shapes that are kept: about 150 MB."""
 
 
 class World:
@@ -43,6 +48,7 @@ class World:
     def __init__(self, seed: int, plugins: Plugins, caching: bool) -> None:
         self.seed: Final = seed
         self.caching: Final = caching
+        self.attention = Attention()
         self.pace: Final = Pace()
         self.problems: Final = Problems()
         self.hosts: Final = Hosts()
@@ -89,12 +95,13 @@ class World:
     def _drop_ledger(self) -> None:
         self._ledger = None
         self.pace.prompt()
-        self.backlog.wake(list(self.backlog.parked))
+        self.backlog.recompile()
 
     def configure(self, config: Config, version: int, picker_broken: bool = False) -> None:
         self._config, self._config_version = config, version
         self._drop_ledger()
         self.lineup.configure(config, picker_broken)
+        self.backlog.intake.reorder()
         for group in self.backlog.groups.values():
             self.lineup.crowd.wait(group.lead, self.backlog.waiting(group))
         for run in self.runs.by_id.values():
@@ -129,13 +136,44 @@ class World:
         self._epoch += 1
         self._ledger = Ledger(catalog, self.usage, self.lineup, self._epoch, (self._ledger, column))
         self.capacities.want_also(catalog.fleet.workers[column])
-        self.backlog.wake(list(self.backlog.parked))
+        self.backlog.recompile()
         return True
 
     def begin_round(self, now: float) -> bool:
         """Returns whether anything calls for one."""
         self._joins = 0
+        if self._config.budgets and next_period(self._config, self.pace.stirred) <= now:
+            self.backlog.wake([key for key in self.backlog.parked if key[0] == KEY])
         return self.pace.begin_round(now)
+
+    def budgets_due(self, now: float) -> float:
+        """When a new period could next let a job start."""
+        return next_period(self._config, now) if any(key[0] == KEY for key in self.backlog.parked) else math.inf
+
+    def record_usage(self, row: FairUsage) -> None:
+        old = self.usage.ended.get(row.project, {}).get(row.user)
+        self.usage.record(row)
+        self.lineup.crowd.usage_changed()
+        self.pace.prompt()
+        regrouped = row.unix_groups != (old.unix_groups if old else None)
+        if regrouped and (self._config.limits or self._config.budgets):
+            self._drop_ledger()
+            return
+        if regrouped:
+            self._hosts_changed()
+        if self._ledger and self._config.budgets:
+            if old:
+                self._ledger.budgets.record(old, -1)
+            self._ledger.budgets.record(row, 1)
+
+    def shed_shapes(self) -> None:
+        """Between rounds. A shape that is needed again is compiled again, to the same effect."""
+        if self._ledger and self._ledger.catalog.compiled > MAX_COMPILED:
+            self._ledger.catalog.forget_shapes()
+            self._ledger.verdicts.room_changed(True)
+            self._ledger.verdicts.fits_idle.clear()
+            for group in self.backlog.groups.values():
+                group.unbind()
 
     def remove_worker(self, host: str) -> None:
         self._resize(host, None)
@@ -209,6 +247,8 @@ class World:
         if wake and self.backlog.parked:
             counters = self.ledger.limits.counters(run.job)
             self.backlog.wake([("array", str(run.parent)), *(counter.key for counter in counters)])
+            if self._config.budgets:
+                self.backlog.wake(counter.key for counter in self.ledger.budgets.counters(run.job))
 
     def confirm_run(self, tentative: Run, run: Run) -> None:
         """For the usual record, which changes no charge but the time from which usage counts."""

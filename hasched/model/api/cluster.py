@@ -118,6 +118,8 @@ class WorkerView(WorkerBrief, frozen=True):
     isolation: str
     unenforced: tuple[str, ...]
     """What the kernel does not enforce on this host, in words: one item for each cause."""
+    containers: tuple[str, ...]
+    """The container runtimes that it can use."""
     version: str
     notes: tuple[str, ...]
     """What else an operator should know, in words: an outdated keeper, or users whose jobs do not start there."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from hasched.model.api import MAX_BATCH, Answer, Counts, JobRefs, PageSize, Request, SomeJobRefs, SomeName
+from hasched.model.api.steps import JobUse, StepHistoryView
 from hasched.model.codes import OutcomeCode, SkipCode
 from hasched.model.decisions import Reason
 from hasched.model.jobs import (
@@ -76,7 +77,8 @@ class ShareView(Share, frozen=True, omit_defaults=False):
 
 
 class ExitView(Exit, frozen=True, omit_defaults=False):
-    pass
+    steps: StepHistoryView | None = None
+    """Without its records, which the job has."""
 
 
 class DependencyView(Dependency, frozen=True, omit_defaults=False, forbid_unknown_fields=False):
@@ -88,7 +90,7 @@ class TimeWarningView(TimeWarning, frozen=True, omit_defaults=False, forbid_unkn
 
 
 class SpecView(JobSpec, frozen=True, kw_only=True, omit_defaults=False, forbid_unknown_fields=False):
-    """`script` and `env` are null here: they have a route of their own."""
+    """`script` and `env` are null here: they have a route of their own. `lines` is empty."""
 
     warning: TimeWarningView | None = None
     after: tuple[DependencyView, ...] = ()
@@ -141,14 +143,24 @@ class JobView(Answer, frozen=True):
     """As allocated, or the fewest that the job asks for."""
     peak_mem_mb: int
     cpu_seconds: float
+    step_count: int
+    derived_exit_code: int
+    derived_signal: int
+    """With the two before: how many numbered steps an attempt that has ended had, and the worst end of any."""
     command: tuple[str, ...]
     """In a listing, its first kilobyte. Other users see only the first word."""
     cwd: str
     submit_host: str
     comment: str
+    qos: str
+    as_given: tuple[str, ...]
+    """Some of its Slurm options, as `NAME=VALUE`. Other users do not see `wrap`."""
+    held_by_admin: bool
     array: ArrayView | None
     parent: int | None
     index: int | None
+    entry: str
+    """An element's line of `--each-line`; in a listing, its first kilobyte. Other users see none."""
 
 
 class AttemptView(Answer, frozen=True):
@@ -170,6 +182,8 @@ class JobDetail(JobView, frozen=True):
     story: tuple[Note, ...]
     """Its event log: everything that happened to it, oldest first, in plain words."""
     has_script: bool
+    steps: StepHistoryView
+    used: JobUse
     read_rate: float
     write_rate: float
     """Its real disk throughput in MB/s, over all its hosts: of late while it runs, and on average once it has ended."""
@@ -229,6 +243,10 @@ class ControlRequest(Request, frozen=True):
     """Must be set where there is no condition."""
     signal: Name = ""
     to: Literal["all", "main", "steps"] = "all"
+    hold: bool = False
+    """With `requeue`: the job is held before it can start again."""
+    as_done: bool = False
+    """For `cancel`: a job that has started ends `done`, with exit code 0."""
 
 
 class Controlled(Answer, frozen=True):
@@ -240,7 +258,7 @@ class Controlled(Answer, frozen=True):
     skipped_codes: dict[int, SkipCode]
     """The same jobs, each with a code."""
     more: bool
-    """More jobs matched than one log entry may touch. They were acted on too, but the other fields leave them out."""
+    """The other fields may leave out jobs that were acted on: beyond one log entry, or by a requeue's earlier try."""
 
 
 class WaitRequest(Request, frozen=True):

@@ -3,13 +3,14 @@
 import contextlib
 import importlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from hasched.model.cluster import Gpu
+from hasched.model.steps import GpuReading
 from hasched.worker.facts import numa_place
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,27 @@ def answering() -> set[str]:
             return {_text(nvml.nvmlDeviceGetUUID(handle)) for handles in usable for handle in handles}
     except nvml.NVMLError as error:
         raise NvmlError(f"NVML says: {error}") from None
+
+
+def readings(gpus: Sequence[Gpu], now: float) -> tuple[GpuReading, ...]:
+    """Of those that answer. A MIG instance does not tell how busy it is. Raises `NvmlError`."""
+    nvml = importlib.import_module("pynvml")
+    try:
+        with _session(nvml):
+            handles = {gpu.index: _ask(nvml, nvml.nvmlDeviceGetHandleByUUID, gpu.uuid) for gpu in gpus if gpu.uuid}
+            return tuple(_reading(nvml, index, each, now) for index, each in handles.items() if each is not None)
+    except nvml.NVMLError as error:
+        raise NvmlError(f"NVML says: {error}") from None
+
+
+def _reading(nvml: Any, index: int, handle: Any, now: float) -> GpuReading:
+    rates = _ask(nvml, nvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _ask(nvml, nvml.nvmlDeviceGetMemoryInfo, handle)
+    running = _ask(nvml, nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+    processes = {each.pid: (each.usedGpuMemory or 0) >> 20 for each in running}
+    # What the whole GPU has in use includes a few hundred MiB of the driver's own, so the processes' sum goes first.
+    used = sum(processes.values()) or (memory.used >> 20 if memory and processes else 0)
+    return GpuReading(index, now, min(rates.gpu, 100) if rates else None, used, processes)
 
 
 def _expects_driver(has_library: bool) -> bool:

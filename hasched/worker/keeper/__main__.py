@@ -21,10 +21,9 @@ from hasched.model.errors import Invalid
 from hasched.node.datadir import lock_folder
 from hasched.node.logs import set_up_logging
 from hasched.worker.keeper.daemon import Keeper
-from hasched.worker.keeper.process import procfs
+from hasched.worker.keeper.process import procfs, syscalls
 from hasched.worker.keeper.protocol import PID_FILE, KeeperSettings
 
-PR_SET_CHILD_SUBREAPER = 36
 RT_SIGACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "ppc64le": 173, "s390x": 174}
 DESCRIPTORS = 16_384
 
@@ -71,9 +70,8 @@ def _restore_reserved_signals() -> None:
 def _settle_in() -> None:
     os.setsid()
     os.chdir("/")
-    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
-    # Python ignores these two for itself, and both ways of spawning restore them.
+    syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
+    # Python ignores these two for itself, and the spawner restores them.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
         signal.signal(number, signal.SIG_DFL)
     _restore_reserved_signals()

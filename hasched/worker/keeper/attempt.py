@@ -6,23 +6,28 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from functools import cached_property
 
 from hasched.model.errors import Invalid
 from hasched.model.launch import MAIN_STEP, StepSpec, Stream
-from hasched.worker.keeper.conduct import Conduct
+from hasched.model.samples import UseSeries
+from hasched.worker.keeper.conduct import Conduct, mebibytes
 from hasched.worker.keeper.launch.flavors import gpu_indexes
+from hasched.worker.keeper.launch.hooks import RETRY_SECONDS
 from hasched.worker.keeper.launch.host import KeeperHost, likeliest_port
 from hasched.worker.keeper.launch.jobfiles import JobFiles
 from hasched.worker.keeper.launch.launcher import JobLauncher, LaunchError, Streams, host_failure
-from hasched.worker.keeper.launch.notices import notice
+from hasched.worker.keeper.launch.notices import notice, suspension_notice
 from hasched.worker.keeper.machine import KeeperMachine, Launch, Result, Target
-from hasched.worker.keeper.process import memory
+from hasched.worker.keeper.process import contained
 from hasched.worker.keeper.process.accounts import Account, UnknownUser
 from hasched.worker.keeper.process.cores import Cores
 from hasched.worker.keeper.process.spawn import Child
 from hasched.worker.keeper.process.tracking import ProcessTree, send
 from hasched.worker.keeper.protocol import boot_time
+from hasched.worker.keeper.steps.part import STRAGGLERS, Attempted
+from hasched.worker.keeper.steps.roster import Roster
 from hasched.worker.keeper.streams.pipes import PipeReader, pipe_for
 from hasched.worker.keeper.streams.spool import Spooled, stream_name
 from hasched.worker.keeper.streams.steps import RunningStep, signal_number
@@ -30,8 +35,6 @@ from hasched.worker.waiting import Condition
 
 log = logging.getLogger(__name__)
 
-STRAGGLERS = 1.0
-"""How long a step's output is still read after its process has ended, while something else holds the pipe."""
 UNKILLABLE_AFTER = 60.0
 LAST_WORDS = 2.0
 """How long the other tasks have to end by themselves once one has failed, since they often fail alike."""
@@ -54,10 +57,13 @@ class LiveAttempt:
         self.steps: dict[str, RunningStep] = (
             {MAIN_STEP: RunningStep()} if job.interactive and job.host_rank == 0 else {}
         )
+        self.roster: Roster | None = None
+        """Its numbered steps, from when it is ready."""
         self.output: dict[Stream, Spooled] = {
             stream: Spooled(host.spool, stream_name(job.epoch, *job.key, stream), job.user)
             for stream in ("stdout", "stderr")
         }
+        self.series = UseSeries()
         self.ready = False
         """Steps may start, unless it is ending."""
         self.started = False
@@ -76,6 +82,9 @@ class LiveAttempt:
         self._tasks: list[Child] = []
         self._readers: list[PipeReader] = []
         self._stepping: set[asyncio.Task[None]] = set()
+        self._telling: asyncio.Task[None] | None = None
+        self._untold = ""
+        """The line of the last suspension, where it would have cut one of the job's own in two."""
         self._port = 0
         self._halt: int | None = None
         self._killed_at: float | None = None
@@ -83,6 +92,10 @@ class LiveAttempt:
     @property
     def live_steps(self) -> int:
         return len(self._stepping)
+
+    def note_use(self) -> None:
+        tree = self.tree
+        self.series.add(boot_time() - tree.born, tree.cpu_seconds, mebibytes(tree.memory), mebibytes(tree.peak_memory))
 
     async def carry_out(self) -> Result:
         result, prepared = Result(), False
@@ -93,7 +106,7 @@ class LiveAttempt:
             prepared = True
             if failure := await self._hook("prolog", self._host.settings.prolog):
                 result = Result("host_failed", reason=failure, fault="prolog")
-            elif await self._gather():
+            elif not self.ending:
                 result = await self._execute_if_room()
         except (Invalid, OSError) as error:
             result = _failure(error)
@@ -108,11 +121,14 @@ class LiveAttempt:
         if (number := signal_number(name)) is None:
             log.warning("job %d: this host has no signal %s", self.job.job, name)
         elif to == "main":
-            send((task.pid for task in self._tasks if task.status is None), number)
+            for task in self._tasks:
+                task.signal_command(number)
         elif to == "steps":
             for step_name, step in self.steps.items():
                 if step_name != MAIN_STEP:
                     step.signal(number)
+        elif self.tree.has_containers and number not in contained.FOR_ALL:
+            self._in_containers.send(number)
         else:
             self._signal_all(number)
 
@@ -122,13 +138,18 @@ class LiveAttempt:
         if self._halt == signal.SIGKILL:
             self._kill()
         else:
+            self._host.spawner.interrupt(self.tree, self._halt)
+            held = contained.hold_open(self.tree) if self.tree.has_containers else []
             self._signal_all(self._halt)
             # A process that somebody has stopped could not act on the signal.
-            self._signal_all(signal.SIGCONT)
+            if held:
+                send((pid for pid in self.tree.members() if pid not in held), signal.SIGCONT)
+                self.see_through(contained.close_when_empty(self.tree, self._host.tracker.adopt))
+            else:
+                self._signal_all(signal.SIGCONT)
 
     def pause(self, paused: bool) -> None:
         self.paused = paused
-        self.conduct.was_suspended |= paused
         if not paused:
             self._host.isolation.resume(self.tree)
         by_cgroup = bool(self.tree.cgroup and self.tree.cgroup.freeze(paused))
@@ -139,15 +160,21 @@ class LiveAttempt:
         self.frozen = paused and by_cgroup
         if paused:
             self._host.isolation.suspend(self.tree)
+        if paused and self._machine.standing(self.job.key) == "live" and self._machine.wanted(self.job.key).preempted:
+            self._telling = asyncio.create_task(self._tell_of_suspension(self._telling))
 
     def start_step(self, name: str, spec: StepSpec) -> RunningStep:
         step = self.steps[name] = RunningStep()
         step.resize(spec.rows, spec.columns)
-        task = asyncio.create_task(self._run_step(name, spec, step))
+        self.see_through(self._run_step(name, spec, step))
+        return step
+
+    def see_through(self, step: Coroutine[None, None, None]) -> None:
+        """The attempt ends only after this has."""
+        task = asyncio.create_task(step)
         self._stepping.add(task)
         task.add_done_callback(self._stepping.discard)
         task.add_done_callback(lambda _: self.condition.notify())
-        return step
 
     def resume_output(self) -> None:
         for reader in self._readers:
@@ -191,12 +218,26 @@ class LiveAttempt:
     async def _tell_why(self, result: Result, as_user: bool) -> None:
         """In the job's error file if it has one that can be written, else in its kept output."""
         job, machine = self.job, self._machine
-        line = notice(job, machine.verdict(job.key, result), machine.wanted(job.key).stop, time.localtime())
-        if line and not (as_user and await self.files.add_line(line, self._account)):
+        if self._telling:
+            await self._telling
+        why = notice(job, machine.verdict(job.key, result), machine.wanted(job.key).stop, time.localtime())
+        if (line := self._untold + why) and not (as_user and await self.files.add_line(line, self._account)):
             self.output["stdout" if job.stdout and job.stderr in ("", job.stdout) else "stderr"].add_line(line)
 
+    async def _tell_of_suspension(self, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            await earlier
+        if not (line := suspension_notice(self.job, time.localtime())):
+            return
+        if self.job.stdout or self.job.stderr:
+            told = await self.files.add_line(line, self._account, may_break=False)
+        elif told := not self.output["stderr"].mid_line:
+            self.output["stderr"].add_line(line)
+            self.condition.notify()
+        self._untold = "" if told else line
+
     async def _gather(self) -> bool:
-        """Waits for the other hosts' prologs. False if the attempt is ended meanwhile."""
+        """Waits until all the attempt's hosts are ready. False if it is ended meanwhile."""
         if not self.ending:
             self._machine.prepared(self.job.key, boot_time())
             self._changed()
@@ -205,73 +246,94 @@ class LiveAttempt:
 
     async def _execute_if_room(self) -> Result:
         """Nothing is awaited between the last look at the memory and `confine`, so two cannot take the same room."""
-        isolation, shared, share = self._host.isolation, self._host.shared_memory, self.job.share
-        await shared.reclaim(lambda: isolation.memory_lacking(share))
+        promises, shared, share = self._host.isolation.promises, self._host.shared_memory, self.conduct.allowance
+        await shared.reclaim(lambda: promises.lacking(share))
         if self.ending:
             return Result()
-        if lacking := isolation.memory_lacking(share):
-            return Result("host_failed", reason=memory.taken_by_files(lacking), passing=True, fault="shortage")
+        if promises.lacking(share):
+            return Result("host_failed", reason=promises.budget(share).why_lacking, passing=True, fault="shortage")
         with shared.watching(self._account.uid, lambda name: self.files.may_be_result(name, self._account)):
             result = await self._execute()
-        await shared.reclaim(isolation.memory_lacking)
+        await shared.reclaim(promises.lacking)
         return result
 
     async def _execute(self) -> Result:
-        self._machine.began(self.job.key, boot_time())
-        self._changed()
         self.tree.uid = self._account.uid
         self._host.tracker.add(self.tree)
         try:
-            await self._start()
-            result = await self._wait()
+            result = await self._wait() if await self._start() else Result()
         except (LaunchError, Invalid, OSError) as error:
             result = _failure(error)
             if self._tasks and result.outcome == "host_failed":
                 # Some of its tasks have run, so it may not be requeued as if none had.
-                result.outcome, result.fault = "launch_failed", ""
+                result = Result("lost", reason=result.reason, drain=result.drain)
         self.ending = True
         self._machine.over(self.job.key, boot_time())
         await self._clean_up()
         result = self.conduct.judge(result)
+        if roster := self.roster:
+            result.steps = roster.conclude()
+            result.gpu_percent, result.gpu_mem_mb = roster.gpus.percent, roster.gpus.peak_mb
         self._host.isolation.release(self.tree)
         return result
 
-    async def _start(self) -> None:
-        job, host = self.job, self._host
-        if job.host_rank == 0:
-            port = self._port = host.take_port(job)
-        else:
-            port = max(self._machine.wanted(job.key).port, 0) or likeliest_port(job)
-        host.isolation.confine(job, self.tree)
-        self._launcher = JobLauncher(host, self._launch, self.files, self._account, self.tree, port)
-        self.ready = True
-        if count := job.share.tasks if job.launch == "each" else int(job.host_rank == 0):
-            await self._start_tasks(self._launcher, count)
-        self.started = True
-        self._machine.started(job.key, port, boot_time())
-        self._changed()
-        self.condition.notify()
+    async def _start(self) -> bool:
+        """Whatever can be made beforehand is, so that a host which cannot start says so before the command runs on any.
 
-    async def _start_tasks(self, launcher: JobLauncher, count: int) -> None:
+        False if the attempt is ended first.
+        """
+        job, host, machine = self.job, self._host, self._machine
+        host.isolation.confine(job, self.tree)
+        self._launcher = launcher = JobLauncher(host, self._launch, self.files, self._account, self.tree)
+        count = job.share.tasks if job.launch == "each" else int(job.host_rank == 0)
         with _closing() as opened:
             if main := self.steps.get(MAIN_STEP):
                 main.resize(*launcher.terminal_size)
-            streams = self._main_streams(opened)
-            for local_rank in range(count):
-                if self.ending:
-                    return
-                cores = self.tree.cores
-                self._tasks.append(child := await launcher.start_task(local_rank, streams))
-                self._catch_up(child, cores)
-                if local_rank == 0 and main:
-                    main.attach(child)
-                streams = Streams(self._host.nothing, streams.stdout, streams.stderr)
+            streams = self._main_streams(opened) if count else None
+            if not await self._gather():
+                return False
+            if job.host_rank == 0:
+                port = self._port = host.take_port(job)
+            else:
+                port = max(machine.wanted(job.key).port, 0) or likeliest_port(job)
+            launcher.site.defaults["MASTER_PORT"] = str(port)
+            machine.began(job.key, boot_time())
+            self._changed()
+            hooks = self._catch_up, self.conduct.memory_kills, lambda: self.ending
+            self.roster = Roster(Attempted(host, job, self._account, self.tree, launcher, *hooks), self.steps)
+            self.ready = True
+            if streams:
+                await self._start_tasks(launcher, count, streams)
+        self.started = True
+        machine.started(job.key, port, boot_time())
+        self._changed()
+        self.condition.notify()
+        return True
+
+    async def _start_tasks(self, launcher: JobLauncher, count: int, streams: Streams) -> None:
+        give_up_at = time.monotonic() + self._host.settings.script_timeout
+        while len(self._tasks) < count and not self.ending:
+            local_rank, cores = len(self._tasks), self.tree.cores
+            try:
+                child = await launcher.start_task(local_rank, streams)
+            except LaunchError as error:
+                # Once some task may have run, the job cannot be handed back, so a shortage is waited out.
+                past_return = self._tasks or self.job.host_rank
+                if not (past_return and error.result.fault == "shortage" and time.monotonic() < give_up_at):
+                    raise
+                await self.condition.within(RETRY_SECONDS, lambda: self.ending)
+                continue
+            self._tasks.append(child)
+            self._catch_up(child, cores)
+            if local_rank == 0 and (main := self.steps.get(MAIN_STEP)):
+                main.attach(child)
+            streams = Streams(self._host.nothing, streams.stdout, streams.stderr)
 
     def _main_streams(self, opened: Callable[[int], int]) -> Streams:
         job, output, nothing = self.job, self.output, self._host.nothing
         if main := self.steps.get(MAIN_STEP):
             if job.interactive == "pty":
-                terminal = opened(main.open_terminal(self._account, [output["stdout"]]))
+                terminal = opened(main.open_terminal(self._account, main.stdout, output["stdout"]))
                 return Streams(terminal, terminal, terminal, terminal=not job.stdin)
             return Streams(
                 opened(main.open_input(self._account)),
@@ -332,20 +394,26 @@ class LiveAttempt:
         self._launcher = None
         await self.files.clear()
 
+    @cached_property
+    def _in_containers(self) -> contained.Signals:
+        return contained.Signals(lambda: [] if self._is_empty() else self.tree.members())
+
     def _is_empty(self) -> bool:
         self._host.tracker.adopt()
         return not self.tree.roots
 
     def _signal_all(self, number: int) -> None:
         self._host.tracker.adopt()
-        if self.tree.roots:
+        if self.tree.has_containers and number not in contained.FOR_ALL:
+            send(contained.receivers(self.tree.members(), number), number)
+        elif self.tree.roots:
             self.tree.signal(number)
 
     def _kill(self) -> None:
         self._killed_at = self._killed_at or time.monotonic()
         self._host.tracker.adopt()
         self._host.tracker.release(self.tree)
-        self._host.spawner.interrupt(self.tree)
+        self._host.spawner.interrupt(self.tree, signal.SIGKILL)
         if self.tree.roots:
             self.tree.signal(signal.SIGKILL)
 
@@ -382,7 +450,7 @@ def _step_streams(
     step: RunningStep, spec: StepSpec, account: Account, nothing: int, opened: Callable[[int], int]
 ) -> Streams:
     if spec.pty:
-        terminal = opened(step.open_terminal(account))
+        terminal = opened(step.open_terminal(account, step.stdout))
         return Streams(terminal, terminal, terminal, terminal=True)
     return Streams(
         opened(step.open_input(account)) if spec.input else nothing,

@@ -5,6 +5,7 @@ import signal
 from hasched.model.launch import Assignment
 from hasched.worker.keeper.machine import Result
 from hasched.worker.keeper.process import memory
+from hasched.worker.keeper.process.cgroups import Cgroup
 from hasched.worker.keeper.process.isolation import Isolation
 from hasched.worker.keeper.process.tracking import ProcessTree
 
@@ -17,9 +18,10 @@ class Conduct:
     def __init__(self, job: Assignment, tree: ProcessTree, isolation: Isolation) -> None:
         self.polled_kills = 0
         """How often the sampler has killed for memory."""
-        self.was_suspended = False
         self.offence = ""
         """Why the sampler has killed it, other than for memory."""
+        self.allowance = memory.allowance(job)
+        self._times_full = isolation.promises.times_full() if self.allowance.borrows else 0
         self._job = job
         self._tree = tree
         self._isolation = isolation
@@ -29,29 +31,40 @@ class Conduct:
 
     def memory_verdict(self) -> Result | None:
         """None until a process has been killed for memory."""
-        share, cgroup = self._job.share, self._tree.cgroup
+        share, cgroup = self.allowance, self._tree.cgroup
         if not self.memory_kills():
             return None
-        if cgroup and not self.polled_kills:
-            most = cgroup.most_memory()
-            borrowed = self.was_suspended or most is None or most > share.assured_mb << 20
-            if not (cgroup.reached_memory_limit() if share.mem_mb else borrowed):
-                return Result("lost", reason=memory.HOST_RAN_OUT)
-        within = self.was_suspended and self._tree.peak_memory <= share.assured_mb << 20
-        return Result("memory", reason=memory.out_of_memory(share, suspended=within))
+        if self._reached_limit():
+            return Result("memory", reason=memory.over_limit(share))
+        if cgroup and not self.polled_kills and not (share.borrows and self._has_borrowed(cgroup)):
+            return Result("lost", reason=memory.HOST_RAN_OUT)
+        return Result("memory", reason=memory.taken_back(share))
+
+    def _has_borrowed(self, cgroup: Cgroup) -> bool:
+        """The cgroup's peak has what no sample saw, but the page cache too, so it counts only if jobs took all."""
+        assured, most = self.allowance.assured_mb << 20, cgroup.most_memory()
+        pool_was_full = self._isolation.promises.times_full() > self._times_full
+        return self._tree.peak_memory > assured or (pool_was_full and (most is None or most > assured))
+
+    def _reached_limit(self) -> bool:
+        """Whether its own limit is why a process was killed."""
+        share, tree = self.allowance, self._tree
+        if tree.cgroup and not self.polled_kills:
+            return bool(share.limit_mb) and tree.cgroup.reached_memory_limit()
+        return not share.borrows or 0 < share.limit_mb << 20 < tree.peak_memory
 
     def judge(self, result: Result) -> Result:
         """Once the processes are gone, and before their cgroup is."""
-        tree, share, isolation = self._tree, self._job.share, self._isolation
+        tree, share, isolation = self._tree, self.allowance, self._isolation
         tree.count()
         killed = result.exit_code == 128 + signal.SIGKILL and not self.offence
-        if killed and not (share.mem_mb or "memory" in isolation.controllers) and isolation.kernel_killed_lately():
+        if killed and share.borrows and "memory" not in isolation.controllers and isolation.kernel_killed_lately():
             # The kernel came before the sampler, and takes a borrower first.
             self.polled_kills += tree.peak_memory > share.assured_mb << 20
         if verdict := self.memory_verdict():
             result.outcome, result.reason = verdict.outcome, verdict.reason
-            if verdict.outcome == "memory":
-                tree.note_memory(share.mem_mb << 20)
+            if self._reached_limit():
+                tree.note_memory(share.limit_mb << 20)
         elif self.offence:
             result.reason = self.offence
         elif result.exit_code and not result.reason and tree.cgroup and tree.cgroup.was_refused_a_process():

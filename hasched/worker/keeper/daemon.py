@@ -20,8 +20,9 @@ from hasched.worker.keeper.attempt import LiveAttempt, hook_variables
 from hasched.worker.keeper.journal.file import JournalFile, load_ledger
 from hasched.worker.keeper.journal.records import Accepted
 from hasched.worker.keeper.launch.host import KeeperHost
+from hasched.worker.keeper.leftovers import LeftoverWatch
 from hasched.worker.keeper.machine import Effect, Halt, KeeperMachine, Launch, Pause, Proceed, Send, Write, handed_back
-from hasched.worker.keeper.overflow import end_overflows
+from hasched.worker.keeper.overflow import Overflow
 from hasched.worker.keeper.process import procfs
 from hasched.worker.keeper.process.tracking import kill_leftovers
 from hasched.worker.keeper.protocol import (
@@ -44,7 +45,7 @@ from hasched.worker.keeper.protocol import (
 )
 from hasched.worker.keeper.requests import Requests
 from hasched.worker.keeper.sampler import Sampler
-from hasched.worker.waiting import Condition, Threads
+from hasched.worker.waiting import Condition
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +81,9 @@ class Keeper:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
         self._told_unhealthy: dict[str, float] = {}
-        self._threads = Threads(1, ready=1)
         self._ending: asyncio.Future[str] = self._loop.create_future()
         self._unhealthy_at_start = ""
-        self._told_shortage = ""
+        self._told_shortage = Shortage("")
         ledger = load_ledger(folder)
         self._host = host = KeeperHost(folder, settings, ledger.id, self._spawned)
         self._lost = [line for line in ledger.accepted.values() if line.boot == self._boot]
@@ -91,8 +91,10 @@ class Keeper:
         drain = f"processes of an earlier keeper cannot be killed: {survivors[:8]}" if survivors else ""
         self._machine = KeeperMachine(settings.name, self._boot, ledger, drain)
         self._journal = JournalFile(folder, ledger, self._synced, self._stalled)
-        self._requests = Requests(host, self._machine, self._runs, self._condition)
         self._sampler = Sampler(host, self._machine, self._runs, self._condition, self._changed)
+        self._overflow = Overflow(host, self._machine, self._runs, self._condition, self._changed)
+        self._leftovers = LeftoverWatch(host, self._runs, self._changed)
+        self._requests = Requests(host, self._machine, self._runs, self._condition, self._sampler.usage_of)
 
     async def listen(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -100,6 +102,7 @@ class Keeper:
         self._loop.add_signal_handler(signal.SIGHUP, lambda: None)
         epilogs = await asyncio.gather(*map(self._late_epilog, self._lost))
         self._unhealthy_at_start = next(filter(None, epilogs), "")
+        self._leftovers.count_memory()
         self._flush()
         await self._condition.within(KILL_PATIENCE, lambda: self._machine.settled)
         self._server = await asyncio.start_unix_server(self._serve, sock=_bind(self._folder), limit=1 << 20)
@@ -114,9 +117,9 @@ class Keeper:
 
     async def run(self) -> None:
         """Returns when the keeper has ended its jobs."""
-        for task in (self._watch, self._sampler.run, self._tidy, self._check_health):
+        watches = (self._sampler.run, self._overflow.run, self._leftovers.watch_memory, self._leftovers.watch_scratch)
+        for task in (self._watch, self._tidy, self._check_health, *watches):
             self._start(task())
-        self._start(end_overflows(self._machine, self._runs, self._changed))
         reason = await asyncio.shield(self._ending)
         log.info("ending: %s", reason)
         self._server.close()
@@ -174,10 +177,10 @@ class Keeper:
     def _flush(self) -> None:
         self._flush_due = False
         # An ending keeper says so first, or the room that its lost jobs leave would be given to others, to be lost too.
-        shortage = self._ending.result() if self._ending.done() else self._journal.trouble
+        shortage = self._leftovers.shortage(self._ending.result() if self._ending.done() else self._journal.trouble)
         if shortage != self._told_shortage:
             self._told_shortage = shortage
-            self._tell(Shortage(shortage))
+            self._tell(shortage)
         for effect in self._machine.take():
             self._perform(effect)
         self._condition.notify()
@@ -288,7 +291,9 @@ class Keeper:
             version=__version__,
             format=LAUNCH_FORMAT,
             level=LEVEL,
-            shortage=self._told_shortage,
+            shortage=self._told_shortage.reason,
+            withheld_mb=self._told_shortage.withheld_mb,
+            note=self._told_shortage.note,
             prolog=bool(settings.prolog),
             stale=tuple(name for name in READ_ONCE if getattr(settings, name) != getattr(self._first_settings, name)),
         )
@@ -304,7 +309,7 @@ class Keeper:
                 log.exception("cannot answer a request about job %d", ask.request.job)
                 answer = KeeperAnswer(ask.id, Failure("invalid", "the worker could not make sense of the request"))
         else:
-            answer = KeeperAnswer(ask.id, usage=self._sampler.usage())
+            answer = KeeperAnswer(ask.id, usage=self._sampler.usage(ask.gpus))
         if writer is self._agent:
             self._tell(answer)
 
@@ -322,6 +327,7 @@ class Keeper:
             else:
                 self._journal.tend()
             procfs.keep_spares()
+            self._host.spawner.tend()
             self._host.tracker.adopt()
             for key, run in self._runs.items():
                 self._machine.still_running(key, run.tree.roots)
@@ -330,6 +336,7 @@ class Keeper:
                 self._tell_unhealthy(reason)
             spool.trouble = ""
             spool.expire()
+            self._requests.shed()
             # The loop's timers stand still while the host sleeps, and leases do not.
             self._machine.tick(boot_time())
             self._flush()
@@ -342,11 +349,6 @@ class Keeper:
             if not self._is_deleted():
                 with contextlib.suppress(OSError):
                     self._host.workspace.repair()
-                await self._tidy_scratch()
-
-    async def _tidy_scratch(self) -> None:
-        live = [run.job for run in self._runs.values()]
-        await self._threads.run(lambda: self._host.workspace.drop_empty_scratch(live))
 
     async def _check_health(self) -> None:
         while True:

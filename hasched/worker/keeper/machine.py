@@ -18,7 +18,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hasched.model.jobs import Exit, Fault, Outcome
+from hasched.model.jobs import Exit, Fault, Outcome, StepHistory
 from hasched.model.launch import Assignment, Key, Wanted
 from hasched.worker.keeper.journal.records import (
     Accepted,
@@ -115,6 +115,9 @@ class Result:
     fault: Fault = ""
     read_mb: int = 0
     written_mb: int = 0
+    gpu_percent: float | None = None
+    gpu_mem_mb: int = 0
+    steps: StepHistory | None = None
 
 
 def handed_back(trouble: str) -> Result:
@@ -260,7 +263,7 @@ class KeeperMachine:
             self._write(Reaped(*key, tuple(sorted(reaped))))
 
     def prepared(self, key: Key, now: float) -> None:
-        """The prolog has passed. The driver goes on once `may_begin` says so."""
+        """Nothing is left to do but to start the command. The driver goes on once `may_begin` says so."""
         live = self._live[key]
         live.phase = "gathering"
         self._steer(live, now)
@@ -316,6 +319,9 @@ class KeeperMachine:
             verdict.fault,
             read_mb=result.read_mb,
             written_mb=result.written_mb,
+            gpu_percent=result.gpu_percent,
+            gpu_mem_mb=result.gpu_mem_mb,
+            steps=result.steps,
         )
         held = Held(*key, live.launch.assignment.epoch, report, live.port, result.drain or verdict.drain)
         youngest = next(reversed(self._live.values()), None)
@@ -343,10 +349,10 @@ class KeeperMachine:
                 self.terminate(key, _timeout(live), now)
 
     def close(self, reason: str, now: float) -> None:
-        """The keeper is ending. What is assigned from now on is left for the next one."""
+        """The keeper is ending. What has not begun is handed back, and what comes later is left for the next one."""
         self._closed = True
-        for key in list(self._live):
-            self.kill(key, Result("lost", reason=reason), now)
+        for key, live in list(self._live.items()):
+            self.kill(key, handed_back(reason) if live.phase in _UNSTARTED else Result("lost", reason=reason), now)
 
     def tick(self, now: float) -> None:
         self._must_sync |= self._sync_at <= now
@@ -441,7 +447,7 @@ class KeeperMachine:
     def _launch(self, live: _Live, now: float) -> None:
         assignment = live.launch.assignment
         leased = assignment.lease is None or (live.lease_until or 0.0) > now
-        # While hosts are gathering, the first cannot name a port before this one has run its prolog.
+        # While hosts are gathering, the first cannot name a port before this one is ready.
         if (_has_port(live, now) or live.wanted.gathering) and leased and not live.wanted.suspended:
             live.phase = "preparing"
             self._effects.append(live.launch)

@@ -13,6 +13,7 @@ import msgspec
 
 from hasched.model.jobs import Exit, Record
 from hasched.model.launch import Assignment, AttemptUsage, Key, Reply, Request
+from hasched.model.steps import GpuReading
 
 SOCKET_FILE = "keeper.sock"
 PID_FILE = "keeper.pid"
@@ -40,6 +41,19 @@ class GpuDevice(Record, frozen=True):
     """As in `Gpu.numa`. Its job gets cores of that node where they are free."""
 
 
+class Runtime(Record, frozen=True):
+    """A container runtime, and the programs that it is run with."""
+
+    name: str
+    program: str
+    unpacks: bool = False
+    """Apptainer must unpack an image, since users cannot mount one with FUSE here."""
+    engine: str = ""
+    """With the next two, for Podman: the paths of crun or runc, of catatonit, and of unshare."""
+    init: str = ""
+    unshare: str = ""
+
+
 class KeeperSettings(Record, frozen=True, kw_only=True):
     """Sent on every connect."""
 
@@ -54,6 +68,10 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     cpus: int = 0
     mem_mb: int = 0
     """What the worker offers. Zero where the agent does not say."""
+    spare_mb: int = 0
+    """What the host has beyond that and its reserve."""
+    memory_stat: str = ""
+    """The file that says what is in use of the memory from which the offer is made."""
     max_processes: int = 0
     """Of one attempt, with its threads. Zero follows from its CPUs."""
     run_as: Literal["submitter", "self"] = "submitter"
@@ -66,6 +84,8 @@ class KeeperSettings(Record, frozen=True, kw_only=True):
     """For scripts, host files and scratch folders. By default in the node's folder, or /var/tmp if users switch."""
     tmp_dir: str = "/tmp"
     """Where each attempt gets its `TMPDIR`."""
+    runtimes: tuple[Runtime, ...] = ()
+    """The first that can run an image does."""
     prolog: tuple[str, ...] = ()
     epilog: tuple[str, ...] = ()
     health_check: tuple[str, ...] = ()
@@ -139,6 +159,8 @@ class Ask(_Message, frozen=True, tag="ask"):
     id: int
     request: Request | None = None
     """Without one, it asks for usage."""
+    gpus: tuple[GpuReading, ...] = ()
+    """For that: the driver's latest word. The keeper adds it up, so that an agent's restart loses none."""
 
 
 Order = Obey | Assign | Renew | Disown | Forget | Abort
@@ -179,7 +201,9 @@ class KeeperHello(_Message, frozen=True, tag="hello"):
     version: str = ""
     format: int = 1
     shortage: str = ""
-    """As in `Shortage`."""
+    withheld_mb: int = 0
+    note: str = ""
+    """These three are as in `Shortage`."""
     prolog: bool = False
     stale: tuple[str, ...] = ()
     """The settings that have changed, and that only a new keeper can take up."""
@@ -206,7 +230,7 @@ class Started(_Message, frozen=True, tag="started"):
 
 
 class Prepared(_Message, frozen=True, tag="prepared"):
-    """The prolog has passed here, and `Wanted.gathering` says that other hosts may be waiting for that."""
+    """This host is ready to start the command, and `Wanted.gathering` says that other hosts may be waiting for that."""
 
     job: int
     attempt: int
@@ -219,9 +243,14 @@ class Unhealthy(_Message, frozen=True, tag="sick"):
 
 
 class Shortage(_Message, frozen=True, tag="shortage"):
-    """Why the worker must take no work for now; empty once it has passed. It comes before any exit that it causes."""
+    """What the host is short of now. It comes before any exit that it causes."""
 
     reason: str
+    """Why the worker must take no work; empty once that has passed."""
+    withheld_mb: int = 0
+    """How much of its memory must not be offered."""
+    note: str = ""
+    """For `hasched workers`."""
 
 
 class KeeperAnswer(_Message, frozen=True, tag="answer"):

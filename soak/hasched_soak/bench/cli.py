@@ -17,7 +17,7 @@ from hasched.cli.output import note, print_json, print_table
 from hasched.cli.parsing import Parser, names, typed
 from hasched.model.errors import Invalid, nearest
 from hasched.version import __version__
-from hasched_soak.bench import core, failover, fleet, floor, gpu_packing, rounds, speed, volume
+from hasched_soak.bench import accounting, core, failover, fleet, floor, gpu_packing, real_jobs, rounds, speed, volume
 from hasched_soak.bench.figures import Figure, Measurement, Spoiled, print_report
 
 EXAMPLE = """\
@@ -54,6 +54,10 @@ BENCHMARKS = {
     "submits": Benchmark(speed.submits, 20_000, "jobs", "durable submits, one a request, 32 clients", True),
     "batches": Benchmark(speed.batches, 100_000, "jobs", "durable submits, 1,000 a request", True),
     "jobs": Benchmark(speed.jobs, 2000, "jobs", "`true` end to end on 16 slots, separate and as an array", True),
+    "outputs": Benchmark(real_jobs.outputs, 2000, "jobs", "the same with an output file, and as another user"),
+    "pool": Benchmark(real_jobs.pool, 10_000, "calls", "Python calls that do nothing, in a pool of two jobs"),
+    "sbatch": Benchmark(real_jobs.sbatch, 40, "submits", "`sbatch` and `squeue` through the worker's socket"),
+    "sacct": Benchmark(accounting.sacct, 200_000, "jobs", "`sacct -a -X` of a long history"),
     "crash": Benchmark(failover.crash, 20, "failovers", "leader killed, to the next accepted write"),
     "silence": Benchmark(failover.silence, 20, "failovers", "leader frozen, to the next accepted write"),
     "dispatch": Benchmark(failover.dispatch, 100_000, "pending", "leader killed, to the next job's start", True),

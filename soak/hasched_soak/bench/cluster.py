@@ -91,9 +91,10 @@ class BenchCluster:
         body = {"ids": ids, "until": event}
         until(lambda: self.call("POST", "/v1/jobs/wait", body)["finished"], f"jobs to have {event}")
 
-    def occupy(self) -> None:
+    def occupy(self, user: str = "") -> None:
         """Takes every slot, so that further jobs stay pending though they fit."""
-        self.wait(self.submit([self.submission({"command": ["sleep", "86400"], "cpus": SLOTS})], 1), "started")
+        body = {"jobs": [{"command": ["sleep", "86400"], "cpus": SLOTS, "cwd": "/"}], "user": user}
+        self.wait(self.submit([self.request("POST", "/v1/jobs", body)], 1), "started")
 
     def expect(self, **counts: int) -> None:
         """Checks that these are all the jobs that there are, by state."""
@@ -174,13 +175,22 @@ class CpuMeter:
 
     def _read(self) -> dict[str, float]:
         spent = {role: sum(map(cpu_seconds, pids)) for role, pids in self._pids.items()}
-        reaped = psutil.Process(self._keeper).cpu_times() if self._keeper else None
-        return spent | {"jobs": reaped.children_user + reaped.children_system if reaped else 0.0}
+        return spent | {"jobs": _cpu_seconds_below(self._keeper) if self._keeper else 0.0}
+
+
+def _cpu_seconds_below(pid: int) -> float:
+    """Of all that it has started, whether that still runs or not."""
+    spent = 0.0
+    for each in (pid, *descendants(pid)):
+        with suppress(psutil.NoSuchProcess):
+            reaped = psutil.Process(each).cpu_times()
+            spent += reaped.children_user + reaped.children_system + (cpu_seconds(each) if each != pid else 0.0)
+    return spent
 
 
 @contextmanager
-def local_cluster(config: str = "") -> Iterator[BenchCluster]:
-    """In a temporary folder. However it is left, no process and no file stays behind."""
+def local_cluster(config: str = "", bootstrap: Callable[[Path], None] | None = None) -> Iterator[BenchCluster]:
+    """In a temporary folder, in which `bootstrap` may make it. However it is left, no process or file stays behind."""
     # Daemons that detach become this process's children, so that none can get away.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # Settings stay at their defaults, and modules are compiled once, as in an installed package.
@@ -188,8 +198,12 @@ def local_cluster(config: str = "") -> Iterator[BenchCluster]:
         del os.environ[name]
     folder = Path(tempfile.mkdtemp(prefix="hasched-bench-"))
     try:
-        (folder / "config.toml").write_text(config)
-        options = ("--dir", str(folder), "--cpus", str(SLOTS), "--config", str(folder / "config.toml"))
+        options = ["--dir", str(folder), "--cpus", str(SLOTS)]
+        if bootstrap:
+            bootstrap(folder)
+        if config:
+            (folder / "config.toml").write_text(config)
+            options += ["--config", str(folder / "config.toml")]
         up = subprocess.run([*HASCHED, "up", *options], capture_output=True, text=True, check=False)
         local = LocalCluster.open(folder)
         if up.returncode or local is None:

@@ -60,7 +60,7 @@ class _Keeper:
     async def call(self, request: Request) -> Reply:
         raise NotImplementedError("the benchmark asks for no output")
 
-    async def usage(self) -> tuple[AttemptUsage, ...]:
+    async def usage(self, gpus: object = ()) -> tuple[AttemptUsage, ...]:
         return ()
 
     def close(self) -> None:

@@ -46,16 +46,14 @@ def jobs(count: int) -> list[Figure]:
     with local_cluster() as cluster:
         array = TRUE | {"array": f"1-{count}"}
         figures = [
-            _run(cluster, "separate", [cluster.submission(TRUE) for _ in range(count)], count, 500),
-            _run(cluster, "as an array", [cluster.submission(array)], count, 500),
-            # An output file makes the keeper fork, as a change of user, a cgroup and pinned cores do.
-            _run(cluster, "started by fork", [cluster.submission(array | {"stdout": "/dev/null"})], count),
+            run_jobs(cluster, "separate", [cluster.submission(TRUE) for _ in range(count)], count, 500),
+            run_jobs(cluster, "as an array", [cluster.submission(array)], count, 500),
         ]
-        cluster.expect(done=3 * count)
+        cluster.expect(done=2 * count)
         return figures
 
 
-def _run(cluster: BenchCluster, kind: str, messages: list[bytes], count: int, target: int | None = None) -> Figure:
+def run_jobs(cluster: BenchCluster, kind: str, messages: list[bytes], count: int, target: int | None = None) -> Figure:
     cluster.settle()
     meter = CpuMeter(cluster)
     ids = cluster.submit(messages, CLIENTS)

@@ -23,7 +23,7 @@ def pending(count: int) -> list[Figure]:
     with local_cluster() as cluster:
         cluster.occupy()
         term, empty, meter = cluster.term(), cluster.memory(), CpuMeter(cluster)
-        with _probing(cluster) as stalls:
+        with probing(cluster) as stalls:
             ids = cluster.submit_batches(count, distinct_job)
             rate = count / meter.seconds
             cluster.settle()
@@ -43,7 +43,7 @@ def pending(count: int) -> list[Figure]:
 
 
 @contextmanager
-def _probing(cluster: BenchCluster) -> Iterator[list[float]]:
+def probing(cluster: BenchCluster) -> Iterator[list[float]]:
     """The seconds that the leader takes over each health check meanwhile."""
     times: list[float] = []
     stop, leader = threading.Event(), cluster.leader

@@ -6,7 +6,18 @@ own account only to excuse something, and only where a fault that the harness in
 
 from collections import Counter
 
-from hasched_soak.checks import attempts, capacity, controls, progress, requests, stops
+from hasched_soak.checks import (
+    attempts,
+    capacity,
+    controls,
+    fairness,
+    pools,
+    progress,
+    requests,
+    schedules,
+    steps,
+    stops,
+)
 from hasched_soak.checks.dossier import Dossier
 from hasched_soak.evidence import PROMISES, Evidence, Violation
 
@@ -16,7 +27,18 @@ MOST_PER_RULE = 20
 def check(evidence: Evidence) -> list[Violation]:
     """In the order of the promises, with at most `MOST_PER_RULE` of each kind."""
     dossier = Dossier(evidence)
-    rules = (*requests.RULES, *attempts.RULES, *controls.RULES, *stops.RULES, *capacity.RULES, *progress.RULES)
+    rules = (
+        *requests.RULES,
+        *attempts.RULES,
+        *controls.RULES,
+        *stops.RULES,
+        *capacity.RULES,
+        *fairness.RULES,
+        *pools.RULES,
+        *progress.RULES,
+        *schedules.RULES,
+        *steps.RULES,
+    )
     counts: Counter[str] = Counter()
     kept = []
     for violation in (*evidence.findings, *(found for rule in rules for found in rule(dossier))):

@@ -37,8 +37,12 @@ def start_only_when_due(dossier: Dossier) -> Iterator[Violation]:
 
 
 def _unmet_dependency(dossier: Dossier, task: SeenTask, final: Final) -> SeenTask | None:
-    after = task.plan.after
-    if after is None or dossier.calls("requeue", after) or dossier.asked("requeue", final):
+    running = [_still_running(dossier, task, final, after) for after in task.plan.awaited]
+    return running[0] if running and None not in running else None
+
+
+def _still_running(dossier: Dossier, task: SeenTask, final: Final, after: int) -> SeenTask | None:
+    if dossier.calls("requeue", after) or dossier.asked("requeue", final):
         return None
     jobs = (after, *dossier.elements.get(after, ()))
     tasks = (other for job in jobs for tasks in dossier.attempts.get(job, {}).values() for other in tasks)
@@ -62,6 +66,12 @@ def _was_handed_back(dossier: Dossier, excuses: Excuses, final: Final, number: i
     return ran_on.isdisjoint(unfit) and any(excuses.may_hand_back(final, number, host) for host in unfit)
 
 
+def _started_in_part(dossier: Dossier, excuses: Excuses, final: Final) -> bool:
+    """One host handed its last attempt back, and another may have started it."""
+    account = dossier.account(final.id, final.attempt)
+    return bool(account and len(account.hosts) > 1) and _was_handed_back(dossier, excuses, final, final.attempt)
+
+
 def further_attempts_have_cause(dossier: Dossier) -> Iterator[Violation]:
     excuses = Excuses(dossier)
     for final, plan in dossier.jobs():
@@ -71,7 +81,8 @@ def further_attempts_have_cause(dossier: Dossier) -> Iterator[Violation]:
         for number in range(1, final.attempt):
             tasks, account = dossier.attempts.get(final.id, {}).get(number, []), dossier.account(final.id, number)
             lost = dossier.declared_lost(final.id, number)
-            if lost and plan.on_lost != "fail":
+            never_started = account and len(account.hosts) > 1 and not tasks
+            if lost and (plan.on_lost != "fail" or never_started):
                 continue
             if account and _was_preempted(dossier, plan, account.stop_reason):
                 continue
@@ -116,7 +127,8 @@ def losses_have_cause(dossier: Dossier) -> Iterator[Violation]:
                     detail = f"job {final.id} attempt {attempt.number} was given up on {host}, and no fault explains it"
                     tasks = dossier.attempts.get(final.id, {}).get(attempt.number)
                     yield Violation("P4", "needless_loss", detail, tasks[0].last.time if tasks else None)
-        if final.state == "lost" and not dossier.declared_lost(final.id, final.attempt):
+        lost_somewhere = dossier.declared_lost(final.id, final.attempt) or _started_in_part(dossier, excuses, final)
+        if final.state == "lost" and not lost_somewhere:
             yield Violation("P4", "needless_loss", f"job {final.id} is lost, on none of its hosts: {final.reason}")
         elif final.state == "lost" and plan.on_lost != "fail":
             yield Violation("P8", "not_requeued", f"job {final.id} is lost in spite of on_lost={plan.on_lost}")
@@ -135,18 +147,19 @@ def _untruth(dossier: Dossier, excuses: Excuses, final: Final, plan: Plan, tasks
     codes = [task.code for task in tasks if task.code is not None]
     account = dossier.account(final.id, final.attempt)
     hosts = len(account.hosts) if account else 1
-    # It may not run again, since another host may have started it.
-    started_in_part = plan.on_lost == "fail" and hosts > 1 and _was_handed_back(dossier, excuses, final, final.attempt)
     match final.state:
         case "done" if codes != [0] * plan.tasks or final.exit_code != 0:
             return f"its {plan.tasks} tasks wrote the exit codes {codes}"
-        case "failed" if final.exit_code is None and started_in_part:
+        # Below level 3, such a job is failed and not lost.
+        case "failed" if (
+            final.exit_code is None and plan.on_lost == "fail" and _started_in_part(dossier, excuses, final)
+        ):
             return ""
         case "failed" if not final.exit_code or final.exit_code not in codes:
             # The first task to fail has its siblings stopped, and one of those may be the first of its host.
             stopped_sibling = final.exit_code and any(codes) and hosts < plan.tasks
             return "" if stopped_sibling else f"its tasks wrote the exit codes {codes}"
-        case "cancelled" if not dossier.asked("cancel", final):
+        case "cancelled" if not (dossier.asked("cancel", final) or dossier.calls("attend", final.id)):
             return "nobody cancelled it"
         case "timeout":
             return _early_timeout(dossier, plan, tasks)

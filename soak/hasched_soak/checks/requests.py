@@ -34,7 +34,16 @@ def submits_survive(dossier: Dossier) -> Iterator[Violation]:
 def _is_released(dossier: Dossier, job: int, start: float, end: float) -> bool:
     """Whether a release surely stood from `start` to `end`."""
     releases = (order for order in dossier.orders("release", job) if order.settled < start)
-    return any(end <= dossier.stands_until(order, job, "hold") for order in releases)
+    stood = any(end <= dossier.stands_until(order, job, "hold") for order in releases)
+    return stood and not _may_be_halted(dossier, job, start, end)
+
+
+def _may_be_halted(dossier: Dossier, job: int, start: float, end: float) -> bool:
+    """A job that loses its attempt while an admin has suspended it is held, until it is resumed or released."""
+    undoings = (*dossier.orders("resume", job), *dossier.orders("release", job))
+    undone = max((order.begun for order in undoings if order.acted and order.settled < start), default=-math.inf)
+    suspensions = dossier.orders("suspend", job)
+    return any(order.may_have_acted and order.begun < end and undone <= order.settled for order in suspensions)
 
 
 def changes_survive(dossier: Dossier) -> Iterator[Violation]:

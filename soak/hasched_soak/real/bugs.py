@@ -6,6 +6,7 @@ what a scenario cannot get otherwise, such as another release. Each imports only
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from hasched_soak.evidence import Promise
@@ -28,7 +29,7 @@ def plant(names: Sequence[str], process: str) -> None:
             BUGS[name].plant()
 
 
-def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """The wrapper gets the original first. A name that the product no longer has is an error."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
@@ -37,7 +38,7 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 def _ignore_keys() -> None:
     from hasched.state.keys import KeyIndex
 
-    _wrap(KeyIndex, "find", lambda *_: None)
+    wrap(KeyIndex, "find", lambda *_: None)
 
 
 def _restart_means_reboot() -> None:
@@ -49,19 +50,19 @@ def _restart_means_reboot() -> None:
         said = original(*args)
         return replace(said, boot=f"{said.boot} {os.getpid()}")
 
-    _wrap(link, "Hello", hello)
+    wrap(link, "Hello", hello)
 
 
 def _renumber_gpus() -> None:
     from hasched.worker.keeper.launch.gpus import JobGpus
 
-    _wrap(JobGpus, "names", lambda _, _gpus, indexes: ",".join(map(str, range(len(indexes)))))
+    wrap(JobGpus, "names", lambda _, _gpus, indexes: ",".join(map(str, range(len(indexes)))))
 
 
 def _ignore_suspend() -> None:
     from hasched.worker.keeper.attempt import LiveAttempt
 
-    _wrap(LiveAttempt, "pause", lambda *_: None)
+    wrap(LiveAttempt, "pause", lambda *_: None)
 
 
 def _read_locally() -> None:
@@ -72,15 +73,28 @@ def _read_locally() -> None:
             return await original(server, request, route, link)
         from hasched.controller.api.bodies import respond
 
-        return respond(await route.handler(await server._context(request, route, link)))
+        return respond(await route.handler(await server._context(request, route, link, ExitStack())))
 
-    _wrap(Server, "_try", answer)
+    wrap(Server, "_try", answer)
 
 
 def _unrecorded_policy() -> None:
     from hasched.core.policies import Balance
 
-    _wrap(Balance, "hosts", lambda original, *args: -original(*args))
+    wrap(Balance, "hosts", lambda original, *args: -original(*args))
+
+
+def _one_pool_for_all() -> None:
+    from hasched.controller.api.places import Places
+
+    for name in ("enter", "leave"):
+        wrap(Places, name, lambda original, places, _user, *more: original(places, "anybody", *more))
+
+
+def _spare_children() -> None:
+    from hasched.state import tokens
+
+    wrap(tokens, "with_descendants", lambda _, _state, roots: {each.id: each for each in roots})
 
 
 def _poisoned_dispatch() -> None:
@@ -91,7 +105,7 @@ def _poisoned_dispatch() -> None:
         if txn.state.job(decision.job).spec.name == POISON:
             raise ValueError(POISON)
 
-    _wrap(dispatch, "_dispatch", apply)
+    wrap(dispatch, "_dispatch", apply)
 
 
 def _misapply() -> None:
@@ -102,7 +116,7 @@ def _misapply() -> None:
     def admit(original: Any, spec: Any, *rest: Any) -> Any:
         return original(replace(spec, comment="planted") if spec.name == MISAPPLIED else spec, *rest)
 
-    _wrap(submit, "admit", admit)
+    wrap(submit, "admit", admit)
 
 
 def _release_before_reservations() -> None:
@@ -122,7 +136,7 @@ def _release_with_reservations() -> None:
     whole = dict(schema.lines_at(levels.LEVEL))
     _release_before_reservations()
     levels.LEVEL += 1
-    _wrap(schema, "lines_at", lambda original, level: whole if level == levels.LEVEL else original(level))
+    wrap(schema, "lines_at", lambda original, level: whole if level == levels.LEVEL else original(level))
 
 
 def _archive_early() -> None:
@@ -132,13 +146,30 @@ def _archive_early() -> None:
     store.KEEP_ENDED = EARLY_ARCHIVE
 
 
+def _as_in_the_simulation(name: str, promise: Promise) -> dict[str, Bug]:
+    def plant() -> None:
+        from hasched_soak.sim.bugs import BUGS as SIM_BUGS
+
+        _planted.enter_context(SIM_BUGS[name].plant())
+
+    return {name: Bug(promise, "controller", plant)}
+
+
+_planted = ExitStack()
+
 BUGS = {
+    **_as_in_the_simulation("change-before-commit", "P1"),
+    **_as_in_the_simulation("rejoin-by-settings", "P1"),
+    **_as_in_the_simulation("keep-truncated-change", "P6"),
+    **_as_in_the_simulation("ignore-members-in-snapshot", "P6"),
     "ignore-suspend": Bug("P1", "keeper", _ignore_suspend),
     "ignore-keys": Bug("P2", "controller", _ignore_keys),
     "restart-means-reboot": Bug("P4", "worker", _restart_means_reboot),
     "renumber-cards": Bug("P5", "keeper", _renumber_gpus),
     "read-locally": Bug("P7", "controller", _read_locally),
     "unrecorded-policy": Bug("P9", "scheduler", _unrecorded_policy),
+    "spare-children": Bug("P1", "controller", _spare_children),
+    "one-pool": Bug("P10", "controller", _one_pool_for_all),
     "archive-early": Bug(None, "controller", _archive_early),
     "poison": Bug(None, "controller", _poisoned_dispatch),
     "misapply": Bug(None, "controller", _misapply),

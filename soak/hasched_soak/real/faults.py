@@ -17,6 +17,7 @@ from typing import Any, Literal
 from hasched.persistence.disk import DAMAGED
 from hasched.scheduler.launch import PID_FILE
 from hasched.worker.keeper.journal.file import JOURNAL_FILE
+from hasched.worker.keeper_link import end_keeper
 from hasched_soak.evidence import Fault
 from hasched_soak.real.network import Way
 from hasched_soak.real.processes import descendants, send
@@ -127,6 +128,27 @@ class Faults:
                 zero(journal, journal.stat().st_size // 2, min(64, journal.stat().st_size // 4))
             yield
             await self._rig.start(worker)
+
+    @asynccontextmanager
+    async def shut_down(self, worker: str) -> Lasting:
+        """The agent is stopped, and then the keeper, which ends its jobs."""
+        with self.recorded("shutdown", worker, destroys=(worker,)):
+            await self._rig.stop(worker, signal.SIGTERM)
+            await end_keeper(self._rig.home(worker))
+            yield
+            await self._rig.start(worker)
+
+    @asynccontextmanager
+    async def fail_starts(self, worker: str, cause: Literal["prolog", "tmp_dir"]) -> Lasting:
+        """Its prolog fails, or no job can be given a `TMPDIR`. The host may be drained for it, even afterwards."""
+        rig, before = self._rig, self._rig.settings[worker]
+        with self.recorded("unhealthy", worker):
+            async with self.kill(worker):
+                # No folder can be made in /proc, though it passes for a disk with room.
+                rig.settings[worker] = before | {cause: {"prolog": "false", "tmp_dir": "/proc"}[cause]}
+            yield
+            async with self.kill(worker):
+                rig.settings[worker] = before
 
     # The network
 

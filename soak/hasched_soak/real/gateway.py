@@ -24,7 +24,8 @@ class HttpGateway:
                 self._urls[controller] + request.path,
                 params=request.query,
                 data=None if request.body is None else msgspec.json.encode(request.body),
-                headers={"Idempotency-Key": request.key} if request.key else None,
+                headers=({"Idempotency-Key": request.key} if request.key else {})
+                | ({"Authorization": f"Bearer {request.token}"} if request.token else {}),
             ) as response:
                 return ApiAnswer(response.status, msgspec.json.decode(await response.read()))
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:

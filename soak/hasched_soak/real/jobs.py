@@ -4,11 +4,12 @@ The script reads the time from /proc/uptime, which costs no process and which no
 """
 
 import shlex
+import sys
 import time
 from pathlib import Path
 from typing import get_args
 
-from hasched_soak.evidence import SIGNAL, Mark, MarkKind, Plan
+from hasched_soak.evidence import SIGNAL, STEP_CODE, Mark, MarkKind, Plan
 from hasched_soak.real.processes import running
 
 SCRIPT = """\
@@ -31,6 +32,13 @@ mark start
 if [ "$role" = forks ]; then
     (setsid sh "$0" "$name" 0 0 0 descendant </dev/null >/dev/null 2>&1 &)
 fi
+if [ "$role" = steps ]; then
+    # In the background, since a step waits for a leader and the task must go on.
+    (
+        "$python" -m hasched compat run srun bash "$folder/rank.sh" "$step_code"
+        mark step $?
+    ) </dev/null >/dev/null 2>&1 &
+fi
 while [ "$tenths" -gt 0 ] && [ ! -e "$folder/gates/$name" ]; do
     if [ "$tenths" -ge 5 ]; then sleep 0.5; else sleep "0.$tenths"; fi
     tenths=$((tenths - 5))
@@ -40,6 +48,16 @@ if [ "$HASCHED_ATTEMPT" -le "$fails" ]; then code=1; fi
 mark end "$code"
 exit "$code"
 """
+RANK_SCRIPT = """\
+# Older keepers keep no steps.
+[ "$SLURM_STEP_LAUNCHER_PORT" ] || exit 1
+exec 3<>"/dev/tcp/${PMI_PORT/://}"
+for request in "init pmi_version=1 pmi_subversion=1 pmiid=$PMI_ID" barrier_in finalize; do
+    echo "cmd=$request" >&3 && read -r <&3 || exit 1
+done
+exit "$1"
+"""
+"""A task of a step, which exits with its argument only once it has met the other tasks through their PMI servers."""
 LONG = 3600.0
 """A job of this many seconds runs until it is told to finish."""
 _KINDS: dict[str, MarkKind] = {kind: kind for kind in get_args(MarkKind)}
@@ -50,7 +68,9 @@ class MarkingJobs:
         self._folder = folder
         (folder / "gates").mkdir(parents=True)
         self._script = folder / "job.sh"
-        self._script.write_text(f"folder={shlex.quote(str(folder))} signal={SIGNAL}\n{SCRIPT}")
+        values = f"folder={shlex.quote(str(folder))} python={shlex.quote(sys.executable)}"
+        self._script.write_text(f"{values} signal={SIGNAL} step_code={STEP_CODE}\n{SCRIPT}")
+        (folder / "rank.sh").write_text(RANK_SCRIPT)
         (folder / "marks").touch()
         self._offset = 0
         # Some containers have an uptime of their own. The reading is cut to hundredths, so this errs only backwards.
@@ -62,7 +82,8 @@ class MarkingJobs:
 
     def command(self, plan: Plan) -> list[str]:
         numbers = (round(plan.seconds * 10), plan.code, plan.fails)
-        return ["sh", str(self._script), plan.name, *map(str, numbers), "forks" if plan.forks else "plain"]
+        role = "forks" if plan.forks else "steps" if plan.steps else "plain"
+        return ["sh", str(self._script), plan.name, *map(str, numbers), role]
 
     def finish(self, plan: Plan) -> None:
         """Its tasks end at their next mark, those of later attempts too."""

@@ -11,6 +11,7 @@ import runpy
 import struct
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 CLOCK = "HASCHED_SOAK_CLOCK"
@@ -46,6 +47,11 @@ def main() -> None:
         from hasched_soak.real.bugs import plant
 
         plant(names.split(","), sys.argv[1] if module == "hasched" else module.rpartition(".")[2])
+    # After the bugs, since some of those change what the product reads when it is imported.
+    if module == "hasched" and sys.argv[1] == "controller":
+        from hasched_soak.real import probes
+
+        probes.install(Path(os.environ[CLOCK]))
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 

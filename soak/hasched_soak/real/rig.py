@@ -10,6 +10,7 @@ A daemon that ends unasked, or logs a traceback, is a finding whatever the fault
 
 import asyncio
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -30,7 +31,7 @@ from hasched.node.datadir import running_pid, write_file
 from hasched.scheduler import recording
 from hasched_soak.clients import ApiRequest, Json, NoAnswer
 from hasched_soak.evidence import Promise, Site, Violation
-from hasched_soak.real import launcher
+from hasched_soak.real import launcher, probes
 from hasched_soak.real.gateway import HttpGateway
 from hasched_soak.real.jobs import MarkingJobs
 from hasched_soak.real.network import ProxyNetwork
@@ -254,6 +255,7 @@ class Rig:
     async def command(self, *words: str) -> tuple[int, str, str]:
         """Runs `hasched WORDS` as an admin would. Returns its exit code, output and errors."""
         env = clean_environment() | {"HASCHED_CONFIG": str(self.cluster.folder / "client.toml")}
+        env |= dict.fromkeys(("XDG_STATE_HOME", "XDG_CACHE_HOME"), str(self.folder / "commands"))
         out = self.folder / "commands" / f"{next(self._numbers)}.out"
         code, errors = await self.processes.run([sys.executable, "-P", "-m", "hasched", *words], env, out)
         return code, out.read_text(errors="replace"), errors
@@ -279,6 +281,10 @@ class Rig:
         return {"controllers": links, "run_as": "self", "cgroup": "off", "scratch_dir": str(scratch)} | offer
 
     # Disks and clocks
+
+    def lever(self, controller: str, ending: str) -> Path:
+        """See `probes.py`."""
+        return (self.folder / "clocks" / controller).with_suffix(ending)
 
     def set_skew(self, node: str, seconds: float) -> None:
         with (self.folder / "clocks" / node).open("r+b") as file:
@@ -366,6 +372,8 @@ class Rig:
             # The odd one out resyncs by itself, after which the digests would show nothing.
             if MISMATCH in text and MISMATCH not in self.expected_errors:
                 self._findings.append(Violation("P6", "mismatch", f"logs/{path.name} tells of replicas that differ"))
+            for promise, rule, detail in re.findall(rf"{probes.BREACH} (\w+) (\w+) (.*)", text):
+                self._findings.append(Violation(promise, rule, detail[:1000], self.now()))
             for trace in text.split(_TRACEBACK)[1:]:
                 # One that is part of a log message has its line ends escaped.
                 lines = trace.replace("\\n", "\n").splitlines()[1:]

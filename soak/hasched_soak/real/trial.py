@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hasched.model.levels import LEVEL
 from hasched.persistence.disk import SNAPSHOT_FILE
 from hasched.persistence.snapshots import Snapshots
 from hasched.state import digest as digest_of
@@ -21,6 +22,7 @@ from hasched_soak.clients import ApiAnswer, ApiRequest, Clients, Json, NoAnswer,
 from hasched_soak.evidence import Demands, Evidence, LeaderSighting, Promise, ReplicaDigest, Violation
 from hasched_soak.real.faults import Faults
 from hasched_soak.real.rig import PATIENCE, Broken, Rig, until
+from hasched_soak.rules import OrdinaryUsers
 from hasched_soak.workload import MixedLoad, config_text
 
 WATCH_SECONDS = 0.3
@@ -40,6 +42,10 @@ class Trial:
         self.evidence = Evidence(site=rig.site, demands=demands, start=rig.now())
         self.clients = Clients(self, self.evidence, random.Random(rng.random()), rig.now, rig.jobs.command)
         self.faults = Faults(rig, self.evidence.faults, random.Random(rng.random()))
+        self.ordinary_users = OrdinaryUsers(self, self.evidence, random.Random(f"users {prefix}"), rig.now, prefix)
+        self.flood_scale = 1.0
+        self.level = LEVEL
+        """The lowest that the cluster may be at."""
         self._loads = count(1)
         self.complete = False
         """It came to its final listing, without which only its findings count."""
@@ -78,7 +84,7 @@ class Trial:
     async def load(self, clients: int, pause: float, in_flight: int, longest: float) -> AsyncIterator[None]:
         """The mixed load runs meanwhile. Faults must have healed by the end."""
         prefix = f"{self.prefix}{next(self._loads)}-"
-        workload = MixedLoad(self.site, random.Random(self.rng.random()), prefix, in_flight, longest)
+        workload = MixedLoad(self.site, random.Random(self.rng.random()), prefix, in_flight, longest, self.level)
         stop = asyncio.Event()
         task = asyncio.create_task(self.clients.run(workload, stop, clients, pause))
         try:
@@ -152,7 +158,7 @@ class Trial:
     async def _conclude(self) -> None:
         rig, evidence = self.rig, self.evidence
         await rig.settled()
-        await self._drain()
+        await self.run_dry()
         rows = {row["id"]: row for expand in "01" for row in await self.listing(expand=expand)}
         for row in rows.values():
             final = final_of(row)
@@ -164,7 +170,7 @@ class Trial:
         self.complete = True
         await self._tidy_up()
 
-    async def _drain(self) -> None:
+    async def run_dry(self) -> None:
         """What is left after a deadline is for the checker to name."""
         calls = self.evidence.calls
         idle = {plan.name for call in calls for plan in call.step.plans if not plan.runnable}

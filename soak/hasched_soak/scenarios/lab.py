@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+from contextlib import closing
 
 from hasched_soak.evidence import Step
+from hasched_soak.real.mailbox import Mailbox
 from hasched_soak.real.rig import until
 from hasched_soak.scenarios.stage import SITE, Stage, scenario
 
@@ -139,16 +141,25 @@ async def usage_outlives_failover(stage: Stage) -> None:
 
 
 async def notices_outlive_failover(stage: Stage) -> None:
-    """Notices that a receiver had not taken when the leader died are delivered by the next, each under one id."""
+    """Notices and mails that were not taken when the leader died are delivered by the next, each under one id."""
+    mailbox = Mailbox()
+    with closing(await asyncio.start_server(mailbox.serve, "127.0.0.1", 0)) as server:
+        await _notices_outlive_failover(stage, mailbox, server.sockets[0].getsockname()[1])
+
+
+async def _notices_outlive_failover(stage: Stage, mailbox: Mailbox, port: int) -> None:
     inbox, ready = stage.rig.folder / "notices", stage.rig.folder / "receiver-ready"
     inbox.touch()
     command = ["sh", "-c", 'test -e "$1" && cat >>"$2"', "receiver", str(ready), str(inbox)]
-    await stage.configure(f"[notify.soak]\ncommand = {json.dumps(command)}")
-    jobs = await stage.submit_all([stage.plan(seconds=0, code=code) for code in (0, 0, 1, 2, 0)])
+    await stage.configure(
+        f"[notify.soak]\ncommand = {json.dumps(command)}\n[mail]\nserver = '127.0.0.1'\nport = {port}"
+    )
+    jobs = await stage.submit_all([stage.plan(seconds=0, code=code, mail_type="END") for code in (0, 0, 1, 2, 0)])
     for job in jobs:
         await stage.reaches(job.id, "done", "failed")
     await stage.fail_over()
     ready.touch()
+    mailbox.ready = True
 
     async def delivered() -> set[tuple[int, str]] | None:
         events = [json.loads(line) for line in inbox.read_text().split("\n")[:-1]]
@@ -157,6 +168,13 @@ async def notices_outlive_failover(stage: Stage) -> None:
 
     found = await until("a notice of each job", delivered, "P1")
     stage.expect(len(found) == len({id_ for _, id_ in found}) == len(jobs), "P2", f"jobs and event ids: {found}")
+
+    async def mailed() -> bool:
+        return {mail["X-Hasched-Job"] for mail in mailbox.mails} >= {str(job.id) for job in jobs}
+
+    await until("a mail about each job", mailed, "P1")
+    ids = {mail["Message-ID"] for mail in mailbox.mails}
+    stage.expect(len(ids) == len(jobs), "P2", f"the ids of the mails about {len(jobs)} jobs: {ids}")
 
 
 SCENARIOS = [

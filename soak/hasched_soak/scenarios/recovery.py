@@ -3,8 +3,7 @@
 import shutil
 import signal
 
-from hasched.deploy.local import LocalCluster
-from hasched_soak.real import membership
+from hasched_soak.real import losses, membership
 from hasched_soak.real.rig import Broken, until
 from hasched_soak.scenarios.stage import Stage, scenario
 
@@ -17,9 +16,11 @@ async def survivor_is_recovered(stage: Stage) -> None:
     running, ended = await stage.submit(code=3), await stage.submit(code=4)
     started, waiting = await stage.submit(code=5, after=ended.id), await stage.submit(seconds=0, after=running.id)
     await stage.started(running, ended)
+    leaked = (await rig.ask("POST", "/v1/tokens", {"user": "leaked"}))["id"]
     await stage.compare_replicas()
     with stage.faults.recorded("recover", survivor, control=True):
         await rig.stop(survivor)
+        await rig.ask("DELETE", f"/v1/tokens/{leaked}")
         stage.finish(ended)
         unknown = await stage.submit(code=6)
         await stage.started(started, unknown)
@@ -28,9 +29,11 @@ async def survivor_is_recovered(stage: Stage) -> None:
             rig.wipe(name)
         stage.finish(started)
         await stage.wrote(started, "end")
-        await _recover(stage, survivor)
+        await losses.recover(rig, survivor)
         for name in stage.site.workers:
             await rig.worker_is(name, "up")
+        tokens = [each["id"] for each in (await rig.ask("GET", "/v1/tokens"))["tokens"]]
+        stage.expect(leaked not in tokens, "P1", "a revoked token has come back")
         new = await stage.submit(seconds=0)
         stage.expect(new.id > unknown.id, "P2", f"a new job has id {new.id}, and {unknown.id} had been issued")
         for name in lost:
@@ -43,18 +46,6 @@ async def survivor_is_recovered(stage: Stage) -> None:
         view = await stage.reaches(job.id, "failed")
         outcome = view["attempt"], view["exit_code"]
         stage.expect(outcome == (1, job.plan.code), "P4", f"job {job.id} has the attempt and exit code {outcome}")
-
-
-async def _recover(stage: Stage, survivor: str) -> None:
-    rig = stage.rig
-    code, _, errors = await rig.command("recover", "--dir", str(rig.home(survivor)))
-    if code:
-        raise Broken("run", "scenario", f"hasched recover failed: {errors}")
-    cluster = LocalCluster.open(rig.cluster.folder)
-    assert cluster is not None
-    rig.cluster = cluster
-    rig.settings[survivor] = {"members": {survivor: cluster.addresses(cluster.layout.ports[survivor])}}
-    await rig.start(survivor)
 
 
 async def old_copy_meets_laggard(stage: Stage) -> None:

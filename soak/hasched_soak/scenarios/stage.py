@@ -180,6 +180,8 @@ class Scenario(NamedTuple):
     """It needs a new cluster, and leaves one that no other can use."""
     from_release: bool = False
     """Its cluster is made and started by the last release. It must be alone too."""
+    why_unavailable: Callable[[], str] = str
+    """What this machine lacks for it, if anything."""
 
 
 def scenario(body: Body, *, alone: bool = False, from_release: bool = False) -> Scenario:

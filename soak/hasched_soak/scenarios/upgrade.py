@@ -22,6 +22,7 @@ CODE = 23
 
 async def rolling_upgrade(stage: Stage) -> None:
     """The last release is upgraded node by node under load: no job is lost, and the level rises only at the end."""
+    stage.level = release.LEVEL
     await _runs(stage, dict.fromkeys(stage.rig.nodes, release.VERSION))
     plans = [stage.plan(only_hosts=(worker,), code=CODE, gpus=1, on_lost="fence") for worker in SITE.workers]
     running = await stage.submit_all([*plans, stage.plan(tasks=3, hosts=3, code=CODE)])
@@ -146,4 +147,4 @@ async def _status(stage: Stage) -> Json:
     return await stage.rig.ask("GET", "/v1/status")
 
 
-SCENARIOS = [scenario(rolling_upgrade, alone=True, from_release=True)]
+SCENARIOS = [scenario(rolling_upgrade, alone=True, from_release=True)._replace(why_unavailable=release.why_unavailable)]

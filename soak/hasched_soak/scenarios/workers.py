@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from hasched.model.jobs import OnLost
 from hasched.worker.keeper.journal.file import JOURNAL_FILE
+from hasched_soak.real import image
 from hasched_soak.real.rig import until
 from hasched_soak.scenarios.stage import SITE, PlannedJob, Stage, scenario
 
@@ -89,6 +90,25 @@ async def forking_job_cancelled(stage: Stage) -> None:
     await stage.serves(WORKER)
 
 
+async def containers_end_with_their_jobs(stage: Stage) -> None:
+    """Jobs in containers outlive an agent and a leader. None outlives a cancel, or the death of its keeper."""
+    path = str(image.make_archive(stage.rig.home(WORKER).parent / "image.tar"))
+    plans = [stage.plan(only_hosts=(WORKER,), forks=True, container=path, code=5) for _ in range(3)]
+    ending, cancelled, lost = await stage.submit_all(plans)
+    await stage.started(ending, cancelled, lost)
+    await stage.restart_agent(WORKER)
+    await stage.fail_over()
+    stage.finish(ending)
+    await stage.cancel(cancelled)
+    for job, state in ((ending, "failed"), (cancelled, "cancelled")):
+        await stage.reaches(job.id, state)
+        stage.expect(job.plan.name not in stage.rig.jobs.alive(), "P5", f"a container outlived the {state} job")
+    async with stage.faults.kill_keeper(WORKER):
+        await stage.reaches(lost.id, "lost")
+    await stage.gone(lost)
+    await stage.serves(WORKER)
+
+
 async def worker_folder_deleted(stage: Stage) -> None:
     """A worker's folder is deleted under running jobs: no attempt starts twice."""
     fail, *again = await _start_on_worker(stage, ["fail", "requeue", "fence"])
@@ -158,6 +178,7 @@ async def cancel_at_each_stage(stage: Stage) -> None:
 
 
 SCENARIOS = [
+    scenario(containers_end_with_their_jobs)._replace(why_unavailable=image.why_unavailable),
     *map(scenario, (purged_job_resent, worker_dies_with_fifty_jobs, worker_cut_off_and_back, forking_job_cancelled)),
     *map(scenario, (worker_folder_deleted, only_the_keeper_dies, gpu_pair_after_failover, cancel_at_each_stage)),
 ]

@@ -13,7 +13,11 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from hasched.controller.hostpools.scaler import Scaler
 from hasched.controller.replication.replica import Replica
+from hasched.controller.service.cron import next_due
+from hasched.controller.service.timekeeper import Timekeeper
+from hasched.controller.workers.attendance import Attendance
 from hasched.controller.workers.session import Session
 from hasched.core.engine import Core
 from hasched.core.policies import Balance
@@ -24,6 +28,7 @@ from hasched.worker import agent
 from hasched.worker.keeper import machine as keeper_machine
 from hasched.worker.keeper.journal.records import Accepted, Forgotten
 from hasched.worker.keeper.machine import KeeperMachine, Pause, Result
+from hasched.worker.keeper.steps.table import StepTable
 from hasched_raft.leading import Leadership
 from hasched_raft.membership import MembershipLog
 from hasched_raft.outbox import Outbox
@@ -169,6 +174,34 @@ def _spare_disowned() -> Planted:
     return _wrapped(KeeperMachine, "kill", kill)
 
 
+def _start_again() -> Planted:
+    """A new leader takes the hosts that are starting for ones that its predecessor never got to."""
+
+    def observe(original: Any, scaler: Scaler, term: Any) -> None:
+        for name, host in sorted(scaler._replica.state.pool_hosts.items()):
+            if host.state == "starting" and name not in term.watches and name not in term.busy:
+                scaler._run(("", "start"), {"HASCHED_HOST": name, "HASCHED_JOIN_TOKEN": "lost"}, host.join_timeout)
+        original(scaler, term)
+
+    return _wrapped(Scaler, "_observe", observe)
+
+
+def _trust_earlier_stop() -> Planted:
+    async def try_stop(original: Any, scaler: Scaler, term: Any, name: str, token: str) -> Any:
+        return None if token in term.quiet_at else await original(scaler, term, name, token)
+
+    return _wrapped(Scaler, "_try_stop", try_stop)
+
+
+def _catch_up_due_times() -> Planted:
+    """The next due time is counted from the last, and not from now."""
+
+    def run(original: Any, keeper: Timekeeper, schedule: Any, following: float) -> Any:
+        return original(keeper, schedule, next_due(schedule.cron, schedule.zone, schedule.due))
+
+    return _wrapped(Timekeeper, "_run", run)
+
+
 BUGS = {
     "answer-before-sync": SimBug("P1", _answer_before_sync),
     "change-before-commit": SimBug("P1", _change_before_commit),
@@ -177,16 +210,23 @@ BUGS = {
     "ignore-members-in-snapshot": SimBug("P6", _ignore_members_in_snapshot),
     "ignore-suspend": SimBug("P1", _ignore_suspend),
     "ignore-cancel": SimBug("P1", _ignore_cancel),
+    "drop-requeue-changes": SimBug("P1", lambda: patch.object(actions, "_for_next_attempt", lambda _, job, __: job)),
     "repeat-signals": SimBug("P2", _repeat_signals),
     "ignore-keys": SimBug("P2", lambda: patch.object(KeyIndex, "find", lambda *_: None)),
+    "catch-up-due-times": SimBug("P2", _catch_up_due_times),
     "skip-journal": SimBug("P3", _skip_journal),
     "forget-hold": SimBug("P3", lambda: patch.dict(actions.ACTIONS, hold=lambda *_: 1)),
     "lose-at-hang-up": SimBug("P4", _lose_at_hang_up),
     "skip-recheck": SimBug("P5", _skip_recheck),
     "ignore-time-limit": SimBug("P5", lambda: patch.object(keeper_machine, "_deadline", lambda _: math.inf)),
     "spare-disowned": SimBug("P5", _spare_disowned),
+    "start-host-again": SimBug("P5", _start_again),
+    "trust-earlier-stop": SimBug("P5", _trust_earlier_stop),
     "clock-in-apply": SimBug("P6", _clock_in_apply),
     "skip-barrier": SimBug("P7", _skip_barrier),
+    "forget-steps": SimBug("P4", lambda: patch.object(StepTable, "close", lambda *_: None)),
+    "deaf-to-clients": SimBug("P4", lambda: patch.object(Attendance, "heard", lambda *_: None)),
+    "never-abandon": SimBug("P8", lambda: patch.object(Attendance, "_abandon", lambda *_: None)),
     "report-once": SimBug("P8", _report_once),
     "unrecorded-chance": SimBug("P9", _unrecorded_chance),
 }

@@ -15,6 +15,7 @@ from hasched_soak.sim.controller import SimController
 from hasched_soak.sim.http import SECRET, SimulatedGateway
 from hasched_soak.sim.network import SimNetwork
 from hasched_soak.sim.node import FIRST_WALL, Node
+from hasched_soak.sim.pools import Provider
 from hasched_soak.sim.referee import Referee
 from hasched_soak.sim.variety import Variety
 from hasched_soak.sim.worker import SimWorker
@@ -49,9 +50,10 @@ class SimCluster:
             return name, hosts, self.network, self.referee, random.Random(rng.random()), variety.sync_seconds
 
         first = _first_state(config_text(site))
-        self.controllers = [SimController(variety, first, *node(name)) for name in site.controllers]
+        self.provider = Provider(variety, self.network, self.referee, evidence, random.Random(rng.random()))
+        self.controllers = [SimController(variety, first, self.provider, *node(name)) for name in site.controllers]
         self.workers = [SimWorker(variety, *node(name)) for name in site.workers]
-        self.spares = [SimController(variety, first, *node(name)) for name in spares]
+        self.spares = [SimController(variety, first, self.provider, *node(name)) for name in spares]
         """Hosts that run a controller only while a fault has added one there."""
         self.nodes: list[Node] = [*self.controllers, *self.spares, *self.workers]
 

@@ -2,14 +2,15 @@
 
 import asyncio
 import ssl
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from hasched.controller.hostpools.scaler import Scaler
 from hasched.controller.parts import Parts
 from hasched.controller.replication.members import Members
 from hasched.controller.replication.replica import Replica
@@ -18,6 +19,7 @@ from hasched.controller.settings import Addresses, ControllerSettings
 from hasched.controller.supervisor import Supervisor
 from hasched.controller.workers.hub import CertifiedNode, Hub
 from hasched.model.link import Up
+from hasched.model.watermarks import Watermark
 from hasched.node.channel import Channel
 from hasched.node.settings import Address
 from hasched.persistence.disk import BOOTSTRAP_INDEX, BOOTSTRAP_TERM
@@ -29,6 +31,9 @@ from hasched_soak.sim.http import API_PORT, Api
 from hasched_soak.sim.network import Messages
 from hasched_soak.sim.node import Node
 from hasched_soak.sim.variety import Variety
+
+if TYPE_CHECKING:
+    from hasched_soak.sim.pools import Provider
 
 RAFT_PORT, LINK_PORT = 7701, 7702
 CLUSTER_ID = "simulated"
@@ -43,8 +48,9 @@ def addresses(name: str) -> Addresses:
 
 
 class SimController(Node):
-    def __init__(self, variety: Variety, first: State, *node: Any) -> None:
+    def __init__(self, variety: Variety, first: State, provider: "Provider", *node: Any) -> None:
         super().__init__(*node)
+        self._provider = provider
         names = variety.site.controllers
         self.settings = self._settings_with(dict.fromkeys(names, 0)) if self.name in names else None
         """None while the host has no controller."""
@@ -55,6 +61,7 @@ class SimController(Node):
         self.launcher = InlineLauncher(self.wall)
         self._variety = variety
         self._witness: Witness | None = None
+        self._old_watermark: Watermark | None = None
         self._parts: Parts | None = None
 
     @property
@@ -68,8 +75,21 @@ class SimController(Node):
     def equip(self, added: dict[str, int]) -> None:
         """As a join does. `added` has every controller of the set."""
         self.settings, self.knows_it_is_removed = self._settings_with(added), False
-        self._witness = None
+        self._witness = self._old_watermark = None
         self.disk.wipe()
+
+    def copy_folder(self) -> Callable[[], None]:
+        """Returns what puts the copy back."""
+        files, watermark = self.disk.copy(), self._stored_watermark()
+
+        def put_back() -> None:
+            self.disk.put_back(files)
+            self._witness, self._old_watermark = None, watermark
+
+        return put_back
+
+    def _stored_watermark(self) -> Watermark | None:
+        return self._witness.watermark if self._witness else self._old_watermark
 
     def start(self) -> None:
         self._parts = None
@@ -91,18 +111,19 @@ class SimController(Node):
             rng=self.new_rng(),
         )
         self.referee.watch(replica)
-        witness = self._witness = Witness(
-            replica, b"", self._witness.watermark if self._witness else None, lambda: None
-        )
+        witness = self._witness = Witness(replica, b"", self._stored_watermark(), lambda: None)
         hub = Hub(replica, lambda events: supervisor.feed(events), witness)
         self.launcher = InlineLauncher(self.wall, self.recording, delay=self._round_time)
         supervisor: Supervisor = Supervisor(replica, hub.soft_state, self.launcher, self.new_rng())
         members: Members = Members(settings, replica, lambda: None, self._redial, witness=witness)
-        self._parts = Parts(Path(self.name), settings, replica, members, supervisor, hub, witness)
+        scaler = Scaler(replica, supervisor, hub, members, self._provider.run, self._provider.new_token)
+        self._parts = Parts(Path(self.name), settings, replica, members, supervisor, hub, witness, scaler)
         await Api(self._parts).listen()
-        accept = partial(Messages, lambda connection: asyncio.create_task(_serve_worker(hub, connection)))
+        accept = partial(
+            Messages, lambda connection: asyncio.create_task(_serve_worker(hub, connection, self._provider.keys))
+        )
         await self.network.create_server(accept, self.name, LINK_PORT)
-        return [self._replicate(replica), supervisor.run(), hub.run(), members.run(), witness.run()]
+        return [self._replicate(replica), supervisor.run(), hub.run(), members.run(), witness.run(), scaler.run()]
 
     async def _replicate(self, replica: Replica) -> None:
         """A removed controller's daemon would end. This one goes on refusing requests, which is the harder case."""
@@ -133,6 +154,6 @@ class SimController(Node):
         self.disk.fill(full)
 
 
-async def _serve_worker(hub: Hub, connection: Any) -> None:
+async def _serve_worker(hub: Hub, connection: Any, keys: Mapping[str, str]) -> None:
     async with Channel(connection, _UP) as channel:
-        await hub.serve(CertifiedNode("worker", connection.peer), channel)
+        await hub.serve(CertifiedNode("worker", connection.peer, keys.get(connection.peer, "")), channel)

@@ -4,8 +4,9 @@ As with the real stores, a write is all or nothing and is durable once it has ha
 its process dies never happens.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,6 +19,8 @@ from hasched_raft import LogState, LogStore, Position, SnapshotSink
 from hasched_raft.memory import MemoryLog, MemorySink, MemorySource
 from hasched_storage.errors import Corrupt, DiskFull
 
+T = TypeVar("T")
+
 _encode = msgspec.json.Encoder().encode
 _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {name: msgspec.json.Decoder(row) for name, (_, row) in TABLES.items()}
 
@@ -27,6 +30,8 @@ class _Snapshot(msgspec.Struct):
     header: bytes = b"{}"
     tables: dict[str, dict[Any, bytes]] = msgspec.field(default_factory=lambda: {name: {} for name in TABLES})
     history: dict[int, bytes] = {}
+    texts: dict[str, bytes] = {}
+    """Every blob that was ever written, as the history keeps them."""
 
     def load(self) -> State:
         state = State(msgspec.json.decode(self.header, type=Header))
@@ -58,6 +63,13 @@ class MemoryDisk:
         self.damaged, self.snapshot, self._log = False, _Snapshot(), MemoryLog(LogState(rejoining=True))
         self.fill(self._full)
 
+    def copy(self) -> tuple[_Snapshot, MemoryLog]:
+        return deepcopy(self.snapshot), deepcopy(self._log)
+
+    def put_back(self, copy: tuple[_Snapshot, MemoryLog]) -> None:
+        self.snapshot, self._log = copy
+        self.fill(self._full)
+
     def open(self) -> tuple[LogStore, State, Position]:
         if self.damaged:
             raise Corrupt("a row does not match its checksum")
@@ -82,8 +94,9 @@ class MemoryDisk:
         if changes.header is None:
             return
         snapshot.header, self.written = _encode(changes.header), changes.header.entries
+        snapshot.texts.update((name, _encode(text)) for name, text in changes.texts.items())
         for name, stored in snapshot.tables.items():
-            for key, row in getattr(changes, name).items():
+            for key, row in changes.stored_rows(name).items():
                 if row is None:
                     stored.pop(key, None)
                 else:
@@ -91,6 +104,13 @@ class MemoryDisk:
         for id_, job in changes.archived.items():
             snapshot.tables["jobs"].pop(id_, None)
             snapshot.history[id_] = _encode(job)
+
+    def texts(self, names: Sequence[str]) -> dict[str, str]:
+        stored = self.snapshot.texts
+        return {name: _DECODERS["blobs"].decode(stored[name]) for name in names if name in stored}
+
+    def free_bytes(self) -> int:
+        return 0 if self._full else 2**40
 
     def export(self) -> MemorySource:
         self._need_room()
@@ -122,17 +142,17 @@ class _History(History):
         self._disk = disk
 
     def _all(self) -> dict[int, Job]:
-        return self._recent() | {id_: _DECODERS["jobs"].decode(row) for id_, row in self._disk.snapshot.history.items()}
+        return {id_: _DECODERS["jobs"].decode(row) for id_, row in self._disk.snapshot.history.items()} | self._recent()
 
     def _find(self, id_: int) -> Job | None:
-        if row := self._disk.snapshot.history.get(id_):
-            return _DECODERS["jobs"].decode(row)  # type: ignore[no-any-return]
         if job := self._recent().get(id_):
             return job
+        if row := self._disk.snapshot.history.get(id_):
+            return _DECODERS["jobs"].decode(row)  # type: ignore[no-any-return]
         return next((compact_element(job, id_) for job in self._all().values() if job.id < id_ <= last_id(job)), None)
 
-    def jobs(self, ids: Sequence[int]) -> dict[int, Job]:
-        return {id_: job for id_ in ids if (job := self._find(id_))}
+    def jobs(self, ids: Sequence[int], keep: Callable[[Job], T]) -> dict[int, T]:
+        return {id_: keep(job) for id_ in ids if (job := self._find(id_))}
 
     def page(
         self, wanted: HistoryFilter, after: int | None = None, limit: int = 100, descending: bool = False
@@ -140,6 +160,8 @@ class _History(History):
         assert not descending, "no client of the load lists backwards"
         return [job for id_, job in sorted(self._all().items()) if id_ > (after or 0) and wanted.matches(job)][:limit]
 
-    def _outcomes(self, ids: list[int], done: dict[int, Ranges]) -> tuple[dict[int, Job], dict[int, Ranges]]:
+    def _outcomes(
+        self, ids: list[int], keep: Callable[[Job], T], done: dict[int, Ranges]
+    ) -> tuple[dict[int, T], dict[int, Ranges]]:
         assert not done, "no job of the load follows an array element by element"
-        return self.jobs(ids), done
+        return self.jobs(ids, keep), done

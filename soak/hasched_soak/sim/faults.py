@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, get_args
 
+from hasched.model.jobs import Fault as StartFault
 from hasched_soak.clients import ApiRequest, NoAnswer
 from hasched_soak.evidence import Fault
 from hasched_soak.sim.cluster import CLIENT, SimCluster
@@ -26,6 +27,7 @@ AIM_SECONDS = 2.0
 BRIEF = 1.5
 KINDS_KEPT = 0.6
 POLL_SECONDS = 0.25
+TROUBLES: tuple[StartFault, ...] = ("prolog", "account", "shortage")
 
 
 class SimFault:
@@ -177,6 +179,28 @@ class SimFault:
                 while node.disk.rejoining:
                     await asyncio.sleep(POLL_SECONDS)
 
+    async def roll_back(self, node: SimController) -> None:
+        """To an old copy of its folder, once the others hold all that it has acknowledged since."""
+        if self._disk_lock.locked():
+            await self.kill(node)
+            return
+        async with self._disk_lock:
+            with self._absent("roll-back", node):
+                put_back = node.copy_folder()
+                await self._hold()
+                with node.killed():
+                    await self._all_hold_a_new_write([each for each in self._cluster.members if each is not node])
+                    put_back()
+                await self._all_hold_a_new_write(self._cluster.members)
+                while node.disk.rejoining:
+                    await asyncio.sleep(POLL_SECONDS)
+
+    async def _all_hold_a_new_write(self, nodes: Sequence[SimController]) -> None:
+        await self._operator.insist(ApiRequest("DELETE", "/v1/locks/nobody"))
+        applied = self._cluster.referee.last_applied
+        while not all(each.replica and each.replica.applied >= applied for each in nodes):
+            await asyncio.sleep(POLL_SECONDS)
+
     async def replace(self, node: SimController) -> None:
         """Dead or alive. A dead one comes back once it has been removed, and must stop by itself."""
         if self._disk_lock.locked():
@@ -259,6 +283,24 @@ class SimFault:
             node.host.journal.damage(self._rng) if damage else node.host.journal.replace(b"")
             await self._hold()
 
+    async def shut_down(self, node: SimWorker) -> None:
+        with self._recorded("shutdown", node.name, destroys=(node.name,)):
+            await node.shut_down()
+            await self._hold(node.without_power())
+
+    async def fail_starts(self, node: SimWorker) -> None:
+        """Only the first worker's prolog fails, since a job that meets two such hosts is held for good."""
+        troubles, first = node.host.troubles, node is self._cluster.workers[0]
+        troubles.append(trouble := self._rng.choice(TROUBLES if first else TROUBLES[1:]))
+        self._operator.watch_for_drains()
+        await self._hold(self._recorded("unhealthy", node.name))
+        troubles.remove(trouble)
+
+    async def hold_memory(self, node: SimWorker) -> None:
+        node.host.files_in_memory.append(size := self._rng.randrange(1, self._cluster.site.mem_mb // 2))
+        await self._hold(self._recorded("files-in-memory", node.name))
+        node.host.files_in_memory.remove(size)
+
     async def fill(self, node: Node) -> None:
         await self._hold(self._recorded("disk-full", node.name, control=isinstance(node, SimController)), node.filled())
 
@@ -296,6 +338,7 @@ KINDS = (
     SimFaultKind(4, SimController, SimFault.delay, 8),
     SimFaultKind(4, SimController, SimFault.drop, 4),
     SimFaultKind(5, SimController, SimFault.wipe, 2),
+    SimFaultKind(3, SimController, SimFault.roll_back, 8),
     SimFaultKind(4, SimController, SimFault.replace, 2),
     SimFaultKind(3, SimController, SimFault.grow, 6),
     SimFaultKind(3, SimController, SimFault.interrupt_change, 2),
@@ -312,6 +355,9 @@ KINDS = (
     SimFaultKind(3, SimWorker, SimFault.one_way, 20),
     SimFaultKind(2, SimWorker, SimFault.delay, 8),
     SimFaultKind(3, SimWorker, SimFault.drop, 5),
+    SimFaultKind(3, SimWorker, SimFault.shut_down, 8),
+    SimFaultKind(4, SimWorker, SimFault.fail_starts, 10),
+    SimFaultKind(1, SimWorker, SimFault.hold_memory, 10),
     SimFaultKind(2, SimWorker, SimFault.fill, 5),
     SimFaultKind(2, SimWorker, SimFault.slow_disk, 6),
     SimFaultKind(2, SimWorker, SimFault.skew, 20),

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from hasched.model.jobs import Fault
 from hasched.model.launch import Assignment
 from hasched_soak.evidence import SIGNAL, Mark, MarkKind, Plan
 from hasched_soak.sim.loop import Loop, Process
@@ -55,7 +56,7 @@ class SimTask:
         self._deaf = host.rng.random() < DEAF
         each = len(job.share.gpus) // job.share.tasks
         self._gpus = tuple(use.index for use in job.share.gpus[local_rank * each : (local_rank + 1) * each])
-        plan = msgspec.json.decode(job.command[1], type=Plan)
+        self.plan = plan = msgspec.json.decode(job.command[1], type=Plan)
         self._left, self._code = plan.seconds + 0.01, plan.exit_code(job.attempt)
         self._paused = False
         self._on_waking: dict[Callable[[], None], None] = {}
@@ -125,6 +126,10 @@ class SimHost:
         self.tasks: dict[SimTask, None] = {}
         self.rate = 1 + rng.uniform(-DRIFT, DRIFT)
         self.boots = 1
+        self.troubles: list[Fault] = []
+        """Why it cannot start jobs."""
+        self.files_in_memory: list[int] = []
+        """In MiB."""
         self._booted = -rng.uniform(0, 1000)
         self._kernel = Process(loop, name, "kernel")
 

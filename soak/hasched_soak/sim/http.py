@@ -13,11 +13,12 @@ import msgspec
 from aiohttp import web
 
 from hasched.controller.api.app import Server
-from hasched.controller.api.forward import CONNECT_SECONDS, NOT_LEADER_HEADER, Forwarder
+from hasched.controller.api.forward import NOT_LEADER_HEADER, Forwarder
 from hasched.controller.api.table import ROUTES
 from hasched.controller.parts import Parts
 from hasched.controller.replication.replica import Unavailable
 from hasched.controller.workers.hub import CertifiedNode
+from hasched.node.dials import CONNECT_SECONDS
 from hasched_soak.clients import ApiAnswer, ApiRequest, NoAnswer
 from hasched_soak.sim.network import Messages
 
@@ -57,6 +58,7 @@ class _SimRequest(dict[object, object]):
     """As much of aiohttp's request as the server uses."""
 
     content = SimpleNamespace(is_eof=lambda: True)
+    protocol = None
 
     def __init__(self, sent: _Sent, match_info: dict[str, str], peer: str) -> None:
         self.sent, self.match_info, self.peer = sent, match_info, CertifiedNode("controller", peer)
@@ -98,8 +100,11 @@ class _Forwarder(Forwarder):
 class Api(Server):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._forwarder = _Forwarder(parts)
+        self._forwarder = _Forwarder(parts, self._places)
         self._handler_at = cache(lambda place, link: self._handler(ROUTES[place], link))
+
+    async def _send_large(self, *_: object) -> None:
+        """An answer is one message, however large."""
 
     async def listen(self) -> None:
         for port, link in ((API_PORT, False), (FORWARD_PORT, True)):
@@ -124,7 +129,9 @@ class Api(Server):
 
 class SimulatedGateway:
     async def send(self, controller: str, request: ApiRequest) -> ApiAnswer:
-        headers = {"Authorization": f"Bearer {SECRET}"} | ({"Idempotency-Key": request.key} if request.key else {})
+        headers = {"Authorization": f"Bearer {request.token or SECRET}"} | (
+            {"Idempotency-Key": request.key} if request.key else {}
+        )
         body = b"" if request.body is None else msgspec.json.encode(request.body)
         sent, connection = _Sent(request.method, request.path, request.query or {}, headers, body), None
         try:

@@ -8,7 +8,7 @@ from math import inf
 
 import msgspec
 
-from hasched.model.launch import LAUNCH_FORMAT, Assignment, AttemptUsage, Key
+from hasched.model.launch import LAUNCH_FORMAT, Assignment, AttemptUsage, Failure, Key
 from hasched.model.levels import LEVEL
 from hasched.version import __version__
 from hasched.worker.keeper.daemon import KILL_PATIENCE, WATCH_EVERY
@@ -37,13 +37,16 @@ from hasched.worker.keeper.protocol import (
     read_frame,
 )
 from hasched.worker.waiting import Condition
+from hasched_soak.evidence import STEP_CODE
 from hasched_soak.sim.host import SimHost, SimTask
+from hasched_soak.sim.steps import SimSteps
 
 KEEPER_PORT = 1
 START_SECONDS = (0.1, 0.4)
 STEP_SECONDS = 0.02
 """At most, for each of the steps before and after an attempt's processes."""
 FULL = "the worker cannot write its journal: the disk is full"
+SHUT_DOWN = "the worker was shut down"
 
 _ORDERS: msgspec.msgpack.Decoder[Configure | Order | Ask] = msgspec.msgpack.Decoder(Configure | Order | Ask)
 
@@ -94,6 +97,7 @@ class _Journal:
 @dataclass(slots=True)
 class _Run:
     tasks: list[SimTask] = field(default_factory=list)
+    steps: SimSteps | None = None
     halted: bool = False
     condition: Condition = field(default_factory=Condition)
 
@@ -109,7 +113,8 @@ class SimKeeper:
         self._agent: asyncio.StreamWriter | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
-        self._shortage = ""
+        self._shortage = Shortage("")
+        self._listening = self._ending = False
 
     async def run(self) -> None:
         host = self._host
@@ -125,9 +130,20 @@ class SimKeeper:
         while not self._machine.settled and host.clock() < deadline:
             await asyncio.sleep(STEP_SECONDS)
         await asyncio.start_server(self._serve, host.name, KEEPER_PORT)
+        self._listening = True
         while True:
             await asyncio.sleep(WATCH_EVERY)
             self._journal.advance()
+            self._flush()
+
+    async def end(self) -> None:
+        """As on SIGTERM. Returns once the exits are on disk and told."""
+        if self._listening:
+            self._ending = True
+            self._machine.close(SHUT_DOWN, self._host.clock())
+            self._flush()
+            while not self._machine.settled:
+                await asyncio.sleep(STEP_SECONDS)
 
     def _changed(self) -> None:
         self._host.loop.call_soon(self._flush)
@@ -138,9 +154,10 @@ class SimKeeper:
         self._flush()
 
     def _flush(self) -> None:
-        if self._journal.broken != bool(self._shortage):
-            self._shortage = FULL if self._journal.broken else ""
-            self._tell(Shortage(self._shortage))
+        reason = SHUT_DOWN if self._ending else FULL if self._journal.broken else ""
+        if (shortage := Shortage(reason, max(self._host.files_in_memory, default=0))) != self._shortage:
+            self._shortage = shortage
+            self._tell(shortage)
         for effect in self._machine.take():
             self._perform(effect)
         if (due := self._machine.next_due()) < self._timer_due:
@@ -181,8 +198,12 @@ class SimKeeper:
         await asyncio.sleep(host.rng.uniform(0, STEP_SECONDS))
         if self._journal.broken:
             result = handed_back(FULL)
+        elif host.troubles:
+            result = Result("host_failed", reason=f"trouble with the {host.troubles[-1]}", fault=host.troubles[-1])
+            await asyncio.sleep(host.rng.uniform(0, self._prolog))
         elif await self._prepare(job.key, run):
             result = await self._execute(job, run)
+        result.steps = run.steps.conclude() if run.steps else None
         self._machine.over(job.key, host.clock())
         await asyncio.sleep(host.rng.uniform(0, STEP_SECONDS))
         del self._runs[job.key]
@@ -204,6 +225,10 @@ class SimKeeper:
         run.tasks = [self._host.spawn(job, rank) for rank in range(count)]
         self._machine.started(job.key, 20_000 + job.job % 10_000, self._host.clock())
         self._flush()
+        if run.tasks and run.tasks[0].plan.steps:
+            run.steps = SimSteps(job, self._host.clock)
+            run.steps.begin()
+            run.tasks[0].mark("step", STEP_CODE)
         if not run.tasks:
             await run.condition.until(lambda: run.halted)
             return Result("stopped")
@@ -223,12 +248,21 @@ class SimKeeper:
                 elif writer is not self._agent:
                     return
                 elif isinstance(message, Ask):
-                    self._tell(
-                        KeeperAnswer(message.id, usage=tuple(AttemptUsage(*key, mem_mb=10) for key in self._runs))
-                    )
+                    self._tell(self._answer(message))
                 else:
                     self._machine.receive(message, self._host.clock())
                     self._flush()
+
+    def _answer(self, ask: Ask) -> KeeperAnswer:
+        if (request := ask.request) is None:
+            usage = (
+                run.steps.usage() if run.steps else AttemptUsage(*key, mem_mb=10) for key, run in self._runs.items()
+            )
+            return KeeperAnswer(ask.id, usage=tuple(usage))
+        run = self._runs.get((request.job, request.attempt))
+        return KeeperAnswer(
+            ask.id, run.steps.answer(request) if run and run.steps else Failure("not_found", "no steps")
+        )
 
     def _handshake(self, writer: asyncio.StreamWriter) -> None:
         self._flush()
@@ -241,7 +275,8 @@ class SimKeeper:
             self._machine.held(),
             ledger.epoch,
             ledger.term,
-            shortage=self._shortage,
+            shortage=self._shortage.reason,
+            withheld_mb=self._shortage.withheld_mb,
             assignments=self._machine.assignments(),
             forgotten=tuple(ledger.forgotten),
             prolog=bool(self._prolog),

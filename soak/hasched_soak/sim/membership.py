@@ -1,8 +1,4 @@
-"""Changes of the set of controllers in a simulation: an operator who makes them, and a watch on raft's rules for them.
-
-A broken rule loses an entry only after several more faults in just the right order. So the watch finds the breach
-itself, by what the members hold at the moment that it matters.
-"""
+"""Changes of the controllers in a simulation: an operator who makes them, and a watch on raft's rules for them."""
 
 import asyncio
 from collections.abc import Iterator
@@ -11,15 +7,13 @@ from itertools import count
 from typing import Any
 from unittest.mock import patch
 
-from hasched.controller.replication.membership import SetReader
-from hasched.state import State
 from hasched_raft.member import Member
 from hasched_raft.rejoin import Rejoin
+from hasched_soak import raft_rules
+from hasched_soak.attending import RESUME_SECONDS, to_resume
 from hasched_soak.clients import ApiRequest, Json, NoAnswer
 from hasched_soak.sim.cluster import RETRY_SECONDS, SimCluster
 from hasched_soak.sim.controller import SimController, addresses
-
-_holds_change = SetReader(State).in_entry
 
 
 class Operator:
@@ -28,6 +22,17 @@ class Operator:
     def __init__(self, cluster: SimCluster) -> None:
         self._cluster = cluster
         self._keys = count(1)
+        self._watching: asyncio.Task[None] | None = None
+
+    def watch_for_drains(self) -> None:
+        """For the rest of the run, since the proof against a host may come long after its trouble."""
+        self._watching = self._watching or asyncio.create_task(self._resume_drained())
+
+    async def _resume_drained(self) -> None:
+        while True:
+            await asyncio.sleep(RESUME_SECONDS)
+            if names := to_resume((await self._cluster.get("/v1/workers"))["workers"], self._cluster.evidence.faults):
+                await self.insist(ApiRequest("POST", "/v1/workers/resume", {"names": names}))
 
     def request_to_add(self, node: SimController) -> ApiRequest:
         at = addresses(node.name)
@@ -75,12 +80,9 @@ def watching_changes(cluster: SimCluster) -> Iterator[None]:
     referee, propose, begin, on_status = cluster.referee, Member.propose, Rejoin.__init__, Rejoin.on_status
 
     def watch_propose(member: Member, data: bytes, now: float) -> int:
-        if _holds_change(data):
-            journal, name = member.journal, member.context.name
-            if journal.term_at(journal.commit) != journal.term:
-                referee.find("P1", "early_change", f"{name} made a change before it had committed in its own term")
-            if any(_holds_change(entry[0]) for entry in journal.entries if entry[1] > journal.commit):
-                referee.find("P1", "early_change", f"{name} made a change before the last one was committed")
+        if raft_rules.holds_change(data):
+            if breach := raft_rules.early_change(member):
+                referee.find("P1", "early_change", breach)
             referee.happened("change")
         return propose(member, data, now)
 

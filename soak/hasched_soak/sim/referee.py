@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from hasched.controller.replication.membership import membership_of
 from hasched.controller.replication.replica import Replica
 from hasched.state import Changes, State, validate_state
+from hasched_soak import raft_rules
 from hasched_soak.evidence import Evidence, LeaderSighting, Mark, Promise, Violation
 from hasched_soak.sim.loop import Loop, current
 
@@ -36,6 +36,7 @@ class Referee(logging.Handler):
         self.counts = Counter[str]()
         self._loop, self._evidence = loop, evidence
         self._changes: dict[int, tuple[str, Changes]] = {}
+        self._busy: set[str] = set()
         self._moments: dict[Moment, asyncio.Event] = defaultdict(asyncio.Event)
         loop.set_exception_handler(self._on_exception)
 
@@ -46,6 +47,14 @@ class Referee(logging.Handler):
         self.lines, self.counts, self._evidence = [], Counter(), Evidence()
         yield
         self.lines, self.counts, self._evidence = kept
+
+    @property
+    def last_applied(self) -> int:
+        return max(self._changes, default=0)
+
+    def has_job(self, host: str) -> bool:
+        """By the latest entry that anybody has applied."""
+        return host in self._busy
 
     def say(self, who: str, text: str) -> None:
         self.lines.append(f"{self._loop.now:9.4f} {who:<9} {text}")
@@ -93,6 +102,7 @@ class Referee(logging.Handler):
         first, expected = self._changes.setdefault(index, (name, changes))
         if expected is changes:
             self.counts["entries"] += 1
+            self._busy = set(state.on_worker)
             self.happened("entry")
             if self.counts["entries"] % VALIDATE_EVERY == 0:
                 self.validate(name, state)
@@ -112,16 +122,8 @@ class _Watch:
 
     def applied(self, index: int, changes: Changes) -> None:
         self._referee.applied(self._replica.name, index, changes, self._replica.state)
-        self._check_membership(index)
-
-    def _check_membership(self, index: int) -> None:
-        """With its whole log applied, a member must count by the set that is in its state."""
-        node, stored = self._replica.node, self._replica.state.header.controllers
-        if node and node._driver and index == node._driver.member.journal.last_index:
-            is_right = node.membership == membership_of(stored) if stored else node.membership.version == 0
-            if not is_right:
-                detail = f"{self._replica.name} counts by {node.membership}, and its log says {stored}"
-                self._referee.find("P6", "membership_differs", detail)
+        if breach := raft_rules.miscount(self._replica, index):
+            self._referee.find("P6", "membership_differs", breach)
 
     def reloaded(self) -> None:
         self._referee.counts["snapshots_installed"] += self._replica.node is not None

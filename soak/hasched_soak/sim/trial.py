@@ -17,13 +17,17 @@ from unittest.mock import patch
 import msgspec
 from msgspec.structs import replace
 
+from hasched.controller.hostpools.policy import LONGEST_PAUSE
 from hasched.sim.reader import Recording
 from hasched.sim.replay import Replay
 from hasched.state import digest
 from hasched_soak.clients import Clients, Json, final_of, needs_attempts
 from hasched_soak.evidence import Demands, Evidence, Plan, Promise, ReplicaDigest, Step
+from hasched_soak.pools import PoolUser
 from hasched_soak.report import Case, judge
-from hasched_soak.sim import http
+from hasched_soak.rules import OrdinaryUsers
+from hasched_soak.schedules import ScheduleUser
+from hasched_soak.sim import http, pools
 from hasched_soak.sim.bugs import BUGS
 from hasched_soak.sim.cluster import SimCluster
 from hasched_soak.sim.faults import Storm
@@ -31,12 +35,14 @@ from hasched_soak.sim.host import command_of
 from hasched_soak.sim.loop import Livelock
 from hasched_soak.sim.membership import watching_changes
 from hasched_soak.sim.variety import Variety
+from hasched_soak.sweeps import SweepUser
 from hasched_soak.workload import MixedLoad
 
 CLIENTS = 3
 IN_FLIGHT, LONGEST_JOB = 12, 16.0
 PATIENCE = 60.0
 DRAIN_SECONDS = 240.0
+POOL_SECONDS = LONGEST_PAUSE + PATIENCE
 POLL_SECONDS = 1.0
 COLLECT_SECONDS = 300.0
 _LOGGERS = ("hasched", "hasched_raft")
@@ -82,6 +88,8 @@ def _surroundings(variety: Variety, bugs: Sequence[str]) -> Iterator[None]:
         stack.enter_context(patch("hasched.controller.api.route.time", SimpleNamespace(thread_time=float)))
         stack.enter_context(patch("hasched.controller.api.access.peer_of", http.peer_of))
         stack.enter_context(patch("hasched.state.store.KEEP_ENDED", variety.keep_ended))
+        stack.enter_context(patch("hasched.controller.workers.attendance.GONE_AFTER", variety.site.gone_after))
+        stack.enter_context(patch("hasched.controller.api.join._certify", pools.certify))
         for name in bugs:
             stack.enter_context(BUGS[name].plant())
         # Finalizers must not run at times that the seed does not settle.
@@ -149,6 +157,15 @@ class _Trial:
         workload = MixedLoad(cluster.site, random.Random(rng.random()), "", IN_FLIGHT, LONGEST_JOB)
         storm, stop = Storm(cluster, random.Random(rng.random())), asyncio.Event()
         load = asyncio.create_task(clients.run(workload, stop, CLIENTS, cluster.variety.pause))
+        users = OrdinaryUsers(cluster.gateway, self._evidence, random.Random(rng.random()), self._loop.time)
+        guests = asyncio.create_task(users.run(stop))
+        burster = PoolUser(cluster.gateway, cluster.site, random.Random(rng.random()), command_of)
+        bursts = asyncio.create_task(burster.run(stop))
+        timed = asyncio.create_task(
+            ScheduleUser(cluster.gateway, self._evidence, random.Random(rng.random())).run(stop)
+        )
+        sweeper = SweepUser(cluster.gateway, self._evidence, random.Random(rng.random()), self._loop.time)
+        sweeps = asyncio.create_task(sweeper.run(stop))
         probing = asyncio.create_task(self._keep_probing(clients))
         await storm.rage(seconds)
         stop.set()
@@ -157,7 +174,18 @@ class _Trial:
             await asyncio.gather(*storm.blows)
         healed = self._loop.now
         async with self._within(PATIENCE, "P8", "unavailable", "writes still fail"):
-            await asyncio.gather(load, *self._probes)
+            await asyncio.gather(load, guests, sweeps, *self._probes)
+        async with self._within(PATIENCE, "P8", "schedule_stalled", "a schedule still gives no job"):
+            await timed
+        async with self._within(POOL_SECONDS, "P8", "pool_stalled", "jobs still wait for the pool's hosts"):
+            cluster.provider.reliable = True
+            await bursts
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE):
+                while cluster.provider.hosts or any(
+                    each.replica and each.replica.state.pool_hosts for each in cluster.members
+                ):
+                    await asyncio.sleep(POLL_SECONDS)
         await self._drain()
         async with self._within(PATIENCE, "P8", "unavailable", "reads still fail"):
             await self._list()
@@ -228,6 +256,8 @@ class _Trial:
                 await asyncio.sleep(POLL_SECONDS / 10)
         for replica in filter(None, (each.replica for each in controllers)):
             self._referee.validate(replica.name, replica.state)
+            if left := pools.records_left(replica.state):
+                self._referee.find("P5", "host_remembered", f"the pool is idle, and {replica.name} still has {left}")
             self._evidence.digests.append(ReplicaDigest(replica.name, replica.applied, digest(replica.state)))
 
 

@@ -4,9 +4,13 @@ import random
 from dataclasses import dataclass
 from typing import Self
 
+from msgspec.structs import replace
+
 from hasched.state.store import KEEP_ENDED
 from hasched_raft import Limits
 from hasched_soak.evidence import Site
+
+POOLS = ("", "provider")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,7 @@ class Variety:
         # Short ones are often reached. Under long ones the checker excuses little.
         lost_after, lease = pick(((20.0, 18.0), (20.0, 18.0), (12.0, 6.0), (6.0, 12.0)))
         site = Site(
+            gone_after=6.0,
             controllers=tuple(f"c{number + 1}" for number in range(5 if rng.random() < 0.1 else 3)),
             workers=tuple(f"w{number + 1}" for number in range(pick((2, 3, 3)))),
             cpus=pick((4, 8)),
@@ -38,11 +43,13 @@ class Variety:
             mem_mb=16_384,
             licences=pick((2, 3)),
             user_cpus=pick((6, 10)),
+            budgeted=True,
             silent_after=4.0,
             lost_after=lost_after,
             lease=lease,
             blur=0.1,
         )
+        site = replace(site, pool=pick(POOLS))
         limits = Limits(
             tail_entries=pick((0, 5, 50, usual.tail_entries)),
             batch_entries=pick((2, usual.batch_entries)),

@@ -26,6 +26,7 @@ from hasched_soak.sim.variety import Variety
 
 GPU_MEM_MB = 16_384
 REDIAL_SECONDS = 0.05
+STOP_SECONDS = 8.0
 
 _DOWN: msgspec.msgpack.Decoder[Down] = msgspec.msgpack.Decoder(Down)
 
@@ -52,12 +53,24 @@ async def _dial(address: str) -> AsyncIterator[AgentEnd]:
         yield channel
 
 
+async def _patiently(process: Process, work: Coroutine[None, None, None]) -> None:
+    """The process may be paused or killed meanwhile."""
+    task = process.spawn(work)
+    for _ in range(round(STOP_SECONDS / REDIAL_SECONDS)):
+        if task.done():
+            task.result()
+            return
+        await asyncio.sleep(REDIAL_SECONDS)
+
+
 class SimWorker(Node):
     def __init__(self, variety: Variety, *node: Any) -> None:
         super().__init__(*node)
         self.host = SimHost(self.name, self.network, self.rng, self.referee)
         self.keeper: Process | None = None
         self._site = variety.site
+        self._agent: Agent | None = None
+        self._keeping: SimKeeper | None = None
         self._prolog = variety.prolog_seconds if self.rng.random() < 0.8 else 0.0
 
     async def _assemble(self) -> Sequence[Coroutine[None, None, object]]:
@@ -65,7 +78,7 @@ class SimWorker(Node):
         gpus = tuple(Gpu(index, "simulated", GPU_MEM_MB) for index in range(site.gpus))
         facts = Facts(site.cpus, site.mem_mb, gpus, address=self.name)
         link = _Link(self.name, self._start_keeper)
-        agent = Agent(link, facts, wall=self.wall, clock=self.host.clock, rng=self.new_rng())
+        agent = self._agent = Agent(link, facts, wall=self.wall, clock=self.host.clock, rng=self.new_rng())
         links = [addresses(name).link for name in site.controllers]
         finder = Finder(
             links,
@@ -80,7 +93,18 @@ class SimWorker(Node):
     def _start_keeper(self) -> None:
         if self.keeper is None:
             self.keeper = Process(self.network, self.name, "keeper", self.disk_time)
-            self.keeper.spawn(SimKeeper(self.host, self._prolog).run())
+            self._keeping = SimKeeper(self.host, self._prolog)
+            self.keeper.spawn(self._keeping.run())
+
+    async def shut_down(self) -> None:
+        """As systemd does it: first the agent, if that runs, and then the keeper. Neither is waited for for good."""
+        if self._agent and self.daemon.alive:
+            await _patiently(self.daemon, self._agent.shut_down(self._end_keeper))
+        await self._end_keeper()
+
+    async def _end_keeper(self) -> None:
+        if self.keeper and self._keeping:
+            await _patiently(self.keeper, self._keeping.end())
 
     def kill_keeper(self) -> None:
         """Its jobs run on until the next keeper finds them."""

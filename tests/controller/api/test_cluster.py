@@ -82,7 +82,7 @@ def test_metrics_hold_no_job_data_and_all_that_the_alerts_and_the_manual_name(cl
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     assert "private" not in text
     assert [each.value for each in samples if each.name == "hasched_jobs" and each.labels["state"] == "held"] == [1]
-    for page in ("examples/alerts.yml", "docs/monitoring.md"):
+    for page in ("examples/alerts.yml", "docs/operators/monitoring.md"):
         named = set(re.findall(r"hasched_[a-z_]+", (ROOT / page).read_text()))
         assert named and named <= {each.name.removesuffix("_bucket") for each in samples}
     assert b"hasched_is_leader 0.0" in cluster.http("GET", "/metrics", token="", to=cluster.followers()[0])[1]
@@ -109,7 +109,7 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(cluster, h
 
 
 def test_the_manual_lists_every_route():
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/programs/api.md").read_text()
     assert [f"{r.method} {r.path}" for r in ROUTES if f"`{r.method} {r.path}`" not in manual] == []
 
 

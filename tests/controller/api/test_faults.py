@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import pytest
 
-from hasched.controller.api.app import MAX_BYTES_IN_FLIGHT, MAX_IN_FLIGHT
+from hasched.controller.api.places import MAX_BYTES, MAX_IN_FLIGHT
 from hasched.model.api import MAX_BODY
 from tests.controller.api.wire import bearer, connect, event_stream
 from tests.support.cluster import CONTROLLERS, Cluster, wait_until
@@ -117,7 +117,7 @@ def test_jobs_in_the_history_are_listed_found_and_depended_on(cluster):
     assert cluster.job(f"{array}_2")["state"] == "cancelled"
     assert [job["index"] for job in cluster.api("GET", f"/v1/jobs?ids={array}&expand=1")["jobs"]] == [1, 2, 3]
     assert cluster.api("POST", "/v1/jobs/wait", {"ids": [array, first]})["counts"]["cancelled"] == 4
-    (after,) = submit(cluster, hold=False, after=[{"job": first, "on": "failed"}])
+    (after,) = submit(cluster, hold=False, after=[{"job": first, "on": "ended"}])
     assert cluster.wait_for(after)["state"] == "done"
 
 
@@ -165,7 +165,7 @@ def stalled(cluster, name, start, length, count):
     ("start", "length", "count"),
     [
         ("POST /v1/jobs HTTP/1.1\r\nAuthorization: Bearer hs_unknown", 10, MAX_IN_FLIGHT["write"]),
-        ("POST /v1/jobs HTTP/1.1\r\nAuthorization: Bearer hs_unknown", MAX_BODY, MAX_BYTES_IN_FLIGHT // MAX_BODY),
+        ("POST /v1/jobs HTTP/1.1\r\nAuthorization: Bearer hs_unknown", MAX_BODY, 4 * MAX_BYTES // MAX_BODY),
         ("GET /v1/jobs HTTP/1.1\r\nAuthorization: Bearer hs_unknown", 10, MAX_IN_FLIGHT["read"]),
         ("POST /v1/renew HTTP/1.1", 10, MAX_IN_FLIGHT["write"]),
     ],

@@ -121,5 +121,5 @@ def test_a_stream_and_a_long_poll_end_when_their_token_is_revoked(cluster, new_t
 
 @pytest.mark.parametrize("kind", [OutcomeCode, ReasonCode, SkipCode], ids=["outcome", "reason", "skip"])
 def test_every_code_is_documented(kind):
-    page = (Path(__file__).parents[3] / "docs" / "api.md").read_text().partition("\n## Codes\n")[2]
+    page = (Path(__file__).parents[3] / "docs" / "programs/api.md").read_text().partition("\n## Codes\n")[2]
     assert [code for code in get_args(kind) if code and f"`{code}`" not in page] == []

@@ -26,7 +26,8 @@ LEAST_ROLE = {
         GET /v1/jobs  GET /v1/history  GET /v1/jobs/{id}  GET /v1/jobs/{id}/why  POST /v1/jobs/wait
         GET /v1/status  GET /v1/throughput  GET /v1/queues  GET /v1/limits  GET /v1/resources  GET /v1/workers
         GET /v1/reservations  GET /v1/config  GET /v1/config/history  GET /v1/whoami  GET /v1/events  GET /v1/usage
-        GET /v1/controllers
+        GET /v1/controllers  GET /v1/steps  GET /v1/shares
+        GET /v1/jobs/{id}/samples  GET /v1/jobs/{id}/summary
     """,
     "user": """
         POST /v1/jobs  PATCH /v1/jobs/{id}  GET /v1/jobs/{id}/script  GET /v1/jobs/{id}/logs
@@ -34,6 +35,11 @@ LEAST_ROLE = {
         POST /v1/jobs/suspend  POST /v1/jobs/resume  POST /v1/jobs/signal
         GET /v1/jobs/{id}/hosts  PUT /v1/jobs/{id}/steps/{step}  GET /v1/jobs/{id}/steps/{step}/output
         POST /v1/jobs/{id}/steps/{step}/input  POST /v1/jobs/{id}/steps/{step}/control
+        PUT /v1/jobs/{id}/steps/{step}/allocation  PUT /v1/jobs/{id}/steps/{step}/tasks
+        POST /v1/jobs/{id}/steps/{step}/end  POST /v1/jobs/{id}/steps/{step}/signal  POST /v1/jobs/{id}/attendance
+        GET /v1/schedules  POST /v1/schedules  DELETE /v1/schedules/{name}  GET /v1/crontab  PUT /v1/crontab
+        POST /v1/lines
+        POST /v1/schedules/{name}/pause  POST /v1/schedules/{name}/resume
         GET /v1/tokens  POST /v1/tokens  DELETE /v1/tokens/{token}
     """,
     "admin": """
@@ -133,7 +139,7 @@ def test_a_plain_worker_cannot_vouch(cluster, host):
     assert let_through(cluster, cluster.leader(), **options) == routes_of("nobody")
 
 
-def test_a_plain_worker_reaches_only_the_steps_of_a_job_that_runs_on_it(cluster):
+def test_a_plain_worker_speaks_for_the_owner_of_a_job_that_runs_on_it_but_not_about_tokens(cluster):
     (job,) = cluster.api(
         "POST", "/v1/jobs", {"user": "alice", "jobs": [{"command": ["sleep", "60"], "only_hosts": ["w1"]}]}
     )["ids"]
@@ -141,17 +147,11 @@ def test_a_plain_worker_reaches_only_the_steps_of_a_job_that_runs_on_it(cluster)
 
     def reach(folder, user):
         options = {"job": job, "headers": {USER_HEADER: user}, "certificate": folder}
-        return {path for _, path in let_through(cluster, cluster.leader(), **options) - routes_of("nobody")}
+        return let_through(cluster, cluster.leader(), **options)
 
-    step = "/v1/jobs/{id}/steps/{step}"
-    assert reach(cluster.dir / "w1", "alice") == {
-        "/v1/jobs/{id}/hosts",
-        step,
-        f"{step}/output",
-        f"{step}/input",
-        f"{step}/control",
-    }
-    assert reach(cluster.dir / "w1", "bob") == reach(cluster.dir / "w2", "alice") == set()
+    assert reach(cluster.dir / "w1", "alice") == {pair for pair in routes_of("user") if "/tokens" not in pair[1]}
+    assert reach(cluster.dir / "w1", "bob") == reach(cluster.dir / "w2", "alice") == routes_of("nobody")
+    assert reach(cluster.dir / "w1", "root") == routes_of("viewer")
 
 
 def test_a_vouching_host_gives_the_role_user_to_ordinary_users_until_it_is_revoked(cluster, host, new_token):
@@ -161,8 +161,8 @@ def test_a_vouching_host_gives_the_role_user_to_ordinary_users_until_it_is_revok
     def reach(user):
         return let_through(cluster, leader, headers={USER_HEADER: user}, certificate=folder)
 
-    assert reach("alice") == routes_of("user")
-    assert reach("root") == reach("r%6Fot") == reach("operator") == routes_of("nobody")
+    assert reach("alice") == reach("operator") == routes_of("user")
+    assert reach("root") == reach("r%6Fot") == routes_of("viewer")
     for headers in ({USER_HEADER: "daemon"}, {USER_HEADER: "alice", SYSTEM_HEADER: "1"}):
         assert ask(cluster, leader, "GET", "/v1/whoami", headers=headers, certificate=folder)[0] == 403
     who = ask(cluster, leader, "GET", "/v1/whoami", headers={USER_HEADER: "alice"}, certificate=folder)[1]

@@ -62,7 +62,7 @@ async def test_calls_share_entries_and_apply_in_their_order(group):
 async def test_calls_beyond_the_bounds_are_refused_and_change_nothing(group, monkeypatch):
     leader = await group.bootstrap(("c1",))
     assert isinstance(await leader.commit(Audit("x", "x" * proposals.MAX_CALL_BYTES)), Refusal)
-    monkeypatch.setattr(proposals, "MAX_WAITING_BYTES", 1000)
+    monkeypatch.setattr(leader._proposals._room, "each", 10_000)
     results = await asyncio.gather(*(leader.propose(Call(ONE_JOB, "alice")) for _ in range(50)), return_exceptions=True)
     shed = [each for each in results if isinstance(each, Unavailable)]
     assert shed and not any(each.maybe_applied for each in shed)

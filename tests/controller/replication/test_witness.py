@@ -187,6 +187,15 @@ async def test_a_watermark_of_another_epoch_only_moves_the_ids_on(group):
     assert leader.leading
 
 
+@in_group
+async def test_one_from_under_another_ca_moves_them_on_too_but_cannot_use_them_up(group):
+    leader = await group.bootstrap()
+    for next_id in (2**31 - 5, 10**8):
+        show(group, Watermark(0, 0, 9, 9, 9, 9, next_id, "of another CA"))
+    await until(lambda: leader.state.next_id > 10**8)
+    assert leader.state.next_id < 2 * 10**8
+
+
 @pytest.mark.parametrize(
     ("entries", "mark", "lacks"),
     [

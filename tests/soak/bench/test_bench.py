@@ -1,13 +1,15 @@
 import json
+import os
 import signal
 import subprocess
+import tempfile
 
 import psutil
 import pytest
 
 from hasched.cli.main import dispatch
 from hasched.model.errors import Invalid
-from hasched_soak.bench import cli
+from hasched_soak.bench import cli, real_jobs
 from hasched_soak.bench.figures import Figure, require
 from tests.support.cluster import HASCHED, clean_environment, is_alive, wait_until
 
@@ -45,14 +47,16 @@ def test_spoiled_work_fails_the_run_and_a_missed_target_does_not(monkeypatch, ca
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_every_benchmark_runs_at_a_tiny_scale(tmp_path):
+def test_every_benchmark_runs_at_a_tiny_scale():
     command = [*HASCHED, "bench", "--scale", "0.000001", "--json"]
-    done = subprocess.run(command, env=clean_environment(TMPDIR=str(tmp_path)), capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o711)
+        done = subprocess.run(command, env=clean_environment(TMPDIR=folder), capture_output=True, text=True)
+        assert not os.listdir(folder)
     assert done.returncode == 0, done.stderr
-    assert {each["benchmark"] for each in json.loads(done.stdout)["measurements"] if each["figures"]} == {
-        *cli.BENCHMARKS
-    }
-    assert not list(tmp_path.iterdir())
+    assert ("as another user" in done.stdout) == (os.geteuid() == 0)
+    measured = {each["benchmark"] for each in json.loads(done.stdout)["measurements"] if each["figures"]}
+    assert cli.BENCHMARKS.keys() - measured == (set() if real_jobs.can_use_the_socket() else {"sbatch"})
 
 
 @pytest.mark.slow

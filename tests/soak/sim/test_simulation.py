@@ -1,11 +1,13 @@
 """`hasched soak sim`: seeds pass, repeat exactly, and fail where the product is given a bug."""
 
+import asyncio
 import json
 import os
 import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 import pytest
@@ -33,6 +35,15 @@ async def replace_the_leader_on_slow_disks(fault, node):
         await fault.replace(fault._cluster.last_leader() or node)
 
 
+async def kill_the_leader_of_a_host(state, fault, node):
+    for _ in range(100):
+        replica = (leader := fault._cluster.last_leader() or node).replica
+        if replica and any(host.state == state for host in replica.state.pool_hosts.values()):
+            break
+        await asyncio.sleep(0.05)
+    await fault.kill(leader)
+
+
 # The whole storm meets these bugs in only some seeds, and any change to the product shifts which. So that no test rests
 # on luck, each gets the fault that it needs, among harmless ones.
 PROVOKED_BY = {
@@ -44,12 +55,19 @@ PROVOKED_BY = {
     "ignore-suspend": SimFaultKind(1, SimWorker, SimFault.skew, 5),
     "ignore-cancel": SimFaultKind(1, SimWorker, SimFault.skew, 5),
     "spare-disowned": SimFaultKind(0.4, SimWorker, SimFault.isolate, 25),
+    "deaf-to-clients": SimFaultKind(1, SimWorker, SimFault.skew, 5),
+    "never-abandon": SimFaultKind(1, SimWorker, SimFault.skew, 5),
+    "start-host-again": SimFaultKind(9, SimController, partial(kill_the_leader_of_a_host, "starting"), 1),
+    "trust-earlier-stop": SimFaultKind(9, SimController, partial(kill_the_leader_of_a_host, "stopping"), 1),
+    "catch-up-due-times": SimFaultKind(1, SimController, SimFault.black_out, 12),
+    "drop-requeue-changes": SimFaultKind(1, SimWorker, SimFault.skew, 5),
     "skip-journal": SimFaultKind(3, SimWorker, SimFault.kill_keeper, 0),
     "lose-at-hang-up": SimFaultKind(1, SimWorker, SimFault.kill, 3),
     "skip-barrier": SimFaultKind(1, SimController, SimFault.split, 4),
     "report-once": SimFaultKind(1, SimController, SimFault.black_out, 2),
 }
 NEED_LONG_JOBS = ("ignore-cancel", "spare-disowned")
+NEED_A_POOL = ("start-host-again", "trust-earlier-stop")
 HARMLESS = SimFaultKind(1, SimController, SimFault.kill_scheduler, 0)
 TRIES = 60
 
@@ -58,7 +76,7 @@ def broken(outcome):
     return [describe(violation) for violation in outcome.case.violations]
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 40))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(2, 40))])
 def test_a_seed_keeps_every_promise(seed):
     outcome = simulate(seed, 60)
     assert broken(outcome) == [], outcome.case.repeat
@@ -66,16 +84,19 @@ def test_a_seed_keeps_every_promise(seed):
     assert outcome.case.figures["attempts_started"] >= 6
 
 
+@pytest.mark.slow
 def test_the_load_holds_suspends_and_signals_jobs():
     cases = (simulate(seed, 60).case for seed in range(1, TRIES))
     assert any(all(case.figures[name] for name in ("holds", "suspensions", "signals_taken")) for case in cases)
 
 
+@pytest.mark.slow
 def test_the_storm_adds_and_removes_controllers():
     cases = (simulate(seed, 30).case for seed in range(1, TRIES))
     assert any(case.figures.get("controllers_added") and case.figures.get("controllers_removed") for case in cases)
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_trace_in_any_process(tmp_path):
     def traces(hash_seed, *more):
         words = ["soak", "sim", "--seed", "7", "--seeds", "2", "--duration", "20s", "--json", "--out", tmp_path, *more]
@@ -109,6 +130,7 @@ def test_an_exception_in_the_product_fails_the_run(monkeypatch, place):
     assert any("run crash" in each and "ZeroDivisionError" in each for each in broken(simulate(1, 20)))
 
 
+@pytest.mark.slow
 def test_a_recording_without_decisions_fails(monkeypatch):
     monkeypatch.setattr(trial.Replay, "upcoming", lambda _: None)
     cases = (simulate(seed, 20).case for seed in range(1, TRIES))
@@ -132,6 +154,8 @@ def test_a_planted_bug_is_caught_as_a_violation_of_its_promise(monkeypatch, name
     if name in PROVOKED_BY:
         monkeypatch.setattr(faults, "KINDS", (PROVOKED_BY[name], HARMLESS))
         monkeypatch.setattr(faults, "KINDS_KEPT", 1)
+    if name in NEED_A_POOL:
+        monkeypatch.setattr("hasched_soak.sim.variety.POOLS", ("provider",))
     if name in NEED_LONG_JOBS:
         plan = MixedLoad._plan
         monkeypatch.setattr(MixedLoad, "_plan", lambda *args: replace(plan(*args), seconds=40.0))

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 
+import psutil
 from msgspec.structs import replace
 
 from hasched.model.jobs import Share
@@ -75,6 +76,14 @@ class Bench:
     async def kill_keeper(self, number=signal.SIGKILL):
         os.kill(self.hello.pid, number)
         await until(lambda: running_pid(self.folder, PID_FILE) is None)
+
+    def starters(self):
+        """With the keeper's other children that have not exec'd."""
+        keeper, found = psutil.Process(self.hello.pid), []
+        for child in keeper.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] if child.cmdline() == keeper.cmdline() else []
+        return found
 
     async def _listen(self, link):
         with contextlib.suppress(KeeperGone):

@@ -44,9 +44,10 @@ async def test_ending_one_job_leaves_the_orphans_of_another_alone(keeper):
 
 async def test_a_process_that_keeps_forking_is_killed(keeper):
     hop = "import os\nprint(flush=True)\nfor _ in range(20000):\n if os.fork(): os._exit(0)"
+    earlier = keeper.starters()
     job = keeper.shell(f"{PYTHON} {shlex.quote(hop)}")
     await keeper.exit(job)
-    assert psutil.Process(keeper.hello.pid).children() == []
+    assert set(psutil.Process(keeper.hello.pid).children()) <= {*earlier, *keeper.starters()}
 
 
 async def test_the_grace_is_for_the_program_under_a_script_too(keeper):

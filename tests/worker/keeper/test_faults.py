@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 from hasched.model.jobs import Stop
+from hasched.model.launch import Peer, Wanted
 from hasched.worker.keeper.journal.records import Accepted, JournalHeader, JournalState, Spawned, encode
 from hasched.worker.keeper.process.tracking import kill_leftovers
-from hasched.worker.keeper.protocol import Assign, Forget, Shortage, Unhealthy, boot_time
+from hasched.worker.keeper.protocol import Assign, Forget, Prepared, Shortage, Unhealthy, boot_time
 from hasched.worker.keeper_link import KeeperGone
 from tests.support.cluster import is_alive, wait_until
 from tests.worker.keeper.harness import Bench, until
@@ -128,11 +129,14 @@ async def test_a_journal_from_a_later_release_is_refused_untouched(tmp_path):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 async def test_the_journal_is_synced_before_the_spawn_and_before_the_report(keeper, tmp_path):
     calls = "trace=write,fdatasync,execve,sendto"
-    command = ["strace", "-f", "-s", "200", "-e", calls, "-o", tmp_path / "trace", "-p", str(keeper.hello.pid)]
+    command = ["strace", "-f", "-s", "200", "-e", calls, "-o", tmp_path / "trace"]
+    traced = [keeper.hello.pid, *(each.pid for each in keeper.starters())]
+    command += [f"--attach={pid}" for pid in traced]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as strace:
         try:
-            if "attached" not in (said := strace.stderr.readline()):
-                pytest.skip(f"strace cannot attach: {said}")
+            for _ in traced:
+                if "attached" not in (said := strace.stderr.readline()):
+                    pytest.skip(f"strace cannot attach: {said}")
             await keeper.exit(keeper.start("/bin/true"))
             await keeper.link.usage()
         finally:
@@ -280,7 +284,7 @@ async def test_out_of_processes_hands_jobs_back_and_can_still_kill(tmp_path, pid
         running = keeper.shell(TREE)
         pids = await keeper.pids(running, 3)
         (pids_cgroup / "pids.max").write_text("0")
-        for job in [keeper.start("mkdir", str(tmp_path / "ran"), **way) for way in ({}, {}, {"stdin": os.devnull})]:
+        for job in [keeper.start("mkdir", str(tmp_path / "ran")) for _ in range(3)]:
             report = await keeper.exit(job)
             assert (report.outcome, report.fault, keeper.ended[job.key].drain) == ("host_failed", "shortage", "")
             assert "out of processes" in report.reason
@@ -289,6 +293,35 @@ async def test_out_of_processes_hands_jobs_back_and_can_still_kill(tmp_path, pid
         assert not any(map(is_alive, pids))
         (pids_cgroup / "pids.max").write_text("max")
         assert (await keeper.exit(keeper.start("mkdir", str(tmp_path / "ran")))).exit_code == 0
+
+
+async def test_a_failed_fork_is_tried_again_once_the_job_may_run_on_another_host(tmp_path, pids_cgroup):
+    async def start_short_of_processes(keeper, rank, refusals):
+        (pids_cgroup / "pids.max").write_text("max")
+        peers, waiting = (Peer(f"w{1 + rank}", 1, 1), Peer(f"w{2 - rank}", 1, 1)), Wanted(gathering=True)
+        job = keeper.shell("echo ran", launch="each", peers=peers, wanted=waiting)
+        await until(lambda: Prepared(*job.key) in keeper.news)
+        (pids_cgroup / "pids.max").write_text("0")
+        before = refused()
+        keeper.steer(job, gathering=False, port=20_000)
+        await until(lambda: refused() >= before + refusals)
+        return job
+
+    def refused():
+        return int((pids_cgroup / "pids.events").read_text().split()[1])
+
+    async with Bench(tmp_path) as keeper:
+        (pids_cgroup / "cgroup.procs").write_text(str(keeper.hello.pid))
+        first = await keeper.exit(await start_short_of_processes(keeper, 0, 1))
+        assert (first.outcome, first.fault) == ("host_failed", "shortage")
+        second = await start_short_of_processes(keeper, 1, 3)
+        (pids_cgroup / "pids.max").write_text("max")
+        assert ((await keeper.exit(second)).exit_code, await keeper.output(second)) == (0, b"ran\n")
+        cancelled = await start_short_of_processes(keeper, 1, 2)
+        keeper.steer(cancelled, stop=Stop("cancel"))
+        assert (await keeper.exit(cancelled)).outcome == "stopped"
+        await keeper.connect(script_timeout=0.2)
+        assert "out of processes" in (await keeper.exit(await start_short_of_processes(keeper, 1, 1))).reason
 
 
 async def test_out_of_descriptors_hands_jobs_back_and_can_still_kill(tmp_path):

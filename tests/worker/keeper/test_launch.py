@@ -1,5 +1,6 @@
 """What a job finds when it starts, and what is reported when it cannot."""
 
+import asyncio
 import os
 import socket
 import sys
@@ -13,15 +14,12 @@ from hasched.worker.keeper.launch.host import likeliest_port
 from hasched.worker.keeper.protocol import GpuDevice, Started
 from tests.worker.keeper.harness import assignment, until
 
-# A job with an input file is forked; one without is started by vfork.
-both_ways = pytest.mark.parametrize("way", [{}, {"stdin": os.devnull}], ids=["vfork", "fork"])
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 TWO_HOSTS = (Peer("w0", 3, 3), Peer("w1", 2, 2))
 
 
-@both_ways
-async def test_exit_codes_signals_and_both_streams(keeper, way):
-    failed, killed = keeper.shell("echo out; echo err >&2; exit 7", **way), keeper.shell("kill -USR1 $$", **way)
+async def test_exit_codes_signals_and_both_streams(keeper):
+    failed, killed = keeper.shell("echo out; echo err >&2; exit 7"), keeper.shell("kill -USR1 $$")
     report = await keeper.exit(failed)
     assert (report.outcome, report.exit_code, report.signal, report.host) == ("exited", 7, None, "w1")
     assert (await keeper.output(failed), await keeper.output(failed, "stderr")) == (b"out\n", b"err\n")
@@ -34,30 +32,27 @@ async def test_a_burst_of_short_jobs_each_get_their_own_exit_code(keeper):
     assert [(await keeper.exit(job)).exit_code for job in jobs] == list(range(200))
 
 
-@both_ways
-async def test_any_text_reaches_the_job_unchanged(keeper, way):
+async def test_any_text_reaches_the_job_unchanged(keeper):
     words = [b"two words", b"'\"$(x)`y`", b"line\nbreak", "日本語".encode(), b"\xff\xfe", b""]
     wire = [to_wire(os.fsdecode(word)) for word in words]
-    assert await keeper.output(keeper.start("printf", "%s|", *wire, **way)) == b"|".join(words) + b"|"
+    assert await keeper.output(keeper.start("printf", "%s|", *wire)) == b"|".join(words) + b"|"
     env = {"odd name%%": "a=b\n", "RAW": wire[4]}
-    found = await keeper.variables(keeper.start("env", "-0", env=env, **way))
+    found = await keeper.variables(keeper.start("env", "-0", env=env))
     assert (found["odd name%%"], os.fsencode(found["RAW"])) == ("a=b\n", words[4])
 
 
-@both_ways
-async def test_a_job_inherits_no_descriptor_signal_state_or_variable(keeper, way):
-    status = await keeper.output(keeper.start("grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status", **way))
+async def test_a_job_inherits_no_descriptor_signal_state_or_variable(keeper):
+    status = await keeper.output(keeper.start("grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"))
     assert {line.split()[1] for line in status.splitlines()} == {b"0" * 16}
-    assert (await keeper.output(keeper.start("ls", "/proc/self/fd", **way))).split() == [b"0", b"1", b"2", b"3"]
-    found = await keeper.variables(keeper.start("env", "-0", **way))
+    assert (await keeper.output(keeper.start("ls", "/proc/self/fd"))).split() == [b"0", b"1", b"2", b"3"]
+    found = await keeper.variables(keeper.start("env", "-0"))
     inherited = {name for name in found if not name.startswith(("HASCHED_", "MASTER_"))} - set(GPU_VARIABLES)
     assert inherited == {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "LANG", "PWD", "TMPDIR"}
 
 
-@both_ways
-async def test_folder_and_umask(keeper, tmp_path, way):
+async def test_folder_and_umask(keeper, tmp_path):
     (tmp_path / "sub").mkdir()
-    job = keeper.shell("pwd; umask", cwd=str(tmp_path), chdir="sub", umask=0o027, **way)
+    job = keeper.shell("pwd; umask", cwd=str(tmp_path), chdir="sub", umask=0o027)
     assert await keeper.lines(job, 2) == [str(tmp_path / "sub"), "0027"]
 
 
@@ -70,6 +65,18 @@ async def test_a_missing_folder_gives_a_scratch_folder_that_keeps_results(keeper
     note, scratch = (await keeper.output(busy)).decode().splitlines()
     assert "scratch folder" in note
     assert sorted(os.listdir(scratch)) == ["out", "result"]
+
+
+async def test_a_reader_who_comes_before_the_start_follows_the_job_to_its_scratch_folder(keeper, tmp_path):
+    await keeper.connect(prolog=("sh", "-c", f"touch {tmp_path}/in; until test -e {tmp_path}/go; do sleep 0.01; done"))
+    job = keeper.shell("echo 42", cwd="/no/such", stdout="out")
+    await until((tmp_path / "in").exists)
+    early = asyncio.create_task(keeper.output(job))
+    # Each round trip lets the early read get further; the second is answered only once that waits in the keeper.
+    for _ in range(2):
+        assert (await keeper.read(job)).data == b""
+    (tmp_path / "go").touch()
+    assert (await early).endswith(b"\n42\n")
 
 
 @pytest.mark.parametrize(

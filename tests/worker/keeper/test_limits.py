@@ -1,5 +1,6 @@
 """What a keeper enforces with no cgroup: memory, cores, processes, suspension, keyrings and the submitter's limits."""
 
+import asyncio
 import contextlib
 import os
 import resource
@@ -82,14 +83,29 @@ async def test_a_borrower_keeps_idle_memory_and_is_ended_when_it_is_needed(keepe
     assert is_alive(pids[0]) and is_alive(*await keeper.pids(owner))
 
 
-async def test_a_suspended_borrower_is_assured_of_nothing(keeper):
-    await keeper.connect(mem_mb=100)
-    suspended = keeper.shell(f"exec {hog(50)}", share=borrower(100))
-    await keeper.lines(suspended)
+async def test_what_a_job_uses_beyond_its_reservation_is_taken_back(keeper):
+    await keeper.connect(mem_mb=130)
+    beyond = keeper.shell(f"exec {hog(70)}", share=named(20), mem_limit_mb=0)
+    await keeper.lines(beyond)
+    within = keeper.shell(hog(70), share=named(100), mem_limit_mb=0)
+    assert "borrowed beyond the 20M that it reserved" in (await keeper.exit(beyond)).reason
+    assert is_alive(*await keeper.pids(within))
+
+
+async def test_a_suspended_borrower_keeps_what_it_has_and_says_how_much_that_is(keeper):
+    await keeper.connect(mem_mb=120)
+    suspended = keeper.shell(f"exec {hog(50)}", share=borrower(120))
+    [pid] = await keeper.pids(suspended)
+    while not any(each.mem_mb >= 50 for each in await keeper.link.usage()):
+        await asyncio.sleep(0.05)
     keeper.steer(suspended, suspended=True)
-    owner = keeper.shell(hog(60), share=named(100))
-    assert "borrowed while suspended was needed" in (await keeper.exit(suspended)).reason
-    assert is_alive(*await keeper.pids(owner))
+    refused = await keeper.exit(keeper.start("true", share=named(120)))
+    assert (refused.outcome, refused.fault) == ("host_failed", "shortage") and "suspended jobs" in refused.reason
+    assert (await keeper.exit(keeper.start("true", share=borrower(120)))).outcome == "host_failed"
+    [usage] = await keeper.link.usage()
+    assert 30 <= usage.parked_mb < 60
+    assert (await keeper.exit(keeper.start("true", share=borrower(120 - usage.parked_mb)))).exit_code == 0
+    assert is_alive(pid)
 
 
 @two_cores

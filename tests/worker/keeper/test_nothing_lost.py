@@ -75,6 +75,24 @@ async def test_the_error_output_says_why_a_job_was_ended(keeper, tmp_path, files
     assert not files or (tmp_path / [*files.values()][-1]).read_bytes() == said
 
 
+@pytest.mark.parametrize("files", [{}, {"stderr": "err"}], ids=len)
+@pytest.mark.parametrize("first", ["whole\n", "half"])
+async def test_a_suspension_by_preemption_is_told_without_cutting_a_line(keeper, tmp_path, files, first):
+    os.mkfifo(tmp_path / "go")
+    job = keeper.shell(f"printf '{first}' >&2; read < go; echo ' rest' >&2", cwd=str(tmp_path), **files)
+    assert (await keeper.read(job, stream="stderr", wait=30)).data == first.encode()
+    keeper.steer(job, suspended=True, preempted=True)
+    if first != "half":
+        assert b"was preempted" in (await keeper.read(job, stream="stderr", offset=len(first), wait=30)).data
+    else:
+        await keeper.exit(keeper.start("sleep", "0.2"))
+    keeper.steer(job)
+    (tmp_path / "go").write_text("\n")
+    line = f"hasched: job {job.job} was preempted on w1 at \\S+: suspended until its CPUs are free\n"
+    expected = f"half rest\n{line}" if first == "half" else f"whole\n{line} rest\n"
+    assert re.fullmatch(expected, (await keeper.output(job, "stderr")).decode())
+
+
 async def test_the_error_output_says_that_a_job_ran_out_of_memory(keeper):
     job = keeper.shell("x=$(head -c 40M /dev/zero | tr '\\0' x); sleep 600", share=Share("w1", 1, 1, mem_mb=10))
     assert (await keeper.exit(job)).outcome == "memory"
@@ -98,7 +116,7 @@ def said(outcome, then=None, **fields):
 
 
 def test_jobs_of_sbatch_get_slurms_banner():
-    banner = "hasched: *** JOB 7 ON w1 CANCELLED AT 1970-01-01T00:00:00 DUE TO TIME LIMIT *** a reason\n"
+    banner = "hasched: a reason: *** JOB 7 ON w1 CANCELLED AT 1970-01-01T00:00:00 DUE TO TIME LIMIT ***\n"
     assert said("timeout", flavor="slurm") == banner
 
 

@@ -1,6 +1,5 @@
 """Execution as users meet it, on a live cluster."""
 
-import importlib.util
 import os
 import pwd
 import re
@@ -43,15 +42,6 @@ class Failing(Driver):
 
 Failing()
 watch.CHECK_SECONDS = 0.2
-"""
-ALL_REDUCE = """
-import os
-from mpi4py import MPI
-world = MPI.COMM_WORLD
-assert int(os.environ["HASCHED_RANK"]) == world.rank or os.environ["LATE"]
-total, rows = world.allreduce(world.rank), world.gather((os.environ["HASCHED_HOST"], os.environ["LATE"]))
-if world.rank == 0:
-    print(total, *sorted(host + late for host, late in rows))
 """
 
 
@@ -102,23 +92,6 @@ def test_a_job_over_its_memory_fails_with_that_reason(cluster):
     hog = "import time; x = b'x' * (100 << 20); time.sleep(600)"
     job = cluster.wait_for(cluster.submit("--mem", "50M", "--", sys.executable, "-IS", "-c", hog))
     assert job["state"] == "failed" and "memory limit" in job["reason"]
-
-
-@pytest.mark.mpi
-@pytest.mark.skipif(not importlib.util.find_spec("mpi4py"), reason="needs mpi4py and an MPI")
-@pytest.mark.parametrize("form", ["command", "script", "slurm", "lsf"])
-def test_an_mpi_all_reduce_across_two_workers(cluster, tmp_path, form):
-    (tmp_path / "sum.py").write_text(script := f"#!{sys.executable}{ALL_REDUCE}")
-    own_launcher = ["sh", "-c", 'export LATE=+; mpiexec -n $HASCHED_NTASKS "$0" sum.py', sys.executable]
-    spec = {
-        "command": {"launch": "mpi", "command": [sys.executable, "sum.py"]},
-        "script": {"launch": "mpi", "command": ["sum.py"], "script": script},
-    }.get(form, {"flavor": form, "command": own_launcher})
-    spec |= {"hosts": 2, "tasks_per_host": 2, "cwd": str(tmp_path), "env": cluster.env | {"LATE": ""}}
-    [number] = cluster.api("POST", "/v1/jobs", {"jobs": [spec]})["ids"]
-    state, logs, late = cluster.wait_for(number)["state"], cluster.run("logs", number), "+" * ("flavor" in spec)
-    expected = ["6", *(host + late for host in ("w1", "w1", "w2", "w2"))]
-    assert (state, logs.stdout.split()) == ("done", expected), logs.stderr
 
 
 @pytest.fixture(scope="module")

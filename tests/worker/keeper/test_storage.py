@@ -46,7 +46,7 @@ def test_a_scratch_folder_goes_only_once_it_is_empty(tmp_path, monkeypatch):
     workspace.clear(full)
     later = time.time() + 10 * 365 * 86400
     monkeypatch.setattr(time, "time", lambda: later)
-    workspace.drop_empty_scratch([live])
+    workspace.survey_scratch([live])
     assert [folder.exists() for folder in folders] == [True, False, True]
     workspace.dismantle()
     (folders[0] / "result").unlink()

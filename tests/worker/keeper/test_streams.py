@@ -3,13 +3,17 @@
 import asyncio
 import hashlib
 import os
+import sys
+
+import pytest
 
 from hasched.model.jobs import Stop
-from hasched.model.launch import ControlStep, ReadStep, StartStep, StepSpec, WriteStep
-from hasched.worker.keeper.protocol import Forget
+from hasched.model.launch import ControlStep, ReadSamples, ReadStep, StartStep, StepSpec, WriteStep
+from hasched.worker.keeper.protocol import Disown, Forget
 from hasched.worker.keeper.streams.pipes import WINDOW
+from hasched.worker.keeper.streams.samples import FEWEST_KEPT
 from tests.support.cluster import is_alive
-from tests.worker.keeper.harness import assignment, until
+from tests.worker.keeper.harness import PATIENCE, assignment, until
 
 NUMBERS = b"".join(b"%d\n" % number for number in range(1, 500_001))
 
@@ -138,3 +142,24 @@ async def test_an_interactive_job_is_the_step_main_even_after_its_end(keeper):
         keeper.link.send(Forget((job.key,)))
         stdout, _, last = await keeper.step_output(job, "main")
         assert (stdout, last.exit_code, await keeper.output(job)) == (expected, 4, expected)
+
+
+@pytest.mark.slow
+async def test_samples_are_read_while_a_job_runs_and_from_the_disk_afterwards(keeper):
+    async def points(job):
+        return (await keeper.link.call(ReadSamples(job=job.job, attempt=job.attempt))).points
+
+    short = keeper.start("true")
+    job = keeper.start(sys.executable, "-c", "import time; data = b'x' * (60 << 20); time.sleep(60)")
+    async with asyncio.timeout(PATIENCE):
+        while len(live := await points(job)) < FEWEST_KEPT or live[-1].mem_mb < 60:
+            await asyncio.sleep(0.1)
+    keeper.link.send(Disown((job.key,)))
+    exit_, kept = await keeper.exit(job), await points(job)
+    assert kept[: FEWEST_KEPT - 1] == live[: FEWEST_KEPT - 1]
+    assert max(each.mem_mb for each in kept) == exit_.peak_mem_mb
+    assert kept[-1].cpu_seconds == pytest.approx(exit_.cpu_seconds, abs=0.001)
+    (file,) = keeper.folder.glob(f"*/*/*.{job.job}.{job.attempt}.samples.0")
+    file.write_bytes(file.read_bytes()[:-1])
+    await keeper.exit(short)
+    assert await points(job) == await points(short) == ()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from hasched.model import given
 from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment
 from hasched.model.text import to_bytes, to_wire
@@ -16,14 +17,15 @@ from hasched.worker.keeper.launch.flavors import (
     STALE_PREFIXES,
     Table,
     TaskPlace,
+    asked_for,
     bounded,
     gpu_indexes,
 )
 from hasched.worker.keeper.launch.gpus import JobGpus
 from hasched.worker.keeper.launch.mpi import LAUNCHER_VARIABLES
 from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.plan import DEFAULT_PATH
 from hasched.worker.keeper.process.procfs import MARKER
-from hasched.worker.keeper.process.spawn import DEFAULT_PATH
 
 Env = dict[bytes, bytes]
 PTY_SIZE = b"HASCHED_PTY_SIZE"
@@ -61,6 +63,7 @@ OWN: Table = {
     "HASCHED_SUBMIT_DIR": lambda task: task.job.cwd or None,
     "HASCHED_ARRAY_ID": lambda task: task.job.element and task.job.element.array,
     "HASCHED_ARRAY_INDEX": lambda task: task.job.element and task.job.element.index,
+    "HASCHED_ENTRY": lambda task: task.job.entry or None,
     "HASCHED_HOST": lambda task: task.job.share.host,
     "HASCHED_HOSTS": lambda task: bounded(",".join(peer.host for peer in task.job.peers)),
     "HASCHED_TASKS_PER_HOST": lambda task: bounded(",".join(str(peer.tasks) for peer in task.job.peers)),
@@ -84,18 +87,23 @@ RANKED: Table = {
     "GROUP_RANK": lambda task: task.job.host_rank,
 }
 
+_FOR_SRUN = {"SLURM_DISTRIBUTION", "SLURM_DIST_PLANESIZE", "SLURM_GPU_BIND", "SLURM_OVERCOMMIT"}
 _OF_A_JOB = {
     *OWN,
     *SLURM,
     *LSF,
+    *(given.VARIABLES - _FOR_SRUN),
+    "SLURM_GTIDS",
+    "SLURM_TASK_PID",
     MARKER,
     "HASCHED_JOB_DIR",
     "HASCHED_WORK_DIR",
+    "HASCHED_CONTAINER",
     "HASCHED_HOSTFILE",
     "HASCHED_TMPDIR",
     "HASCHED_TASK_GPUS",
 }
-_INSIDE_A_JOB = {*RANKED, *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT"}
+_INSIDE_A_JOB = {*RANKED, *_FOR_SRUN, *LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT"}
 """Names that users also set themselves, which are stale only where the submitter was a job."""
 
 
@@ -107,6 +115,8 @@ def submitted(text: str) -> Env:
     except msgspec.DecodeError as error:
         raise Invalid(f"the job's stored environment cannot be read: {error}") from None
     stale = _OF_A_JOB | _INSIDE_A_JOB if values.keys() & {"HASCHED_JOB_ID", "SLURM_JOB_ID", "LSB_JOBID"} else _OF_A_JOB
+    if (parents := values.get("HASCHED_TMPDIR")) and values.get("TMPDIR", "").startswith(parents):
+        del values["TMPDIR"]
     return encoded(
         {name: value for name, value in values.items() if not (name in stale or name.startswith(STALE_PREFIXES))}
     )
@@ -129,6 +139,12 @@ def login(account: Account) -> Env:
     return encoded({name: to_wire(value) for name, value in values.items()})
 
 
+def chosen_tmpdir(base: Env) -> bytes:
+    """The submitter's `TMPDIR`, unless it is the usual one, for which the job's private folder stands."""
+    named = base.get(b"TMPDIR", b"")
+    return named if named.startswith(b"/") and named.rstrip(b"/") != b"/tmp" else b""
+
+
 def _chose_tmpdir(base: Env, job: Assignment) -> bool:
     """Whether these are the variables of one of the job's own processes, which has set another `TMPDIR`."""
     given = base.get(b"HASCHED_TMPDIR")
@@ -137,7 +153,9 @@ def _chose_tmpdir(base: Env, job: Assignment) -> bool:
 
 def of_task(base: Env, task: TaskPlace, site: HostVariables) -> Env:
     values = site.fixed | site.gpus.variables(site.gpus.indexes)
-    env = encoded(site.defaults) | base
+    # Slurm names no rendezvous, and scripts choose their own only where none is set.
+    unsaid = ("MASTER_ADDR", "MASTER_PORT") if task.job.flavor == "slurm" and not task.ranked else ()
+    env = encoded({name: value for name, value in site.defaults.items() if name not in unsaid}) | base
     values["HASCHED_TMPDIR"] = site.tmpdir
     if not _chose_tmpdir(base, task.job):
         values["TMPDIR"] = site.tmpdir
@@ -149,6 +167,8 @@ def of_task(base: Env, task: TaskPlace, site: HostVariables) -> Env:
             elif task.step:
                 # A step's base may come from a process on another host.
                 env.pop(name.encode(), None)
+    if task.job.flavor == "slurm":
+        values |= asked_for(task)
     env |= encoded(values)
     env.pop(PTY_SIZE, None)
     path = env.setdefault(b"PATH", DEFAULT_PATH.encode())

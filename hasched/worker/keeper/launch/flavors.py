@@ -44,9 +44,32 @@ def _nodes(task: TaskPlace) -> str | None:
     return bounded(short_hosts(peer.host for peer in task.job.peers))
 
 
-def _tasks_per_node(task: TaskPlace) -> int | None:
-    counts = {peer.tasks for peer in task.job.peers}
-    return counts.pop() if len(counts) == 1 and task.size == task.job.tasks else None
+def _tasks_per_node(task: TaskPlace) -> str:
+    """A job that named no number of tasks has room for as many as its CPUs can take."""
+    job = task.job
+    if job.asked is None or task.ranked or task.step:
+        return short_counts(peer.tasks for peer in job.peers)
+    if "SLURM_OVERCOMMIT" in job.asked and job.asked.get("SLURM_NTASKS", "").isdecimal():
+        each, extra = divmod(int(job.asked["SLURM_NTASKS"][:9]), len(job.peers))
+        return short_counts(each + (rank < extra) for rank in range(len(job.peers)))
+    if "SLURM_NTASKS" in job.asked:
+        return short_counts(peer.tasks for peer in job.peers)
+    each = job.cpus_per_task if "SLURM_CPUS_PER_TASK" in job.asked else 1
+    return short_counts(peer.cpus // each for peer in job.peers)
+
+
+def asked_for(task: TaskPlace) -> dict[str, str]:
+    """Slurm's variables that a job has only where it asked for the thing. A step brings all but its memory."""
+    job = task.job
+    size = dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), str(task.size))
+    if job.asked is None:
+        amounts = {"SLURM_CPUS_PER_TASK": job.cpus_per_task, "SLURM_MEM_PER_NODE": job.share.mem_mb}
+        return size | {name: str(amount) for name, amount in amounts.items() if amount}
+    if task.step:
+        memory = {name: amount for name, amount in job.asked.items() if name.startswith("SLURM_MEM_")}
+        return memory | (size if task.ranked else {})
+    batch = {"ENVIRONMENT": "BATCH", "HOSTNAME": job.share.host, "SLURM_GTIDS": "0"}
+    return job.asked | (size if task.ranked else batch if job.script and not job.interactive else {})
 
 
 SLURM: Table = {
@@ -67,17 +90,16 @@ SLURM: Table = {
     "SLURM_NODELIST": _nodes,
     "SLURM_JOB_NUM_NODES": lambda task: len(task.job.peers),
     "SLURM_NNODES": lambda task: len(task.job.peers),
-    "SLURM_NTASKS": lambda task: task.size,
-    "SLURM_NPROCS": lambda task: task.size,
-    "SLURM_NTASKS_PER_NODE": _tasks_per_node,
-    "SLURM_TASKS_PER_NODE": lambda task: short_counts(peer.tasks for peer in task.job.peers),
+    "SLURM_TASKS_PER_NODE": _tasks_per_node,
     "SLURM_JOB_CPUS_PER_NODE": lambda task: short_counts(peer.cpus for peer in task.job.peers),
     "SLURM_CPUS_ON_NODE": lambda task: task.job.share.cpus,
-    "SLURM_CPUS_PER_TASK": lambda task: task.job.cpus_per_task or None,
-    "SLURM_MEM_PER_NODE": lambda task: task.job.share.mem_mb or None,
     "SLURM_JOB_GPUS": lambda task: gpu_indexes(task.job) or None,
     "SLURM_GPUS_ON_NODE": lambda task: len({gpu.index for gpu in task.job.share.gpus}) or None,
     "SLURMD_NODENAME": lambda task: task.job.share.host,
+    "SLURM_NODE_ALIASES": lambda _: "(null)",
+    "SLURM_PRIO_PROCESS": lambda _: 0,
+    "SLURM_TOPOLOGY_ADDR": lambda task: task.job.share.host,
+    "SLURM_TOPOLOGY_ADDR_PATTERN": lambda _: "node",
     "SLURM_NODEID": lambda task: task.job.host_rank,
     "SLURM_PROCID": lambda task: task.rank,
     "SLURM_LOCALID": lambda task: task.local_rank,

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from hasched.model.text import printable, to_bytes
 from hasched.worker.keeper.launch import environment
 from hasched.worker.keeper.process.accounts import Account
+from hasched.worker.keeper.process.plan import SHORTAGES, Plan, SpawnError
 from hasched.worker.keeper.process.procfs import MARKER
-from hasched.worker.keeper.process.spawn import SHORTAGES, Child, Plan, Spawner, SpawnError
+from hasched.worker.keeper.process.spawn import Child, Spawner
 from hasched.worker.keeper.process.tracking import HOOK_MARKER, send
 from hasched.worker.keeper.streams.pipes import PipeReader
 from hasched.worker.waiting import Condition

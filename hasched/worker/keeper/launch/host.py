@@ -1,5 +1,7 @@
 """The parts of a keeper that all its attempts share."""
 
+import asyncio
+import contextlib
 import hashlib
 import os
 import socket
@@ -10,6 +12,7 @@ from hasched.model.launch import Assignment, Key
 from hasched.worker.keeper.launch.hooks import Hooks
 from hasched.worker.keeper.launch.tmpdirs import TmpDirs
 from hasched.worker.keeper.launch.workspace import Workspace, choose_root
+from hasched.worker.keeper.pmi import callers
 from hasched.worker.keeper.process.accounts import Accounts
 from hasched.worker.keeper.process.isolation import Isolation, protect_self
 from hasched.worker.keeper.process.shm import SharedMemory
@@ -17,6 +20,7 @@ from hasched.worker.keeper.process.spawn import Spawner
 from hasched.worker.keeper.process.tracking import Tracker
 from hasched.worker.keeper.protocol import KeeperSettings
 from hasched.worker.keeper.streams.spool import Spool
+from hasched.worker.waiting import Threads
 
 PORTS = range(20_000, 30_000)
 """Below those that the kernel gives to outgoing connections."""
@@ -45,6 +49,7 @@ class KeeperHost:
         self._passed: tuple[str, ...] = ()
         """The health check, if it passed the last time."""
         self.ports: set[int] = set()
+        self._threads, self._turn = Threads(1), asyncio.Lock()
 
     @property
     def in_doubt(self) -> bool:
@@ -64,6 +69,13 @@ class KeeperHost:
                 self.ports.add(port)
                 return port
         return first
+
+    async def may_be_from(self, connection: socket.socket, uid: int) -> bool:
+        """Whether a loopback connection may be that user's, as it may where the keeper cannot tell."""
+        async with self._turn:
+            with contextlib.suppress(OSError):
+                return await self._threads.run(lambda: callers.socket_of(connection, uid)) is not None
+        return True
 
     async def check_health(self) -> str:
         argv, timeout = self.settings.health_check, self.settings.script_timeout

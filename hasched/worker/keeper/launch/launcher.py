@@ -10,7 +10,8 @@ from hasched.model import rlimits
 from hasched.model.errors import Invalid
 from hasched.model.launch import Assignment, StepSpec
 from hasched.model.text import printable, to_bytes, to_wire
-from hasched.worker.keeper.launch import environment, mpi
+from hasched.worker.keeper.launch import environment, logins, mpi
+from hasched.worker.keeper.launch.containers import ANY_SHELL, JobContainers, Wish, wish_of
 from hasched.worker.keeper.launch.flavors import TaskPlace
 from hasched.worker.keeper.launch.gpus import JobGpus
 from hasched.worker.keeper.launch.host import KeeperHost
@@ -19,8 +20,9 @@ from hasched.worker.keeper.launch.patterns import expand
 from hasched.worker.keeper.machine import Launch, Result
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.cores import least_used, slice_of
+from hasched.worker.keeper.process.plan import SHORTAGES, OutputFile, Plan, SpawnError, on_path
 from hasched.worker.keeper.process.procfs import MARKER
-from hasched.worker.keeper.process.spawn import SHORTAGES, Child, OutputFile, Plan, SpawnError, on_path
+from hasched.worker.keeper.process.spawn import Child
 from hasched.worker.keeper.process.tracking import ProcessTree
 from hasched.worker.keeper.protocol import KeeperSettings
 from hasched.worker.waiting import Condition
@@ -59,9 +61,7 @@ class Streams:
 class JobLauncher:
     """Starts the tasks and steps of one attempt, each as the job's user."""
 
-    def __init__(
-        self, host: KeeperHost, launch: Launch, files: JobFiles, account: Account, tree: ProcessTree, port: int
-    ) -> None:
+    def __init__(self, host: KeeperHost, launch: Launch, files: JobFiles, account: Account, tree: ProcessTree) -> None:
         """Writes the attempt's files. Raises `Invalid` or `OSError`."""
         self._host = host
         self._job = job = launch.assignment
@@ -72,15 +72,21 @@ class JobLauncher:
         self.terminal_size = (int(size[1]), int(size[2])) if size else (24, 80)
         self._argv = _words(job.command)
         self._files = files
+        self._containers = JobContainers(host, job, files, account)
+        self._wish = None if job.container_steps_only else wish_of(job)
         self._step_places: dict[str, list[int]] = {}
         """Which of the job's cores each live step has, where it named its number of CPUs."""
-        self.site = self._describe(port)
+        self.site = self._describe()
         self._write_files(launch.script)
 
     async def start_task(self, local_rank: int, streams: Streams) -> Child:
         job, rank = self._job, self._job.first_rank + local_rank
         task = TaskPlace(job, self._account, rank, local_rank, job.tasks, ranked=job.launch == "each")
         plan = self._plan(self._argv, environment.of_task(self._base, task, self.site), task, streams)
+        if job.flavor == "slurm":
+            plan.pid_variable, plan.tmpdir = b"SLURM_TASK_PID", environment.chosen_tmpdir(self._base)
+        # A login's profile describes the host, and not an image.
+        plan.argv = logins.with_profile(plan.argv, plan.env, b"" if self._wish else DEFAULT_SHELL)
         if mpi.wraps(job, self._argv):
             # A Python environment that has its own MPI need not be on PATH.
             beside = [os.path.dirname(self._argv[0]) + b"/mpiexec"] if self._argv[0].startswith(b"/") else []
@@ -92,7 +98,7 @@ class JobLauncher:
             plan.stdout = plan.stderr = self._files.output(job.stdout, rank)
         if job.stderr and job.stderr != job.stdout:
             plan.stderr = self._files.output(job.stderr, rank)
-        return await self._spawn(plan, self._tree.condition)
+        return await self.spawn(plan, self._tree.condition, wish=self._wish)
 
     async def start_step(self, name: str, spec: StepSpec, streams: Streams, condition: Condition) -> Child:
         job, ranked = self._job, spec.rank is not None
@@ -101,6 +107,7 @@ class JobLauncher:
         base = self._base if spec.env is None else _base(environment.encoded(spec.env), self._account)
         env = environment.of_task(base, task, self.site)
         env |= environment.encoded(spec.extra_env | self.site.gpus.of_step(spec.extra_env))
+        env |= mpi.own_host(base, env)
         plan = self._plan(_words(spec.command), env, task, streams)
         if ranked and (cpus := _WHOLE.fullmatch(spec.extra_env.get("SLURM_CPUS_PER_TASK", ""))):
             self._step_places[name] = least_used(len(self._tree.cores), self._step_places.values(), int(cpus[0]))
@@ -109,14 +116,18 @@ class JobLauncher:
             plan.stdout = plan.stderr = _step_file(spec.stdout, spec, task)
         if spec.stderr and spec.stderr != spec.stdout:
             plan.stderr = _step_file(spec.stderr, spec, task)
-        return await self._spawn(plan, condition, first_choice=spec.cwd)
+        return await self.spawn(plan, condition, spec.cwd, wish_of(job))
+
+    def plan_step(self, command: tuple[str, ...], env: dict[str, str], task: TaskPlace, streams: Streams) -> Plan:
+        base = _base(environment.encoded(env), self._account)
+        return self._plan(_words(command), environment.of_task(base, task, self.site), task, streams)
 
     def forget_step(self, name: str) -> None:
         self._step_places.pop(name, None)
 
-    def _describe(self, port: int) -> environment.HostVariables:
+    def _describe(self) -> environment.HostVariables:
         job, settings, workspace = self._job, self._host.settings, self._host.workspace
-        defaults = {"MASTER_ADDR": job.address or job.peers[0].host, "MASTER_PORT": str(port)}
+        defaults = {"MASTER_ADDR": job.address or job.peers[0].host}
         gpus = JobGpus(job, settings.gpu_devices, self._tree.gpus_filtered and _gpus_have_files(job, settings))
         site = environment.HostVariables({MARKER: self._tree.marker}, defaults, gpus)
         site.tmpdir = self._files.make_tmpdir(self._account)
@@ -146,7 +157,10 @@ class JobLauncher:
             name = os.fsdecode(os.path.basename(self._argv[0])[-200:])
             name = "script" if name in ("", ".", "..", "-", "task", *files) else name
             files[name] = text = to_bytes(script.removeprefix("\ufeff"))
-            self._argv = [*_interpreter(text), os.fsencode(workspace.job_folder(job) / name), *self._argv[1:]]
+            path = os.fsencode(workspace.job_folder(job) / name)
+            interpreter = _interpreter(text) or (ANY_SHELL if self._wish else [DEFAULT_SHELL])
+            self._argv = [*logins.script_command(interpreter, path, text, self._base), *self._argv[1:]]
+            self._base = logins.fallbacks(text, self._base) | self._base
         if mpi.wraps(job, self._argv):
             files["task"] = mpi.task_script(self._argv)
         if files:
@@ -172,23 +186,28 @@ class JobLauncher:
             terminal=streams.terminal,
         )
 
-    async def _spawn(self, plan: Plan, condition: Condition, first_choice: str = "") -> Child:
+    async def spawn(self, plan: Plan, condition: Condition, first_choice: str = "", wish: Wish | None = None) -> Child:
         """Tries the folder asked for, then the job's, then a scratch folder if the job may move."""
         job, files = self._job, self._files
         if any(b"\0" in path for path in _paths(plan)) or "\0" in first_choice + job.cwd + job.chdir:
             raise Invalid("a file or folder name holds a zero byte")
-        may_move = files.may_move
+        may_move, with_home = files.may_move, True
+        self._tree.has_containers |= bool(wish)
         while True:
             folder = first_choice or files.folder(self._account)
             plan.folder = plan.env[b"PWD"] = to_bytes(folder)
             if job.launch == "mpi":
                 plan.env[b"HASCHED_WORK_DIR"] = plan.folder
+            final = self._containers.wrap(plan, wish, self.site.tmpdir, with_home) if wish else plan
             try:
-                child = await self._host.spawner.spawn(plan, self._tree, condition.notify)
+                child = await self._host.spawner.spawn(final, self._tree, condition.notify)
             except SpawnError as error:
+                if error.stage == "home":
+                    with_home = False
+                    continue
                 if not (error.stage == "folder" and error.errno in NOT_HERE and (first_choice or may_move)):
                     raise LaunchError(
-                        _explain(error, plan, job, bool(job.script) and plan.argv is self._argv)
+                        _explain(error, final, job, bool(job.script) and final.argv is self._argv)
                     ) from None
                 if not first_choice:
                     scratch, may_move = files.move_to_scratch(self._account), False
@@ -197,6 +216,8 @@ class JobLauncher:
                 first_choice = ""
             else:
                 files.note_opened(plan.stdout, plan.stderr)
+                if wish:
+                    child.mark_as_runtime()
                 return child
 
 
@@ -231,7 +252,7 @@ def _interpreter(script: bytes) -> list[bytes]:
     words = script.partition(b"\n")[0][2:].strip().split(None, 1) if script.startswith(b"#!") else []
     if any(b"\0" in word for word in words):
         raise Invalid("the script's first line holds a zero byte")
-    return words or [DEFAULT_SHELL]
+    return words
 
 
 def _step_file(pattern: str, spec: StepSpec, task: TaskPlace) -> OutputFile:
@@ -260,7 +281,10 @@ def _explain(error: SpawnError, plan: Plan, job: Assignment, is_script: bool) ->
         said = "command not found" if missing and b"/" not in plan.argv[0] else str(error)
         said += "; see the script's #! line" if is_script and error.errno != errno.E2BIG else ""
         return Result("launch_failed", 127 if missing else 126, reason=f"cannot run {shown(plan.argv[0])}: {said}")
+    needed = " or ".join(shown(path) for stage, path in plan.needed if stage == error.stage)[:2000]
     what = {
+        "image": f"read the image {needed}",
+        "mount": f"mount {needed}",
         "folder": f"enter the folder {shown(plan.folder)}",
         "stdin": f"read the input file {shown(plan.stdin)}",
         "stdout": f"write the output file {shown(plan.stdout)}",

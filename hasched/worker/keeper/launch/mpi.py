@@ -4,19 +4,33 @@ MPI calls the agent like rsh, and the agent runs the words as a step on that hos
 goes through a script that its own host wrote, because the command's script and folder differ from host to host.
 """
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hasched.model.launch import Assignment
+from hasched.worker.keeper.pmi import variables
 
 LAUNCHERS = (b"mpiexec", b"mpirun", b"mpiexec.hydra", b"orterun", b"prterun")
 
-AGENT_SCRIPT = """#!/bin/sh
+AGENT_SCRIPT = r"""#!/bin/sh
 # Called like rsh: HOST WORDS...
 while [ "${1#-}" != "$1" ]; do shift; done
 host=$1
 shift
-exec "${0%/*}/hasched" exec --host "$host" -- /bin/sh -c "$*"
+words=$*
+# Intel MPI's ranks on that host get its own variables back, through a tool of as many words as the one it replaces.
+idle=' /usr/bin/nice -n 0 -- ' tool='eval "$HASCHED_OWN_HOST"; unset HASCHED_OWN_HOST; exec "$@"'
+case $words in *--gtool-tool*"$idle"*)
+    words="${words%%"$idle"*} /bin/sh -c '$tool' sh ${words#*"$idle"}"
+esac
+# Open MPI 5 confuses two of its daemons that have one host name. Started as if by Slurm, each takes its worker's.
+case $HASCHED_ONE_MACHINE$words in 1*'--prtemca ess "env"'*)
+    words='export SLURM_JOBID=$HASCHED_JOB_ID SLURM_NODEID=$HASCHED_HOST_RANK SLURMD_NODENAME=$HASCHED_HOST;'$(
+        printf %s "$words" | sed -E 's/ ess "env"/ ess slurm/
+            s/ess_base_vpid ([0-9]+)/ess_base_vpid $((\1 - SLURM_NODEID \& 0xffffffff))/')
+esac
+exec "${0%/*}/hasched" exec --host "$host" -- /bin/sh -c "$words"
 """
 
 _TASK_SCRIPT = """HASCHED_RANK=${PMI_RANK:-${OMPI_COMM_WORLD_RANK:-${PMIX_RANK:-0}}}
@@ -45,6 +59,8 @@ _DEFAULTS = {
     "PRTE_MCA_plm": "ssh",
     # Hydra would otherwise give every rank the first host's variables, its GPUs among them.
     "HYDRA_ENV": "none",
+    # Intel's has no such variable, but can start each rank through a tool. This one does nothing: see the agent.
+    "I_MPI_GTOOL": "/usr/bin/nice -n 0 --:all",
     "I_MPI_HYDRA_BOOTSTRAP": "rsh",
     "OMPI_MCA_ras": "^slurm,lsf",
     "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -59,9 +75,14 @@ _DEFAULTS = {
 
 _AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 # Open MPI names shared memory after the machine, so the ranks of two workers on one machine would overwrite each other.
-_ON_ONE_MACHINE = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
+_ON_ONE_MACHINE = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "HASCHED_ONE_MACHINE": "1"}
 
-LAUNCHER_VARIABLES = (*_PATHS, *_DEFAULTS)
+_BRANCHES = "I_MPI_HYDRA_BRANCH_COUNT"
+"""Beyond so many hosts, Intel's daemons start each other, with the agent's path on the first host."""
+_OWN_HOST = "HASCHED_OWN_HOST"
+_SHELL_NAME = re.compile(rb"[A-Za-z_]\w*")
+
+LAUNCHER_VARIABLES = (*_PATHS, *_DEFAULTS, _BRANCHES, _OWN_HOST, "HASCHED_ONE_MACHINE", *variables.NAMES)
 
 
 def applies(job: Assignment) -> bool:
@@ -70,7 +91,28 @@ def applies(job: Assignment) -> bool:
 
 def defaults(job: Assignment, uid: int) -> dict[str, str]:
     one_machine = len(job.peers) > 1 and (job.address in ("localhost", "::1") or job.address.startswith("127."))
-    return _DEFAULTS | (_AS_ROOT if uid == 0 else {}) | (_ON_ONE_MACHINE if one_machine else {})
+    values = _DEFAULTS | {_BRANCHES: str(max(len(job.peers), 16))}
+    return values | (_AS_ROOT if uid == 0 else {}) | (_ON_ONE_MACHINE if one_machine else {})
+
+
+def own_host(sent: Mapping[bytes, bytes], here: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """A variable with commands that turn the variables that `mpiexec` has, and gives every rank, into this host's.
+
+    One that has another value by then was set with an option of `mpiexec`, and stays.
+    """
+
+    def quoted(value: bytes) -> str:
+        return shlex.quote(value.decode("latin-1"))
+
+    if b"I_MPI_GTOOL" not in sent:
+        return {}
+    commands = []
+    for key in sorted((sent.keys() | here.keys()) - {_OWN_HOST.encode()}):
+        if sent.get(key) != here.get(key) and _SHELL_NAME.fullmatch(key):
+            name = key.decode()
+            change = f"export {name}={quoted(here[key])}" if key in here else f"unset {name}"
+            commands.append(f'[ "${name}" != {quoted(sent.get(key, b""))} ] || {change}')
+    return {_OWN_HOST.encode(): ";".join(commands).encode("latin-1")}
 
 
 def host_files(job: Assignment) -> dict[str, bytes]:

@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from hasched.model.launch import Assignment
 
 _FIELD = re.compile(r"%(\d{0,2})([jJAaIxuNnts%])")
@@ -11,6 +13,8 @@ NO_INDEX = 4294967294
 
 def expand(pattern: str, assignment: Assignment, rank: int, host_rank: int | None = None, step: str = "batch") -> str:
     """An unknown field stays as it is written. A width pads a number with zeroes."""
+    if assignment.flavor == "slurm" and "\\" in pattern:
+        return re.sub(r"\\(.?)", r"\1", pattern)  # To Slurm, a backslash anywhere turns all fields off.
     if "%" not in pattern:
         return pattern
     element = assignment.element
@@ -37,6 +41,14 @@ def expand(pattern: str, assignment: Assignment, rank: int, host_rank: int | Non
         return value if isinstance(value, str) else str(value).zfill(min(int(field[1] or 0), 10))
 
     return _FIELD.sub(fill, pattern)
+
+
+def is_of_whole_array(pattern: str, assignment: Assignment) -> bool:
+    """Whether the other elements of the job's array write to the same file."""
+    if (element := assignment.element) is None or element.count == 1:
+        return False
+    other = replace(assignment, job=assignment.job + 1, element=replace(element, index=element.index + 1))
+    return expand(pattern, assignment, 0) == expand(pattern, other, 0)
 
 
 def job_name(assignment: Assignment) -> str:

@@ -27,24 +27,14 @@ PATIENCE = 5.0
 """An attempt's exit waits this long for the removal, which then goes on without it."""
 
 
-class DiskRoom(NamedTuple):
-    size: int
-    """In bytes."""
-    files: int
-
-    @classmethod
-    def free_on(cls, disk: os.statvfs_result) -> "DiskRoom":
-        return cls(disk.f_bavail * disk.f_frsize, disk.f_favail)
-
-
 class TmpDir(NamedTuple):
-    path: Path
+    path: str
     inode: int
     uid: int
 
     @property
     def link_name(self) -> str:
-        return f"{self.inode}.{self.uid}.{self.path.name}"
+        return f"{self.inode}.{self.uid}.{os.path.basename(self.path)}"
 
 
 class TmpDirs:
@@ -56,22 +46,21 @@ class TmpDirs:
 
     def make(self, parent: str, job: Assignment, account: Account) -> TmpDir:
         """Raises `OSError`."""
-        path = Path(parent, f"hasched-{job.job}.{job.attempt}")
+        path = f"{parent.rstrip('/')}/hasched-{job.job}.{job.attempt}"
         try:
-            path.mkdir(mode=0o700)
+            os.mkdir(path, 0o700)
         except FileExistsError:
-            path = path.with_name(f"{path.name}-{secrets.token_hex(4)}")
-            path.mkdir(mode=0o700)
+            os.mkdir(path := f"{path}-{secrets.token_hex(4)}", 0o700)
         try:
             if account.groups is not None:
                 os.chown(path, account.uid, account.gid, follow_symlinks=False)
-            status = path.lstat()
+            status = os.lstat(path)
             made = TmpDir(path, status.st_ino, status.st_uid)
             self._abandoned.discard(made)
             with contextlib.suppress(FileExistsError):
-                (self._links / made.link_name).symlink_to(path)
+                os.symlink(path, f"{self._links}/{made.link_name}")
         except OSError:
-            path.rmdir()
+            os.rmdir(path)
             raise
         return made
 
@@ -79,7 +68,7 @@ class TmpDirs:
         """For when the attempt's processes are gone. Most jobs leave it empty, which needs no thread."""
         try:
             if _is_there(folder):
-                folder.path.rmdir()
+                os.rmdir(folder.path)
             self._forget(folder)
         except OSError:
             await self._remove_in_thread([folder])
@@ -102,26 +91,27 @@ class TmpDirs:
     def _remove_now(self, folder: TmpDir) -> bool:
         with contextlib.suppress(OSError):
             if _is_there(folder):
-                remove_tree(folder.path, folder.inode)
+                remove_tree(Path(folder.path), folder.inode)
             if not _is_there(folder):
                 self._forget(folder)
                 return True
         return False
 
     def _forget(self, folder: TmpDir) -> None:
-        (self._links / folder.link_name).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._links}/{folder.link_name}")
 
     def _recorded(self) -> Iterable[TmpDir]:
         for link in self._links.iterdir():
             with contextlib.suppress(OSError, ValueError):
                 inode, uid, _ = link.name.split(".", 2)
-                yield TmpDir(link.readlink(), int(inode), int(uid))
+                yield TmpDir(os.readlink(link), int(inode), int(uid))
 
 
 def _is_there(folder: TmpDir) -> bool:
     """A link or a file in its place may have been given the same inode."""
     try:
-        status = folder.path.lstat()
+        status = os.lstat(folder.path)
     except FileNotFoundError:
         return False
     return stat.S_ISDIR(status.st_mode) and (status.st_ino, status.st_uid) == (folder.inode, folder.uid)

@@ -1,15 +1,55 @@
-"""Removing a tree of files that a user made, possibly as root.
+"""Measuring and removing a tree of files that a user made, possibly as root.
 
-Every step is relative to an open folder and follows no link, so nothing that the user does meanwhile can lead it
-elsewhere. A job can nest folders beyond any limit on recursion, descriptors or paths, so each folder is moved to the
-top in its turn. A mount point cannot be moved, and so is never entered.
+Each step of a removal is relative to an open folder and follows no link, so nothing that the user does meanwhile can
+lead it elsewhere. A job can nest folders beyond any limit on recursion, descriptors or paths, so each folder is moved
+to the top in its turn. A mount point cannot be moved, and so is never entered.
 """
 
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+MAX_ENTRIES = 1_000_000
+"""Counted in one tree."""
+
+
+class DiskRoom(NamedTuple):
+    size: int
+    """In bytes."""
+    files: int
+
+    @classmethod
+    def free_on(cls, disk: os.statvfs_result) -> "DiskRoom":
+        return cls(disk.f_bavail * disk.f_frsize, disk.f_favail)
+
+    @classmethod
+    def whole_of(cls, disk: os.statvfs_result) -> "DiskRoom":
+        """Zero for what the file system does not bound."""
+        return cls(disk.f_blocks * disk.f_frsize, disk.f_files)
+
+    @classmethod
+    def total(cls, parts: Iterable["DiskRoom"]) -> "DiskRoom":
+        return cls(*map(sum, zip((0, 0), *parts, strict=True)))
+
+
+def held_in(top: Path) -> DiskRoom:
+    """At least this much. A user who swaps a folder for a link meanwhile can only have more counted against them."""
+    device, folders, size, files = top.lstat().st_dev, [str(top)], 0, 0
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):
+                    status, is_folder = entry.stat(follow_symlinks=False), entry.is_dir(follow_symlinks=False)
+                    if status.st_dev == device or not is_folder:
+                        size += status.st_blocks * 512 // (1 if is_folder else status.st_nlink or 1)
+                        files += 1
+                        folders += [entry.path] * is_folder
+                if files >= MAX_ENTRIES:
+                    return DiskRoom(size, files)
+    return DiskRoom(size, files)
 
 
 def remove_tree(path: Path, inode: int | None = None) -> None:

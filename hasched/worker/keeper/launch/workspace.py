@@ -18,7 +18,7 @@ from pathlib import Path
 
 from hasched.model.launch import Assignment
 from hasched.node.datadir import write_file
-from hasched.worker.keeper.launch import mpi
+from hasched.worker.keeper.launch import mpi, scratch
 from hasched.worker.keeper.launch.trees import remove_tree
 from hasched.worker.keeper.process.accounts import Account
 
@@ -35,7 +35,7 @@ def choose_root(node: Path, scratch_dir: str, journal: str, switches_user: bool)
 
 
 class Workspace:
-    """Others may pass through its folders but not list them. It is repaired before each use."""
+    """Others may list only its commands and scratch folders. It is repaired before each use."""
 
     def __init__(self, root: Path) -> None:
         """Raises `OSError`."""
@@ -44,6 +44,7 @@ class Workspace:
         self.agent = self.commands / "hasched-rsh"
         self._parts = [str(part) for part in (self.agent, self.commands / "hasched", root / "jobs", root / "scratch")]
         self._lock = -1
+        self.leftovers = scratch.Leftovers()
         self._build()
         remove_tree(root / "jobs")
         self._folder(root / "jobs")
@@ -72,6 +73,9 @@ class Workspace:
                     os.fchown(file.fileno(), account.uid, account.gid)
 
     def make_scratch(self, job: Assignment, account: Account) -> Path:
+        """Raises `OSError`."""
+        if refusal := self.leftovers.refusals.get(account.uid):
+            raise OSError(errno.EDQUOT, refusal)
         self.repair()
         folder = self.scratch_folder(job)
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -84,9 +88,15 @@ class Workspace:
         with contextlib.suppress(OSError):
             os.rmdir(self.scratch_folder(job))
 
-    def drop_empty_scratch(self, live: list[Assignment]) -> None:
-        """Removes the scratch folders that their owners have emptied, but cannot remove. Blocks."""
-        in_use, before = {_name(job) for job in live}, time.time() - EMPTY_FOR
+    def survey_scratch(self, live: list[Assignment]) -> None:
+        """Blocks."""
+        in_use = {_name(job) for job in live}
+        self._drop_empty_scratch(in_use)
+        self.leftovers = scratch.survey(self.root / "scratch", in_use)
+
+    def _drop_empty_scratch(self, in_use: set[str]) -> None:
+        """Removes the scratch folders that their owners have emptied, but cannot remove."""
+        before = time.time() - EMPTY_FOR
         with contextlib.suppress(OSError):
             for entry in list(os.scandir(self.root / "scratch")):
                 with contextlib.suppress(OSError):
@@ -95,7 +105,7 @@ class Workspace:
 
     def dismantle(self) -> None:
         """Removes the workspace, unless it has results."""
-        self.drop_empty_scratch([])
+        self._drop_empty_scratch(set())
         with contextlib.suppress(OSError):
             os.rmdir(self.root / "scratch")
             remove_tree(self.root)
@@ -118,7 +128,7 @@ class Workspace:
         path.mkdir(mode=0o700, exist_ok=True)
         if path.is_symlink() or path.stat().st_uid != os.geteuid():
             raise OSError(errno.EPERM, f"{path} belongs to another user; remove it")
-        path.chmod(0o755 if path == self.commands else 0o711)
+        path.chmod(0o755 if path in (self.commands, self.root / "scratch") else 0o711)
 
 
 def _name(job: Assignment) -> str:

@@ -61,12 +61,9 @@ class Cgroup:
         if "cpuset" in self.controllers:
             self._write("cpuset.cpus", ",".join(map(str, cores)))
 
-    def enter(self) -> None:
-        self._write("cgroup.procs", os.getpid())
-
     def members(self) -> list[int]:
-        found = [self._read("cgroup.procs")]
-        found += [procfs.read(f"{folder}/cgroup.procs") for folder, _, _ in os.walk(self.path)][1:]
+        # Its own are read even where the keeper has no descriptor left for a listing.
+        found = [self._read("cgroup.procs"), *(procfs.read(f"{each}/cgroup.procs") for each in self._folders()[:-1])]
         return [int(pid) for text in found for pid in text.split()]
 
     def kill(self) -> None:
@@ -107,6 +104,10 @@ class Cgroup:
         """Its own, and not the pool's or the host's."""
         return bool(self._numbers("memory.events").get("oom"))
 
+    def times_full(self) -> int:
+        """How often it has reached its own limit, leaving out the cgroups in it."""
+        return self._numbers("memory.events.local").get("oom", 0)
+
     def was_refused_a_process(self) -> bool:
         return bool(self._numbers("pids.events").get("max"))
 
@@ -123,9 +124,16 @@ class Cgroup:
         return found
 
     def remove(self) -> None:
-        for folder, _, _ in os.walk(self.path, topdown=False):
+        for folder in self._folders():
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
+
+    def _folders(self) -> list[str]:
+        """Its own comes last. Most have no other, as the count of links shows without a listing of their many files."""
+        with contextlib.suppress(OSError):
+            if os.stat(self.path).st_nlink == 2:
+                return [str(self.path)]
+        return [folder for folder, _, _ in os.walk(self.path, topdown=False)]
 
     def _write(self, name: str, value: object) -> None:
         procfs.write(f"{self.path}/{name}", value)
@@ -135,6 +143,10 @@ class Cgroup:
 
     def _numbers(self, name: str) -> dict[str, int]:
         return procfs.numbers(f"{self.path}/{name}")
+
+
+def enter(path: str) -> None:
+    procfs.write(f"{path}/cgroup.procs", os.getpid())
 
 
 class Hierarchy:

@@ -12,12 +12,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from hasched.model.jobs import Share
 from hasched.model.launch import Assignment
 from hasched.worker.keeper.process import crowding, devices, keyring, memory, procfs
 from hasched.worker.keeper.process.cgroups import Bounds, Hierarchy
 from hasched.worker.keeper.process.cores import Binding, Cores, CoreTable, Marks, nodes_of
 from hasched.worker.keeper.process.delegation import NoCgroup, open_hierarchy
+from hasched.worker.keeper.process.promises import Promises
 from hasched.worker.keeper.process.tracking import ProcessTree
 from hasched.worker.keeper.protocol import KeeperSettings
 
@@ -48,7 +48,9 @@ class Isolation:
         self._jobs: dict[ProcessTree, tuple[Assignment, Binding | None]] = {}
         self._oom_kills, self._counted_at, self._oom_killed_at = 0, -math.inf, -math.inf
         self._suspended: set[ProcessTree] = set()
-        self._stranded_mb = 0
+        self.promises = Promises(
+            settings, self.hierarchy.pool if self.hierarchy and "memory" in self.controllers else None
+        )
         self._marks = Marks()
         self._spread_at = -math.inf
         self._core_times: dict[int, crowding.CoreUse] = {}
@@ -59,7 +61,7 @@ class Isolation:
         self.configure(settings)
 
     def configure(self, settings: KeeperSettings) -> None:
-        self._settings = settings
+        self._settings = self.promises.settings = settings
         self._real = settings.cores or tuple(sorted(os.sched_getaffinity(0)))
         self._table.node_of = nodes_of(self._real)
 
@@ -85,28 +87,6 @@ class Isolation:
             causes[self._no_filter][0].append("GPU access")
         return tuple(_gap(why, *lists) for why, lists in causes.items())
 
-    @property
-    def offer_mb(self) -> int:
-        """An offer that has been lowered takes nothing from the jobs that run."""
-        return self._settings.mem_mb and max(self._settings.mem_mb, self._promised_mb())
-
-    def _promised_mb(self) -> int:
-        shares = ((job.share, tree not in self._suspended) for tree, (job, _) in self._jobs.items())
-        return sum(share.mem_mb or share.assured_mb * running for share, running in shares)
-
-    def memory_lacking(self, newcomer: Share | None = None) -> int:
-        """Bytes that files of ended jobs keep from those that run, and from one that is about to.
-
-        Only what is charged to the pool counts, so nothing else that the host does can keep a job from starting.
-        """
-        if not (self.hierarchy and "memory" in self.controllers):
-            return 0
-        promised = self._promised_mb() + (newcomer.mem_mb or newcomer.assured_mb if newcomer else 0)
-        if not memory.lacking(promised, self.hierarchy.pool.shared_memory() >> 20, self._settings.mem_mb):
-            return 0
-        self.count_files_in_memory()
-        return memory.lacking(promised, self._stranded_mb, self._settings.mem_mb)
-
     def most_processes(self, job: Assignment) -> int:
         """Its CPUs' share of what jobs may have, within reason. Threads count."""
         cpus, offered = job.share.cpus, self._settings.cpus or len(self._real)
@@ -118,53 +98,47 @@ class Isolation:
         self._jobs[tree] = job, self._binding(job)
         self.resume(tree)
         tree.keyring = keyring.new_keyring()
-        tree.oom_score = memory.oom_score(job.share, self._settings.mem_mb)
+        self.promises.add(tree, allowed := memory.allowance(job))
+        tree.oom_score = memory.oom_score(allowed, self.promises.budget().usable_mb)
         if not self.hierarchy:
             return
         share, rates = job.share, (_bytes_a_second(job.read_rate), _bytes_a_second(job.write_rate))
-        bounds = Bounds(share.mem_mb, share.cpus, tree.cores, self.most_processes(job), *rates)
+        bounds = Bounds(allowed.limit_mb, share.cpus, tree.cores, self.most_processes(job), *rates)
         tree.cgroup = self.hierarchy.create(f"{job.epoch}.{job.job}.{job.attempt}", bounds, self._pool_bounds())
         if not self._no_filter and (forbidden := self._other_gpus(job)):
             devices.forbid(tree.cgroup.path, forbidden)
             tree.gpus_filtered = True
 
-    def count_files_in_memory(self) -> None:
-        """Sets aside what ended jobs have left in a tmpfs, and what borrowers have there beyond their share.
-
-        It stays charged to the pool, and would come out of what other jobs were promised. So the pool grows by as much,
-        and `memory_lacking` keeps the promises within what is left. Called at each sample.
-        """
-        if not (self.hierarchy and "memory" in self.controllers):
-            return
-        stranded = self.hierarchy.pool.shared_memory()
-        for tree, (job, _) in self._jobs.items():
-            if tree.cgroup:
-                beyond = 0 if job.share.mem_mb else tree.cgroup.memory_in_files() - (job.share.assured_mb << 20)
-                stranded -= tree.cgroup.shared_memory() - max(0, beyond)
-        self._stranded_mb = max(0, stranded >> 20)
-        with contextlib.suppress(OSError):
-            self.hierarchy.bound_pool(self._pool_bounds())
+    def bound_memory(self) -> None:
+        """Brings the bound of all attempts together up to date. Called at each sample."""
+        self.promises.count_stranded()
+        if self.hierarchy and "memory" in self.controllers:
+            with contextlib.suppress(OSError):
+                self.hierarchy.bound_pool(self._pool_bounds())
 
     def _pool_bounds(self) -> Bounds:
         # Its weight is that of the daemons beside it, which so have the CPU when they need it.
-        return Bounds(self.offer_mb and self.offer_mb + self._stranded_mb, 10, processes=self._all_processes)
+        return Bounds(self.promises.pool_mb, 10, processes=self._all_processes)
 
     def release(self, tree: ProcessTree) -> None:
         self._follow(self._table.remove(tree))
         self._suspended.discard(tree)
         self._jobs.pop(tree, None)
+        self.promises.remove(tree)
         if tree.keyring:
             tree.keyring.drop()
         if tree.cgroup:
             tree.cgroup.remove()
 
     def suspend(self, tree: ProcessTree) -> None:
-        """The scheduler gives its CPUs to other jobs, and with them the memory that it was assured of."""
+        """The scheduler gives its CPUs to other jobs."""
         self._suspended.add(tree)
+        self.promises.suspend(tree)
         self._follow(self._table.remove(tree))
 
     def resume(self, tree: ProcessTree) -> None:
         self._suspended.discard(tree)
+        self.promises.resume(tree)
         if tree in self._jobs and (binding := self._jobs[tree][1]):
             self._follow([*self._table.add(tree, binding), tree])
 
@@ -199,6 +173,9 @@ class Isolation:
     def real_cores(self, offered: Iterable[int]) -> Cores:
         """In the same order. Offered cores beyond the real ones wrap around."""
         return tuple(self._real[core % len(self._real)] for core in offered)
+
+    def node_of(self, core: int) -> int:
+        return self._table.node_of.get(core, 0)
 
     def close(self) -> None:
         if self.hierarchy:

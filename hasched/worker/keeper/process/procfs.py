@@ -29,6 +29,13 @@ class Stat(NamedTuple):
     threads: int = 1
 
 
+class OpenFile(NamedTuple):
+    link: str
+    """Its entry in /proc, which leads to the file even once that is deleted."""
+    flags: int
+    mount: int
+
+
 def keep_spares() -> None:
     """Holds a few descriptors, to be given up so that a keeper that has run out can still find and kill processes."""
     with contextlib.suppress(OSError):
@@ -50,8 +57,14 @@ def _attempt(action: Callable[[str], T], path: str) -> T | None:
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
+    # A file object would double the system calls.
+    descriptor, data = os.open(path, os.O_RDONLY), b""
+    try:
+        while chunk := os.read(descriptor, max(len(data), 1 << 13)):
+            data += chunk
+    finally:
+        os.close(descriptor)
+    return data
 
 
 def read(path: str) -> bytes:
@@ -65,8 +78,11 @@ def numbers(path: str) -> dict[str, int]:
 
 def write(path: str, value: object) -> None:
     """Raises `OSError`."""
-    with open(path, "wb", buffering=0) as file:
-        file.write(str(value).encode())
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)
 
 
 def oom_score() -> int:
@@ -88,6 +104,32 @@ def disk_bytes(pid: int) -> tuple[int, int]:
     """Read and written, with those of the children which it has reaped."""
     found = numbers(f"/proc/{pid}/io")
     return found.get("read_bytes", 0), found.get("write_bytes", 0)
+
+
+def memory_in_use(stat: str) -> tuple[int, int]:
+    """Anonymous and shared bytes, by /proc/meminfo or by the `memory.stat` of a cgroup of either version."""
+    text = b"\n" + read(stat)
+
+    def number(name: bytes) -> int:
+        return int(text.partition(b"\n" + name)[2].partition(b"\n")[0].removesuffix(b"kB") or 0)
+
+    if stat.endswith("meminfo"):
+        return number(b"AnonPages:") << 10, number(b"Shmem:") << 10
+    return number(b"anon ") or number(b"total_rss "), number(b"total_shmem ") or number(b"shmem ")
+
+
+def open_files(pid: int) -> Iterator[OpenFile]:
+    """It touches no file system but /proc."""
+    for name in _attempt(os.listdir, f"/proc/{pid}/fdinfo") or ():
+        if len(words := read(f"/proc/{pid}/fdinfo/{name}").split(maxsplit=6)) >= 6:
+            yield OpenFile(f"/proc/{pid}/fd/{name}", int(words[3], 8), int(words[5]))
+
+
+def mounts_of(kind: str) -> set[int]:
+    """As in `OpenFile.mount`."""
+    return {
+        int(line.split()[0]) for line in read("/proc/self/mountinfo").splitlines() if f" - {kind} ".encode() in line
+    }
 
 
 def threads(pid: int) -> list[str]:
@@ -133,11 +175,18 @@ def cgroup(pid: int | str) -> str:
 
 def own_memory(pid: int) -> int:
     """Bytes that the kernel cannot drop, with shared pages split between their users. Slow for a large process."""
-    sizes = {
-        words[0]: int(words[1]) << 10
-        for words in map(bytes.split, read(f"/proc/{pid}/smaps_rollup").splitlines()[1:])
-        if len(words) == 3
-    }
+    sizes = _rollup(pid)
     if b"Pss_Anon:" in sizes:
         return sizes[b"Pss_Anon:"] + sizes.get(b"Pss_Shmem:", 0)
     return sizes.get(b"Pss:") or (found.resident if (found := stat(pid)) else 0)
+
+
+def shared_memory(pid: int) -> int:
+    """The part of `own_memory` that is in a tmpfs or is shared. Quick for a process that has none."""
+    words = read(f"/proc/{pid}/status").partition(b"\nRssShmem:")[2].split(maxsplit=1)
+    return _rollup(pid).get(b"Pss_Shmem:", 0) if words and int(words[0]) else 0
+
+
+def _rollup(pid: int) -> dict[bytes, int]:
+    lines = read(f"/proc/{pid}/smaps_rollup").splitlines()[1:]
+    return {words[0]: int(words[1]) << 10 for words in map(bytes.split, lines) if len(words) == 3}

@@ -1,89 +1,41 @@
 """Starting and reaping processes, without ever touching a user's path on the keeper's loop.
 
-In general the keeper forks, and the child joins its cgroup and keyring, becomes the user, enters the folder, opens the
-files, sets its limits and execs, reporting a failure through a pipe that the exec closes. A process that needs only a
-folder, cores and a keyring is started by vfork from a thread instead, at a third of the cost. Either way a hung file
-server holds up only the job that uses it.
+Every command is started by a *starter*, which makes it the keeper's own child. A starter is busy until its child has
+exec'd, so each user may keep a few busy at once. One that takes long, as on a hung file server, stops counting among
+those few, and another is forked in its place: it holds up only its own job.
+
+The keeper learns a child's id from the starter's shared memory. It looks there when the starter answers or takes long,
+and before it reaps, places or kills any process.
 """
 
 import asyncio
 import contextlib
 import errno
-import fcntl
 import gc
 import os
 import resource
 import signal
-import subprocess
-import sys
-import termios
-import threading
+import socket
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn, cast
+from typing import NoReturn
 
-from hasched.worker.keeper.process import keyring, procfs
-from hasched.worker.keeper.process.accounts import Account
-from hasched.worker.keeper.process.tracking import ProcessTree, Tracker, send
-from hasched.worker.waiting import Threads
+from hasched.worker.keeper.process import contained, procfs, starter, vfork
+from hasched.worker.keeper.process.become import Confinement
+from hasched.worker.keeper.process.plan import Plan, SpawnError
+from hasched.worker.keeper.process.tracking import ProcessTree, Tracker, send, with_descendants
 
-MAX_THREADS = 32
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Earlier releases hold the interpreter's lock until a vfork's child has exec'd.
-_VFORK_RELEASES_LOCK = sys.version_info >= (3, 11, 5)
-
-Stage = Literal["start", "folder", "stdin", "stdout", "stderr", "command", "interpreter"]
-SHORTAGES = {
-    errno.EMFILE: "descriptors",
-    errno.ENFILE: "descriptors",
-    errno.EAGAIN: "processes",
-    errno.ENOMEM: "memory",
-    errno.ENOSPC: "space",
-    errno.EDQUOT: "space",
-}
-"""What the host is out of, for each error that passes by itself."""
-
-
-class SpawnError(Exception):
-    """The command never started."""
-
-    def __init__(self, stage: Stage, number: int | None) -> None:
-        self.stage = stage
-        self.errno = number or errno.EINVAL
-        super().__init__(os.strerror(self.errno))
-
-    @property
-    def host_at_fault(self) -> bool:
-        """What goes wrong once the child is the user may be that user's own limit, and must not drain a host."""
-        return self.stage == "start" or self.errno == errno.ENFILE
-
-
-@dataclass(slots=True)
-class OutputFile:
-    path: bytes
-    truncate: bool
-
-
-@dataclass(slots=True)
-class Plan:
-    argv: list[bytes]
-    env: dict[bytes, bytes]
-    folder: bytes
-    stdin: int | bytes
-    stdout: int | OutputFile
-    stderr: int | OutputFile
-    account: Account
-    programs: list[bytes] = field(default_factory=list)
-    """Tried in turn, in place of a search of PATH for the first word."""
-    umask: int | None = None
-    cores: tuple[int, ...] = ()
-    limits: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """The resource limits that differ from the keeper's."""
-    terminal: bool = False
-    """Standard input is a terminal, and becomes the controlling one."""
-    note: bytes = b""
-    """Written to standard error first."""
+AT_ONCE = 4
+"""For each user."""
+SLOW = 0.025
+"""A start that has taken this long no longer counts towards `AT_ONCE`."""
+IDLE_SECONDS = 10.0
+"""After which a starter ends, unless it is the last."""
+_ABANDONED = 127
+"""The exit code of a forked child whose work returns or raises."""
+_HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass(slots=True)
@@ -91,6 +43,24 @@ class Child:
     pid: int
     ended: Callable[[], None]
     status: int | None = None
+    usage: resource.struct_rusage | None = None
+    _container: contained.Signals | None = None
+
+    def mark_as_runtime(self) -> None:
+        """It runs the command in a container."""
+        self._container = contained.Signals(lambda: with_descendants([self.pid]) if self.status is None else [])
+
+    def signal_command(self, number: int) -> None:
+        if self._container:
+            self._container.send(number, command_only=True)
+        elif self.status is None:
+            send([self.pid], number)
+
+    def signal_group(self, number: int) -> None:
+        if self._container:
+            self._container.send(number)
+        elif self.status is None:
+            send([-self.pid], number)
 
     @property
     def signal(self) -> int | None:
@@ -104,36 +74,73 @@ class Child:
 
 
 @dataclass(eq=False, slots=True)
-class _Vfork:
-    tree: ProcessTree
-    since: float
-    thread: int = 0
+class _Start:
+    tree: ProcessTree | None
+    ended: Callable[[], None]
+    turns: asyncio.Semaphore
+    over: asyncio.Future[SpawnError | None]
+    slow: asyncio.TimerHandle | None = None
+    """Set for as long as it counts towards `AT_ONCE`."""
+    child: Child | None = None
+    signal: int = 0
+    """What the child must send itself first, since its tree got it before the child's id was known."""
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the child may have ended in the middle of its work. If so, its starter never answers."""
+        return bool(self.child and (self.child.signal or self.child.exit_code == _ABANDONED))
+
+
+@dataclass(eq=False, slots=True)
+class _Starter:
+    process: Child
+    channel: socket.socket
+    board: starter.Board
+    idle_since: float = field(default_factory=time.monotonic)
+
+    def kill(self) -> None:
+        if self.process.status is None:
+            send([self.process.pid], signal.SIGKILL)
 
 
 class Spawner:
     def __init__(self, tracker: Tracker) -> None:
+        """Raises `Invalid` on a host that cannot start processes this way."""
+        vfork.check_c_library()
+        self._loop = asyncio.get_running_loop()
         self._tracker = tracker
-        self._threads = Threads(MAX_THREADS)
         self._oom_score = procfs.oom_score()
         self._children: dict[int, Child] = {}
-        self._vforks: set[_Vfork] = set()
-        self._early: dict[int, tuple[float, int, resource.struct_rusage]] = {}
-        """Children that were reaped while a thread had yet to say which one it started."""
-        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
+        self._turns: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
+        self._waiting: set[_Start] = set()
+        self._busy: dict[_Starter, _Start] = {}
+        self._idle: list[_Starter] = []
+        """The one that was used last comes last."""
+        tracker.is_starting = self._is_starting
+        self._loop.add_signal_handler(signal.SIGCHLD, self.reap)
 
     async def spawn(self, plan: Plan, tree: ProcessTree | None, ended: Callable[[], None]) -> Child:
-        """Returns once the command runs. Raises `SpawnError`."""
-        if tree and self._oom_score >= 0 and _is_plain(plan, tree) and (child := await self._vfork(plan, tree, ended)):
-            return child
-        score = self._score_for(tree)
-        try:
-            child, report = self.fork(lambda pipe: _become(plan, tree, score, pipe), _descriptors(plan), tree, ended)
-        except OSError as error:
-            raise SpawnError("start", error.errno) from None
-        if failure := await read_to_end(report):
-            stage, number = failure.decode().split()
-            raise SpawnError(cast(Stage, stage), int(number))
-        return child
+        """Returns once the command runs, or its process has been killed. Raises `SpawnError`."""
+        start = _Start(tree, ended, self._turns[plan.account.uid], self._loop.create_future())
+        order = starter.order(plan, self._confinement(tree))
+        # An idle starter may have been killed, and the keeper be yet to notice. The last try has a new one.
+        for _ in range(len(self._idle) + AT_ONCE + 1):
+            self._waiting.add(start)
+            try:
+                await start.turns.acquire()
+            finally:
+                self._waiting.discard(start)
+            try:
+                self._hand_over(start, order, plan.descriptors)
+            except OSError as error:
+                start.turns.release()
+                raise SpawnError("start", error.errno) from None
+            if failure := await start.over:
+                raise failure
+            if start.child:
+                return start.child
+            start.over = self._loop.create_future()
+        raise SpawnError("start", errno.EAGAIN)
 
     def fork(
         self, work: Callable[[int], None], keep: Iterable[int], tree: ProcessTree | None, ended: Callable[[], None]
@@ -153,12 +160,20 @@ class Spawner:
             os.close(theirs)
         return self._register(pid, tree, ended), ours
 
-    def interrupt(self, tree: ProcessTree) -> None:
-        """Kills the tree's children that hang between vfork and exec, whose ids no thread has told."""
-        for vfork in self._vforks:
-            if vfork.tree is tree and vfork.thread and time.monotonic() - vfork.since > 1.0:
-                hung = procfs.children(os.getpid(), vfork.thread)
-                send((pid for pid in hung[-1:] if not self._tracker.knows(pid)), signal.SIGKILL)
+    def interrupt(self, tree: ProcessTree, number: int) -> None:
+        """Lets a signal that is about to go to the tree reach the processes that are still being started."""
+        for start in self._waiting:
+            if start.tree is tree:
+                start.signal = number
+        for each, start in self._busy.items():
+            if start.tree is tree:
+                start.signal = each.board.head.signal = number
+        # Only now: a child whose id is not there yet has still to read the signal.
+        self._collect()
+
+    def tend(self) -> None:
+        while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_SECONDS:
+            self._retire(self._idle[0])
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -166,89 +181,93 @@ class Spawner:
                 self._reaped(*found)
 
     def _reaped(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
+        self._collect()
         self._tracker.reaped(pid, usage)
         if child := self._children.pop(pid, None):
-            child.status = status
+            child.status, child.usage = status, usage
             child.ended()
-        elif self._vforks:
-            self._early[pid] = time.monotonic(), status, usage
+            for each, start in self._busy.items():
+                if start.child is child and start.cut_short:
+                    each.kill()
 
-    def _score_for(self, tree: ProcessTree | None) -> int | None:
-        """None where the keeper's own OOM score will do. No child keeps the keeper's protection."""
+    def _confinement(self, tree: ProcessTree | None) -> Confinement:
+        """No child keeps the keeper's protection from the OOM killer."""
         score = tree.oom_score if tree else 0
-        return score if score > self._oom_score else None
+        cgroup = os.fsencode(tree.cgroup.path) if tree and tree.cgroup else b""
+        return Confinement(cgroup, tree.keyring if tree else None, score if score > self._oom_score else None)
 
     def _register(self, pid: int, tree: ProcessTree | None, ended: Callable[[], None]) -> Child:
         child = self._children[pid] = Child(pid, ended)
         self._tracker.own(pid, tree)
         return child
 
-    async def _vfork(self, plan: Plan, tree: ProcessTree, ended: Callable[[], None]) -> Child | None:
-        """None where nothing was started: a fork will find out why, or do better."""
-        vfork = _Vfork(tree, time.monotonic())
-        self._vforks.add(vfork)
+    def _collect(self) -> None:
+        for each, start in self._busy.items():
+            if not start.child and (pid := each.board.head.pid):
+                start.child = self._register(pid, start.tree, start.ended)
+
+    def _is_starting(self, process: procfs.Stat) -> bool:
+        """A child shows in /proc a moment before its id does. Until it has run, it is in its starter's session."""
+        self._collect()
+        return self._tracker.knows(process.pid) or any(process.session == each.process.pid for each in self._busy)
+
+    def _hand_over(self, start: _Start, order: bytes, descriptors: list[int]) -> None:
+        if not self._idle:
+            self._idle.append(self._new_starter())
+        each = self._idle[-1]
+        each.board.post(order, start.signal)
+        # A starter that has died is found by `_answered`.
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(each.channel, [b"."], descriptors)
+        self._busy[self._idle.pop()] = start
+        start.slow = self._loop.call_later(SLOW, self._end_turn, start)
+
+    def _end_turn(self, start: _Start) -> None:
+        self._collect()
+        if start.slow:
+            start.slow.cancel()
+            start.slow = None
+            start.turns.release()
+
+    def _answered(self, each: _Starter) -> None:
         try:
-            pid = await self._threads.run(lambda: _popen(plan, vfork, self._score_for(tree)))
-            child = self._register(pid, tree, ended)
-            if (early := self._early.pop(pid, None)) and early[0] >= vfork.since:
-                self._reaped(pid, early[1], early[2])
-            return child
-        except OSError:
-            return None
-        finally:
-            self._vforks.discard(vfork)
-            if not self._vforks:
-                self._early.clear()
+            alive = bool(each.channel.recv(1))
+        except ConnectionError:
+            alive = False
+        if start := self._busy.get(each):
+            self._end_turn(start)
+            del self._busy[each]
+            each.idle_since = time.monotonic()
+            self._idle.append(each)
+            if not start.over.done():
+                start.over.set_result(each.board.failure())
+        if not alive or (start and start.cut_short):
+            self._retire(each)
 
+    def _new_starter(self) -> _Starter:
+        with contextlib.ExitStack() as undo:
+            board, keeper = starter.Board(), os.getpid()
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            undo.enter_context(ours)
 
-_HANDLED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+            def serve(pipe: int) -> None:
+                os.close(pipe)
+                starter.serve(theirs, board, keeper)
 
+            with theirs:
+                process, pipe = self.fork(serve, [theirs.fileno()], None, lambda: None)
+            undo.pop_all()
+        os.close(pipe)
+        board.keep_from_children()
+        ours.setblocking(False)
+        self._loop.add_reader(ours, self._answered, each := _Starter(process, ours, board))
+        return each
 
-def _is_plain(plan: Plan, tree: ProcessTree) -> bool:
-    special = plan.limits or plan.terminal or plan.note or plan.programs or tree.cgroup
-    return _VFORK_RELEASES_LOCK and not special and plan.account.groups is None and len(_descriptors(plan)) == 3
-
-
-def _descriptors(plan: Plan) -> list[int]:
-    return [each for each in (plan.stdin, plan.stdout, plan.stderr) if isinstance(each, int)]
-
-
-def _popen(plan: Plan, vfork: _Vfork, oom_score: int | None) -> int:
-    """The child inherits this thread's keyring, affinity and signal mask, which are not the keeper's."""
-    vfork.thread = threading.get_native_id()
-    stdin, stdout, stderr = _descriptors(plan)
-    if vfork.tree.keyring:
-        vfork.tree.keyring.join()
-        keyring.link_user_keys()
-    allowed = os.sched_getaffinity(0)
-    mask = signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    try:
-        _bind(plan.cores)
-        process = subprocess.Popen(
-            plan.argv,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=plan.folder,
-            env=plan.env,
-            start_new_session=True,
-            umask=-1 if plan.umask is None else plan.umask,
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        _bind(plan.cores and allowed)
-    if oom_score is not None:
-        procfs.set_oom_score(process.pid, oom_score)
-    # The keeper reaps it, so the object must never wait for it.
-    process.returncode = 0
-    return process.pid
-
-
-def _bind(cores: Collection[int]) -> None:
-    # The attempt may have been moved to other cores meanwhile, and the process then follows it there.
-    with contextlib.suppress(OSError):
-        if cores:
-            os.sched_setaffinity(0, cores)
+    def _retire(self, each: _Starter) -> None:
+        self._idle.remove(each)
+        self._loop.remove_reader(each.channel)
+        each.channel.close()
+        each.kill()
 
 
 async def read_to_end(descriptor: int) -> bytes:
@@ -271,13 +290,6 @@ async def read_to_end(descriptor: int) -> bytes:
     return b"".join(chunks)
 
 
-def become_user(account: Account) -> None:
-    if account.groups is not None:
-        os.setgroups(account.groups)
-        os.setresgid(account.gid, account.gid, account.gid)
-        os.setresuid(account.uid, account.uid, account.uid)
-
-
 def _run_child(work: Callable[[int], None], pipe: int, keep: Iterable[int]) -> NoReturn:
     try:
         gc.disable()
@@ -287,7 +299,11 @@ def _run_child(work: Callable[[int], None], pipe: int, keep: Iterable[int]) -> N
             os.closerange(low, descriptor)
             low = max(low, descriptor + 1)
         os.closerange(low, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-        # A user's path can name a descriptor, as /dev/stderr does, and this one is the keeper's log.
+        # A user's path can name a descriptor, as /dev/stderr does. These are the keeper's log and, while it starts, the
+        # pipe for whose end its agent waits.
+        os.close(1)
+        os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+        os.dup2(1, 0)
         os.dup2(1, 2)
         os.setsid()
         for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
@@ -295,82 +311,4 @@ def _run_child(work: Callable[[int], None], pipe: int, keep: Iterable[int]) -> N
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         work(pipe)
     finally:
-        os._exit(127)
-
-
-def _become(plan: Plan, tree: ProcessTree | None, oom_score: int | None, report: int) -> None:
-    stage: Stage = "start"
-    try:
-        if tree and tree.cgroup:
-            tree.cgroup.enter()
-        _bind(plan.cores)
-        if oom_score is not None:
-            procfs.set_oom_score("self", oom_score)
-        if tree and tree.keyring:
-            tree.keyring.join()
-        become_user(plan.account)
-        if tree and tree.keyring:
-            keyring.link_user_keys()
-        if plan.umask is not None:
-            os.umask(plan.umask)
-        stage = "folder"
-        os.chdir(plan.folder)
-        stage = "stdout"
-        os.dup2(open_output(plan.stdout), 1)
-        stage = "stderr"
-        os.dup2(1 if plan.stderr == plan.stdout else open_output(plan.stderr), 2)
-        stage = "stdin"
-        os.dup2(plan.stdin if isinstance(plan.stdin, int) else os.open(plan.stdin, os.O_RDONLY | os.O_NOCTTY), 0)
-        if plan.terminal:
-            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        if plan.note:
-            with contextlib.suppress(OSError):
-                os.write(2, plan.note)
-        stage = "command"
-        # Last of all, since the keeper's image may not fit within them.
-        for kind, limits in plan.limits.items():
-            resource.setrlimit(kind, limits)
-        _exec(plan)
-    except Exception as error:
-        stage = error.stage if isinstance(error, SpawnError) else stage
-        os.write(report, f"{stage} {getattr(error, 'errno', None) or errno.EINVAL}".encode())
-
-
-def open_output(target: int | OutputFile, flags: int = 0) -> int:
-    """Makes the file's missing folders."""
-    if isinstance(target, int):
-        return target
-    # Always appending, since tasks may share the file.
-    flags |= os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | (os.O_TRUNC if target.truncate else 0)
-    try:
-        return os.open(target.path, flags, 0o666)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(target.path), exist_ok=True)
-        return os.open(target.path, flags, 0o666)
-
-
-def on_path(name: bytes, env: dict[bytes, bytes]) -> list[bytes]:
-    if b"/" in name:
-        return [name]
-    return [os.path.join(folder, name) for folder in env.get(b"PATH", DEFAULT_PATH.encode()).split(b":")]
-
-
-def _exec(plan: Plan) -> NoReturn:
-    failure: Exception = OSError(errno.ENOENT, "")
-    for program in plan.programs or on_path(plan.argv[0], plan.env):
-        try:
-            os.execve(program, plan.argv, plan.env)
-        except OSError as error:
-            if error.errno == errno.ENOEXEC and _is_text(program):
-                os.execve("/bin/sh", [b"sh", program, *plan.argv[1:]], plan.env)
-            # A folder on PATH that the user may not search says nothing about the command.
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR) and (b"/" in plan.argv[0] or os.path.isfile(program)):
-                failure = error
-            elif os.path.isfile(program):
-                failure = SpawnError("interpreter", error.errno)
-    raise failure
-
-
-def _is_text(path: bytes) -> bool:
-    with open(path, "rb") as file:
-        return b"\0" not in file.read(256)
+        os._exit(_ABANDONED)

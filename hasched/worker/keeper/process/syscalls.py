@@ -1,8 +1,9 @@
-"""The system calls that neither Python nor the C library wraps."""
+"""The system calls that Python does not wrap."""
 
 import ctypes
 import errno
 import os
+import signal
 from typing import Literal
 
 _NUMBERS = {
@@ -13,7 +14,10 @@ _NUMBERS = {
     "s390x": {"add_key": 278, "keyctl": 280, "bpf": 351},
 }.get(os.uname().machine, {})
 
-_syscall = ctypes.CDLL(None, use_errno=True).syscall
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 1, 4, 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_syscall = _libc.syscall
 _syscall.restype = ctypes.c_long
 
 
@@ -25,3 +29,16 @@ def call(name: Literal["add_key", "keyctl", "bpf"], *arguments: int | bytes) -> 
     if (result := int(_syscall(*words))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def prctl(option: int, value: int) -> None:
+    """Raises `OSError`."""
+    if _libc.prctl(option, ctypes.c_ulong(value), None, None, None):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def end_with(parent: int) -> None:
+    """Has this process killed when its parent ends, or now if that has. A change of user undoes it."""
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -56,12 +56,16 @@ class ProcessTree:
     """Bytes that came from disks, and went to them."""
     memory: int = 0
     peak_memory: int = 0
+    mapped: int = 0
+    in_files: int = 0
+    """Where memory is polled: the shared memory that it has mapped, and what it has in a tmpfs beyond that."""
     gpus_filtered: bool = False
     """It cannot open the device files of GPUs that are not its own."""
+    has_containers: bool = False
 
     def members(self) -> list[int]:
         """Parents before their children."""
-        return _with_descendants([*self.roots, *(self.cgroup.members() if self.cgroup else ())])
+        return with_descendants([*self.roots, *(self.cgroup.members() if self.cgroup else ())])
 
     def signal(self, number: int) -> None:
         if number == signal.SIGKILL and self.cgroup:
@@ -119,6 +123,8 @@ class Tracker:
     def __init__(self, note: Callable[[Key, int], None]) -> None:
         """`note` hears of each new root, so that a later keeper can find it."""
         self._note = note
+        self.is_starting: Callable[[procfs.Stat], bool] = lambda _: False
+        """Whether an unknown child is one that the spawner is starting, and so no orphan."""
         self._pid = os.getpid()
         self._peak_floor = 0.0
         self._trees: dict[str, ProcessTree] = {}
@@ -168,7 +174,8 @@ class Tracker:
         """Places the orphans that have come since the last call. The kernel gives them to the main thread."""
         self._look_again()
         for pid in procfs.children(self._pid, self._pid):
-            if pid not in self._owners and pid not in self._strays and (found := procfs.stat(pid)):
+            known = pid in self._owners or pid in self._strays
+            if not known and (found := procfs.stat(pid)) and not self.is_starting(found):
                 self._place(found)
 
     def release(self, tree: ProcessTree) -> None:
@@ -212,7 +219,7 @@ class Tracker:
             self._strays[process.pid] = set(suspects)
             self._new_strays[process.pid] = time.monotonic() + SECOND_LOOK_SECONDS
         else:
-            send(_with_descendants([process.pid]), signal.SIGKILL)
+            send(with_descendants([process.pid]), signal.SIGKILL)
 
 
 def _is_hook(marker: str, uid: int | None) -> bool:
@@ -249,7 +256,7 @@ def _own_group(pid: int) -> int:
     return 0 if group == os.getpgrp() else group
 
 
-def _with_descendants(pids: list[int]) -> list[int]:
+def with_descendants(pids: list[int]) -> list[int]:
     found = list(dict.fromkeys(pids))
     known = set(found)
     for pid in found:
@@ -276,7 +283,7 @@ def kill_leftovers(
         send(found, signal.SIGSTOP)
         for group in groups:
             group.kill()
-        send(_with_descendants(found), signal.SIGKILL)
+        send(with_descendants(found), signal.SIGKILL)
         time.sleep(0.02)
     for group in groups:
         group.remove()

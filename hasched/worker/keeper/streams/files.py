@@ -8,19 +8,22 @@ from typing import Literal
 
 from hasched.model.launch import Failure, Output, ReadOutput
 from hasched.model.text import to_bytes
-from hasched.worker.keeper.process.spawn import OutputFile, open_output
+from hasched.worker.keeper.process.become import open_output
+from hasched.worker.keeper.process.plan import OutputFile
 
 POLL = 0.2
 
 
-def append_line(file: OutputFile, line: bytes) -> None:
-    """On a line of its own, even after half a line of the job's. It waits for no reader of a named pipe."""
+def append_line(file: OutputFile, line: bytes, may_break: bool) -> bool:
+    """On a line of its own, or not at all. It waits for no reader of a named pipe."""
     with open(open_output(file, os.O_NONBLOCK), "wb") as output:
         status = os.fstat(output.fileno())
         if stat.S_ISREG(status.st_mode) and status.st_size:
             with contextlib.suppress(OSError), open(file.path, "rb") as written:
                 line = line if os.pread(written.fileno(), 1, status.st_size - 1) == b"\n" else b"\n" + line
-        output.write(line)
+        if fits := may_break or not line.startswith(b"\n"):
+            output.write(line)
+    return fits
 
 
 def watch(path: str, request: ReadOutput, wait: float) -> Output | Failure:

@@ -62,6 +62,7 @@ class Spool:
         """Bytes written since the disk was last looked at."""
         self._short_of_disk = False
         folder.mkdir(mode=0o700, exist_ok=True)
+        self._device = folder.stat().st_dev
         for place in (folder, *folder.glob("user-*")):
             owner = self._owners[place] = _Owner(place, {stream.name: stream for stream in load_streams(place)})
             self._streams |= owner.streams
@@ -94,6 +95,16 @@ class Spool:
 
     def read(self, name: str, offset: int, limit: int) -> Output:
         return stream.read(offset, limit) if (stream := self._streams.get(name)) else Output()
+
+    def size_on(self, device: int) -> int:
+        """What is kept on that disk."""
+        return self._total if device == self._device else 0
+
+    def give_up(self, amount: int, spared: float) -> bool:
+        """Drops up to `amount` of the output of those who keep more than `spared`. False if there was none."""
+        before = self._total
+        self._evict(amount, spared)
+        return self._total < before
 
     def expire(self) -> None:
         """Called every second. Does a bounded part of the work."""
@@ -148,7 +159,7 @@ class Spool:
         if disk.f_files and len(self._streams) >= SPARE_INODES:
             self._thin_out(SPARE_INODES - disk.f_favail)
 
-    def _evict(self, amount: int, spared: int = 0) -> None:
+    def _evict(self, amount: int, spared: float = 0) -> None:
         goal, steps = self._total - amount, {owner: self._give_way(owner) for owner in self._owners.values()}
         for _ in range(MAX_STEPS):
             owner = max(steps, key=lambda owner: owner.size, default=None)
@@ -214,7 +225,7 @@ class Spooled:
         self._name = name
         self._user = user
         self._end = 0
-        self._mid_line = False
+        self.mid_line = False
         self._held_from = 0
         self._held_until = time.monotonic() + FIRST_HOLD
 
@@ -226,10 +237,10 @@ class Spooled:
     def write(self, data: bytes) -> None:
         self._spool.append(self._name, self._user, self._end, data)
         self._end += len(data)
-        self._mid_line = not data.endswith(b"\n")
+        self.mid_line = not data.endswith(b"\n")
 
     def add_line(self, line: str) -> None:
-        self.write(to_bytes("\n" + line if self._mid_line else line))
+        self.write(to_bytes("\n" + line if self.mid_line else line))
 
     def hold(self, offset: int) -> None:
         self._held_from, self._held_until = offset, time.monotonic() + HOLD

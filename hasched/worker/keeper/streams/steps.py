@@ -7,12 +7,10 @@ import signal
 import struct
 import termios
 import time
-from collections.abc import Sequence
 
 from hasched.model.launch import MAX_CHUNK, ControlStep, ReadStep, StepOutput, StepState, WriteStep
 from hasched.worker.keeper.process.accounts import Account
 from hasched.worker.keeper.process.spawn import Child
-from hasched.worker.keeper.process.tracking import send
 from hasched.worker.keeper.streams.pipes import PipeReader, PipeWriter, Sink, Window, pipe_for
 from hasched.worker.waiting import Condition
 
@@ -38,6 +36,7 @@ class RunningStep:
         self._input: PipeWriter | None = None
         self._terminal: PipeReader | None = None
         self._size = 24, 80
+        self._reads = 0
         self._last_signal = 0
         self._early_signals: list[int] = []
         self._ending = StepOutput()
@@ -46,10 +45,20 @@ class RunningStep:
     def unread(self) -> int:
         return len(self.stdout.data) + len(self.stderr.data)
 
-    def open_terminal(self, account: Account, also: Sequence[Sink] = ()) -> int:
+    @property
+    def buffered(self) -> int:
+        """The bytes that the keeper holds for it."""
+        return self.unread
+
+    def shed(self) -> None:
+        """Its user's steps hold too much."""
+        if self.ended_at is not None:
+            self.discard()
+
+    def open_terminal(self, account: Account, *sinks: Sink) -> int:
         """Returns the process's end, which the caller closes. The same goes for the other two."""
         ours, theirs = os.openpty()
-        self._terminal = PipeReader(ours, [self.stdout, *also], self.condition)
+        self._terminal = PipeReader(ours, sinks, self.condition)
         self.readers.append(self._terminal)
         try:
             if account.groups is not None:
@@ -86,8 +95,8 @@ class RunningStep:
     def signal(self, number: int) -> None:
         if self.child is None:
             self._early_signals = [*self._early_signals[-7:], number]
-        elif self.child.status is None:
-            send([-self.child.pid], number)
+        else:
+            self.child.signal_group(number)
 
     def finish(self, exit_code: int | None, number: int | None = None, reason: str = "") -> None:
         """What the step's daemons write from now on is read and dropped, so that they do not die of a broken pipe."""
@@ -125,7 +134,11 @@ class RunningStep:
         self.stderr.drop_before(request.stderr)
         for reader in self.readers:
             reader.resume()
+        self._reads = read = self._reads + 1
         await self.condition.within(request.wait, lambda: self.unread or self.ended_at is not None)
+        if read != self._reads and self.unread:
+            # Only the latest reader gets the output, or many that waited would each put it on the worker's link.
+            return StepOutput(stdout_offset=self.stdout.start, stderr_offset=self.stderr.start)
         ending = self._ending if max(len(self.stdout.data), len(self.stderr.data)) <= MAX_CHUNK else StepOutput()
         return StepOutput(
             bytes(self.stdout.data[:MAX_CHUNK]),
