@@ -153,6 +153,8 @@ async def test_a_job_that_hangs_a_real_child_is_set_aside(tmp_path, monkeypatch)
     (info / "METADATA").write_text("Name: hang\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[hasched.policies]\nhang = hang:Hang\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    # On a busy machine the child's silence would stop it before it had used its CPU time.
+    monkeypatch.setattr(supervisor, "PATIENCE", 1000)
     async with Rig(hosts=2, launcher=ProcessLauncher(Options("c1", str(tmp_path)))) as rig:
         poison, fine = rig.submit(host_policy="hang"), rig.submit()
         await until(lambda: rig.running() == [*fine], 60)
