@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from hasched.core import Core
+from hasched.core.admission import Admission
 from hasched.model.events import JobUsage, ResourceValues
+from hasched.model.jobs import JobSpec
 from tests.core.rig import Rig, gpus
 
 
@@ -97,6 +99,15 @@ def test_a_job_may_ask_by_host():
         ("w4", 16384, 2),
         ("w2", 16384, 2),
     ]
+
+
+@pytest.mark.parametrize("named", [("w1", "w2"), ("w*",)])
+def test_a_range_of_tasks_starts_at_the_number_of_required_hosts(named):
+    rig, needs = Rig(hosts=2), {"tasks": 1, "max_tasks": 2, "include_hosts": named}
+    assert Admission(rig.core.config, rig.workers).check(JobSpec(command=("true",), **needs)) is None
+    assert rig.layout(rig.start(**needs)) == [("w1", 1), ("w2", 1)]
+    rig.start(tasks=3, only_hosts=("w1",))
+    assert rig.pend(**needs).code == "resources"
 
 
 def test_an_exclusive_job_takes_only_idle_hosts_and_keeps_them():

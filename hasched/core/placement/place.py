@@ -188,9 +188,11 @@ def _trimmed(part: Part, pool: Budget, room_for: Floats) -> Floats:
 def _deal_out(part: Part, search: Search, room_for: Floats, most: int) -> Deal | None:
     """Uses up `room_for`."""
     span = part.span
-    tasks = int(min(most, room_for.sum()))
-    if tasks < span.least or (anchors := _anchors(part, search, room_for)) is None or len(anchors) > tasks:
+    room = min(span.most, room_for.sum())
+    if min(most, room) < span.least or (anchors := _anchors(part, search, room_for)) is None or len(anchors) > room:
         return None
+    # Each host that must be used takes a task, even where the least would do.
+    tasks = int(min(max(most, len(anchors)), room))
     dealt = _evenly if span.hosts else _on_fewest
     deal = dealt(part, search, room_for, tasks, anchors)
     if span.most_hosts:
