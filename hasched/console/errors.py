@@ -1,5 +1,6 @@
 """How a command ends: errors become one line and an exit code."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ Command = Callable[[list[str]], int]
 def guarded(program: str, command: Command, argv: list[str]) -> int:
     """Runs a command, and turns what users can fix into a message and an exit code."""
     _open_closed_streams()
+    _buffer_output()
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")  # A terminal in a narrow locale still gets every row.
     try:
@@ -42,6 +44,14 @@ def _open_closed_streams() -> None:
             descriptor = os.open(os.devnull, os.O_RDWR)  # The lowest free one, which is this stream's.
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, mode, errors="backslashreplace", closefd=False))
+
+
+def _buffer_output() -> None:
+    """Under PYTHONUNBUFFERED, Python drops the rest of a write that a signal such as Ctrl-Z has cut short."""
+    if (own := sys.__stdout__) is sys.stdout and own and isinstance(own.buffer, io.RawIOBase):
+        by_lines = os.fdopen(own.fileno(), "w", buffering=1, encoding=own.encoding, closefd=False)
+        for name in ("stdout", "__stdout__"):
+            setattr(sys, name, by_lines)
 
 
 def _complain(program: str, message: str) -> None:

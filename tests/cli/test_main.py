@@ -14,6 +14,7 @@ from hasched.cli.main import COMMANDS
 from hasched.version import __version__
 from tests.client.fakes import DeadEndpoint, FakeController, no_leader
 from tests.support.cluster import HASCHED, clean_environment, wait_until
+from tests.support.pipes import interrupt_write
 
 
 @pytest.fixture
@@ -121,6 +122,16 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly(fake):
         wait_until(lambda: fake.requests)
         waiting.send_signal(signal.SIGINT)
         assert (waiting.wait(30), waiting.stderr.read()) == (130, b"")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_output_is_whole_though_the_command_is_suspended_while_it_writes(fake, unbuffered):
+    text = "# a comment\n" * 50_000
+    fake.reply = lambda request: (200, {"text": text, "version": 1})
+    env = fake.env | {"PYTHONUNBUFFERED": unbuffered}
+    with subprocess.Popen([*HASCHED, "config", "show"], env=env, stdout=subprocess.PIPE) as command:
+        interrupt_write(command)
+        assert len(command.stdout.read()) == len(text)
 
 
 def test_with_no_leader_status_shows_each_members_view_and_listings_print_nothing(offline, fake, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -12,8 +13,10 @@ from concurrent import futures
 import pytest
 
 from hasched import Client, Invalid, JobFailed, Refused
-from hasched.client.calls import lane, maps
+from hasched.client.calls import lane, maps, warm
+from hasched.client.calls.common import source_of
 from tests.support.cluster import Cluster, wait_until
+from tests.support.pipes import interrupt_write
 
 
 @pytest.fixture
@@ -59,6 +62,22 @@ def test_calls_run_warm_in_ordinary_jobs_which_end_with_the_pool(client, capfd):
     assert not any(client.logs(job) for job in jobs)
     with pytest.raises(RuntimeError, match="shutdown"):
         pool.submit(print)
+
+
+def test_a_large_result_is_whole_though_the_job_is_suspended_while_it_sends():
+    data = bytes(range(256)) * 4096
+    command = [sys.executable, "-u", "-c", source_of("warm").replace("LONGEST_WAIT = ", "LONGEST_WAIT = 999 + ")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        warm.write(job.stdin, warm.PATHS, 0, pickle.dumps([]))
+        warm.write(job.stdin, warm.FUNCTION, 0, pickle.dumps(bytes))
+        # The second answer keeps a reader that misses bytes of the first from waiting for good.
+        for number in range(2):
+            warm.write(job.stdin, warm.CALL, number, pickle.dumps(((data,), {})))
+        job.stdin.flush()
+        assert warm.read(job.stdout)[0] == warm.READY
+        interrupt_write(job)
+        assert warm.read(job.stdout)[0] == warm.TOOK
+        assert pickle.loads(warm.read(job.stdout)[2]) == data
 
 
 def test_a_call_that_kills_its_process_fails_alone_after_its_retries(client, tmp_path):

@@ -85,7 +85,8 @@ def call_all() -> None:
 
 class Supervisor:
     def __init__(self) -> None:
-        self._source, self._sink = sys.stdin.buffer, sys.stdout.buffer
+        # Under -u, `sys.stdout.buffer` is a raw file, whose write a suspension cuts short.
+        self._source, self._sink = sys.stdin.buffer, open(1, "wb", closefd=False)  # noqa: SIM115
         self._paths = read(self._source)[2]
         self._waiting: queue.SimpleQueue[tuple[float, int, bytes, bytes]] = queue.SimpleQueue()
         self._start_caller()
