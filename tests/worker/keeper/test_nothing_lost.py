@@ -94,7 +94,9 @@ async def test_a_suspension_by_preemption_is_told_without_cutting_a_line(keeper,
 
 
 async def test_the_error_output_says_that_a_job_ran_out_of_memory(keeper):
-    job = keeper.shell("x=$(head -c 40M /dev/zero | tr '\\0' x); sleep 600", share=Share("w1", 1, 1, mem_mb=10))
+    # Bash would exec a last command, and so free the memory before a poll had seen it.
+    hog = "x=$(head -c 40M /dev/zero | tr '\\0' x); sleep 600; exit"
+    job = keeper.shell(hog, share=Share("w1", 1, 1, mem_mb=10))
     assert (await keeper.exit(job)).outcome == "memory"
     assert b"ran out of memory on w1" in (await keeper.output(job, "stderr")).splitlines()[-1]
 
