@@ -163,6 +163,7 @@ def test_events_go_on_across_a_change_of_leader(cli, cluster):
             assert any(b"after-the-change" in line for line in following.stdout)
         finally:
             following.terminate()
+    wait_until(lambda: {each["state"] for each in cluster.status()["workers"]} == {"up"}, "the workers to follow")
 
 
 @pytest.mark.slow

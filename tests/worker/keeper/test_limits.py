@@ -99,6 +99,7 @@ async def test_a_suspended_borrower_keeps_what_it_has_and_says_how_much_that_is(
     while not any(each.mem_mb >= 50 for each in await keeper.link.usage()):
         await asyncio.sleep(0.05)
     keeper.steer(suspended, suspended=True)
+    await until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     refused = await keeper.exit(keeper.start("true", share=named(120)))
     assert (refused.outcome, refused.fault) == ("host_failed", "shortage") and "suspended jobs" in refused.reason
     assert (await keeper.exit(keeper.start("true", share=borrower(120)))).outcome == "host_failed"
