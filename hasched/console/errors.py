@@ -1,6 +1,5 @@
 """How a command ends: errors become one line and an exit code."""
 
-import io
 import os
 import sys
 from collections.abc import Callable
@@ -48,7 +47,7 @@ def _open_closed_streams() -> None:
 
 def _buffer_output() -> None:
     """Under PYTHONUNBUFFERED, Python drops the rest of a write that a signal such as Ctrl-Z has cut short."""
-    if (own := sys.__stdout__) is sys.stdout and own and isinstance(own.buffer, io.RawIOBase):
+    if (own := sys.__stdout__) is sys.stdout and own and own.write_through:
         by_lines = os.fdopen(own.fileno(), "w", buffering=1, encoding=own.encoding, closefd=False)
         for name in ("stdout", "__stdout__"):
             setattr(sys, name, by_lines)
